@@ -1,0 +1,1 @@
+"""The kernels, in the CuTe DSL. Only the compile step imports this package."""

@@ -1,0 +1,331 @@
+"""The attention backward kernel, in every form that `AttentionBackward.gradients` names.
+
+                   gradient of q alone       gradients of k, v, and perhaps q
+    rows (kept)    Q, dO                     K, V
+    columns        K, V                      Q, dO, for each query head of the K/V head
+    each block     S = Q K^T, dP = dO V^T    S^T = K Q^T, dP^T = V dO^T
+                   dQ += dS K                dV += P^T dO, dK += dS^T Q; dQ copy += dS K
+
+    warp 0         plans tiles; loads the rows  --work queue-->  every other warp
+    warps 1, 2     stream the columns           --rings------->  consumers
+    warpgroups 1+  64 rows each; P and dS feed the last products from registers
+
+The log-sum-exp travels with Q, and delta with dO. The rows' gradients are summed in registers in a
+fixed order, so every form but "qkv" is deterministic.
+"""
+
+from typing import Any
+
+from cutlass import Float32, Int32, cute
+
+from ...specs.attention import AttentionBackward, Problem
+from ..common import ptx, wgmma
+from ..common.control import Value, either, loop, select
+from ..common.epilogue import RowWriter
+from ..common.launch import (
+    Strided,
+    device,
+    host,
+    launch_specialised,
+    run_roles,
+    scalar_arguments,
+    tensor_argument,
+)
+from ..common.shared import Arena, Tile
+from ..common.sync import Cursor, Turns
+from ..common.tma import MapArgument
+from ..common.wgmma import Operand, Registers, by_columns, by_rows, column_of, row_of
+from .dropout import Dropout
+from .loading import Statistic, Stream, producer_roles, sequence_map
+from .query_gradient import QueryGradient, QueryGradientMemory
+from .schedule import Schedule
+from .scores import Block, ScoreChange, Units
+from .work import WorkQueue
+
+
+class Backward:
+    def __init__(self, spec: AttentionBackward) -> None:
+        self.spec, self.tiling = spec, spec.tiling
+        sizes = self.tiling.rows, self.tiling.block
+        self.queries, self.keys = sizes[:: -1 if spec.transposed else 1]
+
+    def arguments(self) -> tuple:
+        spec = self.spec
+        inputs = [tensor_argument(spec.dtype, 4) for _ in ("q", "k", "v", "grad_out")]
+        statistics = [tensor_argument("float32", 3, alignment=4) for _ in ("lse", "delta")]
+        dtypes = {"q": "float32" if spec.transposed else spec.dtype, "k": spec.dtype, "v": spec.dtype}
+        outputs = [tensor_argument(dtypes[x], 4) if x in spec.gradients else None for x in "qkv"]
+        return *inputs, *statistics, *outputs, scalar_arguments(Problem)
+
+    @host
+    def __call__(
+        self,
+        q: cute.Tensor,
+        k: cute.Tensor,
+        v: cute.Tensor,
+        grad_out: cute.Tensor,
+        lse: cute.Tensor,
+        delta: cute.Tensor,
+        grad_q: cute.Tensor | None,
+        grad_k: cute.Tensor | None,
+        grad_v: cute.Tensor | None,
+        problem: tuple,
+        stream: Any,
+    ) -> None:
+        """dK and dV may have more heads than K and V: each then sums fewer query heads."""
+        spec, problem = self.spec, Problem(*problem)
+        outputs = [tensor for tensor in (grad_q, grad_k, grad_v) if tensor is not None]
+        schedule = Schedule.create(problem, q, k, outputs[-1].shape[2], self.tiling, spec.transposed)
+        kernel = self.fmha_backward(
+            sequence_map(q, problem, self.queries, spec.head_dim),
+            sequence_map(k, problem, self.keys, spec.head_dim),
+            sequence_map(v, problem, self.keys, spec.value_dim),
+            sequence_map(grad_out, problem, self.queries, spec.value_dim),
+            (Strided.of(lse), Strided.of(delta)),
+            tuple((Strided.of(tensor), tensor.shape[3]) for tensor in outputs),
+            ptx.unsigned_divmod(q.shape[2], schedule.heads)[0],
+            problem,
+            schedule,
+        )
+        launch_specialised(kernel, schedule.blocks, self.tiling.groups, stream)
+
+    @device
+    def fmha_backward(
+        self,
+        q_map: MapArgument,
+        k_map: MapArgument,
+        v_map: MapArgument,
+        grad_out_map: MapArgument,
+        statistics: tuple,
+        outputs: tuple,
+        members: Int32,
+        problem: Problem,
+        schedule: Schedule,
+    ) -> None:
+        spec, tiling, arena = self.spec, self.tiling, Arena()
+        warps, units = 4 * tiling.groups, Units(spec, problem)
+        query_stages, key_stages = (tiling.row_stages, tiling.stages)[:: -1 if spec.transposed else 1]
+        needs_values = spec.gradients != "v"
+        q_tile = arena.tiles(self.queries, spec.head_dim, query_stages)
+        grad_out_tile = arena.tiles(self.queries, spec.value_dim, query_stages)
+        k_tile = arena.tiles(self.keys, spec.head_dim, key_stages)
+        v_tile = arena.tiles(self.keys, spec.value_dim, key_stages * needs_values)
+        memory = QueryGradientMemory(arena, spec) if spec.gradients == "qkv" else None
+        lse = Statistic(statistics[0], units.from_lse)
+        delta = Statistic(statistics[1], lambda value: value) if needs_values else None
+        query_side = [
+            Stream(arena, q_map, q_tile, query_stages, warps, True, lse),
+            Stream(arena, grad_out_map, grad_out_tile, query_stages, warps, True, delta),
+        ]
+        key_side = [Stream(arena, k_map, k_tile, key_stages, warps, False)]
+        if needs_values:
+            key_side.append(Stream(arena, v_map, v_tile, key_stages, warps, False))
+        rows, columns = (query_side, key_side)[:: -1 if spec.transposed else 1]
+        queue = WorkQueue(arena, readers=warps + 2)
+        writer = RowWriter(arena, warps)
+        members = members if spec.transposed else 1
+        targets = dict(zip(spec.gradients, outputs, strict=True))
+
+        def consume(warp: Value) -> None:
+            fused = memory and QueryGradient(memory, spec, targets["q"][0], schedule.rows.packed, warp)
+            consumer = _Consumer(spec, problem, schedule, rows, columns, fused, members, warp)
+            with queue.each() as slot:
+                consumer.sum_tile(queue, slot)
+                for name, words in consumer.results():
+                    target, width = targets[name]
+                    writer.write(warp, words, queue.read(slot).targets(target, warp), width)
+            if fused:
+                fused.drain()
+
+        producers = producer_roles(schedule, tiling, queue, rows, columns, members)
+        run_roles(producers, consume, tiling.groups)
+
+
+class _Consumer:
+    """Index 0 of `rows` and `columns` is the side's factor of S, and index 1 its factor of dP."""
+
+    def __init__(
+        self,
+        spec: AttentionBackward,
+        problem: Problem,
+        schedule: Schedule,
+        rows: list[Stream],
+        columns: list[Stream],
+        query_gradient: QueryGradient | None,
+        members: Value,
+        warp: Value,
+    ) -> None:
+        self.spec, self.tiling, self.problem, self.schedule = spec, spec.tiling, problem, schedule
+        self.rows, self.columns, self.query_gradient = rows, columns, query_gradient
+        self.members, self.warp = members, warp
+        self.row_cursors = [Cursor(stream.ring) for stream in rows]
+        self.column_cursors = [Cursor(stream.ring) for stream in columns]
+        self.turns = Turns(warp >> 2, self.tiling.groups, self.tiling.take_turns)
+        self.scores = wgmma.accumulator(self.tiling.block)
+        self.weight_gradients = wgmma.accumulator(self.tiling.block)
+        self.packed_weights = Registers(self.tiling.block // 4, Int32(0))
+        self.packed_gradients = Registers(self.tiling.block // 4, Int32(0))
+        # dK or dQ, which is made of dS; and dV, which is made of P.
+        self.gradient = wgmma.accumulator(spec.head_dim) if spec.gradients != "v" else None
+        self.value_gradient = wgmma.accumulator(spec.value_dim) if "v" in spec.gradients else None
+        self.sums = [total for total in (self.gradient, self.value_gradient) if total]
+
+    def sum_tile(self, queue: WorkQueue, slot: Value) -> None:
+        work, width = queue.read(slot), self.tiling.block
+        unmasked = list(map(ptx.uniform, self.schedule.band.unmasked_starts(work, self.warp, width)))
+        for total in self.sums:
+            total.fill(0.0)
+        self.open_rows()
+        first, step, head = map(ptx.uniform, (work.first_column, work.column_step, work.head))
+        for index in loop(0, ptx.uniform(work.blocks)):
+            start = first + index * step
+            is_edge = (start < unmasked[0]) | (start > unmasked[1])
+            for member in loop(0, self.members):
+                query_head = head * self.members + member
+                self.step(
+                    lambda: Block(queue.read(slot), self.warp, start, width, query_head, self.spec.transposed),  # noqa: B023
+                    is_edge,
+                )
+        for index in range(len(self.rows)):
+            if not self.released_early(index):
+                self.row_cursors[index].release()
+
+    def released_early(self, index: int) -> bool:
+        return self.tiling.rows_in_registers and not (index == 0 and self.query_gradient)
+
+    def open_rows(self) -> None:
+        self.row_tiles: list[Tile] = []
+        self.row_operands: list[Operand | Registers] = []
+        self.row_statistics: list[list[Value]] = []
+        for index, (stream, cursor) in enumerate(zip(self.rows, self.row_cursors, strict=True)):
+            stage = cursor.wait_full()
+            tile = stream.tile.stage(stage)
+            self.row_tiles.append(tile)
+            if self.tiling.rows_in_registers:
+                words = Registers(tile.columns // 4, Int32(0))
+                words.set(tile.from_row(16 * self.warp).read_operand())
+                self.row_operands.append(words)
+            else:
+                self.row_operands.append(by_rows(tile.from_row(64 * (self.warp >> 2))))
+            if not self.spec.transposed:
+                address = stream.statistics(stage) + 4 * (16 * self.warp + (ptx.lane_index() >> 2))
+                self.row_statistics.append([ptx.load("shared", address + i, Float32)[0] for i in (0, 32)])
+            if self.released_early(index):
+                ptx.sync_warp()
+                cursor.release()
+
+    def statistic(self, index: int) -> list[Value]:
+        """The softmax reference (0) or delta (1) of each of this thread's scores."""
+        indices = range(len(self.scores))
+        if not self.spec.transposed:
+            return [self.row_statistics[index][row_of(i)] for i in indices]
+        address = self.columns[index].statistics(self.column_cursors[index].stage)
+        address += 8 * (ptx.lane_index() & 3)
+        pairs = [ptx.load("shared", address + 4 * column_of(i), Float32, 2) for i in indices[::4]]
+        return [pairs[i >> 2][i & 1] for i in indices]
+
+    def step(self, current_block: Any, is_edge: Value) -> None:
+        spec, dtype, knobs = self.spec, self.spec.dtype, self.tiling.knobs
+        block = current_block()
+        change = ScoreChange(spec, self.problem, block)
+        dropout = Dropout(self.problem, self.schedule.heads * self.members, block) if spec.dropout else None
+        tiles = [s.tile.stage(c.stage) for s, c in zip(self.columns, self.column_cursors, strict=True)]
+        for cursor in self.column_cursors:
+            cursor.wait_full()
+        self.turns.wait()
+        for result, rows, tile in zip((self.scores, self.weight_gradients), self.row_operands, tiles, strict=False):
+            wgmma.start_product(result, rows, by_rows(tile), dtype, accumulate=False)
+        self.turns.hand_over()
+
+        references = self.statistic(0) if "early_stats" in knobs else None
+        wgmma.finish(self.scores, pending=len(self.rows) - 1)
+        either(
+            is_edge,
+            lambda: self.compute_weights(change, dropout, current_block(), references),
+            lambda: self.compute_weights(change, dropout, None, references),
+        )
+        early = bool(self.value_gradient) and "early_dv" in knobs
+
+        def start_values() -> None:
+            wgmma.start_product(self.value_gradient, self.packed_weights, by_columns(tiles[1]), dtype, accumulate=True)
+
+        if early:
+            start_values()
+        if self.gradient:
+            deltas = self.statistic(1)
+            wgmma.finish(self.weight_gradients, pending=int(early))
+            if not spec.transposed:
+                self.column_cursors[1].release()
+            self.compute_score_gradients(deltas)
+        fused = self.query_gradient
+        if fused and "late_share" not in knobs:
+            fused.share(self.packed_gradients.get())
+
+        if "one_turn" not in knobs:
+            self.turns.wait()
+        if self.value_gradient and not early:
+            start_values()
+        if fused and "late_share" in knobs:
+            fused.share(self.packed_gradients.get())
+        if fused and "dq_first" in knobs:
+            if "one_turn" not in knobs:
+                self.turns.hand_over()
+            fused.start(self.row_tiles[0])
+        if self.gradient:
+            wgmma.start_product(self.gradient, self.packed_gradients, by_columns(tiles[0]), dtype, accumulate=True)
+        if "one_turn" not in knobs and not (fused and "dq_first" in knobs):
+            self.turns.hand_over()
+        if fused and "dq_first" in knobs:
+            wgmma.finish(fused.part, pending=1)
+            self.column_cursors[1].release()
+            fused.add_to_copy(current_block())
+            wgmma.finish(*self.sums)
+            self.column_cursors[0].release()
+            return
+        if fused:
+            fused.start(self.row_tiles[0])
+        wgmma.finish(*self.sums, pending=int(bool(fused)))
+        for cursor in self.column_cursors[: 2 if spec.transposed else 1]:
+            cursor.release()
+        if fused:
+            wgmma.finish(fused.part)
+            fused.add_to_copy(current_block())
+
+    def compute_weights(self, change: ScoreChange, dropout: Dropout | None, edge: Block | None, references: Any) -> None:
+        """Pack P, and leave in `scores` what dP - delta is multiplied by, negated where dropped."""
+        units = Units(self.spec, self.problem)
+        capped = change.cap(self.scores.get())
+        weights = list(map(units.weight, change.apply(capped), references or self.statistic(0)))
+        if edge:
+            weights = self.schedule.band.hide(weights, edge.work, self.warp, edge.start, 0.0)
+        factors = weights
+        if self.spec.softcap:
+            factors = [w * ptx.fma(t, -t, 1.0) for w, t in zip(weights, capped, strict=True)]
+        if dropout:
+            pairs = [(select(kept, w, 0.0), select(kept, f, -f)) for kept, w, f in zip(dropout.kept(), weights, factors, strict=True)]
+            weights, factors = map(list, zip(*pairs, strict=True))
+        if self.value_gradient and (self.spec.softcap or dropout or not self.gradient or "early_dv" in self.tiling.knobs):
+            self.packed_weights.set(ptx.pack(weights, self.spec.dtype))
+        self.scores.set(factors)
+
+    def compute_score_gradients(self, deltas: list[Value]) -> None:
+        terms = zip(self.scores.get(), self.weight_gradients.get(), deltas, strict=True)
+        if self.spec.dropout:
+            scale = self.problem.keep_scale
+            gradients = [ptx.fabs(f) * ptx.fma(dp, select(f > 0, scale, 0.0), -d) for f, dp, d in terms]
+        else:
+            gradients = [factor * (dp - delta) for factor, dp, delta in terms]
+        if self.value_gradient and not (self.spec.softcap or self.spec.dropout or "early_dv" in self.tiling.knobs):
+            self.packed_weights.set(ptx.pack(self.scores.get(), self.spec.dtype))
+        self.packed_gradients.set(ptx.pack(gradients, self.spec.dtype))
+
+    def results(self) -> list[tuple[str, list[Value]]]:
+        """The finished tile's gradients, by name, scaled and packed."""
+        problem, scaled = self.problem, {}
+        if self.gradient:
+            name = "k" if self.spec.transposed else "q"
+            scaled[name] = [value * problem.scale for value in self.gradient.get()]
+        if self.value_gradient:
+            values = self.value_gradient.get()
+            scaled["v"] = [value * problem.keep_scale for value in values] if self.spec.dropout else values
+        return [(name, ptx.pack(values, self.spec.dtype)) for name, values in scaled.items()]

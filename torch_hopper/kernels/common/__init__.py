@@ -1,0 +1,1 @@
+"""Building blocks that every kernel family shares."""

@@ -1,0 +1,199 @@
+"""Single PTX instructions on traced scalars. Addresses are integers: 32 bits shared, 64 global."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass._mlir.dialects import arith, llvm
+from cutlass.cutlass_dsl import as_numeric
+
+from .control import Value
+
+LOG2_E = math.log2(math.e)
+FLOAT_MAX = 3.4028234663852886e38
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+_CONSTRAINTS = {Float32: "f", Int32: "r", Uint32: "r", Int64: "l", Boolean: "b"}
+
+
+def instruction(
+    text: str,
+    *inputs: Value,
+    outputs: Sequence[type] = (),
+    updated: Sequence[Value] = (),
+    pure: bool = False,
+) -> list[Value]:
+    """Emit `text`, whose operands `$0`, `$1`, ... are the outputs, then `updated`, then the inputs.
+
+    Returns the outputs and the updated values. Unless `pure`, it keeps its place in the program.
+    """
+    tied = [as_numeric(value) for value in updated]
+    operands = [as_numeric(value) for value in inputs]
+    types = [*outputs, *map(type, tied)]
+    constraints = [f"={_CONSTRAINTS[dtype]}" for dtype in types]
+    constraints += [_CONSTRAINTS[type(value)] for value in operands]
+    constraints += map(str, range(len(outputs), len(types)))
+    fields = [dtype.mlir_type for dtype in types]
+    result = llvm.inline_asm(
+        llvm.StructType.get_literal(fields) if len(fields) > 1 else next(iter(fields), None),
+        [value.ir_value() for value in operands + tied],
+        text,
+        ",".join(constraints),
+        has_side_effects=not pure,
+    )
+    if len(types) == 1:
+        return [types[0](result)]
+    return [t(llvm.extractvalue(t.mlir_type, result, [i])) for i, t in enumerate(types)]
+
+
+def compute(opcode: str, dtype: type, *inputs: Value, pure: bool = True) -> Value:
+    """An instruction with one result."""
+    text = f"{opcode} {operand_list(0, len(inputs) + 1)};"
+    return instruction(text, *inputs, outputs=[dtype], pure=pure)[0]
+
+
+def operand_list(first: int, count: int) -> str:
+    return ", ".join(f"${first + index}" for index in range(count))
+
+
+def _float_op(opcode: str) -> Callable[..., Value]:
+    return lambda *inputs: compute(opcode, Float32, *map(Float32, inputs))
+
+
+def _int_op(opcode: str) -> Callable[..., Value]:
+    return lambda *inputs: compute(opcode, Int32, *map(Int32, inputs))
+
+
+fma = _float_op("fma.rn.f32")
+fmax = _float_op("max.f32")
+fabs = _float_op("abs.f32")
+rounded_mul = _float_op("mul.rn.f32")  # never fused into a later addition
+exp2 = _float_op("ex2.approx.ftz.f32")
+log2 = _float_op("lg2.approx.ftz.f32")
+tanh = _float_op("tanh.approx.f32")
+reciprocal = _float_op("rcp.approx.ftz.f32")
+shift_left = _int_op("shl.b32")  # 0 from 32 places on, where `<<` is undefined
+population_count = _int_op("popc.b32")
+
+
+def unsigned_divmod(dividend: Value, divisor: Value) -> tuple[Value, Value]:
+    """Cheaper than `//` and `%`, which must handle negative numbers."""
+    quotient = Int32(Uint32(dividend) // Uint32(divisor))
+    return quotient, dividend - quotient * divisor
+
+
+def ceil_div(dividend: Value, divisor: Value) -> Value:
+    return unsigned_divmod(dividend + (divisor - 1), divisor)[0]
+
+
+def clamp(value: Value, low: Value, high: Value) -> Value:
+    return minimum(maximum(value, low), high)
+
+
+def minimum(a: Value, b: Value) -> Value:
+    return Int32(arith.minsi(Int32(a).ir_value(), Int32(b).ir_value()))
+
+
+def maximum(a: Value, b: Value) -> Value:
+    return Int32(arith.maxsi(Int32(a).ir_value(), Int32(b).ir_value()))
+
+
+def as_float(bits: Value) -> Value:
+    return compute("mov.b32", Float32, bits)
+
+
+def as_bits(value: Value) -> Value:
+    return compute("mov.b32", Int32, value)
+
+
+def pack(values: Sequence[Value], dtype: str) -> list[Value]:
+    """Round floats to a 16-bit type, two to a register."""
+    opcode = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32"
+    return [compute(opcode, Int32, values[i + 1], values[i]) for i in range(0, len(values), 2)]
+
+
+def unpack(words: Sequence[Value], dtype: str) -> list[Value]:
+    """The inverse of `pack`."""
+    if dtype == "bfloat16":
+        return [as_float(bits) for word in words for bits in (word << 16, word & -65536)]
+    text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+    return [x for word in words for x in instruction(text, word, outputs=[Float32] * 2, pure=True)]
+
+
+def tree_reduce(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
+    """Reduce in four interleaved chains: short latency, few live registers."""
+    chains = list(values[:4])
+    for index, value in enumerate(values[4:]):
+        chains[index % 4] = combine(chains[index % 4], value)
+    while len(chains) > 1:
+        chains = [*chains[2:], combine(chains[0], chains[1])]
+    return chains[0]
+
+
+def thread_index() -> Value:
+    return cute.arch.thread_idx()[0]
+
+
+def lane_index() -> Value:
+    return thread_index() & 31
+
+
+def warp_index() -> Value:
+    return uniform(thread_index() >> 5)
+
+
+def shuffle(value: Value, lane: Value, mode: str = "idx") -> Value:
+    bound = 0 if mode == "up" else 31
+    return compute(f"shfl.sync.{mode}.b32", type(value), value, lane, bound, -1, pure=False)
+
+
+def uniform(value: Value) -> Value:
+    """Lane 0's value, which the compiler may then keep in a uniform register."""
+    return shuffle(value, 0)
+
+
+def lanes_reduce(combine: Callable[[Value, Value], Value], value: Value, lanes: int) -> Value:
+    """Reduce within aligned groups of `lanes` lanes; every lane gets the result."""
+    for level in range(lanes.bit_length() - 1):
+        value = combine(value, shuffle(value, 1 << level, "bfly"))
+    return value
+
+
+def any_lane(condition: Value) -> Value:
+    return compute("vote.sync.any.pred", Boolean, condition, -1, pure=False)
+
+
+def ballot(condition: Value) -> Value:
+    return compute("vote.sync.ballot.b32", Int32, condition, -1, pure=False)
+
+
+def elected() -> Value:
+    """True in one lane of the warp, the same one each time."""
+    return instruction("elect.sync _|$0, -1;", outputs=[Boolean])[0]
+
+
+def sync_warp() -> None:
+    instruction("bar.warp.sync -1;")
+
+
+def _vector(first: int, count: int) -> tuple[str, str]:
+    return f".v{count}" * (count > 1) + ".b32", "{" + operand_list(first, count) + "}"
+
+
+def load(
+    space: str, address: Value, dtype: type, count: int = 1, guard: Value = None
+) -> list[Value]:
+    """Load `count` 32-bit words; zeros where `guard` is false."""
+    suffix, targets = _vector(0, count)
+    text = f"ld.{space}{suffix} {targets}, [${count}];"
+    if guard is None:
+        return instruction(text, address, outputs=[dtype] * count)
+    return instruction(f"@${count + 1} {text}", address, guard, updated=[dtype(0)] * count)
+
+
+def store(space: str, address: Value, values: Sequence[Value], guard: Value = None) -> None:
+    suffix, sources = _vector(1, len(values))
+    text = f"st.{space}{suffix} [$0], {sources};"
+    if guard is None:
+        instruction(text, address, *values)
+    else:
+        instruction(f"@${len(values) + 1} {text}", address, *values, guard)

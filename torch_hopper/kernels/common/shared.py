@@ -1,0 +1,102 @@
+"""Shared memory: its allocation, and the swizzled tiles that TMA writes and WGMMA reads."""
+
+from dataclasses import dataclass, replace
+
+from cutlass import Int8, Int32, cute
+
+from ...specs.base import SHARED_BYTES
+from .control import Value, when
+from .ptx import instruction, lane_index
+
+# Outside a cluster, dynamic shared memory follows the reserved kilobyte. With the address known,
+# descriptors become constants, where main loops would otherwise reread a special register.
+_FIRST_ADDRESS = 1024
+
+
+class Arena:
+    """Hands out the block's shared memory. Take the most aligned pieces first."""
+
+    def __init__(self) -> None:
+        self._base = Int32(_FIRST_ADDRESS)
+        with when(Int32(cute.arch.get_dyn_smem(Int8, 1024).toint()) != self._base):
+            instruction("trap;")
+        self._used = 0
+
+    @property
+    def free(self) -> int:
+        return SHARED_BYTES - self._used
+
+    def take(self, size: int, alignment: int = 16) -> Value:
+        start = -(-self._used // alignment) * alignment
+        self._used = start + size
+        assert self.free >= 0, f"{self._used} bytes of shared memory do not fit"
+        return self._base + start
+
+    def tiles(self, rows: int, columns: int, stages: int = 1) -> "Tile":
+        return Tile(self.take(2 * rows * columns * stages, 1024), rows, columns)
+
+
+def panel_columns(columns: int) -> int:
+    """The widest swizzled panel that divides a row of 16-bit elements."""
+    return next(width for width in (64, 32, 16) if columns % width == 0)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A row-major matrix of 16-bit elements, stored as swizzled panels of columns."""
+
+    address: Value
+    rows: int
+    columns: int
+
+    @property
+    def size(self) -> int:
+        return 2 * self.rows * self.columns
+
+    @property
+    def panel(self) -> int:
+        return panel_columns(self.columns)
+
+    @property
+    def pitch(self) -> int:
+        """Bytes from one row of a panel to the next."""
+        return 2 * self.panel
+
+    def stage(self, index: Value) -> "Tile":
+        return replace(self, address=self.address + index * self.size)
+
+    def from_row(self, row: Value) -> "Tile":
+        """The view that starts at `row`, a multiple of 8."""
+        return replace(self, address=self.address + row * self.pitch)
+
+    def from_panel(self, panel: Value) -> "Tile":
+        return replace(self, address=self.address + panel * (self.rows * self.pitch))
+
+    def offset(self, row: int, column: int) -> int:
+        """Bytes to an element, before the swizzle."""
+        panel, within = divmod(column, self.panel)
+        return (panel * self.rows + row) * self.pitch + 2 * within
+
+    def _matrix_address(self, column: int) -> Value:
+        """This lane's part in moving the 16 x 16 block at `column` to or from registers."""
+        lane = lane_index()
+        row_offset = (lane & 15) * self.pitch
+        swizzle = (row_offset >> 3) & (self.pitch - 16)
+        within = 2 * (column % self.panel)
+        piece = ((lane & 16) + within) ^ swizzle
+        return self.address + (row_offset + piece) + (self.offset(0, column) - within)
+
+    def read_operand(self) -> list[Value]:
+        """The first 16 rows, as one warp's part of a WGMMA left operand."""
+        text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+        return [
+            word
+            for column in range(0, self.columns, 16)
+            for word in instruction(text, self._matrix_address(column), outputs=[Int32] * 4)
+        ]
+
+    def write_operand(self, words: list[Value]) -> None:
+        """The inverse of `read_operand`."""
+        text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
+        for index in range(0, len(words), 4):
+            instruction(text, self._matrix_address(4 * index), *words[index : index + 4])

@@ -1,0 +1,79 @@
+"""The tensor memory accelerator: descriptors on the host, bulk copies on the device."""
+
+from collections.abc import Sequence
+
+import cutlass
+from cutlass import Int32, Int64
+from cutlass._mlir.dialects import llvm
+from cutlass.experimental.cuda import (
+    TensorMap,
+    TensorMapL2Promotion,
+    TensorMapSwizzle,
+    create_tensor_map_tiled,
+)
+
+from .control import Value
+from .ptx import instruction, operand_list
+from .shared import Tile, panel_columns
+from .sync import Barrier
+
+MapArgument = cutlass.GridConstant[TensorMap]
+_SWIZZLES = {64: TensorMapSwizzle.s128b, 32: TensorMapSwizzle.s64b, 16: TensorMapSwizzle.s32b}
+
+
+def tile_map(
+    address: Value, extents: Sequence[Value], strides: Sequence[Value], rows: int, columns: int
+) -> TensorMap:
+    """Describes a 16-bit tensor, innermost dimension first, for loads into a rows x columns `Tile`.
+
+    `strides` counts elements and leaves the innermost out. What lies past an extent reads as zero.
+    """
+    panel = panel_columns(columns)
+    return create_tensor_map_tiled(
+        address,
+        cutlass.Float16,
+        extents,
+        [Int64(stride) >> 3 for stride in strides],
+        [panel, rows] + [1] * (len(extents) - 2),
+        swizzle=_SWIZZLES[panel],
+        l2_promotion=TensorMapL2Promotion.l2_128b,
+    )
+
+
+def _address(tensor_map: TensorMap) -> Value:
+    return Int64(llvm.ptrtoint(Int64.mlir_type, tensor_map.get_ptr().ir_value()))
+
+
+def load_tile(tensor_map: TensorMap, tile: Tile, outer: Sequence[Value], full: Barrier) -> None:
+    """From one thread, start to fill `tile`. `outer` holds every coordinate but the innermost."""
+    rank = len(outer) + 1
+    text = (
+        f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        f" [$0], [$1, {{{operand_list(3, rank)}}}], [$2];"
+    )
+    for column in range(0, tile.columns, tile.panel):
+        target = tile.address + tile.offset(0, column)
+        instruction(text, target, _address(tensor_map), full.address, column, *map(Int32, outer))
+
+
+def prefetch_tile(tensor_map: TensorMap, tile: Tile, outer: Sequence[Value]) -> None:
+    """Bring what `load_tile` would read into the L2."""
+    rank = len(outer) + 1
+    text = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {{{operand_list(1, rank)}}}];"
+    for column in range(0, tile.columns, tile.panel):
+        instruction(text, _address(tensor_map), column, *map(Int32, outer))
+
+
+def add_to_global(target: Value, source: Value, size: int) -> None:
+    """From one thread, start to add `size` bytes of shared fp32 to global memory."""
+    instruction(
+        f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], {size};"
+        " cp.async.bulk.commit_group;",
+        target,
+        source,
+    )
+
+
+def wait_sources_read() -> None:
+    """Wait until this thread's bulk copies have read their shared memory."""
+    instruction("cp.async.bulk.wait_group.read 0;")

@@ -1,0 +1,122 @@
+"""Warpgroup matrix products, and the register layout of their results.
+
+A product covers 64 rows, 16 for each warp. Of an n-column result, a thread holds n / 2 values:
+value i is in row `lane // 4 + 8 * row_of(i)` and column `2 * (lane % 4) + column_of(i)`.
+Packed in pairs, the same values are the left operand of a further product.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cutlass import Float32
+
+from .control import Value, Var
+from .ptx import PTX_TYPES, instruction, operand_list
+from .shared import Tile
+
+
+def row_of(index: int) -> int:
+    return (index >> 1) & 1
+
+
+def column_of(index: int) -> int:
+    return 8 * (index >> 2) + (index & 1)
+
+
+def row_values(values: Sequence[Value], row: int) -> list[Value]:
+    return [value for index, value in enumerate(values) if row_of(index) == row]
+
+
+class Registers:
+    """A fixed number of `Var`s, read and written together."""
+
+    def __init__(self, count: int, initial: Value) -> None:
+        self._vars = [Var(initial) for _ in range(count)]
+
+    def __len__(self) -> int:
+        return len(self._vars)
+
+    def get(self) -> list[Value]:
+        return [var.get() for var in self._vars]
+
+    def set(self, values: Sequence[Value]) -> None:
+        for var, value in zip(self._vars, values, strict=True):
+            var.set(value)
+
+    def fill(self, value: Value) -> None:
+        self.set([value] * len(self))
+
+    def pin(self) -> None:
+        """Keep the compiler from moving work on these registers across this point."""
+        self.set(instruction("", updated=self.get()))
+
+
+def accumulator(columns: int) -> Registers:
+    return Registers(columns // 2, Float32(0))
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A shared tile as one side of a product."""
+
+    tile: Tile
+    sums_over_rows: bool
+
+    @property
+    def depth(self) -> int:
+        return self.tile.rows if self.sums_over_rows else self.tile.columns
+
+    @property
+    def descriptor(self) -> Value:
+        """The low half of the matrix descriptor: the address, and the step between panels."""
+        panel_step = self.tile.rows * self.tile.pitch if self.sums_over_rows else 16
+        return ((self.tile.address >> 4) & 0x3FFF) + (panel_step >> 4 << 16)
+
+    def describe(self, name: str, low_half: str, depth: int) -> str:
+        """PTX that leaves in `name` the descriptor of the 16-deep slice at `depth`."""
+        tile = self.tile
+        offset = tile.offset(depth, 0) if self.sums_over_rows else tile.offset(0, depth)
+        high_half = tile.pitch // 2 | {128: 1, 64: 2, 32: 3}[tile.pitch] << 30
+        return f"add.u32 low, {low_half}, {offset >> 4}; mov.b64 {name}, {{low, {high_half}}};"
+
+
+def by_rows(tile: Tile) -> Operand:
+    """Each row of the tile gives a row (left operand) or a column (right) of the result."""
+    return Operand(tile, sums_over_rows=False)
+
+
+def by_columns(tile: Tile) -> Operand:
+    """Each column of the tile gives a row (left operand) or a column (right) of the result."""
+    return Operand(tile, sums_over_rows=True)
+
+
+def start_product(
+    result: Registers, left: Operand | Registers, right: Operand, dtype: str, *, accumulate: bool
+) -> None:
+    """Start `result (+)= left @ right` as one group. `result` is valid after `finish`."""
+    count, kind = len(result), PTX_TYPES[dtype]
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind}"
+    lines = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
+    for depth in range(0, right.depth, 16):
+        lines.append(right.describe("b", f"${count}", depth))
+        if isinstance(left, Operand):
+            lines.append(left.describe("a", f"${count + 1}", depth))
+            source, transposes = "a", f"{left.sums_over_rows:d}, {right.sums_over_rows:d}"
+        else:
+            source = "{" + operand_list(count + 1 + depth // 4, 4) + "}"
+            transposes = f"{right.sums_over_rows:d}"
+        keep = int(accumulate or depth > 0)
+        lines.append(f"{opcode} {{{operand_list(0, count)}}}, {source}, b, {keep}, 1, 1, {transposes};")
+    text = "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
+    inputs = [right.descriptor, *([left.descriptor] if isinstance(left, Operand) else left.get())]
+    if accumulate:
+        result.set(instruction(text, *inputs, updated=result.get()))
+    else:
+        result.set(instruction(text, *inputs, outputs=[Float32] * count))
+
+
+def finish(*results: Registers, pending: int = 0) -> None:
+    """Wait for all but the last `pending` products, which makes `results` valid."""
+    instruction(f"wgmma.wait_group.sync.aligned {pending};")
+    for result in results:
+        result.pin()

@@ -1,0 +1,38 @@
+"""What every spec has in common."""
+
+from dataclasses import MISSING, dataclass, fields
+from typing import ClassVar, NewType
+
+SHARED_BYTES = 227 * 1024
+"""The most shared memory that a block may use on Hopper."""
+
+Long = NewType("Long", int)
+"""A run-time argument that takes 64 bits, such as an address or a stride."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A kernel's only constructor argument, and its whole cache key.
+
+    Users store specs in kernel lists. So fields say what a kernel computes, while tile sizes are
+    derived from them, and a field that is added later needs a default.
+    """
+
+    kind: ClassVar[str]
+    """The name in kernel lists and file names."""
+    family: ClassVar[str]
+    """The package under `kernels`, and the module under `specs`, that define the kernel."""
+    kernel: ClassVar[str]
+    """The class that implements it, as "module:Class" within the family."""
+
+    @property
+    def label(self) -> str:
+        """A readable name, which leaves out the fields that have their default."""
+        parts = [self.kind]
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.default is MISSING and not isinstance(value, bool):
+                parts.append(str(value))
+            elif value != field.default:
+                parts.append(field.name if value is True else f"{field.name}_{value}")
+        return "-".join(parts)
