@@ -1,19 +1,44 @@
 """Attention kernels: their variants, tilings and run-time arguments."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import NamedTuple
 
-from .base import Long, Spec
+from .base import FLOATS, HALVES, SHARED_BYTES, Long, Spec
 
 MAX_HEAD_DIM = 256
+MAX_FORWARD_HEAD_DIM = 512
 MAX_LENGTH = 2**29
 """Keeps sums of positions and windows within 32 bits. As a window, it means no limit."""
 HEAD_DIM_BUCKETS = ((32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
+FORWARD_BUCKETS = (*HEAD_DIM_BUCKETS, (384, 256), (512, 256))
+"""Wider values take a launch for each 256 columns."""
 CHUNK_ROWS = 16
 """Rows that one warp holds, and so the unit in which the fp32 copy of dQ is laid out."""
 PHILOX_MULTIPLIER = 0xD256D193
 PHILOX_WEYL = 0x9E3779B9
 PHILOX_ROUNDS = 7
+_CHOICES = MappingProxyType(
+    {
+        "dtype": HALVES,
+        "head_dim": sorted({head_dim for head_dim, _ in FORWARD_BUCKETS}),
+        "value_dim": sorted({value_dim for _, value_dim in FORWARD_BUCKETS}),
+        "bias": ("none", "bool", *FLOATS),
+        "gradients": ("qkv", "q", "kv", "k", "v"),
+    }
+)
+_SPARE_SHARED_BYTES = 3072
+"""For barriers, the work queue and the epilogue."""
+
+
+def drop_threshold(probability: float) -> int:
+    """A weight is dropped where its 16 random bits are below this."""
+    return min(round(probability * 2**16), 2**16 - 1)
+
+
+def keep_scale(probability: float) -> float:
+    return 1 / (1 - probability) if probability < 1 else 0.0
 
 
 class Problem(NamedTuple):
@@ -60,6 +85,7 @@ class Tiling(NamedTuple):
 @dataclass(frozen=True)
 class Attention(Spec):
     family = "attention"
+    choices = _CHOICES
 
     dtype: str
     head_dim: int
@@ -76,6 +102,14 @@ class Attention(Spec):
     def tiling(self) -> Tiling:
         raise NotImplementedError
 
+    @property
+    def _option_registers(self) -> int:
+        return 16 * self.dropout + 8 * self.alibi + 8 * (self.bias != "none")
+
+
+def _widest_block(limit: int, fits: Callable[[int], bool]) -> int:
+    return next((block for block in range(limit, 16, -16) if fits(block)), 16)
+
 
 @dataclass(frozen=True)
 class AttentionForward(Attention):
@@ -84,9 +118,16 @@ class AttentionForward(Attention):
 
     @property
     def tiling(self) -> Tiling:
-        if self.head_dim == 256:
-            return Tiling(2, 80, 2, 1)
-        return Tiling(2, 128, 2, 2 if self.head_dim <= 128 else 1)
+        row_stages = 2 if self.head_dim <= 128 else 1
+
+        def fits(block: int) -> bool:
+            per_column = 0.75 + 0.75 * self.bias_per_query
+            registers = self.value_dim // 2 + per_column * block + self._option_registers
+            elements = 128 * self.head_dim * row_stages
+            elements += 2 * block * (self.head_dim + self.value_dim)
+            return registers <= 196 and 2 * elements + _SPARE_SHARED_BYTES <= SHARED_BYTES
+
+        return Tiling(2, _widest_block(128, fits), 2, row_stages)
 
 
 @dataclass(frozen=True)
@@ -103,20 +144,49 @@ class AttentionBackward(Attention):
         return self.gradients != "q"
 
     @property
+    def has_one_pass(self) -> bool:
+        """Whether "qkv" exists. Its block is fixed, so it has no registers for a bias or dropout."""
+        return self.head_dim in (64, 128) and not self._option_registers
+
+    def passes(self, one_pass: bool) -> list["AttentionBackward"]:
+        """The kernels that together give all three gradients."""
+        split = ("q", "kv") if self.head_dim < MAX_HEAD_DIM else ("q", "k", "v")
+        forms = ("qkv",) if one_pass and self.has_one_pass else split
+        return [replace(self, gradients=gradients) for gradients in forms]
+
+    def relatives(self) -> list[Spec]:
+        helpers = [kind(self.dtype, self.head_dim) for kind in (AttentionDelta, AttentionRounding)]
+        one_pass = [*self.passes(True), *helpers] if self.has_one_pass else []
+        return list(dict.fromkeys([self, *self.passes(False), *one_pass]))
+
+    @property
     def tiling(self) -> Tiling:
-        return Tiling(2, 64 if self.head_dim == 128 else 128, 2, 1)
+        if self.gradients == "qkv":
+            return Tiling(2, 128 * 64 // self.head_dim, 2, 1)
+        both = self.head_dim + self.value_dim
+        kept = self.head_dim if self.gradients == "v" else both
+        sums = {"kv": both, "v": self.value_dim}.get(self.gradients, self.head_dim) // 2
+
+        def fits(block: int) -> bool:
+            per_column = 1 + 0.75 * self.bias_per_query + 0.25 * (self.softcap or self.dropout)
+            registers = sums + per_column * block + self._option_registers
+            size = 2 * 128 * kept + 2 * block * (2 * both + 8)
+            return registers <= 208 and size + _SPARE_SHARED_BYTES - 1024 <= SHARED_BYTES
+
+        return Tiling(2, _widest_block(128, fits), 2, 1)
 
 
 @dataclass(frozen=True)
 class AttentionDelta(Spec):
-    """Runs before the backward kernels: each query's `grad_out . out - grad_lse`."""
+    """Runs before the one-pass backward kernel: each query's `grad_out . out - grad_lse`."""
 
     kind = "fmha_delta"
     family = "attention"
+    choices = _CHOICES
     kernel = "row_passes:Delta"
 
     dtype: str
-    value_dim: int
+    head_dim: int
 
 
 @dataclass(frozen=True)
@@ -125,6 +195,7 @@ class AttentionRounding(Spec):
 
     kind = "fmha_rounding"
     family = "attention"
+    choices = _CHOICES
     kernel = "row_passes:Rounding"
 
     dtype: str

@@ -1,10 +1,14 @@
 """What every spec has in common."""
 
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from typing import ClassVar, NewType
 
 SHARED_BYTES = 227 * 1024
 """The most shared memory that a block may use on Hopper."""
+
+HALVES = ("bfloat16", "float16")
+FLOATS = (*HALVES, "float32")
 
 Long = NewType("Long", int)
 """A run-time argument that takes 64 bits, such as an address or a stride."""
@@ -24,6 +28,8 @@ class Spec:
     """The package under `kernels`, and the module under `specs`, that define the kernel."""
     kernel: ClassVar[str]
     """The class that implements it, as "module:Class" within the family."""
+    choices: ClassVar[Mapping[str, Collection]] = {}
+    """The values that a field may take."""
 
     @property
     def label(self) -> str:
@@ -36,3 +42,16 @@ class Spec:
             elif value != field.default:
                 parts.append(field.name if value is True else f"{field.name}_{value}")
         return "-".join(parts)
+
+    def relatives(self) -> Sequence["Spec"]:
+        """What the same call may choose at other sizes, this spec included."""
+        return [self]
+
+    def validate(self) -> None:
+        """Refuse a spec from a kernel list that names no kernel."""
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if type(value) is not field.type:
+                raise ValueError(f"{field.name} is {value!r}, but must be a {field.type}")
+            if value not in (choices := self.choices.get(field.name, [value])):
+                raise ValueError(f"{field.name} is {value!r}, but must be one of {list(choices)}")

@@ -16,11 +16,11 @@ fixed order, so every form but "qkv" is deterministic.
 
 from typing import Any
 
-from cutlass import Float32, Int32, cute
+from cutlass import Float32, Int32, Int64, cute
 
 from ...specs.attention import AttentionBackward, Problem
-from ..common import ptx, wgmma
-from ..common.control import Value, either, loop, select
+from ..common import ptx, tma, wgmma
+from ..common.control import Value, either, loop, select, when
 from ..common.epilogue import RowWriter
 from ..common.launch import (
     Strided,
@@ -35,12 +35,13 @@ from ..common.shared import Arena, Tile
 from ..common.sync import Cursor, Turns
 from ..common.tma import MapArgument
 from ..common.wgmma import Operand, Registers, by_columns, by_rows, column_of, row_of
+from .delta import DeltaTensors, delta_arguments
 from .dropout import Dropout
 from .loading import Statistic, Stream, producer_roles, sequence_map
 from .query_gradient import QueryGradient, QueryGradientMemory
 from .schedule import Schedule
 from .scores import Block, ScoreChange, Units
-from .work import WorkQueue
+from .work import Work, WorkQueue
 
 
 class Backward:
@@ -51,11 +52,10 @@ class Backward:
 
     def arguments(self) -> tuple:
         spec = self.spec
-        inputs = [tensor_argument(spec.dtype, 4) for _ in ("q", "k", "v", "grad_out")]
-        statistics = [tensor_argument("float32", 3, alignment=4) for _ in ("lse", "delta")]
+        inputs = [tensor_argument(spec.dtype, 4) for _ in "qkv"]
         dtypes = {"q": "float32" if spec.transposed else spec.dtype, "k": spec.dtype, "v": spec.dtype}
         outputs = [tensor_argument(dtypes[x], 4) if x in spec.gradients else None for x in "qkv"]
-        return *inputs, *statistics, *outputs, scalar_arguments(Problem)
+        return *inputs, *delta_arguments(spec.dtype), *outputs, scalar_arguments(Problem)
 
     @host
     def __call__(
@@ -64,8 +64,10 @@ class Backward:
         k: cute.Tensor,
         v: cute.Tensor,
         grad_out: cute.Tensor,
+        out: cute.Tensor,
         lse: cute.Tensor,
         delta: cute.Tensor,
+        grad_lse: Int64,
         grad_q: cute.Tensor | None,
         grad_k: cute.Tensor | None,
         grad_v: cute.Tensor | None,
@@ -81,7 +83,7 @@ class Backward:
             sequence_map(k, problem, self.keys, spec.head_dim),
             sequence_map(v, problem, self.keys, spec.value_dim),
             sequence_map(grad_out, problem, self.queries, spec.value_dim),
-            (Strided.of(lse), Strided.of(delta)),
+            DeltaTensors.of((grad_out, out, lse, delta), grad_lse),
             tuple((Strided.of(tensor), tensor.shape[3]) for tensor in outputs),
             ptx.unsigned_divmod(q.shape[2], schedule.heads)[0],
             problem,
@@ -96,7 +98,7 @@ class Backward:
         k_map: MapArgument,
         v_map: MapArgument,
         grad_out_map: MapArgument,
-        statistics: tuple,
+        statistics: DeltaTensors,
         outputs: tuple,
         members: Int32,
         problem: Problem,
@@ -111,8 +113,9 @@ class Backward:
         k_tile = arena.tiles(self.keys, spec.head_dim, key_stages)
         v_tile = arena.tiles(self.keys, spec.value_dim, key_stages * needs_values)
         memory = QueryGradientMemory(arena, spec) if spec.gradients == "qkv" else None
-        lse = Statistic(statistics[0], units.from_lse)
-        delta = Statistic(statistics[1], lambda value: value) if needs_values else None
+        lse = Statistic(statistics.lse, units.from_lse) if spec.transposed else None
+        folded = "fold" in tiling.knobs
+        delta = Statistic(statistics.delta, lambda x: -x, folded) if "k" in spec.gradients else None
         query_side = [
             Stream(arena, q_map, q_tile, query_stages, warps, True, lse),
             Stream(arena, grad_out_map, grad_out_tile, query_stages, warps, True, delta),
@@ -121,7 +124,7 @@ class Backward:
         if needs_values:
             key_side.append(Stream(arena, v_map, v_tile, key_stages, warps, False))
         rows, columns = (query_side, key_side)[:: -1 if spec.transposed else 1]
-        queue = WorkQueue(arena, readers=warps + 2)
+        queue = WorkQueue(arena, readers=warps + 2, slots=4 if arena.free > 4096 else 2)
         writer = RowWriter(arena, warps)
         members = members if spec.transposed else 1
         targets = dict(zip(spec.gradients, outputs, strict=True))
@@ -130,14 +133,22 @@ class Backward:
             fused = memory and QueryGradient(memory, spec, targets["q"][0], schedule.rows.packed, warp)
             consumer = _Consumer(spec, problem, schedule, rows, columns, fused, members, warp)
             with queue.each() as slot:
-                consumer.sum_tile(queue, slot)
+                consumer.sum_tile(queue, slot, statistics)
                 for name, words in consumer.results():
                     target, width = targets[name]
                     writer.write(warp, words, queue.read(slot).targets(target, warp), width)
             if fused:
                 fused.drain()
 
-        producers = producer_roles(schedule, tiling, queue, rows, columns, members)
+        def prefetch_out(work: Work) -> None:
+            for first in range(0, tiling.rows, 32):
+                row = work.row + ptx.lane_index() + first
+                with when(row < work.rows):
+                    address = statistics.out.at(work.batch, work.row_origin + row, work.head)
+                    tma.prefetch_bytes(address, 2 * statistics.width)
+
+        ahead = None if spec.transposed else prefetch_out
+        producers = producer_roles(schedule, tiling, queue, rows, columns, members, ahead)
         run_roles(producers, consume, tiling.groups)
 
 
@@ -170,8 +181,10 @@ class _Consumer:
         self.value_gradient = wgmma.accumulator(spec.value_dim) if "v" in spec.gradients else None
         self.sums = [total for total in (self.gradient, self.value_gradient) if total]
 
-    def sum_tile(self, queue: WorkQueue, slot: Value) -> None:
+    def sum_tile(self, queue: WorkQueue, slot: Value, statistics: DeltaTensors) -> None:
         work, width = queue.read(slot), self.tiling.block
+        if not self.spec.transposed:
+            self.compute_row_statistics(work, statistics)
         unmasked = list(map(ptx.uniform, self.schedule.band.unmasked_starts(work, self.warp, width)))
         for total in self.sums:
             total.fill(0.0)
@@ -190,13 +203,22 @@ class _Consumer:
             if not self.released_early(index):
                 self.row_cursors[index].release()
 
+    def compute_row_statistics(self, work: Work, tensors: DeltaTensors) -> None:
+        """The kernel for dQ runs first, and leaves delta for the others."""
+        spec, place = self.spec, (work.batch, work.head)
+        started = [
+            tensors.start(spec.dtype, spec.value_dim, *place, work.row_origin + row, row < work.rows)
+            for row in work.thread_rows(self.warp)
+        ]
+        lses, deltas = zip(*(finish() for finish in started), strict=True)
+        self.row_statistics = list(map(Units(spec, self.problem).from_lse, lses)), [-x for x in deltas]
+
     def released_early(self, index: int) -> bool:
         return self.tiling.rows_in_registers and not (index == 0 and self.query_gradient)
 
     def open_rows(self) -> None:
         self.row_tiles: list[Tile] = []
         self.row_operands: list[Operand | Registers] = []
-        self.row_statistics: list[list[Value]] = []
         for index, (stream, cursor) in enumerate(zip(self.rows, self.row_cursors, strict=True)):
             stage = cursor.wait_full()
             tile = stream.tile.stage(stage)
@@ -207,9 +229,6 @@ class _Consumer:
                 self.row_operands.append(words)
             else:
                 self.row_operands.append(by_rows(tile.from_row(64 * (self.warp >> 2))))
-            if not self.spec.transposed:
-                address = stream.statistics(stage) + 4 * (16 * self.warp + (ptx.lane_index() >> 2))
-                self.row_statistics.append([ptx.load("shared", address + i, Float32)[0] for i in (0, 32)])
             if self.released_early(index):
                 ptx.sync_warp()
                 cursor.release()
@@ -221,7 +240,7 @@ class _Consumer:
             return [self.row_statistics[index][row_of(i)] for i in indices]
         address = self.columns[index].statistics(self.column_cursors[index].stage)
         address += 8 * (ptx.lane_index() & 3)
-        pairs = [ptx.load("shared", address + 4 * column_of(i), Float32, 2) for i in indices[::4]]
+        pairs = [ptx.load("shared", address, Float32, 2, offset=4 * column_of(i)) for i in indices[::4]]
         return [pairs[i >> 2][i & 1] for i in indices]
 
     def step(self, current_block: Any, is_edge: Value) -> None:
@@ -232,9 +251,13 @@ class _Consumer:
         tiles = [s.tile.stage(c.stage) for s, c in zip(self.columns, self.column_cursors, strict=True)]
         for cursor in self.column_cursors:
             cursor.wait_full()
+        folded = "fold" in knobs
+        if folded:
+            address = self.columns[1].statistics(self.column_cursors[1].stage) + 16 * (ptx.lane_index() & 3)
+            self.weight_gradients.set([x for i in range(0, len(self.scores), 4) for x in ptx.load("shared", address, Float32, 4, offset=16 * i)])
         self.turns.wait()
         for result, rows, tile in zip((self.scores, self.weight_gradients), self.row_operands, tiles, strict=False):
-            wgmma.start_product(result, rows, by_rows(tile), dtype, accumulate=False)
+            wgmma.start_product(result, rows, by_rows(tile), dtype, accumulate=folded and result is not self.scores)
         self.turns.hand_over()
 
         references = self.statistic(0) if "early_stats" in knobs else None
@@ -252,8 +275,8 @@ class _Consumer:
         if early:
             start_values()
         if self.gradient:
-            deltas = self.statistic(1)
             wgmma.finish(self.weight_gradients, pending=int(early))
+            deltas = [-0.0] * len(self.scores) if folded else self.statistic(1)
             if not spec.transposed:
                 self.column_cursors[1].release()
             self.compute_score_gradients(deltas)
@@ -312,9 +335,9 @@ class _Consumer:
         terms = zip(self.scores.get(), self.weight_gradients.get(), deltas, strict=True)
         if self.spec.dropout:
             scale = self.problem.keep_scale
-            gradients = [ptx.fabs(f) * ptx.fma(dp, select(f > 0, scale, 0.0), -d) for f, dp, d in terms]
+            gradients = [ptx.fabs(f) * ptx.fma(dp, select(f > 0, scale, 0.0), d) for f, dp, d in terms]
         else:
-            gradients = [factor * (dp - delta) for factor, dp, delta in terms]
+            gradients = [factor * (dp + delta) for factor, dp, delta in terms]
         if self.value_gradient and not (self.spec.softcap or self.spec.dropout or "early_dv" in self.tiling.knobs):
             self.packed_weights.set(ptx.pack(self.scores.get(), self.spec.dtype))
         self.packed_gradients.set(ptx.pack(gradients, self.spec.dtype))

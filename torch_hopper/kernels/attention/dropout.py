@@ -25,7 +25,7 @@ def _philox(first: Value, second: Value, key: Value) -> tuple[Value, Value]:
 
 class Dropout:
     def __init__(self, problem: Problem, query_heads: Value, block: Block) -> None:
-        self._block, self._threshold = block, Uint32(problem.drop_threshold)
+        self._block, self._threshold = block, Uint32(problem.drop_threshold << 16)
         self._stream = block.work.sequence * query_heads + block.query_head
         self._seed = [ptx.load("global", problem.seed + Int64(i), Int32)[0] for i in (0, 4)]
 

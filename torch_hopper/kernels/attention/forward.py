@@ -93,7 +93,7 @@ class Forward:
         q = Stream(arena, q_map, q_tile, tiling.row_stages, warps, is_query_side=True)
         k = Stream(arena, k_map, k_tile, tiling.stages, warps, is_query_side=False)
         v = Stream(arena, v_map, v_tile, tiling.stages, warps, is_query_side=False)
-        queue = WorkQueue(arena, readers=warps + 2)
+        queue = WorkQueue(arena, readers=warps + 2, slots=4)
         writer = RowWriter(arena, warps)
 
         def consume(warp: Value) -> None:

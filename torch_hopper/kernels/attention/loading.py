@@ -26,7 +26,10 @@ _WRAP = 2**33
 def sequence_map(tensor: cute.Tensor, problem: Problem, rows: int, columns: int) -> TensorMap:
     """The TMA descriptor of a [batch, length, heads, dim] tensor, dense or packed."""
     batches, length, heads, dim = tensor.shape
-    batch_stride, row_stride, head_stride = map(Int64, tensor.stride[:3])
+    # DLPack may give a dimension of size 1 any stride.
+    batch_stride, row_stride, head_stride = (
+        select(tensor.shape[axis] > 1, Int64(tensor.stride[axis]), 0) for axis in range(3)
+    )
     packed = problem.query_bounds != 0
     return tma.tile_map(
         tensor.iterator.toint(),
@@ -48,6 +51,8 @@ class Statistic:
 
     source: Strided
     convert: Callable[[Value], Value]
+    doubled: bool = False
+    """Each pair is stored twice, which is how an accumulator holds it."""
 
 
 class Stream:
@@ -66,10 +71,11 @@ class Stream:
         self.tile = tile
         self.ring = Ring(arena, stages, 2 if statistic else 1, readers)
         self._map, self._is_query_side, self._statistic = tensor_map, is_query_side, statistic
-        self._statistics = arena.take(4 * tile.rows * stages) if statistic else None
+        self._statistics_size = tile.rows * (8 if statistic.doubled else 4) if statistic else 0
+        self._statistics = arena.take(self._statistics_size * stages)
 
     def statistics(self, stage: Value) -> Value:
-        return self._statistics + stage * (4 * self.tile.rows)
+        return self._statistics + stage * self._statistics_size
 
     def load(
         self,
@@ -95,8 +101,10 @@ class Stream:
             tma.load_tile(self._map, self.tile.stage(stage), outer, cursor.full)
         if self._statistic:
             for row, value in zip(rows, values, strict=True):
-                address = self.statistics(stage) + 4 * row
-                ptx.store("shared", address, [self._statistic.convert(value)], row < self.tile.rows)
+                doubled, words = self._statistic.doubled, [self._statistic.convert(value)]
+                address = self.statistics(stage) + 4 * (row + (row & -2) if doubled else row)
+                for offset in (0, 8) if doubled else (0,):
+                    ptx.store("shared", address, words, row < self.tile.rows, offset)
             ptx.sync_warp()
             cursor.full.arrive()
         cursor.advance()
@@ -126,6 +134,7 @@ def producer_roles(
     rows: Sequence[Stream],
     columns: Sequence[Stream],
     members: Value = 1,
+    look_ahead: Callable[[Work], None] | None = None,
 ) -> list[Callable[[], None]]:
     """Each block of columns is visited once for each of the `members` query heads of a tile."""
     packed = schedule.rows.packed
@@ -135,6 +144,8 @@ def producer_roles(
 
         def start(work: Work) -> None:
             queue.publish(outbox, work)
+            if look_ahead:
+                look_ahead(work)
             # Rows that see nothing may hold anything, so they read as zeros too.
             position = select(work.first_column < work.columns, work.row, work.rows)
             place = position, work.row_origin, work.rows

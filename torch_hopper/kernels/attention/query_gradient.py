@@ -82,9 +82,9 @@ class QueryGradient:
             return
         tma.wait_sources_read()
         ptx.sync_warp()
+        address = source + 16 * ptx.lane_index()
         for index in range(0, len(values), 4):
-            address = source + 16 * ptx.lane_index() + 128 * index
-            ptx.store("shared", address, values[index : index + 4])
+            ptx.store("shared", address, values[index : index + 4], offset=128 * index)
         fence_async_proxy()
         ptx.sync_warp()
         with when(ptx.elected() & (query < work.columns)):

@@ -1,14 +1,14 @@
-"""The two memory-bound kernels around the backward. A warp takes 16 queries of one head."""
+"""The two memory-bound kernels around the one-pass backward. A warp takes 16 queries of one head."""
 
-import operator
 from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
 from ...specs.attention import CHUNK_ROWS, AttentionDelta, AttentionRounding
 from ..common import ptx
-from ..common.control import Value, Var, loop, repeat_while, select, when
+from ..common.control import Value, Var, repeat_while, select, when
 from ..common.launch import Strided, device, host, tensor_argument
+from .delta import DeltaTensors, delta_arguments
 from .query_gradient import first_chunk
 from .sequences import Extent
 
@@ -27,15 +27,13 @@ def _locate(grid: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
 
 
 class Delta:
-    """Also clears the fp32 copy of dQ, which has `chunks` chunks a head, where there is one."""
+    """Also clears the fp32 copy of dQ."""
 
     def __init__(self, spec: AttentionDelta) -> None:
         self.spec = spec
 
     def arguments(self) -> tuple:
-        rows = [tensor_argument(self.spec.dtype, 4) for _ in ("grad_out", "out")]
-        statistics = [tensor_argument("float32", 3, alignment=4) for _ in ("lse", "delta")]
-        return *rows, *statistics, Int64(0), Int64(0), Int32(0), Int32(0)
+        return *delta_arguments(self.spec.dtype), tensor_argument("float32", 4)
 
     @host
     def __call__(
@@ -45,62 +43,29 @@ class Delta:
         lse: cute.Tensor,
         delta: cute.Tensor,
         grad_lse: Int64,
-        copy: Int64,
-        chunks: Int32,
-        chunk_bytes: Int32,
+        copy: cute.Tensor,
         stream: Any,
     ) -> None:
-        """`grad_lse`, where it is not 0, is the address of a tensor laid out as `delta` is."""
-        batches, length, heads, width = out.shape
-        grid = batches, chunks, heads
-        tensors = tuple(map(Strided.of, (grad_out, out, lse, delta)))
-        _launch(self.fmha_delta(tensors, grad_lse, copy, chunk_bytes, grid, length, width), grid, stream)
+        batches, length, heads, _ = out.shape
+        grid = batches, copy.shape[2], heads
+        tensors = DeltaTensors.of((grad_out, out, lse, delta), grad_lse)
+        _launch(self.fmha_delta(tensors, Strided.of(copy), grid, length), grid, stream)
 
     @device
-    def fmha_delta(
-        self,
-        tensors: tuple,
-        grad_lse: Int64,
-        copy: Int64,
-        chunk_bytes: Int32,
-        grid: tuple,
-        length: Int32,
-        width: Int32,
-    ) -> None:
-        grad_out, out, lse, delta = tensors
+    def fmha_delta(self, tensors: DeltaTensors, copy: Strided, grid: tuple, length: Int32) -> None:
+        spec, lane = self.spec, ptx.lane_index()
         batch, chunk, head = _locate(grid)
-        lane = ptx.lane_index()
         with when(batch < grid[0]):
-            # Eight lanes share a row, and lane i of the eight finishes the i-th of their four rows.
-            first_row = chunk * CHUNK_ROWS + (lane >> 3)
-            own_row = first_row + 4 * (lane & 7)
-            finishes = (lane & 7 < 4) & (own_row < length)
-            offset = Int64(own_row) * 4
-            own_lse = ptx.load("global", lse.at(batch, head) + offset, Float32, guard=finishes)[0]
-            target = delta.at(batch, head) + offset
-            source = grad_lse + (target - delta.address)
-            own_grad_lse = ptx.load("global", source, Float32, guard=finishes & (grad_lse != 0))[0]
-
-            def read(tensor: Strided, row: Value) -> list[Value]:
-                words = []
-                for first in range(0, self.spec.value_dim, 64):
-                    column = first + 8 * (lane & 7)
-                    address = tensor.at(batch, row, head) + Int64(2 * column)
-                    words += ptx.load("global", address, Int32, 4, (row < length) & (column < width))
-                return words
-
-            pairs = [[read(t, first_row + 4 * i) for t in (grad_out, out)] for i in range(4)]
-            start = copy + Int64((batch * grid[2] + head) * grid[1] + chunk) * Int64(chunk_bytes)
-            for byte in loop(16 * lane, chunk_bytes, 512):
-                ptx.store("global", start + Int64(byte), [0] * 4)
-            own_dot = Float32(0)
-            for index, pair in enumerate(pairs):
-                products = map(operator.mul, *(ptx.unpack(words, self.spec.dtype) for words in pair))
-                dot = ptx.lanes_reduce(operator.add, ptx.tree_reduce(operator.add, list(products)), 8)
-                own_dot = select(lane & 7 == index, dot, own_dot)
-            # The gradients that arrive for a query that sees nothing may be NaN.
-            result = select(own_lse == float("-inf"), 0.0, own_dot - own_grad_lse)
-            ptx.store("global", target, [result], finishes)
+            rows = [chunk * CHUNK_ROWS + (lane >> 2) + half for half in (0, 8)]
+            started = [
+                tensors.start(spec.dtype, spec.head_dim, batch, head, row, row < length)
+                for row in rows
+            ]
+            address = copy.at(batch, head, chunk) + Int64(16 * lane)
+            for offset in range(0, 4 * CHUNK_ROWS * spec.head_dim, 512):
+                ptx.store("global", address, [0] * 4, offset=offset)
+            for finish in started:
+                finish()
 
 
 class Rounding:

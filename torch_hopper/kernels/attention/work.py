@@ -48,14 +48,13 @@ class Work(NamedTuple):
         ]
 
 
-_SLOTS = 4
 _SLOT_BYTES = 64
 
 
 class WorkQueue:
-    def __init__(self, arena: Arena, readers: int) -> None:
-        self.ring = Ring(arena, _SLOTS, 1, readers)
-        self._address = arena.take(_SLOTS * _SLOT_BYTES)
+    def __init__(self, arena: Arena, readers: int, slots: int) -> None:
+        self.ring = Ring(arena, slots, 1, readers)
+        self._address = arena.take(slots * _SLOT_BYTES)
 
     def _fields(self, slot: Value) -> list[Value]:
         return [self._address + slot * _SLOT_BYTES + 4 * i for i in range(len(Work._fields))]

@@ -42,4 +42,4 @@ class RowWriter:
                 ptx.sync_warp()
                 values = ptx.load("shared", source, Int32, matrices)
                 ptx.sync_warp()
-                ptx.store("global", address + piece + 16 * first, values, exists & in_width)
+                ptx.store("global", address + piece, values, exists & in_width, 16 * first)

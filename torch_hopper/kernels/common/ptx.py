@@ -180,19 +180,21 @@ def _vector(first: int, count: int) -> tuple[str, str]:
 
 
 def load(
-    space: str, address: Value, dtype: type, count: int = 1, guard: Value = None
+    space: str, address: Value, dtype: type, count: int = 1, guard: Value = None, offset: int = 0
 ) -> list[Value]:
-    """Load `count` 32-bit words; zeros where `guard` is false."""
+    """Load `count` 32-bit words; zeros where `guard` is false. `offset` costs no instruction."""
     suffix, targets = _vector(0, count)
-    text = f"ld.{space}{suffix} {targets}, [${count}];"
+    text = f"ld.{space}{suffix} {targets}, [${count}+{offset}];"
     if guard is None:
         return instruction(text, address, outputs=[dtype] * count)
     return instruction(f"@${count + 1} {text}", address, guard, updated=[dtype(0)] * count)
 
 
-def store(space: str, address: Value, values: Sequence[Value], guard: Value = None) -> None:
+def store(
+    space: str, address: Value, values: Sequence[Value], guard: Value = None, offset: int = 0
+) -> None:
     suffix, sources = _vector(1, len(values))
-    text = f"st.{space}{suffix} [$0], {sources};"
+    text = f"st.{space}{suffix} [$0+{offset}], {sources};"
     if guard is None:
         instruction(text, address, *values)
     else:

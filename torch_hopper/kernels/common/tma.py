@@ -64,6 +64,10 @@ def prefetch_tile(tensor_map: TensorMap, tile: Tile, outer: Sequence[Value]) -> 
         instruction(text, _address(tensor_map), column, *map(Int32, outer))
 
 
+def prefetch_bytes(address: Value, size: Value) -> None:
+    instruction("cp.async.bulk.prefetch.L2.global [$0], $1;", address, size)
+
+
 def add_to_global(target: Value, source: Value, size: int) -> None:
     """From one thread, start to add `size` bytes of shared fp32 to global memory."""
     instruction(

@@ -1,0 +1,99 @@
+"""The command line: `build` and `info`."""
+
+import argparse
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from .aot import builder, kernel_list, resources, runtime, store, toolchain
+from .aot.loader import compiles_on_demand
+from .ops.hardware import is_hopper
+from .specs.sets import SETS
+
+
+def build(arguments: argparse.Namespace) -> None:
+    folder, keep_ir = arguments.out or store.cache_folder(), arguments.keep_ir
+    specs = [spec for path in arguments.lists for spec in kernel_list.read(path)]
+    specs = [relative for spec in specs for relative in spec.relatives()]
+    if arguments.set or not arguments.lists:
+        specs += SETS[arguments.set or "core"]()
+    specs = list(dict.fromkeys(specs))
+    missing = [spec for spec in specs if not builder.is_built(spec, folder, keep_ir)]
+    with tqdm(total=len(missing), unit="kernel", disable=None) as bar:
+        builder.build(missing, folder, jobs=arguments.jobs, keep_ir=keep_ir, advance=bar.update)
+    if arguments.standalone:
+        runtime.build_standalone(folder)
+    for spec in specs if keep_ir else ():
+        used = resources.read((folder / store.library_name(spec)).with_suffix(".cubin"))
+        print(f"{spec.label}: {used.registers} registers, {used.spilled_bytes} bytes spilled")
+    print(f"{folder}: compiled {len(missing)} of {len(specs)} kernels; the rest were there")
+
+
+def info(_: argparse.Namespace) -> None:
+    problems = []
+    for name in ("torch_hopper", "torch", store.COMPILER, "apache-tvm-ffi"):
+        versions = (found.version for found in metadata.distributions(name=name))
+        print(f"{name}: {next(versions, 'not installed')}")
+    gpus = range(torch.cuda.device_count())
+    print(f"GPU: {', '.join(map(torch.cuda.get_device_name, gpus)) or 'none'}")
+    if not any(map(is_hopper, gpus)):
+        problems.append("there is no Hopper GPU, so the ops run their PyTorch reference")
+    print("folders searched:")
+    for folder in store.search_folders():
+        libraries = [path for path in folder.glob("*.so") if path.name != runtime.STANDALONE]
+        print(f"  {folder}: {f'{len(libraries)} kernels' if folder.is_dir() else 'absent'}")
+        problems += [f"{path} is damaged" for path in libraries if not store.is_whole(path)]
+    for name, members in SETS.items():
+        found = [bool(store.find(store.library_name(spec))) for spec in members()]
+        print(f"{name} set: {sum(found)} of {len(found)} kernels found")
+        if name == "core" and not all(found):
+            problems.append("core kernels are missing: run `python -m torch_hopper build`")
+    can_compile = toolchain.installed_compiler_version() == store.COMPILER_VERSION
+    print(f"a missing kernel is {'compiled' if can_compile and compiles_on_demand() else 'an error'}")
+    try:
+        print(f"runtime: {runtime.locate()}")
+    except store.KernelError as error:
+        problems.append(str(error))
+    for problem in problems:
+        print(f"problem: {problem}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m torch_hopper")
+    commands = parser.add_subparsers(required=True)
+    command = commands.add_parser("build", help="compile the missing kernels; needs no GPU")
+    command.set_defaults(run=build)
+    command.add_argument("--set", choices=SETS, help="default: core, unless --from is given")
+    command.add_argument(
+        "--from",
+        dest="lists",
+        metavar="FILE",
+        type=Path,
+        action="append",
+        default=[],
+        help="a kernel list that TORCH_HOPPER_RECORD wrote",
+    )
+    command.add_argument("--out", metavar="DIR", type=Path, help="default: the user's cache")
+    command.add_argument("--jobs", metavar="N", type=int, help="default: one for each core")
+    command.add_argument(
+        "--standalone", action="store_true", help="add the runtime, so that DIR needs no DSL"
+    )
+    command.add_argument(
+        "--keep-ir", action="store_true", help="keep PTX and cubin; report registers and spills"
+    )
+    command = commands.add_parser("info", help="versions, GPUs, kernels found, and what is wrong")
+    command.set_defaults(run=info)
+    arguments = parser.parse_args()
+    if getattr(arguments, "jobs", None) is not None and arguments.jobs < 1:
+        parser.error(f"--jobs is {arguments.jobs}, but must be at least 1")
+    try:
+        arguments.run(arguments)
+    except (store.KernelError, OSError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

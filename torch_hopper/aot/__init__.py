@@ -1,0 +1,1 @@
+"""From a spec to a callable kernel: compile, store, load. Nothing here needs torch."""

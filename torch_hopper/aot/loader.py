@@ -1,0 +1,54 @@
+"""Turns a spec into a callable, and compiles it first where it must and may."""
+
+import json
+import logging
+import os
+import shlex
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import tvm_ffi
+
+from ..specs.base import Spec
+from . import runtime
+from .builder import build
+from .kernel_list import encode, record
+from .store import KernelError, cache_folder, damaged_copies, find, library_name, search_folders
+
+_log = logging.getLogger("torch_hopper")
+
+
+def compiles_on_demand() -> bool:
+    return os.environ.get("TORCH_HOPPER_JIT") != "0"
+
+
+@cache
+def load(spec: Spec) -> Callable[..., None]:
+    record(spec)
+    library = find(library_name(spec)) or _compile(spec)
+    runtime.load()
+    return tvm_ffi.load_module(str(library))["run"]
+
+
+def _compile(spec: Spec) -> Path:
+    if not compiles_on_demand():
+        raise _missing(spec, "TORCH_HOPPER_JIT is 0")
+    folder = cache_folder()
+    _log.warning("torch_hopper: compiling %s into %s, once", spec.label, folder)
+    try:
+        # With its relatives, so that a later change of sizes never waits.
+        build([other for other in spec.relatives() if not find(library_name(other))], folder)
+    except (KernelError, OSError) as error:
+        raise _missing(spec, str(error)) from error
+    return folder / library_name(spec)
+
+
+def _missing(spec: Spec, reason: str) -> KernelError:
+    damage = "".join(f"{path} is damaged. " for path in damaged_copies(library_name(spec)))
+    return KernelError(
+        f"{damage}The kernel {spec.label} is not in {', '.join(map(str, search_folders()))}, and"
+        f" cannot be compiled now: {reason}.\nBuild it, and set TORCH_HOPPER_KERNELS=DIR:\n"
+        f"  echo {shlex.quote(json.dumps(encode(spec)))}"
+        " | python -m torch_hopper build --from /dev/stdin --out DIR"
+    )

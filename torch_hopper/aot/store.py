@@ -1,0 +1,62 @@
+"""Where compiled kernels lie, and what they are called."""
+
+import hashlib
+import os
+import struct
+from functools import cache
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from ..specs.base import Spec
+
+COMPILER = "nvidia-cutlass-dsl"
+COMPILER_VERSION = "4.9.0"
+"""Stated and not looked up, because kernels must be found where the compiler is absent."""
+PACKAGE = Path(__file__).parent.parent
+BUNDLED = PACKAGE / "compiled"
+
+
+class KernelError(RuntimeError):
+    """A kernel cannot be found, built or loaded."""
+
+
+def cache_folder() -> Path:
+    return user_cache_path("torch_hopper")
+
+
+def search_folders() -> list[Path]:
+    chosen = os.environ.get("TORCH_HOPPER_KERNELS")
+    return [*([Path(chosen).expanduser().absolute()] if chosen else []), BUNDLED, cache_folder()]
+
+
+@cache
+def _source_digest(family: str) -> bytes:
+    digest = hashlib.sha256(COMPILER_VERSION.encode())
+    for part in ("specs/base", f"specs/{family}", "kernels/common/*", f"kernels/{family}/*"):
+        for source in sorted(PACKAGE.glob(f"{part}.py")):
+            digest.update(source.read_bytes())
+    return digest.digest()
+
+
+def library_name(spec: Spec) -> str:
+    digest = hashlib.sha256(_source_digest(spec.family) + repr(spec).encode())
+    return f"{spec.label}-{digest.hexdigest()[:12]}.so"
+
+
+def is_whole(library: Path) -> bool:
+    """Whether it exists with its section table, which comes last. Loading less would crash."""
+    if not library.is_file():
+        return False
+    with library.open("rb") as file:
+        header = file.read(64).ljust(64)
+    magic, table, entry_size, entries = struct.unpack("<4s36xQ10xHH2x", header)
+    return magic == b"\x7fELF" and table + entry_size * entries <= library.stat().st_size
+
+
+def find(name: str) -> Path | None:
+    return next((f / name for f in search_folders() if is_whole(f / name)), None)
+
+
+def damaged_copies(name: str) -> list[Path]:
+    return [f / name for f in search_folders() if (f / name).exists() and not is_whole(f / name)]

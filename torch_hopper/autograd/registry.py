@@ -1,0 +1,84 @@
+"""Registers gradients and autocast rules directly at their dispatch keys.
+
+`torch.library.register_autograd` costs three times the host time on ops with many arguments, and
+`register_autocast` rejects keyword-only arguments. PyTorch's private names stay in this file.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import DispatchKey, DispatchKeySet, Tensor
+
+from ..ops.registry import LIBRARY, Call
+
+Context = Any
+Save = Callable[[Context, tuple, dict[str, Any], Any], None]
+Backward = Callable[..., Sequence[Tensor | None]]
+
+
+def register_gradient(call: type[Call], save: Save, backward: Backward) -> None:
+    """`save(ctx, args, options, outputs)` receives every positional argument, defaults included.
+
+    `backward(ctx, *grads)` returns their gradients, of which it may leave out the last.
+    """
+    op = call.op
+    count = sum(not argument.kwarg_only for argument in op._schema.arguments)
+
+    def run_below(keys: DispatchKeySet, args: tuple, options: dict[str, Any]) -> Any:
+        keys = keys & torch._C._after_autograd_keyset
+        with torch._C._AutoDispatchBelowAutograd():
+            if keys.highestPriorityTypeId() == DispatchKey.CUDA:
+                return call.on_cuda(*args, **options)  # saves a second trip through the dispatcher
+            return op.redispatch(keys, *args, **options)
+
+    def forward(ctx: Context, keys: DispatchKeySet, options: dict[str, Any], *args: Any) -> Any:
+        outputs = run_below(keys, args, options)
+        save(ctx, args, options, outputs)
+        return outputs
+
+    def padded_backward(ctx: Context, *grads: Tensor | None) -> tuple:
+        return (None, None, *backward(ctx, *grads), *[None] * count)[: count + 2]
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)}
+    function: Any = type(f"Hopper{call.__name__}", (torch.autograd.Function,), methods)
+
+    def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> Any:
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            return function.apply(keys, options, *args, *[None] * (count - len(args)))
+        return run_below(keys, args, options)
+
+    LIBRARY.impl(op, kernel, "Autograd", with_keyset=True)
+
+
+def register_no_gradient(call: type[Call]) -> None:
+    """The op may run on tensors that require a gradient, but a backward through it raises."""
+
+    def backward(ctx: Context, *grads: Tensor | None) -> Sequence[Tensor | None]:
+        raise NotImplementedError(f"torch_hopper: {call.op} has no gradient, so no double backward")
+
+    register_gradient(call, lambda *_: None, backward)
+
+
+def register_autocast(call: type[Call], cast: Sequence[int]) -> None:
+    """Under autocast, the positional arguments at `cast` take its dtype, as those of `F.linear`."""
+
+    def register(device: str, key: DispatchKey) -> None:
+        def convert(value: Any) -> Any:
+            if isinstance(value, list):
+                return list(map(convert, value))
+            eligible = value is not None and value.dtype in _CASTABLE and value.device.type == device
+            return value.to(torch.get_autocast_dtype(device)) if eligible else value
+
+        def kernel(*args: Any, **options: Any) -> Any:
+            with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(key)):
+                converted = (convert(arg) if i in cast else arg for i, arg in enumerate(args))
+                return call.op(*converted, **options)
+
+        LIBRARY.impl(call.op, kernel, key.name)
+
+    register("cuda", DispatchKey.AutocastCUDA)
+    register("cpu", DispatchKey.AutocastCPU)
+
+
+_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)

@@ -1,0 +1,5 @@
+"""The ops of `torch.ops.hopper`: schema, checks, fake and launch. Importing registers them."""
+
+from . import attention
+
+__all__ = ["attention"]

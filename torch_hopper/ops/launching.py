@@ -1,0 +1,70 @@
+"""Brings tensors into the form that kernels take, and launches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..aot import kernel_list, loader
+from ..specs.base import Spec
+from .registry import NoKernel
+
+ALIGNMENT = 16
+"""In bytes: what TMA and vector accesses demand of addresses and strides."""
+_KERNEL_DTYPES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.bool)
+}
+
+
+def dtype_name(dtype: torch.dtype, accepted: Any = _KERNEL_DTYPES) -> str:
+    if dtype not in accepted:
+        raise NoKernel(f"torch_hopper: no kernel takes {dtype} here")
+    return _KERNEL_DTYPES[dtype]
+
+
+def launch(spec: Spec, first: Tensor, *arguments: Any) -> None:
+    if first.is_meta:
+        kernel_list.record(spec)
+    else:
+        loader.load(spec)(first, *arguments)
+
+
+def address(tensor: Tensor | None) -> int:
+    """The caller keeps the tensor alive until the launch."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    """Whether the last dimension is dense and every row starts on a boundary."""
+    *strides, last = tensor.stride()
+    bits = 0
+    for stride in strides:
+        bits |= stride
+    return last == 1 and (bits * tensor.itemsize | tensor.data_ptr()) % ALIGNMENT == 0
+
+
+def aligned(tensor: Tensor, width: int) -> Tensor:
+    """`tensor` with aligned rows, padded with zeros to `width`. It copies only where it must."""
+    *sizes, own_width = tensor.shape
+    if own_width == width:
+        if is_aligned(tensor):
+            return tensor
+        strides = [0 if size == 1 else s for size, s in zip(sizes, tensor.stride(), strict=False)]
+        view = tensor.as_strided(tensor.shape, [*strides, tensor.stride(-1)])
+        if is_aligned(view):
+            return view
+    copy = (tensor.new_empty if own_width == width else tensor.new_zeros)(*sizes, width)
+    copy[..., :own_width] = tensor
+    return copy
+
+
+def trimmed(tensor: Tensor, width: int) -> Tensor:
+    """The inverse of padding to a width, as a fresh contiguous tensor."""
+    if tensor.shape[-1] == width:
+        return tensor
+    return tensor[..., :width].clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,95 @@
+"""Registers an op, and decides what runs on each device."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..aot.kernel_list import recording
+from .hardware import is_hopper
+
+LIBRARY = torch.library.Library("hopper", "DEF")
+
+
+class Call:
+    """One call of an op. A subclass that names a `schema` is registered as that op.
+
+    Its constructor takes the op's arguments and checks them, on every device. The dispatcher
+    leaves out arguments that have their default, so the constructor repeats the defaults.
+    """
+
+    op: ClassVar[Any]
+    device: torch.device
+
+    def __init_subclass__(cls, schema: str = "") -> None:
+        if not schema:
+            return
+        name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        cls.op = getattr(torch.ops.hopper, name).default
+        LIBRARY.impl(name, cls.on_cuda, "CUDA")
+        LIBRARY.impl(name, cls.elsewhere, "CompositeExplicitAutograd")
+        torch.library.register_fake(cls.op, cls.fake, lib=LIBRARY)
+
+    def allocate(self) -> Any:
+        """The outputs, uninitialised."""
+        raise NotImplementedError
+
+    def reference(self) -> Any:
+        """The outputs, by plain PyTorch."""
+        raise NotImplementedError
+
+    def launch(self) -> Any:
+        """The outputs, by our kernels. On meta tensors, it only records which those are."""
+        raise NotImplementedError
+
+    @classmethod
+    def on_cuda(cls, *args: Any, **options: Any) -> Any:
+        call = cls(*args, **options)
+        index = call.device.index
+        if not is_hopper(index):
+            return cls.elsewhere(*args, **options)
+        if index == torch.cuda.current_device():
+            return call.launch()
+        with torch.cuda.device(index):
+            return call.launch()
+
+    @classmethod
+    def elsewhere(cls, *args: Any, **options: Any) -> Any:
+        call = cls(*args, **options)
+        if call.device.type != "cpu":
+            _warn_once(call.device)
+        _record(cls, args, options)
+        with torch.autocast(call.device.type, enabled=False):
+            return call.reference()
+
+    @classmethod
+    def fake(cls, *args: Any, **options: Any) -> Any:
+        call = cls(*args, **options)
+        if call.device.type == "meta":
+            _record(cls, args, options)
+        return call.allocate()
+
+
+class NoKernel(ValueError):
+    """Raised by `launch` for a dtype that only the reference takes."""
+
+
+def _record(call_type: Callable[..., Call], args: tuple, options: dict[str, Any]) -> None:
+    def on_meta(tensor: Tensor) -> Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+    if recording():
+        try:
+            call_type(*tree_map_only(Tensor, on_meta, args), **options).launch()
+        except NoKernel:
+            return
+
+
+@cache
+def _warn_once(device: torch.device) -> None:
+    message = f"torch_hopper: {device} is not a Hopper GPU, so the slow PyTorch reference runs"
+    warnings.warn(message, stacklevel=2)

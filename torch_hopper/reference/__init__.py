@@ -1,0 +1,1 @@
+"""Each op in plain PyTorch. It runs wherever there is no Hopper GPU."""

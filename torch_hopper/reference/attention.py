@@ -1,0 +1,166 @@
+"""Attention with the whole matrix of scores in memory. Both directions fill given outputs."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..specs.attention import keep_scale
+from .dropout import kept
+
+
+class Options(NamedTuple):
+    softmax_scale: float | None
+    left: int
+    right: int
+    top_left: bool
+    softcap: float
+    dropout_p: float
+
+    def scale(self, head_dim: int) -> float:
+        return head_dim**-0.5 if self.softmax_scale is None else self.softmax_scale
+
+
+class Operands(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    bias: Tensor | None
+    slopes: Tensor | None
+    seed: Tensor | None
+
+
+class Saved(NamedTuple):
+    """What the backward takes beyond the forward's inputs."""
+
+    grad_out: Tensor
+    out: Tensor
+    lse: Tensor
+    grad_lse: Tensor | None
+
+
+class _Part(NamedTuple):
+    """A dense batch, or one packed sequence. It gives [batch, heads, length, ...] views."""
+
+    sequence: int | None = None
+    query_range: slice = slice(None)
+    key_range: slice = slice(None)
+
+    def _batched(self, tensor: Tensor) -> Tensor:
+        return tensor if self.sequence is None else tensor.unsqueeze(0)
+
+    def queries(self, tensor: Tensor) -> Tensor:
+        return self._batched(tensor)[:, self.query_range].transpose(1, 2)
+
+    def keys(self, tensor: Tensor) -> Tensor:
+        return self._batched(tensor)[:, self.key_range].transpose(1, 2)
+
+    def statistic(self, tensor: Tensor) -> Tensor:
+        return self._batched(tensor)[:, :, self.query_range, None]
+
+
+def _parts(operands: Operands, bounds: tuple[Tensor, Tensor] | None) -> Iterator[_Part]:
+    if operands.q.numel() == 0:
+        return
+    if bounds is None:
+        yield _Part()
+        return
+    queries, keys = (itertools.pairwise(ends.clamp(min=0).tolist()) for ends in bounds)
+    for sequence, (query_ends, key_ends) in enumerate(zip(queries, keys, strict=True)):
+        yield _Part(sequence, slice(*query_ends), slice(*key_ends))
+
+
+class _Scores:
+    """One part's operands, widened and with K and V repeated for each query head, and its logits."""
+
+    def __init__(self, operands: Operands, part: _Part, options: Options) -> None:
+        wide = torch.promote_types(operands.q.dtype, torch.float32)
+        self.group = operands.q.shape[-2] // operands.k.shape[-2]
+        self.q = part.queries(operands.q).to(wide)
+        self.k, self.v = (
+            part.keys(tensor).to(wide).repeat_interleave(self.group, dim=1)
+            for tensor in (operands.k, operands.v)
+        )
+        scale = options.scale(self.q.shape[-1])
+        logits = self.q @ self.k.mT * scale
+        self.slope: Tensor | float = scale
+        """The derivative of a logit by its product."""
+        if options.softcap:
+            capped = torch.tanh(logits / options.softcap)
+            logits, self.slope = capped * options.softcap, scale * (1 - capped.square())
+
+        queries, keys = (torch.arange(size, device=logits.device) for size in logits.shape[-2:])
+        ahead = keys - queries.unsqueeze(1) - (0 if options.top_left else len(keys) - len(queries))
+        hidden = (options.left >= 0) & (-ahead > options.left)
+        hidden = hidden | ((options.right >= 0) & (ahead > options.right))
+        if operands.bias is not None and operands.bias.dtype == torch.bool:
+            hidden = hidden | ~operands.bias
+        elif operands.bias is not None:
+            logits += operands.bias
+        if (slopes := operands.slopes) is not None:
+            if slopes.dim() == 2 and part.sequence is not None:
+                slopes = slopes[part.sequence]
+            logits -= slopes.to(wide)[..., None, None] * ahead.abs()
+        self.logits = logits.masked_fill_(hidden, -math.inf)
+
+        self.dropout: Tensor | float = 1.0
+        if options.dropout_p > 0 and operands.seed is not None:
+            mask = kept(operands.seed, options.dropout_p, logits.shape, part.sequence or 0)
+            self.dropout = mask.to(wide) * keep_scale(options.dropout_p)
+
+    def weights(self, reference: Tensor) -> Tensor:
+        return (self.logits - reference.masked_fill(reference == -math.inf, 0)).exp()
+
+
+def forward(
+    operands: Operands,
+    bounds: tuple[Tensor, Tensor] | None,
+    sinks: Tensor | None,
+    options: Options,
+    out: Tensor,
+    lse: Tensor,
+) -> None:
+    out.zero_()
+    lse.fill_(-math.inf)
+    for part in _parts(operands, bounds):
+        scores = _Scores(operands, part, options)
+        total = scores.logits.logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            total = torch.logaddexp(total, sinks.to(total.dtype)[:, None, None])
+        # Far from zero, `total` is too coarse for the weights to sum to 1 by themselves.
+        weights = scores.weights(total)
+        mass = weights.sum(-1, keepdim=True)
+        if sinks is not None:
+            mass += (sinks[:, None, None] - total).exp().nan_to_num(0)
+        weights = weights / mass.masked_fill(mass == 0, 1) * scores.dropout
+        part.queries(out).copy_(weights @ scores.v)
+        part.statistic(lse).copy_(total)
+
+
+def backward(
+    operands: Operands,
+    bounds: tuple[Tensor, Tensor] | None,
+    saved: Saved,
+    options: Options,
+    *results: Tensor,
+) -> None:
+    grad_q, grad_k, grad_v, delta = (result.zero_() for result in results)
+    for part in _parts(operands, bounds):
+        scores, lse = _Scores(operands, part, options), part.statistic(saved.lse)
+        grad_out = part.queries(saved.grad_out).to(lse.dtype)
+        own_delta = (grad_out * part.queries(saved.out)).sum(-1, keepdim=True)
+        if saved.grad_lse is not None:
+            own_delta -= part.statistic(saved.grad_lse)
+        part.statistic(delta).copy_(own_delta.masked_fill_(lse == -math.inf, 0))
+        weights = scores.weights(lse)
+        grad_products = weights * (grad_out @ scores.v.mT * scores.dropout - own_delta)
+        grad_products *= scores.slope
+        part.queries(grad_q).copy_(grad_products @ scores.k)
+        for target, by_query_head in (
+            (grad_k, grad_products.mT @ scores.q),
+            (grad_v, (weights * scores.dropout).mT @ grad_out),
+        ):
+            part.keys(target).copy_(by_query_head.unflatten(1, (-1, scores.group)).sum(2))
