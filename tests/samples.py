@@ -49,5 +49,75 @@ def fmha_varlen_backward(device, dtype, size):
     return _backward_sample(hopper.fmha_varlen_backward, *fmha_varlen(device, dtype, size)[1:])
 
 
-DIFFERENTIABLE = [fmha, fmha_with_options, fmha_varlen]
-SAMPLES = [*DIFFERENTIABLE, fmha_backward, fmha_varlen_backward]
+def leaves(device, dtype, *shapes):
+    return [randn(*shape, device=device, dtype=dtype, grad=True) for shape in shapes]
+
+
+def rms_norm(device, dtype, size):
+    return hopper.rms_norm, leaves(device, dtype, (3, size, size + 8), (size + 8,)), {}
+
+
+def layer_norm(device, dtype, size):
+    args = leaves(device, dtype, (size, size + 5)) + leaves(device, wide(dtype), *[(size + 5,)] * 2)
+    return hopper.layer_norm, args, {"weight_offset": 1.0}
+
+
+def add_rms_norm(device, dtype, size):
+    args = leaves(device, dtype, (size, 40)) + leaves(device, wide(dtype), (size, 40), (40,))
+    return hopper.add_rms_norm, args, {"eps": 1e-3}
+
+
+def add_layer_norm(device, dtype, size):
+    return hopper.add_layer_norm, leaves(device, dtype, *[(size, 2, 24)] * 2, (24,), (24,)), {}
+
+
+def gemm(device, dtype, size):
+    args = leaves(device, dtype, (2, size, size + 8), (2, size + 8, 24), (24,), (size, 24))
+    return hopper.gemm, args, {"alpha": 0.5, "beta": 2.0}
+
+
+def linear(device, dtype, size):
+    args = leaves(device, dtype, (2, 5, size), (size + 3, size), (size + 3,), (2, 5, size + 3))
+    return hopper.linear, args, {}
+
+
+def linear_act(device, dtype, size):
+    args = leaves(device, dtype, (size, 16), (2 * size + 16, 16), (2 * size + 16,))
+    return hopper.linear_act, args, {"activation": "swiglu"}
+
+
+def linear_act_recomputed(device, dtype, size):
+    options = {"activation": "gelu", "save_preact": False}
+    return hopper.linear_act, leaves(device, dtype, (2, size, 12), (21, 12)), options
+
+
+def group_ends(device, size):
+    return torch.tensor([size // 3, size // 3, size], dtype=torch.int32, device=device)
+
+
+def grouped_rows(device, dtype, size):
+    a, b, bias = leaves(device, dtype, (size + 2, 16), (3, 16, 24), (3, 24))
+    return hopper.grouped_gemm, [a, b, group_ends(device, size), bias], {}
+
+
+def grouped_depth(device, dtype, size):
+    return hopper.grouped_gemm, [*leaves(device, dtype, (16, size), (size, 24)), group_ends(device, size)], {}
+
+
+def gemm_list(device, dtype, size):
+    a, b = leaves(device, dtype, (size, 16), (9, size)), leaves(device, dtype, (16, 40), (size, 7))
+    return hopper.gemm_list, [a, b], {}
+
+
+def scaled_gemm(device, dtype, size):
+    a, b = (randn(n, 48, device=device, dtype=torch.float8_e4m3fn) for n in (size, 40))
+    scales = torch.rand(size, 1, device=device), torch.rand(1, 40, device=device)
+    return hopper.scaled_gemm, [a, b.T, *scales], {"recipe_a": "row", "recipe_b": "row"}
+
+
+DIFFERENTIABLE = [
+    *(fmha, fmha_with_options, fmha_varlen),
+    *(rms_norm, layer_norm, add_rms_norm, add_layer_norm),
+    *(gemm, linear, linear_act, linear_act_recomputed, grouped_rows, grouped_depth, gemm_list),
+]
+SAMPLES = [*DIFFERENTIABLE, fmha_backward, fmha_varlen_backward, scaled_gemm]

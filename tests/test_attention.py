@@ -113,7 +113,7 @@ def test_dropout_drops_its_share_independently(device):
     q = torch.zeros(2, 512, 4, 64, device=device, dtype=torch.bfloat16)
     v = torch.eye(64).to(q)[None, :, None].expand(2, 64, 4, 64)
     first, second = (torch_hopper.fmha(q, q[:, :64], v, dropout_p=0.25) == 0 for _ in range(2))
-    assert first.float().mean() == pytest.approx(0.25, abs=0.005)
+    assert first.float().mean().item() == pytest.approx(0.25, abs=0.005)
     neighbours = [first.roll(shift, axis) for axis in range(4) for shift in (1, 9)]
     for other in (second, first.roll(8, 1), first.roll(8, 3), *neighbours):
         assert (first & other).float().mean().item() == pytest.approx(0.0625, abs=0.004)

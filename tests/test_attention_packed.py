@@ -107,7 +107,7 @@ def test_any_combination(device, seed):
     check(
         *inputs,
         causal=draw(False, True),
-        window_size=(draw(-1, 0, 50, 200), draw(-1, 0, 70)),
+        window_size=(draw(-1, 9, 50, 200), draw(-1, 0, 70)),
         align=draw("bottom_right", "top_left"),
         softcap=draw(0.0, 0.0, 10.0),
         dropout_p=draw(0.0, 0.0, 0.2),

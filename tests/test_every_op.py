@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from accuracy import run_with_gradients, widened
+from accuracy import run_with_gradients
 from samples import DIFFERENTIABLE, SAMPLES
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -139,7 +139,7 @@ def test_backward_twice_changes_nothing(device, sample):
 @with_gradient
 def test_double_backward_is_right_or_refused(sample):
     function, args = call_of(sample, "cpu", 4, torch.float64)
-    leaves = [t for t in tensors_of(widened(args)) if t.requires_grad]
+    leaves = [t for t in tensors_of(args) if t.requires_grad]
     try:
         assert torch.autograd.gradgradcheck(
             lambda *_: tuple(tensors_of(function(*args))), leaves, fast_mode=True

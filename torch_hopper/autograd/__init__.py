@@ -1,5 +1,5 @@
 """Gradients and autocast rules of the ops. Importing registers them."""
 
-from . import attention
+from . import attention, gemm, norm
 
-__all__ = ["attention"]
+__all__ = ["attention", "gemm", "norm"]

@@ -17,38 +17,61 @@ Save = Callable[[Context, tuple, dict[str, Any], Any], None]
 Backward = Callable[..., Sequence[Tensor | None]]
 
 
-def register_gradient(call: type[Call], save: Save, backward: Backward) -> None:
+def _run_below(call: type[Call], keys: DispatchKeySet, args: tuple, options: dict[str, Any]) -> Any:
+    keys = keys & torch._C._after_autograd_keyset
+    with torch._C._AutoDispatchBelowAutograd():
+        if keys.highestPriorityTypeId() == DispatchKey.CUDA:
+            return call.on_cuda(*args, **options)  # saves a second trip through the dispatcher
+        return call.op.redispatch(keys, *args, **options)
+
+
+def _needs_gradient(args: tuple) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+
+
+def register_gradient(call: type[Call], save: Save, backward: Backward, lists: bool = False) -> None:
     """`save(ctx, args, options, outputs)` receives every positional argument, defaults included.
 
-    `backward(ctx, *grads)` returns their gradients, of which it may leave out the last.
+    `backward(ctx, *grads)` returns their gradients, of which it may leave out the last. An op that
+    takes two `lists` and returns one has them flattened, for both.
     """
-    op = call.op
-    count = sum(not argument.kwarg_only for argument in op._schema.arguments)
-
-    def run_below(keys: DispatchKeySet, args: tuple, options: dict[str, Any]) -> Any:
-        keys = keys & torch._C._after_autograd_keyset
-        with torch._C._AutoDispatchBelowAutograd():
-            if keys.highestPriorityTypeId() == DispatchKey.CUDA:
-                return call.on_cuda(*args, **options)  # saves a second trip through the dispatcher
-            return op.redispatch(keys, *args, **options)
+    count = sum(not argument.kwarg_only for argument in call.op._schema.arguments)
 
     def forward(ctx: Context, keys: DispatchKeySet, options: dict[str, Any], *args: Any) -> Any:
-        outputs = run_below(keys, args, options)
+        if lists:
+            length = options.pop("length")
+            outputs = tuple(_run_below(call, keys, (args[:length], args[length:]), options))
+        else:
+            outputs = _run_below(call, keys, args, options)
         save(ctx, args, options, outputs)
         return outputs
 
     def padded_backward(ctx: Context, *grads: Tensor | None) -> tuple:
-        return (None, None, *backward(ctx, *grads), *[None] * count)[: count + 2]
+        return (None, None, *backward(ctx, *grads), *[None] * count)[: len(ctx.needs_input_grad)]
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)}
     function: Any = type(f"Hopper{call.__name__}", (torch.autograd.Function,), methods)
 
     def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> Any:
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            return function.apply(keys, options, *args, *[None] * (count - len(args)))
-        return run_below(keys, args, options)
+        if not _needs_gradient(args):
+            return _run_below(call, keys, args, options)
+        if lists:
+            return list(function.apply(keys, {"length": len(args[0]), **options}, *args[0], *args[1]))
+        return function.apply(keys, options, *args, *[None] * (count - len(args)))
 
-    LIBRARY.impl(op, kernel, "Autograd", with_keyset=True)
+    LIBRARY.impl(call.op, kernel, "Autograd", with_keyset=True)
+
+
+def register_mutation(call: type[Call]) -> None:
+    """For an op that writes its first argument, and has no gradient."""
+
+    def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> None:
+        if _needs_gradient(args):
+            raise ValueError(f"torch_hopper: {call.op} has no gradient, so call it under no_grad")
+        _run_below(call, keys, args, options)
+        torch.autograd.graph.increment_version(args[0])
+
+    LIBRARY.impl(call.op, kernel, "Autograd", with_keyset=True)
 
 
 def register_no_gradient(call: type[Call]) -> None:

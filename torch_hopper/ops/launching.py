@@ -1,20 +1,18 @@
 """Brings tensors into the form that kernels take, and launches."""
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..aot import kernel_list, loader
-from ..specs.base import Spec
+from ..specs.base import ITEM_BYTES, Spec
 from .registry import NoKernel
 
 ALIGNMENT = 16
 """In bytes: what TMA and vector accesses demand of addresses and strides."""
-_KERNEL_DTYPES = {
-    dtype: str(dtype).removeprefix("torch.")
-    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.bool)
-}
+_KERNEL_DTYPES = {getattr(torch, name): name for name in (*ITEM_BYTES, "bool")}
 
 
 def dtype_name(dtype: torch.dtype, accepted: Any = _KERNEL_DTYPES) -> str:
@@ -28,6 +26,12 @@ def launch(spec: Spec, first: Tensor, *arguments: Any) -> None:
         kernel_list.record(spec)
     else:
         loader.load(spec)(first, *arguments)
+
+
+@cache
+def anchor(device: torch.device) -> Tensor:
+    """Tells a launch that passes only addresses its device and stream. It holds no memory."""
+    return torch.empty(0, dtype=torch.float32, device=device)
 
 
 def address(tensor: Tensor | None) -> int:

@@ -1,5 +1,6 @@
 """Registers an op, and decides what runs on each device."""
 
+import threading
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -13,6 +14,7 @@ from ..aot.kernel_list import recording
 from .hardware import is_hopper
 
 LIBRARY = torch.library.Library("hopper", "DEF")
+_thread = threading.local()
 
 
 class Call:
@@ -53,6 +55,10 @@ class Call:
         if not is_hopper(index):
             return cls.elsewhere(*args, **options)
         if index == torch.cuda.current_device():
+            if not hasattr(_thread, "has_context"):
+                # Encoding a TMA descriptor needs a context, which a new thread does not have yet.
+                torch.cuda.set_device(index)
+                _thread.has_context = True
             return call.launch()
         with torch.cuda.device(index):
             return call.launch()

@@ -73,7 +73,6 @@ class Tiling(NamedTuple):
     block: int
     stages: int
     row_stages: int
-    rows_in_registers: bool = False
     take_turns: bool = True
     knobs: tuple = ()
 
@@ -162,7 +161,7 @@ class AttentionBackward(Attention):
     @property
     def tiling(self) -> Tiling:
         if self.gradients == "qkv":
-            return Tiling(2, 128 * 64 // self.head_dim, 2, 1)
+            return Tiling(2, 128 * 64 // self.head_dim, 2, 1, True, ("early_dv", "early_share") * (self.head_dim == 64))
         both = self.head_dim + self.value_dim
         kept = self.head_dim if self.gradients == "v" else both
         sums = {"kv": both, "v": self.value_dim}.get(self.gradients, self.head_dim) // 2
@@ -173,7 +172,7 @@ class AttentionBackward(Attention):
             size = 2 * 128 * kept + 2 * block * (2 * both + 8)
             return registers <= 208 and size + _SPARE_SHARED_BYTES - 1024 <= SHARED_BYTES
 
-        return Tiling(2, _widest_block(128, fits), 2, 1)
+        return Tiling(2, _widest_block(128, fits), 2, 1, True, ("early_dv",))
 
 
 @dataclass(frozen=True)

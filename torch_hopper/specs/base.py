@@ -9,6 +9,9 @@ SHARED_BYTES = 227 * 1024
 
 HALVES = ("bfloat16", "float16")
 FLOATS = (*HALVES, "float32")
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+INT8 = ("int8", "uint8")
+ITEM_BYTES = {"float32": 4, "int32": 4, **dict.fromkeys(HALVES, 2), **dict.fromkeys(FLOAT8 + INT8, 1)}
 
 Long = NewType("Long", int)
 """A run-time argument that takes 64 bits, such as an address or a stride."""

@@ -21,7 +21,7 @@ from cutlass import Float32, Int32, Int64, cute
 from ...specs.attention import AttentionBackward, Problem
 from ..common import ptx, tma, wgmma
 from ..common.control import Value, either, loop, select, when
-from ..common.epilogue import RowWriter
+from ..common.epilogue import PanelWriter
 from ..common.launch import (
     Strided,
     device,
@@ -41,7 +41,9 @@ from .loading import Statistic, Stream, producer_roles, sequence_map
 from .query_gradient import QueryGradient, QueryGradientMemory
 from .schedule import Schedule
 from .scores import Block, ScoreChange, Units
-from .work import Work, WorkQueue
+from .storing import Output, Storer, output_map
+from ..common.queue import WorkQueue
+from .work import Work
 
 
 class Backward:
@@ -49,6 +51,8 @@ class Backward:
         self.spec, self.tiling = spec, spec.tiling
         sizes = self.tiling.rows, self.tiling.block
         self.queries, self.keys = sizes[:: -1 if spec.transposed else 1]
+        self.widths = {"q": spec.head_dim, "k": spec.head_dim, "v": spec.value_dim}
+        self.stored = (2 * spec.gradients)[-2:]
 
     def arguments(self) -> tuple:
         spec = self.spec
@@ -76,6 +80,7 @@ class Backward:
     ) -> None:
         """dK and dV may have more heads than K and V: each then sums fewer query heads."""
         spec, problem = self.spec, Problem(*problem)
+        gradients = {"q": grad_q, "k": grad_k, "v": grad_v}
         outputs = [tensor for tensor in (grad_q, grad_k, grad_v) if tensor is not None]
         schedule = Schedule.create(problem, q, k, outputs[-1].shape[2], self.tiling, spec.transposed)
         kernel = self.fmha_backward(
@@ -83,6 +88,8 @@ class Backward:
             sequence_map(k, problem, self.keys, spec.head_dim),
             sequence_map(v, problem, self.keys, spec.value_dim),
             sequence_map(grad_out, problem, self.queries, spec.value_dim),
+            # Where a form has one output, both descriptors are its.
+            *(output_map(gradients[name], problem, self.widths[name]) for name in self.stored),
             DeltaTensors.of((grad_out, out, lse, delta), grad_lse),
             tuple((Strided.of(tensor), tensor.shape[3]) for tensor in outputs),
             ptx.unsigned_divmod(q.shape[2], schedule.heads)[0],
@@ -98,6 +105,8 @@ class Backward:
         k_map: MapArgument,
         v_map: MapArgument,
         grad_out_map: MapArgument,
+        first_map: MapArgument,
+        second_map: MapArgument,
         statistics: DeltaTensors,
         outputs: tuple,
         members: Int32,
@@ -110,35 +119,40 @@ class Backward:
         needs_values = spec.gradients != "v"
         q_tile = arena.tiles(self.queries, spec.head_dim, query_stages)
         grad_out_tile = arena.tiles(self.queries, spec.value_dim, query_stages)
-        k_tile = arena.tiles(self.keys, spec.head_dim, key_stages)
+        one_pass = spec.gradients == "qkv"
+        k_stages = 2 if one_pass else key_stages  # dQ needs K one step into the next tile
+        k_tile = arena.tiles(self.keys, spec.head_dim, k_stages)
         v_tile = arena.tiles(self.keys, spec.value_dim, key_stages * needs_values)
-        memory = QueryGradientMemory(arena, spec) if spec.gradients == "qkv" else None
+        memory = QueryGradientMemory(arena, spec) if one_pass else None
         lse = Statistic(statistics.lse, units.from_lse) if spec.transposed else None
-        folded = "fold" in tiling.knobs
-        delta = Statistic(statistics.delta, lambda x: -x, folded) if "k" in spec.gradients else None
+        delta = Statistic(statistics.delta, lambda x: x) if "k" in spec.gradients else None
         query_side = [
             Stream(arena, q_map, q_tile, query_stages, warps, True, lse),
             Stream(arena, grad_out_map, grad_out_tile, query_stages, warps, True, delta),
         ]
-        key_side = [Stream(arena, k_map, k_tile, key_stages, warps, False)]
+        key_side = [Stream(arena, k_map, k_tile, k_stages, 1 if one_pass else warps, False)]
         if needs_values:
             key_side.append(Stream(arena, v_map, v_tile, key_stages, warps, False))
         rows, columns = (query_side, key_side)[:: -1 if spec.transposed else 1]
-        queue = WorkQueue(arena, readers=warps + 2, slots=4 if arena.free > 4096 else 2)
-        writer = RowWriter(arena, warps)
+        queue = WorkQueue(arena, Work, readers=warps + 2 + one_pass, slots=4 if one_pass or arena.free > 4096 else 2)
+        panels = memory and PanelWriter(memory.outgoing, memory.part_bytes)
+        storer = Storer(arena, warps, schedule.rows.packed, panels, tiling.knobs)
+        maps = dict(zip(self.stored, (first_map, second_map), strict=True))
         members = members if spec.transposed else 1
         targets = dict(zip(spec.gradients, outputs, strict=True))
 
         def consume(warp: Value) -> None:
-            fused = memory and QueryGradient(memory, spec, targets["q"][0], schedule.rows.packed, warp)
+            fused = memory and QueryGradient(memory, spec.dtype, k_tile, warp)
             consumer = _Consumer(spec, problem, schedule, rows, columns, fused, members, warp)
             with queue.each() as slot:
                 consumer.sum_tile(queue, slot, statistics)
-                for name, words in consumer.results():
-                    target, width = targets[name]
-                    writer.write(warp, words, queue.read(slot).targets(target, warp), width)
+                results = [(Output(maps[x], *targets[x]), words) for x, words in consumer.results()]
+                if fused:
+                    fused.wait_outbox_free()
+                storer.write(queue.read(slot), warp, results)
             if fused:
-                fused.drain()
+                fused.flush()
+            tma.wait_sources_read()
 
         def prefetch_out(work: Work) -> None:
             for first in range(0, tiling.rows, 32):
@@ -146,9 +160,14 @@ class Backward:
                 with when(row < work.rows):
                     address = statistics.out.at(work.batch, work.row_origin + row, work.head)
                     tma.prefetch_bytes(address, 2 * statistics.width)
+                    address = statistics.lse.at(work.batch, work.head) + Int64(work.row_origin + row) * 4
+                    ptx.instruction("prefetch.global.L2 [$0];", address)
 
         ahead = None if spec.transposed else prefetch_out
         producers = producer_roles(schedule, tiling, queue, rows, columns, members, ahead)
+        if memory:
+            arguments = queue, key_side[0], targets["q"][0], members, schedule.rows.packed
+            producers.append(lambda: memory.add_to_copy(*arguments))
         run_roles(producers, consume, tiling.groups)
 
 
@@ -181,27 +200,28 @@ class _Consumer:
         self.value_gradient = wgmma.accumulator(spec.value_dim) if "v" in spec.gradients else None
         self.sums = [total for total in (self.gradient, self.value_gradient) if total]
 
-    def sum_tile(self, queue: WorkQueue, slot: Value, statistics: DeltaTensors) -> None:
+    def sum_tile(self, queue: WorkQueue[Work], slot: Value, statistics: DeltaTensors) -> None:
         work, width = queue.read(slot), self.tiling.block
         if not self.spec.transposed:
             self.compute_row_statistics(work, statistics)
         unmasked = list(map(ptx.uniform, self.schedule.band.unmasked_starts(work, self.warp, width)))
         for total in self.sums:
             total.fill(0.0)
-        self.open_rows()
-        first, step, head = map(ptx.uniform, (work.first_column, work.column_step, work.head))
-        for index in loop(0, ptx.uniform(work.blocks)):
-            start = first + index * step
+        for cursor in self.row_cursors:
+            cursor.wait_full()
+        order = Work(*map(ptx.uniform, work[:4]))
+        first_head = ptx.uniform(work.head) * self.members
+        for index in loop(0, order.blocks):
+            start = order.column(index)
             is_edge = (start < unmasked[0]) | (start > unmasked[1])
             for member in loop(0, self.members):
-                query_head = head * self.members + member
                 self.step(
-                    lambda: Block(queue.read(slot), self.warp, start, width, query_head, self.spec.transposed),  # noqa: B023
+                    lambda: Block(queue.read(slot), self.warp, start, width, first_head + member, self.spec.transposed),  # noqa: B023
                     is_edge,
+                    (index == order.blocks - 1) & (member == self.members - 1),
                 )
-        for index in range(len(self.rows)):
-            if not self.released_early(index):
-                self.row_cursors[index].release()
+        for cursor in self.row_cursors:
+            cursor.advance()
 
     def compute_row_statistics(self, work: Work, tensors: DeltaTensors) -> None:
         """The kernel for dQ runs first, and leaves delta for the others."""
@@ -211,56 +231,35 @@ class _Consumer:
             for row in work.thread_rows(self.warp)
         ]
         lses, deltas = zip(*(finish() for finish in started), strict=True)
-        self.row_statistics = list(map(Units(spec, self.problem).from_lse, lses)), [-x for x in deltas]
-
-    def released_early(self, index: int) -> bool:
-        return self.tiling.rows_in_registers and not (index == 0 and self.query_gradient)
-
-    def open_rows(self) -> None:
-        self.row_tiles: list[Tile] = []
-        self.row_operands: list[Operand | Registers] = []
-        for index, (stream, cursor) in enumerate(zip(self.rows, self.row_cursors, strict=True)):
-            stage = cursor.wait_full()
-            tile = stream.tile.stage(stage)
-            self.row_tiles.append(tile)
-            if self.tiling.rows_in_registers:
-                words = Registers(tile.columns // 4, Int32(0))
-                words.set(tile.from_row(16 * self.warp).read_operand())
-                self.row_operands.append(words)
-            else:
-                self.row_operands.append(by_rows(tile.from_row(64 * (self.warp >> 2))))
-            if self.released_early(index):
-                ptx.sync_warp()
-                cursor.release()
+        self.row_statistics = list(map(Units(spec, self.problem).from_lse, lses)), list(deltas)
 
     def statistic(self, index: int) -> list[Value]:
         """The softmax reference (0) or delta (1) of each of this thread's scores."""
         indices = range(len(self.scores))
         if not self.spec.transposed:
             return [self.row_statistics[index][row_of(i)] for i in indices]
+        if "no_stats" in self.tiling.knobs:
+            return [self.problem.keep_scale for i in indices]
         address = self.columns[index].statistics(self.column_cursors[index].stage)
         address += 8 * (ptx.lane_index() & 3)
         pairs = [ptx.load("shared", address, Float32, 2, offset=4 * column_of(i)) for i in indices[::4]]
         return [pairs[i >> 2][i & 1] for i in indices]
 
-    def step(self, current_block: Any, is_edge: Value) -> None:
+    def step(self, current_block: Any, is_edge: Value, is_last: Value) -> None:
         spec, dtype, knobs = self.spec, self.spec.dtype, self.tiling.knobs
-        block = current_block()
+        block, fused = current_block(), self.query_gradient
         change = ScoreChange(spec, self.problem, block)
         dropout = Dropout(self.problem, self.schedule.heads * self.members, block) if spec.dropout else None
+        rows = [s.tile.stage(c.stage).from_row(64 * (self.warp >> 2)) for s, c in zip(self.rows, self.row_cursors, strict=True)]
         tiles = [s.tile.stage(c.stage) for s, c in zip(self.columns, self.column_cursors, strict=True)]
         for cursor in self.column_cursors:
             cursor.wait_full()
-        folded = "fold" in knobs
-        if folded:
-            address = self.columns[1].statistics(self.column_cursors[1].stage) + 16 * (ptx.lane_index() & 3)
-            self.weight_gradients.set([x for i in range(0, len(self.scores), 4) for x in ptx.load("shared", address, Float32, 4, offset=16 * i)])
+        references = self.statistic(0) if "early_stats" in knobs else None
         self.turns.wait()
-        for result, rows, tile in zip((self.scores, self.weight_gradients), self.row_operands, tiles, strict=False):
-            wgmma.start_product(result, rows, by_rows(tile), dtype, accumulate=folded and result is not self.scores)
+        for result, left, right in zip((self.scores, self.weight_gradients), rows, tiles, strict=False):
+            wgmma.start_product(result, by_rows(left), by_rows(right), dtype, accumulate=False)
         self.turns.hand_over()
 
-        references = self.statistic(0) if "early_stats" in knobs else None
         wgmma.finish(self.scores, pending=len(self.rows) - 1)
         either(
             is_edge,
@@ -275,44 +274,36 @@ class _Consumer:
         if early:
             start_values()
         if self.gradient:
+            deltas = self.statistic(1) if "early_delta" in knobs else None
             wgmma.finish(self.weight_gradients, pending=int(early))
-            deltas = [-0.0] * len(self.scores) if folded else self.statistic(1)
             if not spec.transposed:
                 self.column_cursors[1].release()
-            self.compute_score_gradients(deltas)
-        fused = self.query_gradient
-        if fused and "late_share" not in knobs:
-            fused.share(self.packed_gradients.get())
+            self.compute_score_gradients(deltas or self.statistic(1))
+        for cursor in self.row_cursors[1 if fused else 0 :]:
+            cursor.empty.arrive(is_last)
 
+        if fused:
+            fused.wait()
+            if "early_share" in knobs:
+                fused.share(self.packed_gradients.get())
         if "one_turn" not in knobs:
             self.turns.wait()
+        if fused:
+            fused.start()
         if self.value_gradient and not early:
             start_values()
-        if fused and "late_share" in knobs:
-            fused.share(self.packed_gradients.get())
-        if fused and "dq_first" in knobs:
-            if "one_turn" not in knobs:
-                self.turns.hand_over()
-            fused.start(self.row_tiles[0])
         if self.gradient:
             wgmma.start_product(self.gradient, self.packed_gradients, by_columns(tiles[0]), dtype, accumulate=True)
-        if "one_turn" not in knobs and not (fused and "dq_first" in knobs):
+        if "one_turn" not in knobs:
             self.turns.hand_over()
-        if fused and "dq_first" in knobs:
-            wgmma.finish(fused.part, pending=1)
-            self.column_cursors[1].release()
-            fused.add_to_copy(current_block())
-            wgmma.finish(*self.sums)
-            self.column_cursors[0].release()
-            return
         if fused:
-            fused.start(self.row_tiles[0])
-        wgmma.finish(*self.sums, pending=int(bool(fused)))
+            if "early_share" not in knobs:
+                fused.share(self.packed_gradients.get())
+            fused.finish(pending=1 if early else 2)
+            fused.key_stage.set(self.row_cursors[0].stage)
+        wgmma.finish(*self.sums)
         for cursor in self.column_cursors[: 2 if spec.transposed else 1]:
             cursor.release()
-        if fused:
-            wgmma.finish(fused.part)
-            fused.add_to_copy(current_block())
 
     def compute_weights(self, change: ScoreChange, dropout: Dropout | None, edge: Block | None, references: Any) -> None:
         """Pack P, and leave in `scores` what dP - delta is multiplied by, negated where dropped."""
@@ -335,12 +326,14 @@ class _Consumer:
         terms = zip(self.scores.get(), self.weight_gradients.get(), deltas, strict=True)
         if self.spec.dropout:
             scale = self.problem.keep_scale
-            gradients = [ptx.fabs(f) * ptx.fma(dp, select(f > 0, scale, 0.0), d) for f, dp, d in terms]
+            gradients = [ptx.fabs(f) * ptx.fma(dp, select(f > 0, scale, 0.0), -d) for f, dp, d in terms]
         else:
-            gradients = [factor * (dp + delta) for factor, dp, delta in terms]
+            gradients = [factor * (dp - delta) for factor, dp, delta in terms]
         if self.value_gradient and not (self.spec.softcap or self.spec.dropout or "early_dv" in self.tiling.knobs):
             self.packed_weights.set(ptx.pack(self.scores.get(), self.spec.dtype))
+            self.packed_weights.pin()
         self.packed_gradients.set(ptx.pack(gradients, self.spec.dtype))
+        self.packed_gradients.pin()
 
     def results(self) -> list[tuple[str, list[Value]]]:
         """The finished tile's gradients, by name, scaled and packed."""

@@ -16,9 +16,8 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, cute
 
 from ...specs.attention import AttentionForward, Problem
-from ..common import ptx, wgmma
+from ..common import ptx, tma, wgmma
 from ..common.control import Value, Var, loop, repeat_while, select, when
-from ..common.epilogue import RowWriter
 from ..common.launch import (
     Strided,
     device,
@@ -37,7 +36,9 @@ from .loading import Stream, producer_roles, sequence_map
 from .schedule import Schedule
 from .scores import Block, ScoreChange, Units
 from .softmax import OnlineSoftmax, add_sink
-from .work import Work, WorkQueue
+from .storing import Output, Storer, output_map
+from ..common.queue import WorkQueue
+from .work import Work
 
 
 class Forward:
@@ -65,6 +66,7 @@ class Forward:
             sequence_map(q, problem, tiling.rows, spec.head_dim),
             sequence_map(k, problem, tiling.block, spec.head_dim),
             sequence_map(v, problem, tiling.block, spec.value_dim),
+            output_map(out, problem, spec.value_dim),
             Strided.of(out),
             out.shape[3],
             Strided.of(lse),
@@ -79,6 +81,7 @@ class Forward:
         q_map: MapArgument,
         k_map: MapArgument,
         v_map: MapArgument,
+        out_map: MapArgument,
         out: Strided,
         out_width: Int32,
         lse: Strided,
@@ -93,12 +96,13 @@ class Forward:
         q = Stream(arena, q_map, q_tile, tiling.row_stages, warps, is_query_side=True)
         k = Stream(arena, k_map, k_tile, tiling.stages, warps, is_query_side=False)
         v = Stream(arena, v_map, v_tile, tiling.stages, warps, is_query_side=False)
-        queue = WorkQueue(arena, readers=warps + 2, slots=4)
-        writer = RowWriter(arena, warps)
+        queue = WorkQueue(arena, Work, readers=warps + 2, slots=4)
+        storer = Storer(arena, warps, schedule.rows.packed, knobs=tiling.knobs)
 
         def consume(warp: Value) -> None:
-            results = _Results(spec, problem, writer, warp, out, out_width, lse)
+            results = _Results(spec, problem, storer, warp, Output(out_map, out, out_width), lse)
             _Consumer(spec, problem, schedule, queue, (q, k, v), results, warp).run()
+            tma.wait_sources_read()
 
         run_roles(producer_roles(schedule, tiling, queue, [q], [k, v]), consume, tiling.groups)
 
@@ -110,14 +114,13 @@ class _Results:
         self,
         spec: AttentionForward,
         problem: Problem,
-        writer: RowWriter,
+        storer: Storer,
         warp: Value,
-        out: Strided,
-        width: Value,
+        out: Output,
         lse: Strided,
     ) -> None:
-        self.spec, self.problem, self.writer, self.warp = spec, problem, writer, warp
-        self.out, self.width, self.lse = out, width, lse
+        self.spec, self.problem, self.storer, self.warp = spec, problem, storer, warp
+        self.out, self.lse = out, lse
 
     def write(self, work: Work, output: list[Value], normalisers: list[tuple[Value, Value]]) -> None:
         factors, lses = Registers(2, Float32(0)), Registers(2, Float32(0))
@@ -132,7 +135,7 @@ class _Results:
             keep([add_sink(*row, sink) for row in normalisers])
         scales = [f * self.problem.keep_scale if self.spec.dropout else f for f in factors.get()]
         words = ptx.pack([x * scales[row_of(i)] for i, x in enumerate(output)], self.spec.dtype)
-        self.writer.write(self.warp, words, work.targets(self.out, self.warp), self.width)
+        self.storer.write(work, self.warp, [(self.out, words)])
         for row, lse in zip(work.thread_rows(self.warp), lses.get(), strict=True):
             address = self.lse.at(work.batch, work.head) + Int64(work.row_origin + row) * 4
             ptx.store("global", address, [lse], (row < work.rows) & (ptx.lane_index() & 3 == 0))
@@ -144,7 +147,7 @@ class _Consumer:
         spec: AttentionForward,
         problem: Problem,
         schedule: Schedule,
-        queue: WorkQueue,
+        queue: WorkQueue[Work],
         streams: tuple[Stream, Stream, Stream],
         results: _Results,
         warp: Value,
@@ -158,7 +161,6 @@ class _Consumer:
         self.scores = wgmma.accumulator(self.tiling.block)
         self.output = wgmma.accumulator(spec.value_dim)
         self.weights = Registers(self.tiling.block // 4, Int32(0))
-        self.queries = Registers(spec.head_dim // 4, Int32(0))
         self.softmax = OnlineSoftmax(Units(spec, problem))
         self.slot, self.blocks, self.column, self.column_step = (Var(Int32(0)) for _ in range(4))
         self.unmasked = Registers(2, Int32(0))
@@ -169,7 +171,7 @@ class _Consumer:
         with repeat_while(lambda: self.blocks.get() > 0):
             for _ in loop(1, self.blocks.get()):
                 self.step(opens=False, closes=False)
-            if self.tiling.row_stages > 1 and not self.tiling.rows_in_registers:
+            if self.tiling.row_stages > 1:
                 self.q_cursor.release()
             self.open_tile()
             self.step(opens=True, closes=True)
@@ -187,11 +189,6 @@ class _Consumer:
         with when(self.blocks.get() > 0):
             self.q_cursor.wait_full()
             self.k_cursor.wait_full()
-        if self.tiling.rows_in_registers:
-            tile = self.q.tile.stage(self.q_cursor.stage)
-            self.queries.set(tile.from_row(16 * self.warp).read_operand())
-            ptx.sync_warp()
-            self.q_cursor.release()
 
     def step(self, *, opens: bool, closes: bool) -> None:
         """One block of keys. It `opens` a tile, and `closes` the previous one if there is one."""
@@ -211,25 +208,20 @@ class _Consumer:
 
         wgmma.finish(self.scores, pending=int(has_previous))
         self.k_cursor.release()
-        if self.tiling.row_stages == 1 and not self.tiling.rows_in_registers:
-            with when(block.start == work.column(work.blocks - 1)):
+        if self.tiling.row_stages == 1:
+            with when(block.start == work.first_column + (work.blocks - 1) * work.column_step):
                 self.q_cursor.release()
         self.scores.set(change.apply(change.cap(self.scores.get())))
         self.mask_edge(block.start)
         previous_rows = self.softmax.state()
         (self.softmax.restart if opens else self.softmax.observe)(self.scores.get())
-        early = dict(k for k in self.tiling.knobs if isinstance(k, tuple)).get("early", len(self.scores))
-        scores = self.scores.get()
-        self.scores.set(self.softmax.weights(scores[:early]) + scores[early:])
 
         if has_previous:
-            self.scores.pin()
             wgmma.finish(self.output, self.weights)
             self.v_cursor.release()
         if not opens:
             self.softmax.rescale(self.output)
-        scores = self.scores.get()
-        weights = scores[:early] + self.softmax.weights(scores[early:])
+        weights = self.softmax.weights(self.scores.get())
         if dropout:
             weights = [select(kept, w, 0.0) for kept, w in zip(dropout.kept(), weights, strict=True)]
         self.weights.set(ptx.pack(weights, self.spec.dtype))
@@ -239,9 +231,8 @@ class _Consumer:
 
     def start_scores(self) -> None:
         tile = self.q.tile.stage(self.q_cursor.stage).from_row(64 * (self.warp >> 2))
-        queries = self.queries if self.tiling.rows_in_registers else by_rows(tile)
         keys = by_rows(self.k.tile.stage(self.k_cursor.stage))
-        wgmma.start_product(self.scores, queries, keys, self.spec.dtype, accumulate=False)
+        wgmma.start_product(self.scores, by_rows(tile), keys, self.spec.dtype, accumulate=False)
 
     def mask_edge(self, start: Value) -> None:
         first, last = self.unmasked.get()

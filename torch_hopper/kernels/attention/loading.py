@@ -3,24 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from cutlass import Float32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 from cutlass.experimental.cuda import TensorMap
 
 from ...specs.attention import Problem, Tiling
 from ..common import ptx, tma
 from ..common.control import Value, loop, select, when
 from ..common.launch import Strided
+from ..common.segments import FAR, WRAP
 from ..common.shared import Arena, Tile
 from ..common.sync import Cursor, Ring
 from .schedule import Planner, Schedule
-from .work import Work, WorkQueue
-
-# TMA must clip a packed sequence at its own end, or a NaN in the next one would leak in. So the
-# row dimension is declared _FAR long, and every sequence is addressed as if it ended there. One
-# more dimension adds the sequence's true end. Another takes _FAR rows off again: at index _FAR,
-# the stride `_WRAP - row stride` overflows 64 bits.
-_FAR = 2**30
-_WRAP = 2**33
+from ..common.queue import WorkQueue
+from .work import Work
 
 
 def sequence_map(tensor: cute.Tensor, problem: Problem, rows: int, columns: int) -> TensorMap:
@@ -33,12 +28,12 @@ def sequence_map(tensor: cute.Tensor, problem: Problem, rows: int, columns: int)
     packed = problem.query_bounds != 0
     return tma.tile_map(
         tensor.iterator.toint(),
-        [dim, select(packed, _FAR, length), heads, select(packed, length + 1, batches), _FAR + 1],
+        [dim, select(packed, FAR, length), heads, select(packed, length + 1, batches), FAR + 1],
         [
             row_stride,
             head_stride,
             select(packed, row_stride, batch_stride),
-            select(packed, _WRAP - row_stride, 0),
+            select(packed, WRAP - row_stride, 0),
         ],
         rows,
         columns,
@@ -51,8 +46,6 @@ class Statistic:
 
     source: Strided
     convert: Callable[[Value], Value]
-    doubled: bool = False
-    """Each pair is stored twice, which is how an accumulator holds it."""
 
 
 class Stream:
@@ -70,8 +63,8 @@ class Stream:
     ) -> None:
         self.tile = tile
         self.ring = Ring(arena, stages, 2 if statistic else 1, readers)
-        self._map, self._is_query_side, self._statistic = tensor_map, is_query_side, statistic
-        self._statistics_size = tile.rows * (8 if statistic.doubled else 4) if statistic else 0
+        self._map, self.is_query_side, self._statistic = tensor_map, is_query_side, statistic
+        self._statistics_size = 4 * tile.rows if statistic else 0
         self._statistics = arena.take(self._statistics_size * stages)
 
     def statistics(self, stage: Value) -> Value:
@@ -87,7 +80,7 @@ class Stream:
     ) -> None:
         """Load the tile at `place`: its position, and its sequence's origin and length."""
         position, origin, length = place
-        head = query_head if self._is_query_side else work.kv_head
+        head = query_head if self.is_query_side else work.kv_head
         rows = [ptx.lane_index() + first for first in range(0, self.tile.rows, 32)]
         values = []
         if self._statistic:
@@ -97,40 +90,38 @@ class Stream:
         stage = cursor.wait_empty()
         with when(ptx.elected()):
             cursor.full.arrive_expecting(self.tile.size)
-            outer = _coordinates(work, head, place, packed)
+            outer = coordinates(work, head, place, packed)
             tma.load_tile(self._map, self.tile.stage(stage), outer, cursor.full)
         if self._statistic:
             for row, value in zip(rows, values, strict=True):
-                doubled, words = self._statistic.doubled, [self._statistic.convert(value)]
-                address = self.statistics(stage) + 4 * (row + (row & -2) if doubled else row)
-                for offset in (0, 8) if doubled else (0,):
-                    ptx.store("shared", address, words, row < self.tile.rows, offset)
+                address = self.statistics(stage) + 4 * row
+                ptx.store("shared", address, [self._statistic.convert(value)], row < self.tile.rows)
             ptx.sync_warp()
             cursor.full.arrive()
         cursor.advance()
 
-    def prefetch(self, work: Work, place: tuple[Value, Value, Value], packed: Value) -> None:
-        head = work.head if self._is_query_side else work.kv_head
+    def prefetch(self, work: Work, query_head: Value, place: tuple[Value, Value, Value], packed: Value) -> None:
+        head = query_head if self.is_query_side else work.kv_head
         with when(ptx.elected()):
-            tma.prefetch_tile(self._map, self.tile, _coordinates(work, head, place, packed))
+            tma.prefetch_tile(self._map, self.tile, coordinates(work, head, place, packed))
 
 
-def _coordinates(
+def coordinates(
     work: Work, head: Value, place: tuple[Value, Value, Value], packed: Value
 ) -> list[Value]:
     position, origin, length = place
     return [
-        position + select(packed, _FAR - length, 0),
+        position + select(packed, FAR - length, 0),
         head,
         select(packed, origin + length, work.batch),
-        select(packed, _FAR, 0),
+        select(packed, FAR, 0),
     ]
 
 
 def producer_roles(
     schedule: Schedule,
     tiling: Tiling,
-    queue: WorkQueue,
+    queue: WorkQueue[Work],
     rows: Sequence[Stream],
     columns: Sequence[Stream],
     members: Value = 1,
@@ -149,13 +140,17 @@ def producer_roles(
             # Rows that see nothing may hold anything, so they read as zeros too.
             position = select(work.first_column < work.columns, work.row, work.rows)
             place = position, work.row_origin, work.rows
-            if tiling.row_stages == 1 and not tiling.rows_in_registers:
-                for stream in rows:
-                    stream.prefetch(work, place, packed)
+            for stream in rows:
+                if stream.ring.stages == 1 and "no_row_prefetch" not in tiling.knobs:
+                    stream.prefetch(work, work.head, place, packed)
+            if "plan_prefetch" in tiling.knobs:
+                for index in loop(0, ptx.minimum(work.blocks, 2)):
+                    for stream in columns:
+                        stream.prefetch(work, work.head * members, (work.column(index), work.column_origin, work.columns), packed)
             for stream, cursor in zip(rows, cursors, strict=True):
                 stream.load(cursor, work, work.head, place, packed)
 
-        Planner(schedule, tiling).run(start)
+        Planner(schedule, tiling, rotates=columns[0].is_query_side).run(start)
         queue.publish(outbox, Work())
 
     def streamer(stream: Stream) -> Callable[[], None]:
@@ -166,6 +161,10 @@ def producer_roles(
                 for index in loop(0, work.blocks):
                     place = work.column(index), work.column_origin, work.columns
                     for member in loop(0, members):
+                        if "prefetch" in tiling.knobs:
+                            later = index + select(Int32(members) > 1, Int32(1), 2)
+                            with when(later < work.blocks):
+                                stream.prefetch(work, work.head * members + member, (work.column(later), *place[1:]), packed)
                         stream.load(cursor, work, work.head * members + member, place, packed)
 
         return run

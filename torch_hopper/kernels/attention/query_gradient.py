@@ -3,18 +3,22 @@
 The copy is [batch, heads, chunks, 16 * head_dim]. A chunk is 16 queries, kept in the order of a
 warp's registers ([column // 8, lane, 4]), so that nothing needs regrouping on the way in. Packed
 segment s starts at chunk `origin // 16 + s`, so that no two segments share one.
+
+The product needs the dS of both warpgroups. It runs a step late, so that neither waits for it.
 """
 
-from cutlass import Int64
+from cutlass import Int32, Int64
 
 from ...specs.attention import CHUNK_ROWS, AttentionBackward
 from ..common import ptx, tma, wgmma
-from ..common.control import Value, select, when
+from ..common.control import Value, Var, loop, select, when
 from ..common.launch import Strided
 from ..common.shared import Arena, Tile
 from ..common.sync import Cursor, Ring, fence_async_proxy
 from ..common.wgmma import by_columns
-from .scores import Block
+from .loading import Stream
+from ..common.queue import WorkQueue
+from .work import Work
 
 
 def first_chunk(origin: Value, segment: Value) -> Value:
@@ -26,70 +30,104 @@ class QueryGradientMemory:
 
     def __init__(self, arena: Arena, spec: AttentionBackward) -> None:
         tiling = spec.tiling
+        self.knobs = tiling.knobs
         # The warpgroups divide dQ by queries where a block has enough, and otherwise by columns.
         self.split_queries = tiling.block == tiling.rows
         self.columns = spec.head_dim // (1 if self.split_queries else tiling.groups)
         self.part_bytes = 4 * CHUNK_ROWS * self.columns
         self.score_gradients = arena.tiles(tiling.rows, tiling.block, 2)
-        self.outgoing = arena.take(4 * tiling.groups * self.part_bytes, 128)
+        self.outgoing = arena.take(4 * tiling.groups * self.part_bytes, 1024)
         # Only its full barriers are used. Once dS is complete, every warp has finished the product
         # on the other buffer.
         self.ring = Ring(arena, 2, 4 * tiling.groups, 1)
+        self.outboxes = [Ring(arena, 1, 4, 1) for _ in range(tiling.groups)]
+
+    def add_to_copy(
+        self, queue: WorkQueue[Work], keys: Stream, copy: Strided, members: Value, packed: Value
+    ) -> None:
+        """The role of a producer warp. It also releases K, whose last use is the last product."""
+        outboxes, key_cursor = list(map(Cursor, self.outboxes)), Cursor(keys.ring)
+
+        def send(group: int, target: Value, queries: Value) -> None:
+            outboxes[group].wait_full()
+            with when(ptx.elected()):
+                for warp in range(4):
+                    chunk = 4 * group + warp if self.split_queries else warp
+                    part = chunk if self.split_queries else 2 * chunk + group
+                    source = self.outgoing + (4 * group + warp) * self.part_bytes
+                    with when(CHUNK_ROWS * chunk < queries if "no_reduce" not in self.knobs else queries == -77):
+                        tma.add_to_global(target + part * self.part_bytes, source, self.part_bytes)
+                tma.commit_stores()
+                tma.wait_sources_read()
+            ptx.sync_warp()
+            outboxes[group].release()
+
+        for group in range(len(outboxes)):
+            send(group, Int64(0), Int32(0))
+        with queue.each() as slot:
+            for index in loop(0, queue.read(slot).blocks):
+                for member in loop(0, members):
+                    work = queue.read(slot)
+                    start = work.column(index)
+                    chunk = first_chunk(work.column_origin, select(packed, work.sequence + 1, 0))
+                    target = copy.at(work.batch, work.head * members + member, chunk + (start >> 4))
+                    for group in range(len(outboxes)):
+                        send(group, target, work.columns - start)
+            key_cursor.release()
 
 
 class QueryGradient:
     """One consumer warp's share."""
 
-    def __init__(
-        self, memory: QueryGradientMemory, spec: AttentionBackward, copy: Strided, packed: Value, warp: Value
-    ) -> None:
-        self._memory, self._dtype, self._copy = memory, spec.dtype, copy
-        self._packed, self._warp = packed, warp
+    def __init__(self, memory: QueryGradientMemory, dtype: str, keys: Tile, warp: Value) -> None:
+        self._memory, self._dtype, self._keys, self._warp = memory, dtype, keys, warp
         self._cursor = Cursor(memory.ring)
-        self._direct = "red" in spec.tiling.knobs
-        self.part = wgmma.accumulator(memory.columns)
-
-    def share(self, score_gradients: list[Value]) -> None:
-        tile = self._memory.score_gradients.stage(self._cursor.stage)
-        tile.from_row(16 * self._warp).write_operand(score_gradients)
-        fence_async_proxy()
-        ptx.sync_warp()
+        self._outbox = Cursor(Ring.one_of(memory.outboxes, warp >> 2))
+        self._part = wgmma.accumulator(memory.columns)
+        self.key_stage = Var(Int32(0))
+        """Of the product that is owed. The first one is of nothing, and goes nowhere."""
         self._cursor.full.arrive()
 
-    def start(self, keys: Tile) -> None:
-        tile, group = self._memory.score_gradients.stage(self._cursor.wait_full()), self._warp >> 2
+    def wait(self) -> None:
+        """Until the previous step's dS is complete."""
+        self._stage = self._cursor.wait_full()
         self._cursor.advance()
+
+    def start(self) -> None:
+        tile, group = self._memory.score_gradients.stage(self._stage), self._warp >> 2
+        keys = self._keys.stage(self.key_stage.get())
         if self._memory.split_queries:
             tile = tile.from_panel(group)
         else:
             keys = keys.from_panel(group)
-        wgmma.start_product(self.part, by_columns(tile), by_columns(keys), self._dtype, accumulate=False)
+        operands = by_columns(tile), by_columns(keys)
+        wgmma.start_product(self._part, *operands, self._dtype, accumulate=False)
 
-    def add_to_copy(self, block: Block) -> None:
-        memory, work, warp = self._memory, block.work, self._warp
-        query = block.start + CHUNK_ROWS * (warp if memory.split_queries else warp & 3)
-        chunk = first_chunk(work.column_origin, select(self._packed, work.sequence + 1, 0))
-        target = self._copy.at(work.batch, block.query_head, chunk + (query >> 4))
-        if not memory.split_queries:
-            target += Int64((warp >> 2) * memory.part_bytes)
-        source = memory.outgoing + warp * memory.part_bytes
-        values = self.part.get()
-        if self._direct:
-            with when(query < work.columns):
-                target += Int64(16 * ptx.lane_index())
-                for index in range(0, len(values), 4):
-                    ptx.instruction("red.global.add.v4.f32 [$0], {$1, $2, $3, $4};", target + 128 * index, *values[index : index + 4])
-            return
+    def share(self, score_gradients: list[Value]) -> None:
+        tile = self._memory.score_gradients.stage(self._cursor.stage)
+        tile.from_row(16 * self._warp).write_operand(score_gradients)
+
+    def wait_outbox_free(self) -> None:
+        """The tile's own gradients leave through the same memory."""
+        self._outbox.wait_empty()
+
+    def finish(self, pending: int) -> None:
+        """Send the previous step's product on its way, and announce this step's dS."""
+        self.wait_outbox_free()
         tma.wait_sources_read()
-        ptx.sync_warp()
-        address = source + 16 * ptx.lane_index()
-        for index in range(0, len(values), 4):
-            ptx.store("shared", address, values[index : index + 4], offset=128 * index)
+        wgmma.finish(self._part, pending=pending)
+        address = self._memory.outgoing + self._warp * self._memory.part_bytes
+        values = self._part.get()
+        for index in range(0, len(values) if "no_stage" not in self._memory.knobs else 4, 4):
+            piece = values[index : index + 4]
+            ptx.store("shared", address + 16 * ptx.lane_index(), piece, offset=128 * index)
         fence_async_proxy()
         ptx.sync_warp()
-        with when(ptx.elected() & (query < work.columns)):
-            tma.add_to_global(target, source, memory.part_bytes)
+        self._cursor.full.arrive()
+        self._outbox.full.arrive()
+        self._outbox.advance()
 
-    def drain(self) -> None:
-        """Shared memory must outlive the copies that read it."""
-        tma.wait_sources_read()
+    def flush(self) -> None:
+        self.wait()
+        self.start()
+        self.finish(pending=0)

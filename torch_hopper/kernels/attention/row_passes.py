@@ -7,21 +7,22 @@ from cutlass import Float32, Int32, Int64, cute
 from ...specs.attention import CHUNK_ROWS, AttentionDelta, AttentionRounding
 from ..common import ptx
 from ..common.control import Value, Var, repeat_while, select, when
-from ..common.launch import Strided, device, host, tensor_argument
+from ..common.launch import Strided, await_earlier_kernels, device, host, tensor_argument
 from .delta import DeltaTensors, delta_arguments
 from .query_gradient import first_chunk
-from .sequences import Extent
+from ..common.segments import Extent
 
 _WARPS = 4
 
 
 def _launch(kernel: Any, grid: tuple[Value, Value, Value], stream: Any) -> None:
     blocks = ptx.ceil_div(grid[0] * grid[1] * grid[2], _WARPS)
-    kernel.launch(grid=blocks, block=32 * _WARPS, stream=stream)
+    kernel.launch(grid=blocks, block=32 * _WARPS, stream=stream, use_pdl=True)
 
 
 def _locate(grid: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
     """This warp's batch, chunk and head. Neighbours take neighbouring heads."""
+    await_earlier_kernels()
     rest, head = ptx.unsigned_divmod(cute.arch.block_idx()[0] * _WARPS + ptx.warp_index(), grid[2])
     return *ptx.unsigned_divmod(rest, grid[1]), head
 

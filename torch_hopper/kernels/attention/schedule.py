@@ -15,7 +15,7 @@ from ...specs.attention import MAX_LENGTH, Problem, Tiling
 from ..common import ptx
 from ..common.control import Value, Var, either, repeat_while, select, when
 from .band import Band
-from .sequences import Extent
+from ..common.segments import Extent, TicketSearch
 from .work import Work
 
 _EVERY_PAIR = 2**30
@@ -62,8 +62,6 @@ class Schedule(NamedTuple):
         paired_rounds = ptx.maximum(ptx.unsigned_divmod(tiles * all_heads, 2 * blocks)[0] - 1, 0)
         head_pairs = select(triangular, ptx.unsigned_divmod(paired_rounds * blocks, tiles)[0], 0)
         pairs = select(rows.packed & triangular, _EVERY_PAIR, head_pairs * tiles)
-        if "unpaired" in tiling.knobs:
-            pairs, head_pairs = Int32(0), Int32(0)
         return cls(
             rows,
             columns,
@@ -89,11 +87,11 @@ class _Ticket(NamedTuple):
 class Planner:
     """One warp walks through this block's tiles."""
 
-    def __init__(self, schedule: Schedule, tiling: Tiling) -> None:
-        self._schedule, self._tiling = schedule, tiling
+    def __init__(self, schedule: Schedule, tiling: Tiling, rotates: bool) -> None:
+        """With `rotates`, tiles under a window reach the columns that they share together."""
+        self._schedule, self._tiling, self._rotates = schedule, tiling, rotates
         self._more = Var(Boolean(True))
-        # The search through packed sequences resumes at this segment, which starts at this ticket.
-        self._segment, self._segment_ticket = Var(Int32(0)), Var(Int32(0))
+        self._search = TicketSearch()
 
     def run(self, start: Callable[[Work], None]) -> None:
         schedule = self._schedule
@@ -158,12 +156,16 @@ class Planner:
     def _packed(self, ticket: _Ticket) -> tuple[Work, Value, Value]:
         schedule = self._schedule
         tickets_per_tile = select(ticket.paired, (schedule.heads + 1) >> 1, schedule.heads)
-        self._seek(ticket.index, tickets_per_tile)
-        segment = self._segment.get()
+
+        def tickets_of(segment: Value) -> Value:
+            return ptx.ceil_div(schedule.rows.segment(segment)[1], self._tiling.rows) * tickets_per_tile
+
+        self._search.seek(ticket.index, schedule.rows.segments, tickets_of)
+        segment = self._search.segment.get()
         self._more.set(segment < schedule.rows.segments)
         row_origin, rows = schedule.rows.segment(segment)
         column_origin, columns = schedule.columns.segment(segment)
-        local = ticket._replace(index=ticket.index - self._segment_ticket.get())
+        local = ticket._replace(index=ticket.index - self._search.first_ticket.get())
         tiles = ptx.maximum(ptx.ceil_div(rows, self._tiling.rows), 1)
         head, row, is_long = self._tile(local, schedule.heads, tiles, 0)
         is_sequence = (segment >= 1) & (segment <= schedule.rows.sequences)
@@ -178,26 +180,19 @@ class Planner:
         )
         return work, self._more.get() & (head < schedule.heads), is_long
 
-    def _seek(self, index: Value, tickets_per_tile: Value) -> None:
-        """Move on to the segment that holds ticket `index`, looking at 32 segments at a time."""
-        rows, lane = self._schedule.rows, ptx.lane_index()
-        passed = Var(Int32(32))
-        with repeat_while(lambda: (passed.get() == 32) & (self._segment.get() < rows.segments)):
-            length = rows.segment(self._segment.get() + lane)[1]
-            end = ptx.ceil_div(length, self._tiling.rows) * tickets_per_tile
-            for distance in (1, 2, 4, 8, 16):
-                end += select(lane >= distance, ptx.shuffle(end, distance, "up"), 0)
-            count = ptx.population_count(ptx.ballot(self._segment_ticket.get() + end <= index))
-            self._segment_ticket.add(select(count > 0, ptx.shuffle(end, count - 1), 0))
-            self._segment.add(count)
-            passed.set(count)
-
     def _complete(self, work: Work, is_long: Value) -> Work:
         schedule, block = self._schedule, self._tiling.block
         work = work._replace(shift=select(schedule.top_left != 0, 0, work.columns - work.rows))
         first, blocks = schedule.band.block_range(work, self._tiling.rows, block)
         descends = schedule.triangular & (is_long != (schedule.band.after < MAX_LENGTH))
         first = select(descends, first + (blocks - 1) * block, first)
+        if self._rotates:
+            count = ptx.maximum(blocks, 1)
+            behind = ptx.unsigned_divmod(ptx.unsigned_divmod(first, block)[0], count)[1]
+            if "stagger" in self._tiling.knobs:
+                behind = ptx.unsigned_divmod(ptx.unsigned_divmod(work.row, block)[0], count)[1]
+            rotation = select(schedule.triangular | (behind == 0), 0, count - behind)
+            work = work._replace(rotation=rotation)
         # A tile that sees nothing visits one block past the end, which reads as zeros.
         return work._replace(
             blocks=ptx.maximum(blocks, 1),

@@ -54,9 +54,8 @@ class OnlineSoftmax:
     def weights(self, scores: Sequence[Value]) -> list[Value]:
         references = self._references.get()
         weights = [self._units.weight(s, references[row_of(i)]) for i, s in enumerate(scores)]
-        if weights:
-            sums = self._sums.get()
-            self._sums.set([sum(row_values(weights, row), sums[row]) for row in range(2)])
+        sums = self._sums.get()
+        self._sums.set([sum(row_values(weights, row), sums[row]) for row in range(2)])
         return weights
 
     def state(self) -> list[tuple[Value, Value]]:

@@ -1,12 +1,63 @@
 """Writes a product's result from registers to global memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
 
 from cutlass import Int32
+from cutlass.experimental.cuda import TensorMap
 
-from . import ptx
-from .control import Value
-from .shared import Arena
+from . import ptx, tma
+from .control import Value, when
+from .shared import Arena, Tile
+from .sync import fence_async_proxy
+
+_SLOT_BYTES = 2048  # a warp's 16 rows of the widest panel
+
+
+class Panel(NamedTuple):
+    """A warp's part of one box of an output."""
+
+    tensor_map: TensorMap
+    coordinates: Sequence[Value]
+    words: Sequence[Value]
+    is_32_bit: bool = False
+
+
+class PanelWriter:
+    """Each warp stages its 16 rows in its own slots, and TMA stores them while it goes on.
+
+    The block must outlive those stores: end with `tma.wait_sources_read`.
+    """
+
+    def __init__(self, staging: Value, warp_bytes: int) -> None:
+        self._staging, self._slots = staging, warp_bytes // _SLOT_BYTES
+
+    @classmethod
+    def if_room(cls, arena: Arena, warps: int) -> "PanelWriter | None":
+        size = min(arena.free // 1024 * 1024 // (warps * _SLOT_BYTES), 4) * _SLOT_BYTES
+        return cls(arena.take(warps * size, 1024), size) if size else None
+
+    def write_panels(self, warp: Value, count: int, panels: Iterator[Panel]) -> None:
+        """A generator of `panels` computes the later ones while the first are on their way."""
+        batch = self._slots if count <= self._slots else max(self._slots // 2, 1)
+        batches_staged = self._slots // batch
+        own = self._staging + warp * (self._slots * _SLOT_BYTES)
+        for index in range(-(-count // batch)):
+            slots = enumerate(islice(panels, batch), index % batches_staged * batch)
+            staged = [(own + slot * _SLOT_BYTES, panel) for slot, panel in slots]
+            if index == 0 or index >= batches_staged:
+                tma.wait_sources_read(batches_staged - 1 if index else 0)
+                ptx.sync_warp()
+            for address, panel in staged:
+                tile = Tile(address, 16, 4 * len(panel.words))
+                (tile.write_words if panel.is_32_bit else tile.write_operand)(panel.words)
+            fence_async_proxy()
+            ptx.sync_warp()
+            with when(ptx.elected()):
+                for address, panel in staged:
+                    tma.store_tile(panel.tensor_map, address, panel.coordinates)
+                tma.commit_stores()
 
 
 class RowWriter:

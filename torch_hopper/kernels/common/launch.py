@@ -31,6 +31,11 @@ def tensor_argument(dtype: str, rank: int, alignment: int = 16) -> cute.Tensor:
     return cute.runtime.make_fake_tensor(element, shape, strides, assumed_align=alignment)
 
 
+def stream_anchor() -> cute.Tensor:
+    """A launch takes its stream from a tensor. One that passes only addresses adds an empty one."""
+    return tensor_argument("float32", 1, alignment=4)
+
+
 def scalar_arguments(fields: type[_Scalars]) -> _Scalars:
     """Placeholders for a NamedTuple of run-time scalars."""
     types = {int: Int32, Long: Int64, float: Float32}
@@ -54,21 +59,32 @@ class Strided(NamedTuple):
         return sum(offsets, self.address)
 
 
+def await_earlier_kernels() -> None:
+    """Kernels are launched with `use_pdl`, so that their start overlaps the end of the one before.
+
+    Each must call this before it touches global memory. It lets the next kernel do the same.
+    """
+    ptx.instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+
+
 def launch_specialised(kernel: Any, blocks: Value, consumers: int, stream: Any) -> None:
     """Launch one producer warpgroup and `consumers` more, alone on their SM."""
     threads = 128 * (consumers + 1)
-    kernel.launch(grid=blocks, block=threads, smem=SHARED_BYTES, min_blocks_per_mp=1, stream=stream)
+    kernel.launch(grid=blocks, block=threads, smem=SHARED_BYTES, min_blocks_per_mp=1, stream=stream, use_pdl=True)
 
 
 def run_roles(
-    producers: Sequence[Callable[[], None]], consumer: Callable[[Value], None], consumers: int
+    producers: Sequence[Callable[[], None]], consumer: Callable[[Value], None], consumers: int, clustered: bool = False, busy_producers: bool = False
 ) -> None:
     """Give each of `producers` a warp of warpgroup 0, and its spare registers to the consumers.
 
     `consumer` receives its warp's index among the consumers.
     """
     producer_registers, consumer_registers = {2: (24, 240), 3: (32, 160), 4: (24, 112)}[consumers]
-    publish_barriers()
+    if busy_producers:
+        producer_registers, consumer_registers = 40, 232
+    publish_barriers(clustered)
+    await_earlier_kernels()
     warp = ptx.warp_index()
 
     def produce() -> None:

@@ -11,7 +11,7 @@ from .control import Value
 
 LOG2_E = math.log2(math.e)
 FLOAT_MAX = 3.4028234663852886e38
-PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "int8": "s8", "uint8": "u8"}
 _CONSTRAINTS = {Float32: "f", Int32: "r", Uint32: "r", Int64: "l", Boolean: "b"}
 
 
@@ -106,13 +106,17 @@ def as_bits(value: Value) -> Value:
 
 
 def pack(values: Sequence[Value], dtype: str) -> list[Value]:
-    """Round floats to a 16-bit type, two to a register."""
+    """Round floats to a 16-bit type, two to a register; fp32 only becomes bits."""
+    if dtype == "float32":
+        return list(map(as_bits, values))
     opcode = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32"
     return [compute(opcode, Int32, values[i + 1], values[i]) for i in range(0, len(values), 2)]
 
 
 def unpack(words: Sequence[Value], dtype: str) -> list[Value]:
     """The inverse of `pack`."""
+    if dtype == "float32":
+        return list(map(as_float, words))
     if dtype == "bfloat16":
         return [as_float(bits) for word in words for bits in (word << 16, word & -65536)]
     text = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
@@ -175,7 +179,7 @@ def sync_warp() -> None:
     instruction("bar.warp.sync -1;")
 
 
-def _vector(first: int, count: int) -> tuple[str, str]:
+def vector_operand(first: int, count: int) -> tuple[str, str]:
     return f".v{count}" * (count > 1) + ".b32", "{" + operand_list(first, count) + "}"
 
 
@@ -183,17 +187,26 @@ def load(
     space: str, address: Value, dtype: type, count: int = 1, guard: Value = None, offset: int = 0
 ) -> list[Value]:
     """Load `count` 32-bit words; zeros where `guard` is false. `offset` costs no instruction."""
-    suffix, targets = _vector(0, count)
+    if guard is not None:
+        return load_over(space, address, [dtype(0)] * count, guard, offset)
+    suffix, targets = vector_operand(0, count)
     text = f"ld.{space}{suffix} {targets}, [${count}+{offset}];"
-    if guard is None:
-        return instruction(text, address, outputs=[dtype] * count)
-    return instruction(f"@${count + 1} {text}", address, guard, updated=[dtype(0)] * count)
+    return instruction(text, address, outputs=[dtype] * count)
+
+
+def load_over(
+    space: str, address: Value, values: Sequence[Value], guard: Value, offset: int = 0
+) -> list[Value]:
+    """The words at `address` where `guard` is true, and otherwise `values`."""
+    (suffix, targets), count = vector_operand(0, len(values)), len(values)
+    text = f"@${count + 1} ld.{space}{suffix} {targets}, [${count}+{offset}];"
+    return instruction(text, address, guard, updated=values)
 
 
 def store(
     space: str, address: Value, values: Sequence[Value], guard: Value = None, offset: int = 0
 ) -> None:
-    suffix, sources = _vector(1, len(values))
+    suffix, sources = vector_operand(1, len(values))
     text = f"st.{space}{suffix} [$0+{offset}], {sources};"
     if guard is None:
         instruction(text, address, *values)

@@ -1,12 +1,13 @@
 """Shared memory: its allocation, and the swizzled tiles that TMA writes and WGMMA reads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cutlass import Int8, Int32, cute
 
 from ...specs.base import SHARED_BYTES
 from .control import Value, when
-from .ptx import instruction, lane_index
+from .ptx import instruction, lane_index, load, store
 
 # Outside a cluster, dynamic shared memory follows the reserved kilobyte. With the address known,
 # descriptors become constants, where main loops would otherwise reread a special register.
@@ -16,15 +17,17 @@ _FIRST_ADDRESS = 1024
 class Arena:
     """Hands out the block's shared memory. Take the most aligned pieces first."""
 
-    def __init__(self) -> None:
-        self._base = Int32(_FIRST_ADDRESS)
-        with when(Int32(cute.arch.get_dyn_smem(Int8, 1024).toint()) != self._base):
-            instruction("trap;")
-        self._used = 0
+    def __init__(self, clustered: bool = False, size: int = SHARED_BYTES) -> None:
+        self._base = Int32(cute.arch.get_dyn_smem(Int8, 1024).toint())
+        if not clustered:
+            with when(self._base != _FIRST_ADDRESS):
+                instruction("trap;")
+            self._base = Int32(_FIRST_ADDRESS)
+        self._size, self._used = size, 0
 
     @property
     def free(self) -> int:
-        return SHARED_BYTES - self._used
+        return self._size - self._used
 
     def take(self, size: int, alignment: int = 16) -> Value:
         start = -(-self._used // alignment) * alignment
@@ -86,8 +89,22 @@ class Tile:
         piece = ((lane & 16) + within) ^ swizzle
         return self.address + (row_offset + piece) + (self.offset(0, column) - within)
 
+    def _word_addresses(self) -> list[tuple[Value, int]]:
+        """Of this lane's pairs in 16 rows of 32 results of 32 bits, each with a constant offset."""
+        row, quarter = lane_index() >> 2, lane_index() & 3
+        pieces = (((2 * group + (quarter >> 1)) ^ row) * 16 + 8 * (quarter & 1) for group in range(4))
+        return [(self.address + row * 128 + piece, half) for piece in pieces for half in (0, 1024)]
+
+    def read_words(self) -> list[Value]:
+        places = self._word_addresses()
+        return [word for at, offset in places for word in load("shared", at, Int32, 2, offset=offset)]
+
+    def write_words(self, words: Sequence[Value]) -> None:
+        for index, (address, offset) in enumerate(self._word_addresses()):
+            store("shared", address, words[2 * index : 2 * index + 2], offset=offset)
+
     def read_operand(self) -> list[Value]:
-        """The first 16 rows, as one warp's part of a WGMMA left operand."""
+        """The inverse of `write_operand`."""
         text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
         return [
             word
@@ -95,8 +112,8 @@ class Tile:
             for word in instruction(text, self._matrix_address(column), outputs=[Int32] * 4)
         ]
 
-    def write_operand(self, words: list[Value]) -> None:
-        """The inverse of `read_operand`."""
+    def write_operand(self, words: Sequence[Value]) -> None:
+        """Fill the first 16 rows from one warp's packed results."""
         text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
         for index in range(0, len(words), 4):
             instruction(text, self._matrix_address(4 * index), *words[index : index + 4])

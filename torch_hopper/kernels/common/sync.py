@@ -1,9 +1,12 @@
 """Barriers, and the ring of buffers between a producer and its consumers."""
 
+from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 
 from cutlass import Int32
 
+from . import cluster
 from .control import Value, Var, when
 from .ptx import elected, instruction, thread_index, unsigned_divmod
 from .shared import Arena
@@ -15,9 +18,9 @@ class Barrier:
 
     address: Value
 
-    def arrive(self) -> None:
+    def arrive(self, guard: Value = True) -> None:
         """One arrival for the whole warp."""
-        instruction("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", self.address, elected())
+        instruction("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", self.address, elected() & guard)
 
     def arrive_expecting(self, size: Value) -> None:
         """Arrive, from one thread, and hold the phase open until `size` bytes have landed."""
@@ -35,12 +38,19 @@ class Barrier:
 class Ring:
     """A full and an empty barrier for each of `stages` buffers. Arrivals are counted in warps."""
 
-    def __init__(self, arena: Arena, stages: int, producers: int, consumers: int) -> None:
+    def __init__(self, arena: Arena, stages: int, producers: int, consumers: Value) -> None:
         self.stages = stages
         self.address = arena.take(16 * stages)
         with when(thread_index() == 0):
             for index, count in enumerate([producers, consumers] * stages):
                 instruction("mbarrier.init.shared::cta.b64 [$0], $1;", self.address + 8 * index, count)
+
+    @staticmethod
+    def one_of(rings: Sequence["Ring"], index: Value) -> "Ring":
+        """Of alike rings that were created one after the other."""
+        ring = copy(rings[0])
+        ring.address += index * (16 * ring.stages)
+        return ring
 
 
 class Cursor:
@@ -66,8 +76,8 @@ class Cursor:
     def empty(self) -> Barrier:
         return Barrier(self._ring.address + 16 * self.stage + 8)
 
-    def advance(self) -> None:
-        self._count.add(1)
+    def advance(self, stages: Value = 1) -> None:
+        self._count.add(stages)
 
     def wait_full(self) -> Value:
         """Wait until the producer has filled the current stage, and return its index."""
@@ -84,10 +94,12 @@ class Cursor:
         self.advance()
 
 
-def publish_barriers() -> None:
-    """Make the rings' barriers visible to the whole block and to TMA."""
+def publish_barriers(clustered: bool = False) -> None:
+    """Make the rings' barriers visible to the whole block or cluster, and to TMA."""
     instruction("fence.mbarrier_init.release.cluster;")
     instruction("bar.sync 0;")
+    if clustered:
+        cluster.synchronise()
 
 
 def fence_async_proxy() -> None:

@@ -40,20 +40,45 @@ def tile_map(
     )
 
 
-def _address(tensor_map: TensorMap) -> Value:
+def map_address(tensor_map: TensorMap | Value) -> Value:
+    if isinstance(tensor_map, Int64):
+        return tensor_map
     return Int64(llvm.ptrtoint(Int64.mlir_type, tensor_map.get_ptr().ir_value()))
 
 
-def load_tile(tensor_map: TensorMap, tile: Tile, outer: Sequence[Value], full: Barrier) -> None:
-    """From one thread, start to fill `tile`. `outer` holds every coordinate but the innermost."""
+def load_tile(
+    tensor_map: TensorMap,
+    tile: Tile,
+    outer: Sequence[Value],
+    full: Barrier,
+    first_column: Value = 0,
+    multicast: bool = False,
+) -> None:
+    """From one thread, start to fill `tile`. `outer` holds every coordinate but the innermost.
+
+    With `multicast`, it also fills the tile, and counts on the barrier, of the pair's other block.
+    """
     rank = len(outer) + 1
     text = (
-        f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        f" [$0], [$1, {{{operand_list(3, rank)}}}], [$2];"
+        f"{{ .reg .b16 both; mov.b16 both, 3; cp.async.bulk.tensor.{rank}d.shared::cluster.global"
+        f".mbarrier::complete_tx::bytes{'.multicast::cluster' * multicast}"
+        f" [$0], [$1, {{{operand_list(3, rank)}}}], [$2]{', both' * multicast}; }}"
     )
     for column in range(0, tile.columns, tile.panel):
-        target = tile.address + tile.offset(0, column)
-        instruction(text, target, _address(tensor_map), full.address, column, *map(Int32, outer))
+        target, coordinates = tile.address + tile.offset(0, column), (first_column + column, *outer)
+        instruction(text, target, map_address(tensor_map), full.address, *map(Int32, coordinates))
+
+
+def store_tile(tensor_map: TensorMap, source: Value, coordinates: Sequence[Value]) -> None:
+    """From one thread, start to store one box. What lies past an extent is not written."""
+    rank = len(coordinates)
+    text = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group"
+    text += f" [$0, {{{operand_list(2, rank)}}}], [$1];"
+    instruction(text, map_address(tensor_map), source, *map(Int32, coordinates))
+
+
+def commit_stores() -> None:
+    instruction("cp.async.bulk.commit_group;")
 
 
 def prefetch_tile(tensor_map: TensorMap, tile: Tile, outer: Sequence[Value]) -> None:
@@ -61,7 +86,7 @@ def prefetch_tile(tensor_map: TensorMap, tile: Tile, outer: Sequence[Value]) -> 
     rank = len(outer) + 1
     text = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {{{operand_list(1, rank)}}}];"
     for column in range(0, tile.columns, tile.panel):
-        instruction(text, _address(tensor_map), column, *map(Int32, outer))
+        instruction(text, map_address(tensor_map), column, *map(Int32, outer))
 
 
 def prefetch_bytes(address: Value, size: Value) -> None:
@@ -70,14 +95,10 @@ def prefetch_bytes(address: Value, size: Value) -> None:
 
 def add_to_global(target: Value, source: Value, size: int) -> None:
     """From one thread, start to add `size` bytes of shared fp32 to global memory."""
-    instruction(
-        f"cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], {size};"
-        " cp.async.bulk.commit_group;",
-        target,
-        source,
-    )
+    opcode = "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32"
+    instruction(f"{opcode} [$0], [$1], {size};", target, source)
 
 
-def wait_sources_read() -> None:
-    """Wait until this thread's bulk copies have read their shared memory."""
-    instruction("cp.async.bulk.wait_group.read 0;")
+def wait_sources_read(pending: int = 0) -> None:
+    """Wait until all but this thread's last `pending` groups have read their shared memory."""
+    instruction(f"cp.async.bulk.wait_group.read {pending};")

@@ -8,8 +8,9 @@ Packed in pairs, the same values are the left operand of a further product.
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cutlass import Float32
+from cutlass import Float32, Int32
 
+from ...specs.base import INT8, ITEM_BYTES
 from .control import Value, Var
 from .ptx import PTX_TYPES, instruction, operand_list
 from .shared import Tile
@@ -91,28 +92,40 @@ def by_columns(tile: Tile) -> Operand:
 
 
 def start_product(
-    result: Registers, left: Operand | Registers, right: Operand, dtype: str, *, accumulate: bool
+    result: Registers,
+    left: Operand | Registers,
+    right: Operand,
+    dtype: str,
+    right_dtype: str | None = None,
+    *,
+    accumulate: bool,
 ) -> None:
-    """Start `result (+)= left @ right` as one group. `result` is valid after `finish`."""
-    count, kind = len(result), PTX_TYPES[dtype]
-    opcode = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{kind}.{kind}"
+    """Start `result (+)= left @ right` as one group. `result` is valid after `finish`.
+
+    8-bit operands are tiles too, with two elements in the place of each 16-bit one.
+    """
+    count, is_integer = len(result), dtype in INT8
+    types = f"{'s32' if is_integer else 'f32'}.{PTX_TYPES[dtype]}.{PTX_TYPES[right_dtype or dtype]}"
+    opcode = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 // ITEM_BYTES[dtype]}.{types}"
+    shared = [operand for operand in (left, right) if isinstance(operand, Operand)]
+    options = [] if is_integer else [1, 1]
+    options += [int(operand.sums_over_rows) for operand in shared if ITEM_BYTES[dtype] == 2]
     lines = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
     for depth in range(0, right.depth, 16):
         lines.append(right.describe("b", f"${count}", depth))
         if isinstance(left, Operand):
             lines.append(left.describe("a", f"${count + 1}", depth))
-            source, transposes = "a", f"{left.sums_over_rows:d}, {right.sums_over_rows:d}"
+            source = "a"
         else:
             source = "{" + operand_list(count + 1 + depth // 4, 4) + "}"
-            transposes = f"{right.sums_over_rows:d}"
-        keep = int(accumulate or depth > 0)
-        lines.append(f"{opcode} {{{operand_list(0, count)}}}, {source}, b, {keep}, 1, 1, {transposes};")
+        flags = ", ".join(map(str, [int(accumulate or depth > 0), *options]))
+        lines.append(f"{opcode} {{{operand_list(0, count)}}}, {source}, b, {flags};")
     text = "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
     inputs = [right.descriptor, *([left.descriptor] if isinstance(left, Operand) else left.get())]
     if accumulate:
         result.set(instruction(text, *inputs, updated=result.get()))
     else:
-        result.set(instruction(text, *inputs, outputs=[Float32] * count))
+        result.set(instruction(text, *inputs, outputs=[Int32 if is_integer else Float32] * count))
 
 
 def finish(*results: Registers, pending: int = 0) -> None:

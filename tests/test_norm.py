@@ -1,0 +1,142 @@
+"""The norms against fp64."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy import assert_accurate, assert_follows, randn, run_with_gradients
+
+import torch_hopper
+
+KINDS = ["rms_norm", "layer_norm"]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def plain_norm(kind, x, weight=None, bias=None, *, eps=1e-5, weight_offset=0.0, out_dtype=None):
+    dtype = torch.promote_types(x.dtype, out_dtype or x.dtype)
+    out = getattr(F, kind)(x.to(dtype), x.shape[-1:], eps=eps)
+    out = out if weight is None else out * (weight + weight_offset)
+    out = out if bias is None else out + bias
+    return out if x.dtype == torch.float64 else out.to(out_dtype or x.dtype)
+
+
+def check(kind, x, *parameters, **options):
+    function = partial(getattr(torch_hopper, kind), eps=1e-5, **options)
+    assert_follows(function, partial(plain_norm, kind, **options), x, *parameters, floor=lambda _: 1e-5)
+
+
+def parameters(kind, width, device, dtype=torch.bfloat16):
+    return [randn(width, device=device, dtype=dtype, grad=True) for _ in range(1 + (kind == "layer_norm"))]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("rows", "width"),
+    [
+        *((3000, 3), (4099, 64), (1, 128), (700, 768), (300, 1001), (1100, 1536), (290, 5120)),
+        *((270, 8192), (9, 8200), (140, 20_000), (37, 65_544), (17, 262_144)),
+    ],
+)
+def test_widths(device, kind, dtype, rows, width):
+    check(kind, randn(rows, width, device=device, dtype=dtype, grad=True), *parameters(kind, width, device, dtype))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_single_column(device, kind):
+    x = randn(50, 1, device=device)
+    check(kind, x, *parameters(kind, 1, device))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("weights", [None, torch.float32, torch.float16], ids=str)
+def test_weights(device, kind, weights):
+    x = randn(3, 50, 520, device=device, grad=True)
+    check(kind, x, *(parameters(kind, 520, device, weights) if weights else []), weight_offset=1.0)
+
+
+def test_a_bias_alone(device):
+    check("layer_norm", randn(50, 96, device=device), None, randn(96, device=device, grad=True))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)], ids=str)
+def test_out_dtype(device, kind, dtypes):
+    x = randn(90, 1024, device=device, dtype=dtypes[0], grad=True)
+    check(kind, x, *parameters(kind, 1024, device, torch.float32), out_dtype=dtypes[1])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("residual_dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("width", [100, 4096, 40_000])
+def test_residual(device, kind, residual_dtype, width):
+    def plain(x, residual, *rest):
+        total = (x + residual).to(residual.dtype)
+        return plain_norm(kind, total, *rest).to(x.dtype), total
+
+    x, residual = (randn(150, width, device=device, dtype=d, grad=True) for d in (torch.bfloat16, residual_dtype))
+    function, weights = partial(getattr(torch_hopper, f"add_{kind}"), eps=1e-5), parameters(kind, width, device)
+    assert_follows(function, plain, x, residual, *weights)
+    assert_follows(lambda *args: function(*args)[0], lambda *args: plain(*args)[0], x, residual, *weights)
+    assert torch.equal(function(x, residual, *weights)[1], x + residual)
+
+
+@pytest.mark.parametrize("width", [1001, 4096, 65_536])
+def test_layer_norm_does_not_cancel(device, width):
+    x = torch.randn(8, width, device=device) + 1e4
+    x[0], x[1, 0] = 12345.678, 3e6
+    grad = torch.randn_like(x)
+    actual, exact = (
+        run_with_gradients(function, [rows.requires_grad_()], [grad])[:2]
+        for function, rows in ((torch_hopper.layer_norm, x), (partial(plain_norm, "layer_norm"), x.double()))
+    )
+    torch.testing.assert_close(actual, exact, check_dtype=False, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_heads_of_a_fused_projection_are_read_in_place(device, heads_first):
+    q = randn(2, 37, 3, 6, 128, device=device)[:, :, 1].transpose(1, 1 + heads_first)
+    weight = randn(128, device=device, grad=True)
+    check("rms_norm", q.requires_grad_(), weight)
+    if device == "cuda":
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        torch_hopper.rms_norm(q, weight)
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] == before + 1
+
+
+def test_the_default_eps_and_autocast(device):
+    x = randn(4, 64, device=device, dtype=torch.float32) * 1e-4
+    with torch.autocast(device, torch.bfloat16):
+        torch.testing.assert_close(torch_hopper.rms_norm(x), F.rms_norm(x, (64,)).float())
+
+
+@pytest.mark.gpu
+@pytest.mark.huge
+@pytest.mark.parametrize("kind", KINDS)
+def test_over_two_billion_elements(kind):
+    x = torch.randn(2**24 + 5, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    function, grad = getattr(torch_hopper, kind), torch.randn_like(x)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    (out,), (gradient, _), _ = run_with_gradients(function, [x, x.new_ones(128).requires_grad_()], [grad])
+    assert torch.cuda.max_memory_allocated() - before < 2 * x.nbytes + 2**23
+    plain = partial(plain_norm, kind)
+    exact, same = (run_with_gradients(plain, [rows], [grad[-9:]]) for rows in (x[-9:].double(), x[-9:]))
+    assert_accurate(out[-9:], exact[0][0], same[0][0])
+    assert_accurate(gradient[-9:], exact[1][0], same[1][0], 3)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "message"),
+    [
+        ([(1, 262_145)], {}, "width of 1 to 262144"),
+        ([()], {}, "shape of input"),
+        ([(4, 8), (9,)], {}, "shape of weight"),
+        ([(4, 8)], {"eps": -1.0}, "eps is -1.0"),
+        ([(4, 8)], {"out_dtype": torch.int32}, "out_dtype"),
+    ],
+)
+def test_refusals(device, shapes, options, message):
+    with pytest.raises(ValueError, match=message):
+        torch_hopper.rms_norm(*(randn(*shape, device=device) for shape in shapes), **options)

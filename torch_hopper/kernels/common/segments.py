@@ -1,0 +1,66 @@
+"""Tensors that boundaries on the device divide into segments: packed sequences, or groups."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cutlass import Int32, Int64
+
+from . import ptx
+from .control import Value, Var, repeat_while, select
+
+# TMA must clip a segment at its own end, or a NaN in the next one would leak in. So the row
+# dimension is declared FAR long, and every segment is addressed as if it ended there. One more
+# dimension adds the segment's true end. Another takes FAR rows off again: at index FAR, the stride
+# `WRAP - row stride`, in 16-bit elements, overflows 64 bits.
+FAR = 2**30
+WRAP = 2**33
+
+
+class TicketSearch:
+    """Segments hold consecutive runs of tickets. One warp finds the owners of rising tickets."""
+
+    def __init__(self) -> None:
+        self.segment, self.first_ticket = Var(Int32(0)), Var(Int32(0))
+
+    def seek(self, ticket: Value, segments: Value, tickets_of: Callable[[Value], Value]) -> None:
+        """Looks at 32 segments at a time. Past the last ticket, `segment` is `segments` or more."""
+        lane, passed = ptx.lane_index(), Var(Int32(32))
+        with repeat_while(lambda: (passed.get() == 32) & (self.segment.get() < segments)):
+            end = tickets_of(self.segment.get() + lane)
+            for distance in (1, 2, 4, 8, 16):
+                end += select(lane >= distance, ptx.shuffle(end, distance, "up"), 0)
+            count = ptx.population_count(ptx.ballot(self.first_ticket.get() + end <= ticket))
+            self.first_ticket.add(select(count > 0, ptx.shuffle(end, count - 1), 0))
+            self.segment.add(count)
+            passed.set(count)
+
+
+class Extent(NamedTuple):
+    """The length of a tensor, and the boundaries that divide it where it is packed.
+
+    The rows before the first boundary and after the last count as two more *segments*, which see
+    nothing. So every row belongs to a segment, and sequence i is segment i + 1.
+    """
+
+    length: Int32
+    bounds: Int64
+    sequences: Int32
+
+    @property
+    def packed(self) -> Value:
+        return self.bounds != 0
+
+    @property
+    def segments(self) -> Value:
+        return self.sequences + 2
+
+    def origin(self, segment: Value) -> Value:
+        is_stored = (segment >= 1) & (segment <= self.sequences + 1)
+        address = self.bounds + Int64(segment - 1) * 4
+        stored = ptx.load("global", address, Int32, guard=is_stored)[0]
+        return select(segment < self.segments, ptx.clamp(stored, 0, self.length), self.length)
+
+    def segment(self, segment: Value) -> tuple[Value, Value]:
+        """Its origin and length, which lie inside the tensor whatever the boundaries hold."""
+        origin = self.origin(segment)
+        return origin, ptx.maximum(self.origin(segment + 1) - origin, 0)

@@ -1,0 +1,1 @@
+"""Matrix products: one main loop, with schedulers and epilogues plugged into it."""

@@ -1,0 +1,62 @@
+"""Activations and their derivatives, accurate to well under a 16-bit rounding."""
+
+import math
+
+from cutlass import Float32
+
+from ..common import ptx
+from ..common.control import Value, select
+
+# A least-squares fit of log2(Phi(-t)) + 1, in powers of t from the first up. It falls for all
+# t >= 0, and GELU is off by under 3e-6.
+_NORMAL_TAIL = -1.1506807, -0.46077278, -0.050740997, 0.0065340955, -0.00038109998
+_TANH_LINEAR = 2 * math.sqrt(2 / math.pi)
+_TANH_CUBIC = 0.044715 * _TANH_LINEAR
+
+
+def _normal_tail(t: Value) -> Value:
+    exponent: Value = Float32(_NORMAL_TAIL[-1])
+    for coefficient in (*_NORMAL_TAIL[-2::-1], -1.0):
+        exponent = ptx.fma(exponent, t, coefficient)
+    return ptx.exp2(exponent)
+
+
+def _sigmoid(x: Value, factor: Value) -> Value:
+    """Of `x * factor / -log2(e)`."""
+    return ptx.reciprocal(ptx.exp2(x * factor) + 1.0)
+
+
+def _positive_part(x: Value) -> Value:
+    return ptx.compute("max.NaN.f32", Float32, x, Float32(0))
+
+
+def _gate(name: str, x: Value) -> Value:
+    """What multiplies x in `silu` and `gelu_tanh`."""
+    if name == "silu":
+        return _sigmoid(x, -ptx.LOG2_E)
+    return _sigmoid(x, ptx.fma(x * x, -ptx.LOG2_E * _TANH_CUBIC, -ptx.LOG2_E * _TANH_LINEAR))
+
+
+def activate(name: str, x: Value) -> Value:
+    if name == "relu":
+        return _positive_part(x)
+    if name == "relu2":
+        return _positive_part(x) * _positive_part(x)
+    if name == "gelu":
+        return ptx.fma(-ptx.fabs(x), _normal_tail(ptx.fabs(x)), _positive_part(x))
+    return x * _gate(name, x)
+
+
+def derivative(name: str, x: Value) -> Value:
+    if name == "relu":
+        return select(x <= 0, Float32(0), 1.0)
+    if name == "relu2":
+        return 2.0 * _positive_part(x)
+    if name == "gelu":
+        tail, density = _normal_tail(ptx.fabs(x)), ptx.exp2(x * x * (-0.5 * ptx.LOG2_E))
+        return ptx.fma(x * (2 * math.pi) ** -0.5, density, select(x < 0, tail, 1.0 - tail))
+    gate = _gate(name, x)
+    spread = ptx.fma(-gate, gate, gate) * x
+    if name == "silu":
+        return gate + spread
+    return gate + ptx.fma(spread * x, x * (3 * _TANH_CUBIC), spread * _TANH_LINEAR)

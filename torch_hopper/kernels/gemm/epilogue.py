@@ -1,0 +1,147 @@
+"""From a warp's finished sums to the output: scales, C, bias, activation, rounding."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from cutlass import Float32, Int32, Int64
+
+from ...specs.base import HALVES, ITEM_BYTES
+from ...specs.gemm import GATED, Fusion, Gemm, Matrix, Problem, Scales
+from ..common import ptx
+from ..common.control import Value, either, select, when
+from ..common.epilogue import Panel, PanelWriter
+from ..common.wgmma import Registers, column_of, row_of
+from .activations import activate
+from .main_loop import MainLoop
+from .maps import Maps, out_coordinates, out_panel
+from .schedule import Work
+from .stages import Stages
+
+
+def by_dtype(spec: Gemm, is_float32: Value, action: Callable[[str], None]) -> None:
+    """C and the bias are fp32, or else of the product's 16-bit type."""
+    half = next((dtype for dtype in (spec.a_dtype, spec.out_dtype) if dtype in HALVES), None)
+    if half:
+        either(is_float32 != 0, partial(action, "float32"), partial(action, half))
+    else:
+        action("float32")
+
+
+class Epilogue:
+    def __init__(
+        self, stages: Stages, main_loop: MainLoop, problem: Problem, fusion: Fusion, bias: Matrix
+    ) -> None:
+        self._stages, self._spec, self._main_loop = stages, stages.spec, main_loop
+        self._problem, self._fusion, self._bias = problem, fusion, bias
+        self._width = self._spec.tiling.columns // (1 + self._spec.is_gated)
+
+    def _bias_address(self, work: Work, half: int, column: Value, size: Value) -> Value:
+        """Under a gate, the bias of the second half is its second batch."""
+        batch = Int64(work.batch + half) * self._bias.batch_stride
+        return self._bias.address + batch + Int64(column) * Int64(size)
+
+    def prefetch_bias(self, work: Work) -> None:
+        column = work.column + 8 * ptx.lane_index()
+        with when((self._bias.address != 0) & (work.split == 0) & (column < self._problem.n)):
+            size = select(self._fusion.bias_is_float32 != 0, Int32(4), 2)
+            for half in range(1 + self._spec.is_gated):
+                ptx.instruction("prefetch.global.L1 [$0];", self._bias_address(work, half, column, size))
+
+    def scale(self, sums: list[Registers]) -> None:
+        with when(self._fusion.alpha != 1.0):
+            for strip in sums:
+                strip.set([value * self._fusion.alpha for value in strip.get()])
+
+    def load_row_scales(self, work: Work, rows: Scales, columns: Scales) -> list[list[Value]]:
+        """Before the main loop, which hides their latency. They include a scalar scale of B."""
+
+        def load(scales: Scales, index: Value) -> Value:
+            return ptx.load("global", scales.address + Int64(index) * Int64(scales.stride) * 4, Float32)[0]
+
+        with when(columns.stride != 0):
+            column = ptx.minimum(work.column + 8 * ptx.lane_index(), self._problem.n - 1)
+            ptx.instruction("prefetch.global.L1 [$0];", columns.address + Int64(column) * 4)
+        shared, first = load(columns, 0), work.row + (ptx.lane_index() >> 2)
+        return [
+            [*(load(rows, ptx.minimum(first + row + i, self._problem.m - 1)) for i in (0, 8)), shared]
+            for row in self._main_loop.rows
+        ]
+
+    def apply_scales(self, sums: list[Registers], work: Work, rows: list[list[Value]], columns: Scales) -> None:
+        for strip, (*own, shared) in zip(sums, rows, strict=True):
+            factors = [factor * select(columns.stride == 0, shared, 1.0) for factor in own]
+            strip.set([value * factors[row_of(i)] for i, value in enumerate(strip.get())])
+        with when(columns.stride != 0):
+            first = work.column + 2 * (ptx.lane_index() & 3)
+            address = columns.address + Int64(first) * 4
+            self._combine_columns(sums, [address], first, "float32", lambda a, b: a * b)
+
+    def add_bias(self, sums: list[Registers], work: Work) -> None:
+        def add(dtype: str) -> None:
+            first = work.column + 2 * (ptx.lane_index() & 3)
+            halves = range(1 + self._spec.is_gated)
+            addresses = [self._bias_address(work, half, first, ITEM_BYTES[dtype]) for half in halves]
+            self._combine_columns(sums, addresses, first, dtype, lambda a, b: a + b)
+
+        with when((self._bias.address != 0) & (work.split == 0)):
+            by_dtype(self._spec, self._fusion.bias_is_float32, add)
+
+    def _combine_columns(
+        self, sums: list[Registers], addresses: list[Value], first: Value, dtype: str, combine: Callable
+    ) -> None:
+        """With a vector, whose length is padded to an even number."""
+        values, size, remaining = [strip.get() for strip in sums], ITEM_BYTES[dtype], self._problem.n - first
+        for index in range(0, len(values[0]), 4):
+            half, column = divmod(column_of(index), self._width)
+            words = ptx.load("global", addresses[half], Int32, size // 2, remaining > column, size * column)
+            pair = ptx.unpack(words, dtype)
+            for strip in values:
+                strip[index : index + 4] = map(combine, strip[index : index + 4], pair * 2)
+        for strip, combined in zip(sums, values, strict=True):
+            strip.set(combined)
+
+    def add_addend(self, sums: list[Registers], dtype: str) -> None:
+        main_loop, values = self._main_loop, [strip.get() for strip in sums]
+        for columns in self._stages.addend_layout(dtype):
+            for column, tile in self._stages.addend_panels(main_loop.read.wait_full(), columns):
+                for strip, row in zip(values, main_loop.rows, strict=True):
+                    own = tile.from_row(row)
+                    terms = ptx.unpack(own.read_words() if dtype == "float32" else own.read_operand(), dtype)
+                    for index, term in enumerate(terms, column // 2):
+                        strip[index] = ptx.fma(term, self._fusion.beta, strip[index])
+            for strip, added in zip(sums, values, strict=True):
+                strip.set(added)
+                strip.pin()
+            values = [strip.get() for strip in sums]
+            main_loop.read.advance()
+            ptx.sync_warp()
+            self._stages.release(main_loop.released)
+
+    def store(
+        self, writer: PanelWriter, warp: Value, sums: list[Registers], work: Work, maps: Maps, saves: Value
+    ) -> None:
+        """With `saves`, the activation's input is stored too."""
+        spec, panel = self._spec, out_panel(self._spec)
+        count, units = len(sums) * self._width // panel, ITEM_BYTES[spec.out_dtype] // 2
+
+        def panels(tensor_map: Value, halves: int, results: Callable[[list[Value], int], Value]) -> Iterator[Panel]:
+            for strip, row in zip(sums, self._main_loop.rows, strict=True):
+                values, outer = strip.get(), out_coordinates(spec, work, row, self._stages.raster.splits)
+                for first in range(0, halves * self._width, panel):
+                    half, column = divmod(first, self._width)
+                    words = [results(values, i) for i in range(first // 2, (first + panel) // 2)]
+                    words = words if spec.out_dtype == "int32" else ptx.pack(words, spec.out_dtype)
+                    place = [(work.column + column) * units, outer[0], outer[1] + half, outer[2]]
+                    yield Panel(tensor_map, place, words, is_32_bit=units == 2)
+
+        if spec.activation != "none":
+            halves = 1 + spec.is_gated
+            with when(saves):
+                writer.write_panels(warp, halves * count, panels(maps.extra, halves, list.__getitem__))
+        writer.write_panels(warp, count, panels(maps.out, 1, self._activated))
+
+    def _activated(self, values: list[Value], index: int) -> Value:
+        name = self._spec.activation
+        if name in GATED:
+            return activate(GATED[name], values[index]) * values[index + self._width // 2]
+        return values[index] if name == "none" else activate(name, values[index])

@@ -1,0 +1,191 @@
+"""The norm backward kernel: one persistent block for each SM.
+
+Each thread copies its own vectors of the next rows into its own slots of shared memory, so the
+pipeline needs no barrier, and reads them there in each pass. That leaves its registers to its
+columns of the weight and bias gradients. The row's moments are computed again, which costs no
+traffic. A block ends by writing its sums, for `ParameterGradients` to add up.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, cute
+
+from ...specs.base import ITEM_BYTES
+from ...specs.norm import MAX_THREADS, Geometry, NormBackward, Parameter, Problem, Rows
+from ..common import cluster, ptx
+from ..common.control import Value, Var, loop, repeat_while, select, when
+from ..common.launch import await_earlier_kernels, device, host, scalar_arguments, tensor_argument
+from ..common.shared import Arena
+from ..common.wgmma import Registers
+from .moments import Moments
+from .row_sums import RowSums
+from .rows import RowPart
+
+_SCALARS = Rows, Rows, Rows, Parameter, Problem, Geometry
+
+
+class Backward:
+    def __init__(self, spec: NormBackward) -> None:
+        self.spec, self.tiling = spec, spec.tiling
+        self.stage_bytes = MAX_THREADS * self.tiling.elements * sum(map(ITEM_BYTES.__getitem__, spec.staged_dtypes))
+        self.shared_bytes = self.tiling.stages * self.stage_bytes + 2048
+
+    def arguments(self) -> tuple:
+        """The gradient of the normalised values, the address of its copy in the input's dtype, that
+        of the [clusters, 1 or 2, width] sums, their count; the staged tensors, the weight, the sizes.
+        """
+        scalars = tuple(map(scalar_arguments, _SCALARS))
+        return tensor_argument(self.spec.source_dtype, 2), Int64(0), Int64(0), Int32(0), scalars
+
+    @host
+    def __call__(
+        self, gradient: cute.Tensor, copy: Int64, sums: Int64, clusters: Int32, scalars: tuple, stream: Any
+    ) -> None:
+        named = [kind(*values) for kind, values in zip(_SCALARS, scalars, strict=True)]
+        geometry = Geometry(*scalars[-1])
+        outputs = Int64(gradient.iterator.toint()), copy, sums
+        self.norm_backward(outputs, tuple(named[:3]), *named[3:]).launch(
+            grid=clusters * geometry.cluster,
+            block=geometry.row_threads * geometry.block_rows,
+            cluster=(geometry.cluster, 1, 1) if self.spec.wide else None,
+            max_number_threads=(MAX_THREADS, 1, 1),
+            min_blocks_per_mp=1,
+            smem=self.shared_bytes,
+            stream=stream,
+            use_pdl=True,
+        )
+
+    @device
+    def norm_backward(
+        self, outputs: tuple, staged: tuple, weight: Parameter, problem: Problem, geometry: Geometry
+    ) -> None:
+        spec, stages = self.spec, self.tiling.stages
+        part, arena = RowPart(spec, problem, geometry), Arena(clustered=True, size=self.shared_bytes)
+        memory = arena.take(stages * self.stage_bytes)
+        slots = _Slots(part, memory, self.stage_bytes, staged)
+        row_sums = RowSums(arena, part, geometry)
+        block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+        if spec.wide:
+            block, blocks = cluster.index(), cluster.count()
+        first, step = block * geometry.block_rows, blocks * geometry.block_rows
+        await_earlier_kernels()
+        for stage in range(stages):
+            slots.fetch(stage, first + part.row_in_block + stage * step)
+        work = _Row(part, slots, row_sums, weight)
+        count = Var(Int32(0))
+        for block_row in loop(first, problem.rows, step):
+            row, stage = block_row + part.row_in_block, ptx.unsigned_divmod(count.get(), stages)[1]
+            ptx.instruction(f"cp.async.wait_group {stages - 1};")
+            work.differentiate(stage, row, *outputs[:2])
+            slots.fetch(stage, row + stages * step)
+            count.add(1)
+        ptx.instruction("cp.async.wait_all;")
+        with when(outputs[2] != 0):
+            for index, totals in enumerate(work.totals):
+                target = part.output_address(outputs[2], block * len(work.totals) + index, "float32")
+                _write_block_sum(part, geometry, memory, totals.get(), target)
+
+
+class _Slots:
+    def __init__(self, part: RowPart, memory: Value, stage_bytes: int, tensors: Sequence[Rows]) -> None:
+        self._part, self._memory, self._stage_bytes = part, memory, stage_bytes
+        self._dtypes = NormBackward(**vars(part.spec)).staged_dtypes
+        self._tensors = tensors[: len(self._dtypes)]
+
+    def _place(self, stage: Value, tensor: int, vector: int) -> tuple[Value, int]:
+        sizes = [4 * self._part.words(dtype) for dtype in self._dtypes]
+        offset = MAX_THREADS * (sum(sizes[:tensor]) * len(self._part.offsets) + sizes[tensor] * vector)
+        return self._memory + stage * self._stage_bytes + ptx.thread_index() * sizes[tensor], offset
+
+    def fetch(self, stage: Value, row: Value) -> None:
+        """What lies outside a tensor, or in an absent one, arrives as zeros."""
+        part = self._part
+        addresses = part.addresses(row, self._tensors, self._dtypes)
+        for tensor, (address, dtype) in enumerate(zip(addresses, self._dtypes, strict=True)):
+            size, remaining = 4 * part.words(dtype), part.remaining(row)
+            if tensor == 2:
+                remaining = select(self._tensors[tensor].address != 0, remaining, 0)
+            for vector, column in enumerate(part.offsets):
+                slot, offset = self._place(stage, tensor, vector)
+                ptx.instruction(
+                    f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
+                    f" [$0+{offset}], [$1+{column * ITEM_BYTES[dtype]}], {size}, $2;",
+                    slot,
+                    address,
+                    remaining <= column,
+                )
+        ptx.instruction("cp.async.commit_group;")
+
+    def read(self, stage: Value, tensor: int, vector: int) -> list[Value]:
+        (slot, offset), dtype = self._place(stage, tensor, vector), self._dtypes[tensor]
+        words = ptx.load("volatile.shared", slot, Int32, self._part.words(dtype), offset=offset)
+        return ptx.unpack(words, dtype)
+
+
+class _Row:
+    def __init__(self, part: RowPart, slots: _Slots, sums: RowSums, weight: Parameter) -> None:
+        self._part, self._slots, self._sums, self._weight = part, slots, sums, weight
+        elements = part.spec.tiling.elements
+        self.totals = [Registers(elements, Float32(0)) for _ in range(1 + part.spec.centred)]
+        # Wide rows leave no registers for the weight, which then comes from the L1 each time.
+        self._kept = [self._load_weights(i) for i in range(len(part.offsets))] if elements <= 16 else None
+
+    def _load_weights(self, index: int) -> list[Value]:
+        part = self._part
+        return [w + part.problem.weight_offset for w in part.parameter(self._weight, part.remaining(0), index)]
+
+    def _weighted(self, index: int, incoming: Sequence[Value]) -> list[Value]:
+        weights = self._kept[index] if self._kept else self._load_weights(index)
+        return [grad * w for grad, w in zip(incoming, weights, strict=True)]
+
+    def differentiate(self, stage: Value, row: Value, gradient: Value, copy: Value) -> None:
+        part, spec, read = self._part, self._part.spec, self._slots.read
+        remaining = part.remaining(row)
+        moments = Moments(
+            part, self._sums, remaining, lambda i: read(stage, 0, i), lambda i: self._weighted(i, read(stage, 1, i))
+        )
+        # With eps 0, a row past the end would add 0 * inf to the sums.
+        moments.scale = select(row < part.problem.rows, moments.scale, 0.0)
+        targets = {spec.dtype: copy, spec.source_dtype: gradient}
+        totals = [registers.get() for registers in self.totals]
+        for index in range(len(part.offsets)):
+            normalised, incoming = moments.normalised(index), read(stage, 1, index)
+            results = self._weighted(index, incoming)
+            if spec.centred:
+                results = [result - moments.mean_gradient for result in results]
+            pairs = zip(normalised, results, strict=True)
+            results = [ptx.fma(x, -moments.projection, result) * moments.scale for x, result in pairs]
+            if spec.residual != "none":
+                results = [a + b for a, b in zip(results, read(stage, 2, index), strict=True)]
+            for dtype, base in targets.items():
+                part.store(part.output_address(base, row, dtype), remaining, index, ptx.pack(results, dtype), dtype)
+            for i, (x, grad) in enumerate(zip(normalised, incoming, strict=True), index * part.vector):
+                totals[0][i] = ptx.fma(x, grad, totals[0][i])
+                if spec.centred:
+                    totals[1][i] += grad
+        for registers, values in zip(self.totals, totals, strict=True):
+            registers.set(values)
+
+
+def _write_block_sum(
+    part: RowPart, geometry: Geometry, memory: Value, values: list[Value], target: Value
+) -> None:
+    """Add up the block's rows through shared memory, halving their number each time."""
+    sums, rows = Registers(len(values), Float32(0)), Var(geometry.block_rows)
+    sums.set(values)
+    own, offsets = memory + 16 * ptx.thread_index(), range(0, len(values) * 4 * MAX_THREADS, 16 * MAX_THREADS)
+    with repeat_while(lambda: rows.get() > 1):
+        half = (rows.get() + 1) >> 1
+        ptx.instruction("bar.sync 0;")
+        for first, offset in zip(range(0, len(values), 4), offsets, strict=True):
+            ptx.store("shared", own, sums.get()[first : first + 4], offset=offset)
+        ptx.instruction("bar.sync 0;")
+        other, exists = own + 16 * half * geometry.row_threads, part.row_in_block + half < rows.get()
+        terms = [x for offset in offsets for x in ptx.load("shared", other, Float32, 4, exists, offset)]
+        sums.set([a + b for a, b in zip(sums.get(), terms, strict=True)])
+        rows.set(half)
+    for first in range(0, len(values), 4):
+        column = part.offsets[first // part.vector] + first % part.vector
+        exists = (part.row_in_block == 0) & (column < part.remaining(0))
+        ptx.store("global", target, sums.get()[first : first + 4], exists, 4 * column)

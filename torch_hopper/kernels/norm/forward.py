@@ -1,0 +1,92 @@
+"""The norm forward kernel.
+
+A block takes a few narrow rows, or one row, or its part of a row that spans a cluster. The row
+stays packed in registers between its one read and its one write. Several blocks share an SM, so
+that one's sums hide behind the others' traffic.
+"""
+
+from typing import Any
+
+from cutlass import Int64, cute
+
+from ...specs.norm import MAX_THREADS, Geometry, NormForward, Parameter, Problem, Rows
+from ..common import cluster, ptx
+from ..common.control import Value
+from ..common.launch import await_earlier_kernels, device, host, scalar_arguments, tensor_argument
+from ..common.shared import Arena
+from .moments import Moments
+from .row_sums import RowSums
+from .rows import RowPart
+
+_SHARED_BYTES = 2048
+_SCALARS = Rows, Rows, Parameter, Parameter, Problem, Geometry
+
+
+class Forward:
+    def __init__(self, spec: NormForward) -> None:
+        self.spec = spec
+
+    def arguments(self) -> tuple:
+        """out, the address of residual_out; input, residual, weight, bias; the sizes."""
+        return tensor_argument(self.spec.out_dtype, 2), Int64(0), tuple(map(scalar_arguments, _SCALARS))
+
+    @host
+    def __call__(self, out: cute.Tensor, residual_out: Int64, scalars: tuple, stream: Any) -> None:
+        named = [kind(*values) for kind, values in zip(_SCALARS, scalars, strict=True)]
+        geometry = Geometry(*scalars[-1])
+        narrow = self.spec.vector == 8 and self.spec.residual == "none"
+        self.norm_forward(Int64(out.iterator.toint()), residual_out, *named).launch(
+            grid=ptx.ceil_div(out.shape[0], geometry.block_rows) * geometry.cluster,
+            block=geometry.row_threads * geometry.block_rows,
+            cluster=(geometry.cluster, 1, 1) if self.spec.wide else None,
+            max_number_threads=(MAX_THREADS, 1, 1),
+            min_blocks_per_mp=3 if self.spec.tiling.elements == 16 else 2 if narrow else 1,
+            smem=_SHARED_BYTES,
+            stream=stream,
+            use_pdl="no_pdl" not in self.spec.tiling.knobs,
+        )
+
+    @device
+    def norm_forward(
+        self,
+        out: Int64,
+        residual_out: Int64,
+        source: Rows,
+        residual: Rows,
+        weight: Parameter,
+        bias: Parameter,
+        problem: Problem,
+        geometry: Geometry,
+    ) -> None:
+        spec, part = self.spec, RowPart(self.spec, problem, geometry)
+        sums = RowSums(Arena(clustered=True, size=_SHARED_BYTES), part, geometry)
+        block = cluster.index() if spec.wide else cute.arch.block_idx()[0]
+        row = block * geometry.block_rows + part.row_in_block
+        dtypes = [spec.dtype, spec.residual][: 1 + (spec.residual != "none")]
+        addresses = part.addresses(row, (source, residual), dtypes)
+        remaining, indices = part.remaining(row), range(len(part.offsets))
+        await_earlier_kernels()
+        space = "global" if "allocate" in spec.tiling.knobs else "global.L1::no_allocate"
+        vectors, *others = (
+            [part.load(space, address, remaining, index, dtype) for index in indices]
+            for address, dtype in zip(addresses, dtypes, strict=True)
+        )
+        if others:
+            vectors = list(map(self.add, vectors, *others))
+            target = part.output_address(residual_out, row, spec.residual)
+            for index, words in enumerate(vectors):
+                part.store(target, remaining, index, words, spec.residual)
+
+        moments = Moments(part, sums, remaining, lambda i: ptx.unpack(vectors[i], spec.source_dtype))
+        target = part.output_address(out, row, spec.out_dtype)
+        for index in indices:
+            pairs = zip(moments.normalised(index), part.parameter(weight, remaining, index), strict=True)
+            results = [x * (w + problem.weight_offset) for x, w in pairs]
+            if spec.centred:
+                pairs = zip(results, part.parameter(bias, remaining, index), strict=True)
+                results = [y + b for y, b in pairs]
+            part.store(target, remaining, index, ptx.pack(results, spec.out_dtype), spec.out_dtype)
+
+    def add(self, source: list[Value], residual: list[Value]) -> list[Value]:
+        terms = ptx.unpack(source, self.spec.dtype), ptx.unpack(residual, self.spec.residual)
+        return ptx.pack([x + r for x, r in zip(*terms, strict=True)], self.spec.residual)

@@ -1,0 +1,112 @@
+"""`linear` and `linear_act`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..reference import gemm as reference
+from ..specs.gemm import GATED, UNGATED
+from . import gemm_launch
+from .checks import check_choice, check_tensor, refuse_shape
+from .gemm import OUT_DTYPE, check_addend, check_operands, check_sizes, checked_out_dtype
+from .gemm_launch import Product, as_matrix
+from .registry import Call
+
+LAYER = "Tensor input, Tensor weight, Tensor? bias=None"
+
+
+class Layer(Call):
+    def __init__(self, source: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.source, self.weight, self.bias, self.device = source, weight, bias, source.device
+        check_operands(source, weight, ("input", "weight"))
+        if source.dim() == 0:
+            refuse_shape("input", source, "[..., in_features]")
+        *self.sizes, depth = source.shape
+        if weight.dim() != 2 or weight.shape[1] != depth:
+            refuse_shape("weight", weight, f"[out_features, {depth}]")
+        self.width = weight.shape[0]
+        check_sizes(M=math.prod(self.sizes), N=self.width, K=depth)
+        check_addend("bias", bias, source, (self.width,))
+
+    @property
+    def is_empty(self) -> bool:
+        return self.source.numel() == 0 or self.width == 0
+
+
+class Linear(Layer, schema=f"linear({LAYER}, Tensor? residual=None, *, {OUT_DTYPE}) -> Tensor"):
+    def __init__(
+        self,
+        source: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        *,
+        out_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(source, weight, bias)
+        self.residual, self.dtype = residual, checked_out_dtype(source, out_dtype)
+        check_addend("residual", residual, source, (*self.sizes, self.width))
+
+    def allocate(self) -> Tensor:
+        return self.source.new_empty((*self.sizes, self.width), dtype=self.dtype)
+
+    def reference(self) -> Tensor:
+        return self.allocate().copy_(reference.product(self.source, self.weight.T, self.bias, self.residual))
+
+    def launch(self) -> Tensor:
+        if self.is_empty:
+            return self.reference()
+        product = Product(as_matrix(self.source), self.weight, b_depth=-1)
+        product.add_bias(self.bias)
+        if self.residual is not None:
+            product.add(as_matrix(self.residual), 1.0)
+        return product.compute(self.sizes, self.dtype)
+
+
+class LinearAct(
+    Layer,
+    schema=f"linear_act({LAYER}, *, str activation, bool save_preact=True) -> (Tensor out, Tensor? preact)",
+):
+    def __init__(
+        self, source: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str, save_preact: bool = True
+    ) -> None:
+        super().__init__(source, weight, bias)
+        self.activation, self.saves = activation, save_preact
+        check_choice("activation", activation, (*UNGATED, *GATED))
+        if activation in GATED and self.width % 2 != 0:
+            refuse_shape("weight", weight, f"of an even number of rows for {activation}")
+
+    def allocate(self) -> tuple[Tensor, Tensor | None]:
+        out = self.source.new_empty((*self.sizes, self.width // (2 if self.activation in GATED else 1)))
+        return out, self.source.new_empty((*self.sizes, self.width)) if self.saves else None
+
+    def reference(self) -> tuple[Tensor, Tensor | None]:
+        (out, saved), sums = self.allocate(), reference.product(self.source, self.weight.T, self.bias)
+        return out.copy_(reference.activate(self.activation, sums)), None if saved is None else saved.copy_(sums)
+
+    def launch(self) -> tuple[Tensor, Tensor | None]:
+        if self.is_empty:
+            return self.reference()
+        return gemm_launch.linear_act(self.source, self.weight, self.bias, self.activation, self.saves)
+
+
+class ActivationBackward(
+    Call, schema="_activation_backward(Tensor grad_out, Tensor preact, str activation) -> Tensor"
+):
+    def __init__(self, grad_out: Tensor, saved: Tensor, activation: str) -> None:
+        self.grad_out, self.saved, self.activation, self.device = grad_out, saved, activation, saved.device
+        shape = *saved.shape[:-1], saved.shape[-1] // (2 if activation in GATED else 1)
+        check_tensor("grad_out", grad_out, saved.device, (saved.dtype,), shape)
+
+    def allocate(self) -> Tensor:
+        return self.saved.new_empty(self.saved.shape)
+
+    def reference(self) -> Tensor:
+        operands = map(reference.widened, (self.grad_out, self.saved))
+        return self.allocate().copy_(reference.activation_backward(self.activation, *operands))
+
+    def launch(self) -> Tensor:
+        if self.saved.numel() == 0:
+            return self.allocate()
+        return gemm_launch.activation_backward(self.grad_out, self.saved, self.activation)

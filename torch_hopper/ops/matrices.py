@@ -1,0 +1,61 @@
+"""Describes tensors to the product kernels, and copies those that TMA cannot address."""
+
+import torch
+from torch import Tensor
+
+from ..specs.gemm import Matrix
+from .launching import ALIGNMENT, aligned, round_up
+
+ABSENT = Matrix()
+
+
+def describe(tensor: Tensor, dense: int = -1) -> Matrix | None:
+    """A matrix or a batch of them, if dimension `dense`, -1 or -2, is so and the rest is aligned."""
+    shape, strides, strided = tensor.shape, tensor.stride(), -3 - dense
+    size, address = tensor.itemsize, tensor.data_ptr()
+    stride = strides[strided] * size if shape[strided] > 1 else 0
+    batch_stride = strides[0] * size if len(shape) == 3 and shape[0] > 1 else 0
+    if (strides[dense] != 1 and shape[dense] > 1) or (address | stride | batch_stride) % ALIGNMENT:
+        return None
+    return Matrix(address, stride, batch_stride)  # type: ignore[arg-type]
+
+
+def padded_width(width: int, dtype: torch.dtype) -> int:
+    return round_up(width, ALIGNMENT // dtype.itemsize)
+
+
+class Matrices:
+    """The inputs of one launch. It keeps their copies alive."""
+
+    def __init__(self) -> None:
+        self._copies: list[Tensor] = []
+
+    def dense_in(self, tensor: Tensor, dense: int = -1) -> Matrix:
+        # TMA counts 8-bit elements in pairs, so an odd one out needs a zero beside it.
+        is_whole = tensor.shape[dense] * tensor.itemsize % 2 == 0
+        if is_whole and (matrix := describe(tensor, dense)):
+            return matrix
+        tensor = tensor if dense == -1 else tensor.mT
+        return self.whole_vectors(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor)
+
+    def as_it_lies(self, tensor: Tensor, depth: int) -> tuple[Matrix, bool]:
+        """Also tells whether it is transposed: dense in the dimension that is not `depth`."""
+        if matrix := describe(tensor, depth):
+            return matrix, False
+        other = -3 - depth
+        is_transposed = tensor.stride(other) == 1 and tensor.shape[other] > 1
+        return self.dense_in(tensor, other if is_transposed else depth), is_transposed
+
+    def vectors(self, tensor: Tensor) -> Matrix:
+        """One vector, or one for each batch. Kernels read them in pairs."""
+        if tensor.dim() == 1 and tensor.stride(0) == 1 and (tensor.data_ptr() % 8 | tensor.shape[0] % 2) == 0:
+            self._copies.append(tensor)
+            return Matrix(tensor.data_ptr())  # type: ignore[arg-type]
+        return self.whole_vectors(tensor.unsqueeze(-2))
+
+    def whole_vectors(self, tensor: Tensor) -> Matrix:
+        """With rows that can be read 16 bytes at a time, to their end."""
+        self._copies.append(aligned(tensor, padded_width(tensor.shape[-1], tensor.dtype)))
+        matrix = describe(self._copies[-1])
+        assert matrix
+        return matrix

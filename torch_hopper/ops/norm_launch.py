@@ -1,0 +1,124 @@
+"""Runs the norms on Hopper."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..specs import norm as specs
+from ..specs.base import FLOATS
+from .hardware import processors
+from .launching import ALIGNMENT, address, aligned, dtype_name, launch, round_up, trimmed
+
+_ABSENT_ROWS, _ABSENT_PARAMETER = specs.Rows(), specs.Parameter()
+
+
+class Settings(NamedTuple):
+    centred: bool
+    eps: float
+    weight_offset: float
+
+
+class _Inputs:
+    """Tensors of one shape, and parameters, as kernels take them. It keeps the copies alive."""
+
+    def __init__(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> None:
+        first = tensors[0]
+        assert first is not None
+        *self.sizes, self.width = first.shape
+        self.padded, self.rows = round_up(self.width, 8), first.numel() // self.width
+        self._dtype, self._kept_alive = dtype, []
+        self._is_flat = all(t is None or t.is_contiguous() for t in tensors)
+        self.tensors = list(map(self._describe, tensors))
+
+    def _describe(self, tensor: Tensor | None) -> tuple:
+        if tensor is None:
+            return _ABSENT_ROWS
+        if self._is_flat and self.width == self.padded and tensor.data_ptr() % ALIGNMENT == 0:
+            return tensor.data_ptr(), 0, 0, self.width * tensor.itemsize
+        shape = (-1, self.width) if self._is_flat else (-1, *self._middle_and_inner(), self.width)
+        tensor = aligned(tensor.reshape(shape), self.padded)
+        self._kept_alive.append(tensor)
+        strides = [0, 0, *(stride * tensor.itemsize for stride in tensor.stride()[:-1])]
+        return tensor.data_ptr(), *strides[-3:]
+
+    def _middle_and_inner(self) -> list[int]:
+        return [1, self.rows] if self._is_flat else [1, 1, *self.sizes][-2:]
+
+    def parameter(self, tensor: Tensor | None) -> tuple:
+        if tensor is None:
+            return _ABSENT_PARAMETER
+        tensor = aligned(tensor if tensor.dtype == self._dtype else tensor.float(), self.padded)
+        self._kept_alive.append(tensor)
+        return (0, tensor.data_ptr()) if tensor.dtype == torch.float32 else (tensor.data_ptr(), 0)
+
+    def problem(self, settings: Settings, weight: Tensor | None) -> tuple:
+        offset = 1.0 if weight is None else settings.weight_offset
+        return self.rows, *self._middle_and_inner(), self.width, settings.eps, offset
+
+    def new_output(self, like: Tensor, dtype: torch.dtype) -> Tensor:
+        return like.new_empty((*self.sizes, self.padded), dtype=dtype)
+
+    def flat(self, output: Tensor) -> Tensor:
+        return output if len(self.sizes) == 1 else output.view(-1, self.padded)
+
+
+def _variant(
+    dtype: torch.dtype, out_dtype: torch.dtype, centred: bool, residual: Tensor | None
+) -> tuple[str, str, bool, str]:
+    residual_dtype = "none" if residual is None else dtype_name(residual.dtype)
+    return dtype_name(dtype), dtype_name(out_dtype), centred, residual_dtype
+
+
+def forward(
+    source: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    settings: Settings,
+    out_dtype: torch.dtype,
+) -> tuple[Tensor, Tensor | None]:
+    inputs = _Inputs((source, residual), source.dtype)
+    variant = _variant(source.dtype, out_dtype, settings.centred, residual)
+    spec, geometry = specs.plan(specs.NormForward, variant, inputs.width)
+    out = inputs.new_output(source, out_dtype)
+    total = None if residual is None else inputs.new_output(source, residual.dtype)
+    parameters = inputs.parameter(weight), inputs.parameter(bias)
+    scalars = *inputs.tensors, *parameters, inputs.problem(settings, weight), geometry
+    launch(spec, inputs.flat(out), address(total), scalars)
+    return trimmed(out, inputs.width), None if total is None else trimmed(total, inputs.width)
+
+
+def backward(
+    staged: tuple[Tensor, Tensor, Tensor | None],
+    weight: Tensor | None,
+    settings: Settings,
+    input_dtype: torch.dtype | None,
+    parameter_gradients: Sequence[Tensor | None],
+) -> tuple[Tensor, Tensor | None]:
+    """`staged` is the source and both incoming gradients; `input_dtype` marks a residual form.
+
+    Fills `parameter_gradients`. Returns the source's gradient, also in an input's other dtype.
+    """
+    source, grad_out, _ = staged
+    dtype = input_dtype or source.dtype
+    inputs = _Inputs(staged, dtype)
+    variant = _variant(dtype, grad_out.dtype, settings.centred, source if input_dtype else None)
+    spec, geometry = specs.plan(specs.NormBackward, variant, inputs.width)
+    clusters = specs.resident_clusters(geometry.cluster, processors(source.device))
+    clusters = min(clusters, -(-inputs.rows // geometry.block_rows))
+    gradient = inputs.new_output(source, source.dtype)
+    copy = None if dtype == source.dtype else inputs.new_output(source, dtype)
+    sums = None
+    if any(target is not None for target in parameter_gradients):
+        sums = source.new_empty((clusters, 1 + settings.centred, inputs.padded), dtype=torch.float32)
+    scalars = *inputs.tensors, inputs.parameter(weight), inputs.problem(settings, weight), geometry
+    launch(spec, inputs.flat(gradient), address(copy), address(sums), clusters, scalars)
+    if sums is not None:
+        targets = tuple(
+            (0, 0) if target is None else (target.data_ptr(), FLOATS.index(dtype_name(target.dtype)))
+            for target in parameter_gradients
+        )
+        launch(specs.NormParameterGradients(), sums, inputs.width, targets)
+    return trimmed(gradient, inputs.width), None if copy is None else trimmed(copy, inputs.width)

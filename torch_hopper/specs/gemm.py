@@ -1,0 +1,211 @@
+"""Matrix products: their variants, tilings and run-time arguments."""
+
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import NamedTuple
+
+from .base import FLOAT8, FLOATS, HALVES, INT8, ITEM_BYTES, SHARED_BYTES, Long, Spec
+
+MAX_SIZE = 2**30 - 2**20
+BLOCK_BYTES = 128
+"""How much of K a stage holds. For 8-bit operands, that is also one block of scales."""
+LIST_CAPACITY = 64
+"""The products of one launch of `gemm_list`."""
+LIST_WORKSPACE_BYTES = 4 * 3 * 128
+"""For each block: three TMA descriptors for each slot of its work queue."""
+UNGATED = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
+GATED = {"swiglu": "silu", "geglu": "gelu_tanh"}
+"""Each with the function of its gate."""
+
+
+class Matrix(NamedTuple):
+    """A batch of matrices with one dense dimension. Strides are in bytes; address 0 means absent."""
+
+    address: Long = Long(0)
+    stride: Long = Long(0)
+    batch_stride: Long = Long(0)
+
+
+class Problem(NamedTuple):
+    m: int
+    n: int
+    """Under a gate, the width of each half."""
+    k: int
+    batches: int
+    """Or groups, or products of a list."""
+
+
+class Raster(NamedTuple):
+    """How tiles are dealt to blocks."""
+
+    clusters: int
+    cluster_rows: int
+    """Tiles of a cluster, one above the other. They share B."""
+    cluster_columns: int
+    band: int
+    """Clusters sweep the output in bands of this many of their tiles, to reuse the L2."""
+    bands_of_columns: int
+    splits: int
+    """The parts of K, each of which gives one batch of the output."""
+
+
+class Fusion(NamedTuple):
+    alpha: float = 1.0
+    beta: float = 0.0
+    addend_is_float32: int = 0
+    bias_is_float32: int = 0
+    offsets: Long = Long(0)
+    """The ends of the groups, or the workspace of a list."""
+
+
+class Scales(NamedTuple):
+    """fp32 factors of one 8-bit operand. Strides count elements, and are 0 where it does not vary."""
+
+    address: Long = Long(0)
+    stride: int = 0
+    depth_stride: int = 0
+
+
+class Tiling(NamedTuple):
+    """Each warpgroup sums `strips` products of 64 rows by `columns`."""
+
+    groups: int
+    strips: int
+    columns: int
+    ping_pong: bool = False
+    """Warpgroups take whole tiles in turns, which hides their epilogues, and do not share one."""
+    knobs: tuple = ()
+
+    @property
+    def sharing_groups(self) -> int:
+        return 1 if self.ping_pong else self.groups
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.strips * self.sharing_groups
+
+
+TILINGS = {
+    "128x256": Tiling(2, 1, 256),
+    "192x192": Tiling(3, 1, 192),
+    "256x192": Tiling(2, 2, 192),
+    "256x128": Tiling(2, 2, 128),
+    "128x128": Tiling(2, 1, 128),
+    "128x64": Tiling(2, 1, 64),
+    "128x192p": Tiling(2, 2, 192, ping_pong=True),
+    "128x128p": Tiling(2, 2, 128, ping_pong=True),
+    "64x128p": Tiling(2, 1, 128, ping_pong=True),
+    "64x64p": Tiling(2, 1, 64, ping_pong=True),
+}
+_OPERAND_DTYPES = (*HALVES, *FLOAT8, *INT8)
+
+
+@dataclass(frozen=True)
+class Gemm(Spec):
+    kind = "gemm"
+    family = "gemm"
+    kernel = "product:Product"
+    choices = MappingProxyType(
+        {
+            "a_dtype": _OPERAND_DTYPES,
+            "b_dtype": _OPERAND_DTYPES,
+            "out_dtype": (*FLOATS, "int32"),
+            "tile": TILINGS,
+            "grouping": ("none", "rows", "depth", "list"),
+            "activation": ("none", *UNGATED, *GATED),
+            "scaling": ("none", "fast", "promoted", "blocks", "columns"),
+        }
+    )
+
+    a_dtype: str
+    b_dtype: str
+    out_dtype: str
+    a_transposed: bool = False
+    """Its dense dimension is M, and not K."""
+    b_transposed: bool = False
+    """Its dense dimension is N, and not K."""
+    grouping: str = "none"
+    activation: str = "none"
+    scaling: str = "none"
+    """"fast" and "promoted" scale the finished sums. "blocks" scales each block of K, with one
+    factor for 128 columns, and "columns" with one for each."""
+    tile: str = "128x128"
+
+    @property
+    def tiling(self) -> Tiling:
+        return TILINGS[self.tile]
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation in GATED
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each block of K is added to a second accumulator."""
+        return self.scaling not in ("none", "fast")
+
+    @property
+    def scales_blocks(self) -> bool:
+        return self.scaling in ("blocks", "columns")
+
+    @property
+    def block_depth(self) -> int:
+        return BLOCK_BYTES // ITEM_BYTES[self.a_dtype]
+
+    @property
+    def stages(self) -> int:
+        """As many as leave each warp two slots for its results, or else one."""
+        tiling = self.tiling
+        stage = (BLOCK_BYTES + 4 * self.scales_blocks) * (tiling.rows + tiling.columns)
+        room = SHARED_BYTES - (6144 if self.grouping == "list" else 1024)
+        most, fewest = ((room - slots * 8192 * tiling.groups) // stage for slots in (1, 2))
+        return min(fewest if fewest >= 4 and "deep" not in tiling.knobs else most, 8)
+
+    @property
+    def tiles(self) -> tuple[str, ...]:
+        """The tilings among which this product chooses."""
+        if self.grouping == "list":
+            return ("128x128",)
+        if self.promotes:
+            return "256x128", "128x128", "64x128p"
+        if self.grouping != "none":
+            return "128x256", "128x192p", "128x128p", "64x128p"
+        if self.is_gated:
+            return "128x256", "128x192p", "128x128p", "64x128p"
+        return tuple(TILINGS)
+
+    @property
+    def can_split(self) -> bool:
+        return self.grouping == self.activation == "none"
+
+    def for_partial_sums(self) -> "Gemm":
+        return replace(self, out_dtype="int32" if self.out_dtype == "int32" else "float32")
+
+    def relatives(self) -> list[Spec]:
+        forms = [self, self.for_partial_sums()] if self.can_split else [self]
+        products = [replace(form, tile=tile) for form in forms for tile in self.tiles]
+        sums = [SplitSum(self.out_dtype)] * self.can_split
+        return list(dict.fromkeys([self, *products, *sums]))
+
+
+@dataclass(frozen=True)
+class SplitSum(Spec):
+    """Adds the parts of a product whose K was split, in a fixed order."""
+
+    kind = "gemm_split_sum"
+    family = "gemm"
+    kernel = "elementwise:SplitSumKernel"
+    choices = Gemm.choices
+
+    out_dtype: str
+
+
+@dataclass(frozen=True)
+class ActivationGradient(Spec):
+    kind = "activation_gradient"
+    family = "gemm"
+    kernel = "elementwise:ActivationGradientKernel"
+    choices = MappingProxyType({"dtype": HALVES, "activation": (*UNGATED, *GATED)})
+
+    dtype: str
+    activation: str

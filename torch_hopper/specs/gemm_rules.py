@@ -1,0 +1,109 @@
+"""Chooses a product's tile, cluster, raster and split of K from a model of its time, in cycles."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from .base import ITEM_BYTES
+from .gemm import BLOCK_BYTES, Gemm, Problem, Raster
+
+_SPLITS = (1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 33, 66, 132)
+_BAND_BYTES = 16e6
+"""Of one operand, which stay in the L2 while the other streams past."""
+
+
+class Plan(NamedTuple):
+    spec: Gemm
+    raster: Raster
+
+
+def _ceil_div(size: int, part: int) -> int:
+    return -(-size // part)
+
+
+class _Shape(NamedTuple):
+    """What one plan makes of a problem."""
+
+    rows: int
+    """In tiles of a cluster, like `columns`."""
+    columns: int
+    tickets: int
+    blocks: int
+    """Of K, for each ticket."""
+
+
+def _shape(spec: Gemm, problem: Problem, cluster: tuple[int, int], splits: int) -> _Shape:
+    """Groups are taken to be equal, and each to end half way through a tile."""
+    (m, n, k, batches), tiling = problem, spec.tiling
+    tile_rows, tile_columns = tiling.rows * cluster[0], tiling.columns * cluster[1] // (1 + spec.is_gated)
+    rows, columns = _ceil_div(m, tile_rows), _ceil_div(n, tile_columns)
+    tickets = rows * columns * batches * splits
+    if spec.grouping == "rows":
+        tickets = min(rows + batches // 2, m) * columns
+        rows = _ceil_div(rows, batches)
+    elif spec.grouping == "depth":
+        k = k // batches + spec.block_depth // 2
+    return _Shape(rows, columns, tickets, _ceil_div(k, spec.block_depth * splits))
+
+
+def _raster(spec: Gemm, problem: Problem, cluster: tuple[int, int], splits: int, processors: int) -> Raster:
+    shape, tiling = _shape(spec, problem, cluster, splits), spec.tiling
+    clusters = processors // (cluster[0] * cluster[1])
+    sides = tiling.rows * cluster[0], tiling.columns * cluster[1]
+    # Bands run along the longer side, whose operand is then read least often.
+    flipped = shape.rows * sides[0] > shape.columns * sides[1]
+    across, side = (shape.columns, sides[1]) if flipped else (shape.rows, sides[0])
+    square = (clusters * sides[0] * sides[1]) ** 0.5 / side
+    widest = max(square, _BAND_BYTES / (side * shape.blocks * BLOCK_BYTES))
+    band = _ceil_div(across, max(round(across / widest), 1))
+    if spec.grouping == "rows":
+        band = band if flipped else max(band, round(square))
+    else:
+        clusters = min(clusters, shape.tickets)
+    return Raster(clusters, *cluster, band, int(flipped), splits)
+
+
+def plans(spec: Gemm, problem: Problem, processors: int) -> Iterator[Plan]:
+    """Every way to run a product. `spec.tile` is ignored."""
+    for tile in spec.tiles:
+        tiled = _with_tile(spec, tile)
+        for cluster in ((1, 1), (2, 1), (1, 2)):
+            whole = _shape(tiled, problem, cluster, 1)
+            blocks_used = whole.tickets * cluster[0] * cluster[1]
+            for splits in _SPLITS if spec.can_split else (1,):
+                if splits == 1 or (4 * splits <= whole.blocks and splits * blocks_used <= 3 * processors):
+                    form = tiled if splits == 1 else _for_partial_sums(tiled)
+                    yield Plan(form, _raster(form, problem, cluster, splits, processors))
+
+
+@cache
+def _with_tile(spec: Gemm, tile: str) -> Gemm:
+    return replace(spec, tile=tile)
+
+
+_for_partial_sums = cache(Gemm.for_partial_sums)
+
+
+def cycles(plan: Plan, problem: Problem) -> float:
+    spec, raster, tiling = plan.spec, plan.raster, plan.spec.tiling
+    shape = _shape(spec, problem, (raster.cluster_rows, raster.cluster_columns), raster.splits)
+    blocks = min(raster.clusters, shape.tickets) * raster.cluster_rows * raster.cluster_columns
+    loaded = BLOCK_BYTES * (tiling.rows / raster.cluster_columns + tiling.columns / raster.cluster_rows)
+    staged = BLOCK_BYTES * (tiling.rows + tiling.columns)
+    step = max(tiling.rows * tiling.columns / 32, loaded * blocks / 3200, staged / 60) + loaded / 400
+    main_loop = shape.blocks * step
+    epilogue = 400 + tiling.rows * tiling.columns * (ITEM_BYTES[spec.out_dtype] + 4 * (spec.activation != "none")) / 50
+    waves = _ceil_div(shape.tickets, raster.clusters)
+    if tiling.ping_pong:
+        total = waves * max(main_loop, (main_loop + 2 * epilogue) / 2) + 2 * epilogue
+    else:
+        total = waves * (main_loop + epilogue)
+    if raster.splits > 1:
+        total += 3500 + problem.batches * problem.m * problem.n * raster.splits / 500
+    return total
+
+
+@lru_cache(maxsize=4096)
+def choose(spec: Gemm, problem: Problem, processors: int) -> Plan:
+    return min(plans(spec, problem, processors), key=lambda plan: cycles(plan, problem))
