@@ -1,0 +1,189 @@
+"""Our SDPA, and our entry in PyTorch's flash-attention registry."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy import assert_follows, randn
+from plain_attention import attention, packed_attention
+from torch.nn import attention as registry
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.nn.attention.varlen import varlen_attn
+
+import torch_hopper
+from torch_hopper.integrations import sdpa
+
+aten = torch.ops.aten
+ours = torch_hopper.scaled_dot_product_attention
+
+
+def plain(*args, **options):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(*args, **options)
+
+
+def stepwise(q, k, v, attn_mask=None, is_causal=False, scale=None, **_):
+    """PyTorch's math backend computes in fp32, which the accuracy rule does not ask of a kernel."""
+    rows = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    options = {"causal": is_causal, "softmax_scale": scale, "align": "top_left"}
+    return attention(*rows, None, attn_mask, **options)[0].transpose(1, 2)
+
+
+def qkv(device, queries=40, keys=40, kv_heads=4):
+    shapes = (2, 4, queries, 64), *[(2, kv_heads, keys, 64)] * 2
+    return [randn(*shape, device=device, grad=True) for shape in shapes]
+
+
+def test_accuracy(device):
+    options = {"is_causal": True, "scale": 0.2, "enable_gqa": True}
+    assert_follows(partial(ours, **options), partial(stepwise, **options), *qkv(device, 33, 50, 2))
+    assert_follows(ours, stepwise, *qkv(device), torch.rand(2, 1, 1, 40).to(device) < 0.8)
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "v", "mask", "options"),
+    [
+        ((2, 4), (2, 4), (2, 4), None, {"is_causal": True}),
+        ((), (), (), (), {"scale": 0.3}),
+        ((3,), (3,), (3,), (3,), {}),
+        ((2, 3, 4), (2, 3, 4), (2, 3, 4), (3, 1), {}),
+        ((2, 4), (1, 1), (4,), (2, 1), {}),
+        ((1, 1), (2, 4), (2, 4), None, {}),
+        ((2, 12), (2, 2), (2, 3), (12,), {"enable_gqa": True}),
+    ],
+)
+def test_shapes_broadcast_as_in_pytorch(q, k, v, mask, options):
+    new = partial(randn, device="cpu", dtype=torch.float64)
+    args = new(*q, 5, 8, grad=True), new(*k, 7, 8, grad=True), new(*v, 7, 3, grad=True)
+    mask = None if mask is None else new(*mask, 5, 7)
+    outputs = [function(*args, mask, **options) for function in (ours, plain)]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), args) for out in outputs))
+
+
+@pytest.mark.parametrize(("bias", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 2)])
+def test_causal_bias_objects(bias, diagonal):
+    args = [tensor.double() for tensor in qkv("cpu", 5, 7)]
+    expected = plain(*args, torch.ones(5, 7, dtype=torch.bool).tril(diagonal))
+    torch.testing.assert_close(ours(*args, bias(5, 7)), expected)
+
+
+def test_dropout_follows_the_generator():
+    args = qkv("cpu")
+    first, second = ours(*args, dropout_p=0.5), ours(*args, dropout_p=0.5)
+    torch.manual_seed(0)
+    assert torch.equal(ours(*qkv("cpu"), dropout_p=0.5), first) and not torch.equal(first, second)
+
+
+def test_compiles_to_one_graph_for_all_lengths():
+    compiled = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for length in (9, 17):
+            args = qkv("cpu", length, length + 1)
+            assert torch.equal(compiled(*args, is_causal=True), ours(*args, is_causal=True))
+
+
+def test_refusals():
+    with pytest.raises(ValueError, match="enable_gqa"):
+        ours(*qkv("cpu", kv_heads=2))
+    with pytest.raises(ValueError, match="requires_grad"):
+        ours(*qkv("cpu"), randn(40, 40, device="cpu", grad=True))
+
+
+@pytest.fixture
+def active(device):
+    """ATen has these ops only for CUDA, so on the CPU the same overrides go under its key."""
+    if device == "cpu":
+        overrides = sdpa._Overrides("CPU")
+        yield
+        overrides.remove()
+    else:
+        sdpa.register(activate=True)
+        yield
+        registry.restore_flash_attention_impl()
+
+
+def test_registering_activates_nothing():
+    sdpa.register()
+    assert "hopper" in registry.list_flash_attention_impls()
+    assert registry.current_flash_attention_impl() is None
+    sdpa.register(activate=True)
+    assert registry.current_flash_attention_impl() == "hopper"
+    registry.restore_flash_attention_impl()
+
+
+def flash(q, k, v, dropout_p=0.0):
+    return aten._scaled_dot_product_flash_attention(q, k, v, dropout_p, True)[0]
+
+
+def test_the_flash_op(device, active):
+    args = qkv(device, kv_heads=2)
+    assert_follows(flash, partial(stepwise, is_causal=True), *args)
+    out = flash(*args)
+    results = out, *torch.autograd.grad(out.sum(), args)
+    assert all(result.is_contiguous() for result in results), "as ATen's fakes promise"
+
+
+def test_the_backward_of_the_flash_op_repeats_its_dropout(device, active):
+    q, k, _ = qkv(device, 64, 64)
+    identity = torch.eye(64).to(q).repeat(2, 4, 1, 1).requires_grad_()
+    weights = flash(q, k, identity, 0.5)
+    (transposed,) = torch.autograd.grad(weights, identity, identity)
+    assert torch.equal(weights == 0, transposed.mT == 0)
+    assert 0.2 < (weights != 0).float().mean() < 0.3
+
+
+def packed_inputs(device):
+    ends = torch.tensor([0, 30, 70], dtype=torch.int32, device=device)
+    return *(randn(70, 4, 64, device=device, grad=True) for _ in range(3)), ends, ends, 40, 40
+
+
+@pytest.mark.parametrize("window_size", [(-1, 0), (5, 2)])
+def test_varlen_attn(device, active, window_size):
+    options = {"window_size": window_size}
+    assert_follows(
+        partial(varlen_attn, **options),
+        lambda *args: packed_attention(*args, **options)[0],
+        *packed_inputs(device),
+    )
+
+
+def test_the_flash_op_refuses_what_it_cannot_honour(device, active):
+    args = *packed_inputs(device), 0.0, False
+    with pytest.raises(ValueError, match="seqused_k"):
+        aten._flash_attention_forward(*args, False, seqused_k=args[3][1:])
+    with pytest.raises(ValueError, match="return_debug_mask"):
+        aten._flash_attention_forward(*args, True)
+
+
+def reaches_us(function, *args, **options):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(*args, **options).sum().backward()
+    names = {event.name for event in profile.events() if event.name.startswith("hopper::")}
+    assert len(names) in (0, 2), f"one direction without the other: {names}"
+    return bool(names)
+
+
+@pytest.mark.gpu
+def test_when_pytorch_routes_to_us():
+    torch_sdpa, args = F.scaled_dot_product_attention, qkv("cuda")
+    sdpa.register(activate=True)
+    try:
+        by_default = SDPBackend(torch._fused_sdp_choice(*args))
+        print(f"torch {torch.__version__} picks {by_default.name} by default")
+        assert reaches_us(torch_sdpa, *args) == (by_default == SDPBackend.FLASH_ATTENTION)
+        assert reaches_us(varlen_attn, *packed_inputs("cuda"))
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+            assert reaches_us(torch_sdpa, *args, is_causal=True)
+            assert reaches_us(torch_sdpa, *args, dropout_p=0.1)
+            assert reaches_us(torch_sdpa, *qkv("cuda", kv_heads=2), enable_gqa=True)
+            assert reaches_us(torch_sdpa, *qkv("cuda", keys=50))
+            assert not reaches_us(torch_sdpa, *qkv("cuda", keys=50), is_causal=True)
+            assert not reaches_us(torch_sdpa, *args, torch.ones(40, 40, device="cuda").bool())
+            assert not reaches_us(torch_sdpa, *args[:2], args[2][..., :32])
+    finally:
+        registry.restore_flash_attention_impl()
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert not reaches_us(torch_sdpa, *args)

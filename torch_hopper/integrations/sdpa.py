@@ -1,0 +1,130 @@
+"""Our entry in the flash-attention registry of `torch.nn.attention`.
+
+While it is active, ATen's four flash-attention ops run our kernels. SDPA reaches them when it picks
+its flash backend, and `varlen_attn` calls them directly.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import activate_flash_attention_impl, register_flash_attention_impl
+
+from ..ops.checks import check_choice, refuse
+
+_NAME = "hopper"
+_ops = torch.ops.hopper
+
+
+def register(activate: bool = False) -> None:
+    """Enters "hopper" in the registry, and with `activate` also makes it the current entry."""
+    register_flash_attention_impl(_NAME, register_fn=_Overrides)
+    if activate:
+        activate_flash_attention_impl(_NAME)
+
+
+class _Overrides:
+    def __init__(self, dispatch_key: str = "CUDA") -> None:
+        self._library = torch.library.Library("aten", "IMPL")
+        for name, kernel in (
+            ("_flash_attention_forward", _forward),
+            ("_flash_attention_backward", _backward),
+            ("_scaled_dot_product_flash_attention", _heads_first_forward),
+            ("_scaled_dot_product_flash_attention_backward", _heads_first_backward),
+        ):
+            self._library.impl(name, kernel, dispatch_key)
+
+    def remove(self) -> None:
+        self._library._destroy()
+
+
+def _options(
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    num_splits: int | None = None,
+    **others: Any,
+) -> dict[str, Any]:
+    check_choice("num_splits", num_splits, (None, 0, 1))
+    for name, value in others.items():
+        if value is not None:
+            refuse(name, "given", f'None while "{_NAME}" is the flash-attention implementation')
+    window = [-1 if side is None else side for side in (window_size_left, window_size_right)]
+    # Unlike SDPA itself, these ops align a causal mask to the bottom right, as ours do.
+    return {
+        "softmax_scale": scale,
+        "causal": is_causal,
+        "window_size": window,
+        "dropout_p": dropout_p,
+    }
+
+
+def _laid_out_as(model: Tensor, result: Tensor) -> Tensor:
+    """ATen's fakes promise the strides of `empty_like`, and compiled code relies on them."""
+    if model.shape != result.shape:
+        return result
+    target = torch.empty_like(model)
+    return result if target.stride() == result.stride() else target.copy_(result)
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_ends: Tensor | None,
+    key_ends: Tensor | None,
+    longest_query: int,
+    longest_key: int,
+    dropout_p: float,
+    is_causal: bool,
+    return_debug_mask: bool,
+    **keywords: Any,
+) -> tuple[Tensor, ...]:
+    check_choice("return_debug_mask", return_debug_mask, (False,))
+    options = _options(dropout_p, is_causal, **keywords)
+    # The seed reaches the backward in place of the state of ATen's generator.
+    state = q.new_empty(2, dtype=torch.int64)
+    options["dropout_seed"] = state.random_()[0] if dropout_p > 0 else None
+    if query_ends is None:
+        out, lse = _ops.fmha(q, k, v, **options)
+    else:
+        out, lse = _ops.fmha_varlen(
+            q, k, v, query_ends, key_ends, longest_query, longest_key, **options
+        )
+    unused = q.new_empty((), dtype=torch.uint64)
+    return _laid_out_as(q, out), lse, state.view(torch.uint64), unused, q.new_empty(0)
+
+
+def _backward(*args: Any, **keywords: Any) -> tuple[Tensor, ...]:
+    saved, sequences, (dropout_p, is_causal, state, _) = args[:6], args[6:10], args[10:]
+    options = _options(dropout_p, is_causal, **keywords)
+    options["dropout_seed"] = state.view(torch.int64)[0] if dropout_p > 0 else None
+    if saved[1].dim() == 4:
+        gradients = _ops.fmha_backward(*saved, **options)
+    else:
+        gradients = _ops.fmha_varlen_backward(*saved, *sequences, **options)
+    return tuple(map(_laid_out_as, saved[1:4], gradients))
+
+
+def _heads_first_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    **keywords: Any,
+) -> tuple:
+    lengths = q.shape[2], k.shape[2]
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    out, lse, *rest = _forward(
+        q, k, v, None, None, *lengths, dropout_p, is_causal, return_debug_mask, **keywords
+    )
+    return out.transpose(1, 2), lse, None, None, *lengths, *rest
+
+
+def _heads_first_backward(*args: Any, **keywords: Any) -> tuple[Tensor, ...]:
+    rows = (tensor.transpose(1, 2) for tensor in args[:5])
+    return tuple(gradient.transpose(1, 2) for gradient in _backward(*rows, *args[5:], **keywords))

@@ -1,0 +1,6 @@
+"""Modules that stand in for those of `torch.nn`."""
+
+from .conversion import ConversionReport, convert
+from .modules import LayerNorm, Linear, RMSNorm
+
+__all__ = ["ConversionReport", "LayerNorm", "Linear", "RMSNorm", "convert"]
