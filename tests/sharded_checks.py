@@ -1,0 +1,304 @@
+"""What each gloo rank checks against the unsharded result, in fp64.
+
+As a script, it takes a number of ranks and a folder, in which each rank leaves its failures.
+"""
+
+import copy
+import json
+import os
+import sys
+import traceback
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves, tree_map
+
+import torch_hopper
+from torch_hopper.integrations import context_parallel, dtensor
+
+hopper = torch.ops.hopper
+WHOLE, SUMMED = Replicate(), Partial()
+
+
+def leaf(*shape):
+    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+
+
+def line():
+    return init_device_mesh("cpu", (dist.get_world_size(),))
+
+
+def ends(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def placements_of(mesh, split):
+    """A number is the dimension to shard, and a tuple has one entry for each mesh dimension."""
+    splits = split if isinstance(split, tuple) else [split] * mesh.ndim
+    return tuple(Shard(s) if isinstance(s, int) else s or WHOLE for s in splits)
+
+
+def compare(op, args, splits, expected, mesh=None, **options):
+    """With an `expected` split of the first output, neither direction may communicate."""
+    mesh = mesh or line()
+
+    def distribute(value, split):
+        if not isinstance(value, torch.Tensor):
+            return value
+        return distribute_tensor(value.detach(), mesh, placements_of(mesh, split)).requires_grad_(
+            value.requires_grad
+        )
+
+    def run(args, as_gradient):
+        outputs = [out for out in tree_leaves(op(*args, **options)) if out is not None]
+        leaves = [t for t in tree_leaves(args) if getattr(t, "requires_grad", False)]
+        return *outputs, *torch.autograd.grad(outputs, leaves, list(map(as_gradient, outputs)))
+
+    def direction(out):
+        whole = torch.arange(out.numel()).view(out.shape).sin().to(out.dtype)
+        if not isinstance(out, DTensor):
+            return whole
+        placements = [WHOLE if p.is_partial() else p for p in out.placements]
+        return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+
+    sharded = [tree_map(partial(distribute, split=s), a) for a, s in zip(args, splits, strict=True)]
+    with CommDebugMode() as communication:
+        results = run(sharded, direction)
+    if expected is not None:
+        assert results[0].placements == placements_of(mesh, expected), results[0].placements
+        assert not communication.get_total_counts(), communication.get_comm_counts()
+    assert_close([result.full_tensor() for result in results], run(args, direction))
+
+
+def qkv(heads=8, kv_heads=4, outer=(4, 6)):
+    return [leaf(*outer, heads, 8), leaf(*outer, kv_heads, 8), leaf(*outer, kv_heads, 5)]
+
+
+def attention_by_batch_and_heads():
+    bias, slopes = leaf(4, 1, 6, 6).detach(), leaf(4, 8).detach()
+    args = [*qkv(), leaf(8), bias, slopes]
+    compare(hopper.fmha, args, [0, 0, 0, None, 0, 0], 0, causal=True)
+    compare(hopper.fmha, args, [2, 2, 2, 0, None, 1], 2, window_size=(2, 1), softcap=2.0)
+    compare(hopper.fmha, qkv(outer=(5, 6)), [0, 0, 0], 0)
+    compare(hopper.fmha, qkv(kv_heads=1), [2, None, None], 2)
+
+
+def attention_gathers_what_does_not_split():
+    compare(hopper.fmha, qkv(12, 3), [2, 2, 2], None)
+    compare(hopper.fmha, qkv(), [1, 1, 1], None, causal=True)
+    q, k, v = (distribute_tensor(tensor, line(), [Shard(2)]) for tensor in qkv())
+    with pytest.raises((ValueError, RuntimeError), match="0 on DTensors"):
+        torch_hopper.fmha(q, k, v, dropout_p=0.5)
+
+
+def packed_attention_by_heads():
+    args = [*qkv(outer=(9,)), ends(0, 4, 9), ends(0, 3, 9), 5, 6]
+    compare(hopper.fmha_varlen, args, [1, 1, 1, *[None] * 4], 1, causal=True)
+    compare(hopper.fmha_varlen, [*args, leaf(8)], [1, 1, 1, *[None] * 4, 0], 1)
+
+
+def norms_by_batch_and_sequence():
+    x, residual, weight, bias = leaf(4, 9, 8), leaf(4, 9, 8), leaf(8), leaf(8)
+    for dim in (0, 1):
+        compare(hopper.rms_norm, [x, weight], [dim, None], dim, weight_offset=1.0)
+        compare(hopper.layer_norm, [x, weight, bias], [dim, None, None], dim)
+        compare(hopper.add_rms_norm, [x, residual], [dim, dim], dim)
+        compare(hopper.add_layer_norm, [x, residual, weight, bias], [dim, dim, None, None], dim)
+    compare(hopper.layer_norm, [x, weight, bias], [2, 0, 0], None)
+    compare(hopper.add_rms_norm, [x.detach().float().requires_grad_(), residual], [1, 1], 1)
+
+
+def linear_layers():
+    args = [leaf(4, 8, 12), leaf(16, 12), leaf(16), leaf(4, 8, 16)]
+    compare(hopper.linear, args, [0, None, None, 0], 0)
+    compare(hopper.linear, args, [None, 0, 0, 2], 2)
+    compare(hopper.linear, args, [2, 1, None, None], SUMMED)
+    compare(hopper.linear, args, [0, 0, 0, 2], None)
+    if torch.__version__ >= "2.13":  # the backward flattens the batch with the sharded sequence
+        compare(hopper.linear, args, [1, None, None, 1], None)
+
+
+def activated_layers():
+    args = [leaf(4, 8, 12), leaf(16, 12), leaf(16)]
+    compare(hopper.linear_act, args, [None, 0, 0], 2, activation="gelu")
+    compare(hopper.linear_act, args, [None, 0, 0], 2, activation="gelu", save_preact=False)
+    compare(hopper.linear_act, args, [None, 0, 0], None, activation="swiglu")
+    compare(hopper.linear_act, args, [0, None, None], 0, activation="swiglu")
+    compare(hopper.linear_act, args, [2, 1, None], None, activation="relu")
+
+
+def products():
+    args = [leaf(4, 8, 12), leaf(4, 12, 16), leaf(16), leaf(8, 1)]
+    compare(hopper.gemm, args, [0, 0, None, None], 0, alpha=0.5, beta=2.0)
+    compare(hopper.gemm, args, [1, None, None, 0], 1)
+    compare(hopper.gemm, args, [None, 2, 0, None], 2)
+    compare(hopper.gemm, args, [2, 1, None, None], SUMMED)
+    compare(hopper.gemm, [args[0], leaf(12, 16)], [0, None], 0)
+
+
+def listed_products():
+    for count in (1, 2):
+        lists = [leaf(8, 12), leaf(4, 8)][:count], [leaf(12, 4), leaf(8, 16)][:count]
+        compare(hopper.gemm_list, lists, [0, None], 0)
+        compare(hopper.gemm_list, lists, [1, 0], SUMMED)
+
+
+def grouped_products():
+    args = [leaf(10, 8), leaf(3, 8, 12), ends(4, 4, 9), leaf(3, 12)]
+    compare(hopper.grouped_gemm, args, [None, 2, None, 1], 1)
+    compare(hopper.grouped_gemm, args, [1, 1, None, None], SUMMED)
+    compare(hopper.grouped_gemm, args, [0, 0, None, 0], None)
+    compare(hopper.grouped_gemm, [leaf(8, 10), leaf(10, 12), args[2]], [0, None, None], 1)
+
+
+def two_mesh_dimensions():
+    mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2))
+    compare(hopper.fmha, qkv(4, 2), [(0, 2)] * 3, (0, 2), mesh)
+    compare(hopper.fmha, qkv(12, 6), [(2, 2)] * 3, None, mesh)
+    compare(hopper.linear, [leaf(4, 3, 8), leaf(12, 8)], [(0, None), (None, 0)], (0, 2), mesh)
+    compare(hopper.rms_norm, [leaf(4, 6, 8), leaf(8)], [(0, 1), None], (0, 1), mesh)
+
+
+def block():
+    layers = torch.nn.RMSNorm(8), torch.nn.Linear(8, 16), torch.nn.GELU(), torch.nn.Linear(16, 8)
+    plain = torch.nn.Sequential(*layers)
+    ours = copy.deepcopy(plain)
+    assert len(torch_hopper.convert(ours).converted) == 3
+    return ours.double(), plain.double()
+
+
+def assert_same_gradients(ours, plain):
+    for sharded, whole in zip(ours.parameters(), plain.parameters(), strict=True):
+        assert_close(sharded.grad.full_tensor(), whole.grad)
+
+
+def tensor_parallel_modules(compiled=False):
+    (ours, plain), x = block(), leaf(2, 8, 8)
+    ours[0].eps = plain[0].eps = 1e-6
+    plan = {
+        "0": SequenceParallel(),
+        "1": ColwiseParallel(input_layouts=Shard(1)),
+        "3": RowwiseParallel(output_layouts=Shard(1)),
+    }
+    parallelize_module(ours, line(), plan)
+    run = torch.compile(ours, backend="aot_eager", fullgraph=True) if compiled else ours
+    for model, rows in ((run, x.chunk(dist.get_world_size(), 1)[dist.get_rank()]), (plain, x)):
+        model(rows).square().sum().backward()
+    assert_same_gradients(ours, plain)
+
+
+def compiled_tensor_parallel_modules():
+    tensor_parallel_modules(compiled=True)
+
+
+def fully_sharded_modules():
+    (ours, plain), x, mesh = block(), leaf(8, 3, 8), line()
+    ours[0].eps = plain[0].eps = 1e-6
+    for module in (ours[1], ours):
+        fully_shard(module, mesh=mesh)
+    for model, rows in ((ours, x.chunk(mesh.size())[dist.get_rank()]), (plain, x)):
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(2):
+            optimiser.zero_grad()
+            model(rows).square().mean().backward()
+            optimiser.step()
+    assert_same_gradients(ours, plain)
+    assert set(torch_hopper.convert(ours).skipped) == {"0", "1", "3"}
+
+
+def ring(group=None, **options):
+    *whole, sinks = *qkv(outer=(2, 24)), leaf(8)
+    direction, cut = leaf(2, 24, 8, 5).detach(), partial(context_parallel.shard, group=group)
+    expected = torch_hopper.fmha(*whole, sinks, **options)
+    *gradients, grad_sinks = torch.autograd.grad(expected, [*whole, sinks], direction)
+
+    local = list(map(cut, whole))
+    out = context_parallel.attention(*local, sinks, group=group, **options)
+    *own_gradients, own_sinks = torch.autograd.grad(out, [*local, sinks], cut(direction))
+    dist.all_reduce(own_sinks, group=group)
+    assert_close(context_parallel.unshard(out, group), expected)
+    assert_close([*own_gradients, own_sinks], [*map(cut, gradients), grad_sinks])
+
+
+def context_parallel_attention():
+    ring(causal=True)
+    ring(causal=True, softcap=1.5, softmax_scale=0.7)
+    ring()
+    with pytest.raises(ValueError, match="twice the group's size"):
+        context_parallel.shard(torch.zeros(1, 6))
+
+
+def context_parallel_attention_in_subgroups():
+    mesh = init_device_mesh("cpu", (dist.get_world_size() // 2, 2))
+    ring(mesh.get_group(0), causal=True)
+
+
+def context_parallel_work_is_balanced():
+    local = [context_parallel.shard(tensor) for tensor in qkv(outer=(1, 32))]
+    with torch.profiler.profile(record_shapes=True) as profile:
+        context_parallel.attention(*local, causal=True)
+    shapes = {
+        e.time_range.start: e.input_shapes for e in profile.events() if e.name == "hopper::fmha"
+    }
+    pairs, length = {q[1] * k[1] for q, k, *_ in shapes.values()}, local[0].shape[1]
+    assert pairs == {length**2, length**2 // 2}, pairs
+
+
+CHECKS = [
+    attention_by_batch_and_heads,
+    attention_gathers_what_does_not_split,
+    packed_attention_by_heads,
+    norms_by_batch_and_sequence,
+    linear_layers,
+    activated_layers,
+    products,
+    listed_products,
+    grouped_products,
+    two_mesh_dimensions,
+    tensor_parallel_modules,
+    compiled_tensor_parallel_modules,
+    fully_sharded_modules,
+    context_parallel_attention,
+    context_parallel_attention_in_subgroups,
+    context_parallel_work_is_balanced,
+]
+
+
+def run_rank(rank, ranks, folder):
+    torch.set_num_threads(1)
+    store, timeout = f"file://{folder}/store", timedelta(seconds=60)
+    dist.init_process_group("gloo", store, timeout, ranks, rank)
+    dtensor.register()
+    failures = {}
+    for check in CHECKS:
+        torch.manual_seed(0)
+        try:
+            check()
+        except (Exception, pytest.fail.Exception):
+            failures[check.__name__] = traceback.format_exc()
+    Path(folder, f"{rank}.json").write_text(json.dumps(failures))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    ranks = int(sys.argv[1])
+    # Forking spares each rank the imports.
+    torch.multiprocessing.start_processes(
+        run_rank, (ranks, sys.argv[2]), ranks, start_method="fork"
+    )
