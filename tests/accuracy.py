@@ -43,6 +43,8 @@ def assert_follows(function, plain, *args, floor=lambda result: 0.0):
     outputs, gradients, grads = run_with_gradients(function, args)
     exact = run_with_gradients(plain, widened(args), grads)
     same_dtype = run_with_gradients(plain, args, grads)
-    for side, (name, factor, ours) in enumerate([("output", 2, outputs), ("gradient", 3, gradients)]):
+    for side, (name, factor, ours) in enumerate(
+        [("output", 2, outputs), ("gradient", 3, gradients)]
+    ):
         for index, triple in enumerate(zip(ours, exact[side], same_dtype[side], strict=True)):
             assert_accurate(*triple, factor, f"{name} {index}", floor(triple[0]))

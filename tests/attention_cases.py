@@ -38,5 +38,7 @@ def packed(device, queries, keys, spare=0, **options):
 
 
 def check(*args, **options):
-    op, plain = (hopper.fmha, attention) if args[0].dim() == 4 else (hopper.fmha_varlen, packed_attention)
+    op, plain = (
+        (hopper.fmha, attention) if args[0].dim() == 4 else (hopper.fmha_varlen, packed_attention)
+    )
     assert_follows(partial(op, **options), partial(plain, **options), *args, floor=floor)

@@ -57,11 +57,23 @@ def attention(
 
 
 def packed_attention(
-    q, k, v, query_ends, key_ends, _longest_q, _longest_k, sinks=None, slopes=None, seed=None, **options
+    q,
+    k,
+    v,
+    query_ends,
+    key_ends,
+    _longest_q,
+    _longest_k,
+    sinks=None,
+    slopes=None,
+    seed=None,
+    **options,
 ):
     out = q.new_zeros(*q.shape[:2], v.shape[2])
     lse = q.new_full(q.shape[1::-1], -math.inf, dtype=torch.promote_types(q.dtype, torch.float32))
-    ranges = (itertools.starmap(slice, itertools.pairwise(e.tolist())) for e in (query_ends, key_ends))
+    ranges = (
+        itertools.starmap(slice, itertools.pairwise(e.tolist())) for e in (query_ends, key_ends)
+    )
     for index, (queries, keys) in enumerate(zip(*ranges, strict=True)):
         own_slopes = slopes[index] if slopes is not None and slopes.dim() == 2 else slopes
         operands = q[None, queries], k[None, keys], v[None, keys], sinks, None, own_slopes, seed

@@ -101,7 +101,11 @@ def grouped_rows(device, dtype, size):
 
 
 def grouped_depth(device, dtype, size):
-    return hopper.grouped_gemm, [*leaves(device, dtype, (16, size), (size, 24)), group_ends(device, size)], {}
+    return (
+        hopper.grouped_gemm,
+        [*leaves(device, dtype, (16, size), (size, 24)), group_ends(device, size)],
+        {},
+    )
 
 
 def gemm_list(device, dtype, size):
@@ -115,9 +119,44 @@ def scaled_gemm(device, dtype, size):
     return hopper.scaled_gemm, [a, b.T, *scales], {"recipe_a": "row", "recipe_b": "row"}
 
 
-DIFFERENTIABLE = [
+def quantize(device, dtype, size):
+    return (
+        hopper.quantize,
+        [randn(size, 200, device=device)],
+        {"dtype": torch.int8, "recipe": "row"},
+    )
+
+
+def fp8_linear(device, dtype, size):
+    return hopper.fp8_linear, leaves(device, dtype, (2, size, 48), (40, 48), (40,)), {}
+
+
+def scaled_fmha(device, dtype, size):
+    inputs = qkv(device, size, size + 3, dtype=torch.float8_e4m3fn, grad=False)
+    return (
+        hopper.scaled_fmha,
+        [*inputs, *(torch.rand(2, 2, device=device) for _ in "qkv")],
+        {"causal": True},
+    )
+
+
+def fmha_kvcache(device, dtype, size):
+    lengths = torch.tensor([size, size // 2], dtype=torch.int32, device=device)
+    return hopper.fmha_kvcache, [*qkv(device, 3, size, grad=False), lengths], {}
+
+
+SMOOTH = [
     *(fmha, fmha_with_options, fmha_varlen),
     *(rms_norm, layer_norm, add_rms_norm, add_layer_norm),
     *(gemm, linear, linear_act, linear_act_recomputed, grouped_rows, grouped_depth, gemm_list),
 ]
-SAMPLES = [*DIFFERENTIABLE, fmha_backward, fmha_varlen_backward, scaled_gemm]
+DIFFERENTIABLE = [*SMOOTH, fp8_linear]
+SAMPLES = [
+    *DIFFERENTIABLE,
+    fmha_backward,
+    fmha_varlen_backward,
+    fmha_kvcache,
+    scaled_gemm,
+    quantize,
+    scaled_fmha,
+]

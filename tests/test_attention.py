@@ -35,7 +35,9 @@ def test_masks(device, dim, mask, shape):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(
-    "dims", [(1, 1), (20, 36), (64, 64), (72, 72), (96, 96), (128, 128), (192, 128), (64, 200)], ids=str
+    "dims",
+    [(1, 1), (20, 36), (64, 64), (72, 72), (96, 96), (128, 128), (192, 128), (64, 200)],
+    ids=str,
 )
 def test_head_dimensions(device, dims, deterministic, dtype):
     check(*qkv(device, 197, 260, dims=dims, dtype=dtype), causal=True, deterministic=deterministic)
@@ -106,7 +108,9 @@ def test_an_option_without_a_gradient_refuses_one(device, name):
 @pytest.mark.parametrize("dim", [64, 128])
 def test_dropout(device, dim):
     seed = torch.tensor(-(2**40) - 5, device=device)
-    check(*qkv(device, 200, 300, dims=(dim, dim)), None, None, None, seed, dropout_p=0.3, causal=True)
+    check(
+        *qkv(device, 200, 300, dims=(dim, dim)), None, None, None, seed, dropout_p=0.3, causal=True
+    )
 
 
 def test_dropout_drops_its_share_independently(device):
@@ -123,7 +127,10 @@ def test_dropout_drops_its_share_independently(device):
 def test_dropout_under_checkpointing(device):
     function = partial(torch_hopper.fmha, dropout_p=0.5, deterministic=True)
     inputs, results = qkv(device, 100, 100), []
-    for run in (function, partial(torch.utils.checkpoint.checkpoint, function, use_reentrant=False)):
+    for run in (
+        function,
+        partial(torch.utils.checkpoint.checkpoint, function, use_reentrant=False),
+    ):
         torch.manual_seed(1)
         results.append(run_with_gradients(run, inputs)[:2])
     torch.testing.assert_close(*results, rtol=0, atol=0)
@@ -202,7 +209,9 @@ def test_autocast_casts_only_q_k_and_v(device):
     sinks = torch.full((4,), 1.001, device=device)
     with torch.autocast(device, torch.float16):
         actual = hopper.fmha(q, k, v.half(), sinks)
-    torch.testing.assert_close(actual, hopper.fmha(q.half(), k.half(), v.half(), sinks), rtol=0, atol=0)
+    torch.testing.assert_close(
+        actual, hopper.fmha(q.half(), k.half(), v.half(), sinks), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -230,7 +239,9 @@ def test_refusals(device, change, message):
         arguments = dict(zip("qkv", qkv(place, 8, 8), strict=True))
         for name, value in change.items():
             if isinstance(value, torch.Tensor):
-                value = value.to(place, torch.bfloat16 if value.is_floating_point() else value.dtype)
+                value = value.to(
+                    place, torch.bfloat16 if value.is_floating_point() else value.dtype
+                )
             arguments[name] = value
         with pytest.raises(ValueError, match=message):
             hopper.fmha(**arguments)

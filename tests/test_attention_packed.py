@@ -94,13 +94,16 @@ def test_any_combination(device, seed):
 
     queries, keys = ([draw(*range(1, 300)) for _ in range(3)] for _ in "qk")
     heads = draw((1, 1), (3, 3), (4, 2), (5, 1))
-    shape = {"heads": heads, "dims": draw((13, 24), (64, 64), (80, 96), (128, 40), (160, 128), (256, 256))}
+    shape = {
+        "heads": heads,
+        "dims": draw((13, 24), (64, 64), (80, 96), (128, 40), (160, 128), (256, 256)),
+    }
     sinks = maybe(randn(heads[0], device=device, dtype=torch.float32, grad=True))
     rest = maybe(torch.rand(heads[0], device=device) / 8), torch.tensor(7, device=device)
     if draw(False, True):
         inputs = [*packed(device, queries, keys, draw(0, 21), **shape), sinks, *rest]
     else:
-        bias = maybe(torch.randn(draw((3, 1, 1), (heads[0], queries[0])) + (keys[0],)).to(device))
+        bias = maybe(torch.randn(*draw((3, 1, 1), (heads[0], queries[0])), keys[0]).to(device))
         inputs = [*qkv(device, queries[0], keys[0], batch=(3,), **shape), sinks, bias, *rest]
     if draw(False, True):
         inputs[:3] = (torch.cat([t, t], -2)[..., 1 : 1 + t.shape[-2], :] for t in inputs[:3])

@@ -48,7 +48,9 @@ def test_the_last_head_of_many(batch, length, heads, dim):
     grads = [torch.randn_like(inputs[0]), torch.zeros(batch, heads[0], length, device="cuda")]
     (out, _), gradients, _ = run_with_gradients(function, inputs, grads)
     last = [t[-1:, :, -8:] for t in (*inputs, grads[0], out, *gradients)]
-    (alone, _), own_gradients, _ = run_with_gradients(function, last[:3], [last[3], grads[1][-1:, -8:]])
+    (alone, _), own_gradients, _ = run_with_gradients(
+        function, last[:3], [last[3], grads[1][-1:, -8:]]
+    )
     torch.testing.assert_close(last[4:], [alone, *own_gradients], atol=0.06, rtol=0.02)
 
 

@@ -6,13 +6,14 @@ from functools import partial
 import pytest
 import torch
 from accuracy import run_with_gradients
-from samples import DIFFERENTIABLE, SAMPLES
+from samples import DIFFERENTIABLE, SAMPLES, SMOOTH
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_hopper.aot import loader
 
 every_op = pytest.mark.parametrize("sample", SAMPLES)
 with_gradient = pytest.mark.parametrize("sample", DIFFERENTIABLE)
+smooth = pytest.mark.parametrize("sample", SMOOTH)
 assert_same = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
@@ -46,12 +47,14 @@ def test_opcheck(device, sample):
     assert set(torch.library.opcheck(op, args, options, test_utils=checks).values()) == {"SUCCESS"}
 
 
-@with_gradient
+@smooth
 def test_gradcheck(sample):
     function, args = call_of(sample, "cpu", 4, torch.float64)
     leaves = [t for t in tensors_of(args) if t.requires_grad]
     # gradcheck perturbs the leaves in place.
-    assert torch.autograd.gradcheck(lambda *_: tuple(tensors_of(function(*args))), leaves, fast_mode=True)
+    assert torch.autograd.gradcheck(
+        lambda *_: tuple(tensors_of(function(*args))), leaves, fast_mode=True
+    )
 
 
 @every_op
@@ -86,7 +89,9 @@ def test_any_layout(device, sample, layout):
 @every_op
 def test_any_stride_on_a_dimension_of_one(device, sample):
     def scrambled(tensor):
-        strides = [7 if size == 1 else s for size, s in zip(tensor.shape, tensor.stride(), strict=True)]
+        strides = [
+            7 if size == 1 else s for size, s in zip(tensor.shape, tensor.stride(), strict=True)
+        ]
         return tensor.as_strided(tensor.shape, strides)
 
     function, args = call_of(sample, device, size=1)
@@ -136,7 +141,7 @@ def test_backward_twice_changes_nothing(device, sample):
     assert_same(watched, copies)
 
 
-@with_gradient
+@smooth
 def test_double_backward_is_right_or_refused(sample):
     function, args = call_of(sample, "cpu", 4, torch.float64)
     leaves = [t for t in tensors_of(args) if t.requires_grad]
@@ -145,7 +150,7 @@ def test_double_backward_is_right_or_refused(sample):
             lambda *_: tuple(tensors_of(function(*args))), leaves, fast_mode=True
         )
     except NotImplementedError as error:
-        assert "no double backward" in str(error)
+        assert "has no gradient" in str(error)
 
 
 @every_op
@@ -221,5 +226,7 @@ def test_a_tensor_on_the_wrong_device_is_refused(sample):
     function, args = call_of(sample, "cuda")
     if len(tensors := tensors_of(args)) > 1:
         with pytest.raises(ValueError, match="the device of"):
-            function(*tree_map_only(torch.Tensor, lambda t: t.cpu() if t is tensors[-1] else t, args))
+            function(
+                *tree_map_only(torch.Tensor, lambda t: t.cpu() if t is tensors[-1] else t, args)
+            )
     assert tensors_of(function(*args))

@@ -33,7 +33,9 @@ def matrix(*shape, layout="n", **options):
 
 
 def operands(m, n, k, layout, batch=(), **options):
-    return matrix(*batch, m, k, layout=layout[0], **options), matrix(*batch, k, n, layout=layout[1], **options)
+    return matrix(*batch, m, k, layout=layout[0], **options), matrix(
+        *batch, k, n, layout=layout[1], **options
+    )
 
 
 def plain_gemm(a, b, bias=None, c=None, *, alpha=1.0, beta=1.0):
@@ -58,7 +60,9 @@ def every_plan(monkeypatch, run):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "sizes", [(1, 1, 1), (16, 1000, 2048), (197, 72, 12), (300, 1, 520), (8, 50257, 16), (520, 776, 200)], ids=str
+    "sizes",
+    [(1, 1, 1), (16, 1000, 2048), (197, 72, 12), (300, 1, 520), (8, 50257, 16), (520, 776, 200)],
+    ids=str,
 )
 def test_sizes_and_layouts(device, layout, sizes):
     assert_follows(hopper.gemm, plain_gemm, *operands(*sizes, layout, device=device, grad=True))
@@ -68,7 +72,11 @@ def test_sizes_and_layouts(device, layout, sizes):
 @pytest.mark.parametrize("c_shape", [(3, 150, 200), (150, 200), (200,), (150, 1)], ids=str)
 def test_batches_with_every_addend(device, dtype, c_shape):
     make = partial(randn, device=device, dtype=dtype, grad=True)
-    args = *operands(150, 200, 72, "nt", (3,), device=device, dtype=dtype, grad=True), make(200), make(*c_shape)
+    args = (
+        *operands(150, 200, 72, "nt", (3,), device=device, dtype=dtype, grad=True),
+        make(200),
+        make(*c_shape),
+    )
     options = {"alpha": -0.5, "beta": 1.5}
     assert_follows(partial(hopper.gemm, **options), partial(plain_gemm, **options), *args)
 
@@ -92,7 +100,9 @@ def test_c_is_not_read_with_beta_zero(device):
 def test_every_plan(device, monkeypatch, layout, addend, sizes):
     """Small integers make every sum exact."""
     a, b = (x.mul(2).round() for x in operands(*sizes, layout, device=device))
-    bias, c = (randn(*shape, device=device, dtype=addend).round() for shape in (sizes[1:2], sizes[:2]))
+    bias, c = (
+        randn(*shape, device=device, dtype=addend).round() for shape in (sizes[1:2], sizes[:2])
+    )
     expected = plain_gemm(a.float(), b.float(), bias, c, alpha=0.5, beta=2.0).to(addend)
     run = partial(hopper.gemm, a, b, bias, c, alpha=0.5, beta=2.0, out_dtype=addend)
     assert all(torch.equal(out, expected) for out in every_plan(monkeypatch, run))
@@ -103,7 +113,9 @@ def test_every_plan_of_an_activation(device, monkeypatch, activation):
     args = [randn(*shape, device=device) for shape in ((2100, 72), (2320, 72), (2320,))]
     sums = F.linear(*(x.double() for x in args))
     expected = ACTIVATIONS[activation](sums), sums
-    for outputs in every_plan(monkeypatch, partial(hopper.linear_act, *args, activation=activation)):
+    for outputs in every_plan(
+        monkeypatch, partial(hopper.linear_act, *args, activation=activation)
+    ):
         torch.testing.assert_close(outputs, expected, check_dtype=False, atol=1e-3, rtol=5e-3)
 
 
@@ -136,19 +148,26 @@ def test_accumulate_in_pytorch(device):
 def test_linear(device, shape, residual):
     make = partial(randn, device=device, grad=True)
     args = make(*shape), make(200, 72), make(200), make(*shape[:-1], 200, dtype=residual)
-    assert_follows(partial(hopper.linear, out_dtype=residual), lambda *x: F.linear(*x[:3]) + x[3], *args)
+    assert_follows(
+        partial(hopper.linear, out_dtype=residual), lambda *x: F.linear(*x[:3]) + x[3], *args
+    )
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("width", [528, 38])
 def test_activations(device, activation, width):
-    args = [randn(*shape, device=device).div(2).requires_grad_() for shape in ((2, 99, 40), (width, 40), (width,))]
+    args = [
+        randn(*shape, device=device).div(2).requires_grad_()
+        for shape in ((2, 99, 40), (width, 40), (width,))
+    ]
     function = partial(torch_hopper.linear_act, activation=activation)
     assert_follows(function, lambda *args: ACTIVATIONS[activation](F.linear(*args)), *args)
 
 
 def test_autocast(device):
-    x, weight, bias = (randn(*s, device=device, dtype=torch.float32, grad=True) for s in ((8, 16), (24, 16), (24,)))
+    x, weight, bias = (
+        randn(*s, device=device, dtype=torch.float32, grad=True) for s in ((8, 16), (24, 16), (24,))
+    )
     with torch.autocast(device, torch.float16):
         out = hopper.linear(x, weight, bias)
         torch.testing.assert_close(out, F.linear(x, weight, bias), atol=4e-3, rtol=2e-3)
@@ -162,7 +181,9 @@ def test_integers_are_exact(device, monkeypatch, dtypes, sizes):
     a = torch.randint(low[0], low[0] + 256, (m, k), dtype=dtypes[0], device=device)
     b = torch.randint(low[1], low[1] + 256, (k, n), dtype=dtypes[1], device=device)
     expected = (a.double() @ b.double()).int()
-    assert all(torch.equal(out, expected) for out in every_plan(monkeypatch, partial(hopper.gemm, a, b)))
+    assert all(
+        torch.equal(out, expected) for out in every_plan(monkeypatch, partial(hopper.gemm, a, b))
+    )
 
 
 @pytest.mark.gpu
@@ -177,7 +198,9 @@ def test_aligned_views_are_not_copied(layout):
 
 @pytest.mark.gpu
 @pytest.mark.huge
-@pytest.mark.parametrize("shapes", [((2**23 + 8, 264), (264, 264)), ((70_000, 8, 16), (70_000, 16, 8))], ids=str)
+@pytest.mark.parametrize(
+    "shapes", [((2**23 + 8, 264), (264, 264)), ((70_000, 8, 16), (70_000, 16, 8))], ids=str
+)
 def test_the_last_rows_of_many(shapes):
     a, b = (torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes)
     last = a[-9:], b[-9:] if b.dim() == 3 else b

@@ -34,7 +34,14 @@ def plain_grouped(a, b, offs, bias=None):
 def test_groups_of_rows(device, layout, widths, sizes):
     (n, k), options = widths, {"device": device, "grad": True}
     a, b = randn(sum(sizes) + 150, k, **options), matrix(len(sizes), k, n, layout=layout, **options)
-    assert_follows(hopper.grouped_gemm, plain_grouped, a, b, ends_of(sizes, device), randn(len(sizes), n, **options))
+    assert_follows(
+        hopper.grouped_gemm,
+        plain_grouped,
+        a,
+        b,
+        ends_of(sizes, device),
+        randn(len(sizes), n, **options),
+    )
 
 
 @pytest.mark.parametrize("layout", ["tn", "nt"])
@@ -71,8 +78,15 @@ def test_offsets_are_clamped(device, by_rows):
 def test_a_list(device, count):
     draw = partial(random.Random(0).choice, [0, 1, 12, 64, 72, 200, 264, 520])
     layouts = itertools.cycle(["nt", "nt", "nn", "nt", "tn", "tt"])
-    pairs = [operands(draw(), draw(), draw(), next(layouts), device=device, grad=True) for _ in range(count)]
-    assert_follows(hopper.gemm_list, lambda a, b: list(map(torch.mm, a, b)), *map(list, zip(*pairs, strict=True)))
+    pairs = [
+        operands(draw(), draw(), draw(), next(layouts), device=device, grad=True)
+        for _ in range(count)
+    ]
+    assert_follows(
+        hopper.gemm_list,
+        lambda a, b: list(map(torch.mm, a, b)),
+        *map(list, zip(*pairs, strict=True)),
+    )
 
 
 def test_an_empty_list():

@@ -23,11 +23,16 @@ def plain_norm(kind, x, weight=None, bias=None, *, eps=1e-5, weight_offset=0.0, 
 
 def check(kind, x, *parameters, **options):
     function = partial(getattr(torch_hopper, kind), eps=1e-5, **options)
-    assert_follows(function, partial(plain_norm, kind, **options), x, *parameters, floor=lambda _: 1e-5)
+    assert_follows(
+        function, partial(plain_norm, kind, **options), x, *parameters, floor=lambda _: 1e-5
+    )
 
 
 def parameters(kind, width, device, dtype=torch.bfloat16):
-    return [randn(width, device=device, dtype=dtype, grad=True) for _ in range(1 + (kind == "layer_norm"))]
+    return [
+        randn(width, device=device, dtype=dtype, grad=True)
+        for _ in range(1 + (kind == "layer_norm"))
+    ]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -40,7 +45,11 @@ def parameters(kind, width, device, dtype=torch.bfloat16):
     ],
 )
 def test_widths(device, kind, dtype, rows, width):
-    check(kind, randn(rows, width, device=device, dtype=dtype, grad=True), *parameters(kind, width, device, dtype))
+    check(
+        kind,
+        randn(rows, width, device=device, dtype=dtype, grad=True),
+        *parameters(kind, width, device, dtype),
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -61,7 +70,9 @@ def test_a_bias_alone(device):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)], ids=str)
+@pytest.mark.parametrize(
+    "dtypes", [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)], ids=str
+)
 def test_out_dtype(device, kind, dtypes):
     x = randn(90, 1024, device=device, dtype=dtypes[0], grad=True)
     check(kind, x, *parameters(kind, 1024, device, torch.float32), out_dtype=dtypes[1])
@@ -75,10 +86,18 @@ def test_residual(device, kind, residual_dtype, width):
         total = (x + residual).to(residual.dtype)
         return plain_norm(kind, total, *rest).to(x.dtype), total
 
-    x, residual = (randn(150, width, device=device, dtype=d, grad=True) for d in (torch.bfloat16, residual_dtype))
-    function, weights = partial(getattr(torch_hopper, f"add_{kind}"), eps=1e-5), parameters(kind, width, device)
+    x, residual = (
+        randn(150, width, device=device, dtype=d, grad=True)
+        for d in (torch.bfloat16, residual_dtype)
+    )
+    function, weights = (
+        partial(getattr(torch_hopper, f"add_{kind}"), eps=1e-5),
+        parameters(kind, width, device),
+    )
     assert_follows(function, plain, x, residual, *weights)
-    assert_follows(lambda *args: function(*args)[0], lambda *args: plain(*args)[0], x, residual, *weights)
+    assert_follows(
+        lambda *args: function(*args)[0], lambda *args: plain(*args)[0], x, residual, *weights
+    )
     assert torch.equal(function(x, residual, *weights)[1], x + residual)
 
 
@@ -89,7 +108,10 @@ def test_layer_norm_does_not_cancel(device, width):
     grad = torch.randn_like(x)
     actual, exact = (
         run_with_gradients(function, [rows.requires_grad_()], [grad])[:2]
-        for function, rows in ((torch_hopper.layer_norm, x), (partial(plain_norm, "layer_norm"), x.double()))
+        for function, rows in (
+            (torch_hopper.layer_norm, x),
+            (partial(plain_norm, "layer_norm"), x.double()),
+        )
     )
     torch.testing.assert_close(actual, exact, check_dtype=False, atol=1e-4, rtol=1e-4)
 
@@ -119,10 +141,14 @@ def test_over_two_billion_elements(kind):
     function, grad = getattr(torch_hopper, kind), torch.randn_like(x)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    (out,), (gradient, _), _ = run_with_gradients(function, [x, x.new_ones(128).requires_grad_()], [grad])
+    (out,), (gradient, _), _ = run_with_gradients(
+        function, [x, x.new_ones(128).requires_grad_()], [grad]
+    )
     assert torch.cuda.max_memory_allocated() - before < 2 * x.nbytes + 2**23
     plain = partial(plain_norm, kind)
-    exact, same = (run_with_gradients(plain, [rows], [grad[-9:]]) for rows in (x[-9:].double(), x[-9:]))
+    exact, same = (
+        run_with_gradients(plain, [rows], [grad[-9:]]) for rows in (x[-9:].double(), x[-9:])
+    )
     assert_accurate(out[-9:], exact[0][0], same[0][0])
     assert_accurate(gradient[-9:], exact[1][0], same[1][0], 3)
 

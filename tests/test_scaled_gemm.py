@@ -15,7 +15,9 @@ BLOCKS = {"tensor": (2**20, 2**20), "row": (1, 2**20), "1x128": (1, 128), "128x1
 def operand(size, depth, dtype, recipe, device):
     """The data and scales of a [size, depth] matrix, and its values."""
     data = (torch.randn(size, depth) * 20).clamp(-127, 127).to(device, dtype)
-    rows, columns = (torch.arange(n) // step for n, step in zip((size, depth), BLOCKS[recipe], strict=True))
+    rows, columns = (
+        torch.arange(n) // step for n, step in zip((size, depth), BLOCKS[recipe], strict=True)
+    )
     scale = (torch.rand(rows[-1] + 1, columns[-1] + 1, device=device) + 0.25) / 50
     return data, scale, data.double() * scale[rows][:, columns]
 
@@ -30,14 +32,21 @@ def assert_close(out, a, b, bias=0.0, activation=lambda x: x, fast=False):
 @pytest.mark.parametrize("sizes", [(520, 392, 1200), (2600, 2100, 272)], ids=str)
 @pytest.mark.parametrize(
     ("recipe_a", "recipe_b", "fast"),
-    [("tensor", "tensor", True), ("row", "row", False), ("1x128", "128x128", False), ("1x128", "1x128", False)],
+    [
+        ("tensor", "tensor", True),
+        ("row", "row", False),
+        ("1x128", "128x128", False),
+        ("1x128", "1x128", False),
+    ],
 )
 def test_every_plan(device, monkeypatch, recipe_a, recipe_b, fast, sizes):
     a, scale_a, exact_a = operand(sizes[0], sizes[2], E4M3, recipe_a, device)
     b, scale_b, exact_b = operand(sizes[1], sizes[2], E4M3, recipe_b, device)
     bias = randn(sizes[1], device=device)
     options = {"recipe_a": recipe_a, "recipe_b": recipe_b, "use_fast_accum": fast}
-    for out in every_plan(monkeypatch, partial(hopper.scaled_gemm, a, b.T, scale_a, scale_b.T, bias, **options)):
+    for out in every_plan(
+        monkeypatch, partial(hopper.scaled_gemm, a, b.T, scale_a, scale_b.T, bias, **options)
+    ):
         assert_close(out, exact_a, exact_b, bias, fast=fast)
 
 
@@ -53,19 +62,32 @@ def test_recipes_on_odd_sizes(device, recipe_a, recipe_b):
 
 @pytest.mark.parametrize(
     ("dtypes", "recipe"),
-    [((E4M3, E5M2), "row"), ((E5M2, E4M3), "row"), ((E5M2, E5M2), "row"), *(((torch.int8,) * 2, r) for r in ("row", "1x128"))],
+    [
+        ((E4M3, E5M2), "row"),
+        ((E5M2, E4M3), "row"),
+        ((E5M2, E5M2), "row"),
+        *(((torch.int8,) * 2, r) for r in ("row", "1x128")),
+    ],
     ids=str,
 )
 def test_dtypes(device, dtypes, recipe):
-    (a, scale_a, exact_a), (b, scale_b, exact_b) = (operand(200, 400, dtype, recipe, device) for dtype in dtypes)
-    out = hopper.scaled_gemm(a, b.T, scale_a, scale_b.T, recipe_a=recipe, recipe_b=recipe, out_dtype=torch.float32)
+    (a, scale_a, exact_a), (b, scale_b, exact_b) = (
+        operand(200, 400, dtype, recipe, device) for dtype in dtypes
+    )
+    out = hopper.scaled_gemm(
+        a, b.T, scale_a, scale_b.T, recipe_a=recipe, recipe_b=recipe, out_dtype=torch.float32
+    )
     assert_close(out, exact_a, exact_b)
 
 
 def test_activation(device):
-    (a, scale_a, exact_a), (b, scale_b, exact_b) = (operand(200, 64, E4M3, "tensor", device) for _ in "ab")
+    (a, scale_a, exact_a), (b, scale_b, exact_b) = (
+        operand(200, 64, E4M3, "tensor", device) for _ in "ab"
+    )
     bias = randn(200, device=device)
-    out = hopper.scaled_gemm(a, b.T, scale_a, scale_b, bias, activation="gelu", out_dtype=torch.float16)
+    out = hopper.scaled_gemm(
+        a, b.T, scale_a, scale_b, bias, activation="gelu", out_dtype=torch.float16
+    )
     assert_close(out, exact_a, exact_b, bias, ACTIVATIONS["gelu"])
 
 

@@ -1,10 +1,32 @@
 """GEMM, attention and norm kernels for NVIDIA Hopper. Importing registers `torch.ops.hopper`."""
 
 from . import nn
-from .functional.attention import fmha, fmha_varlen
-from .functional.gemm import gemm, gemm_accumulate_, gemm_list, grouped_gemm, linear, linear_act, scaled_gemm
+from .functional.attention import fmha, fmha_kvcache, fmha_varlen
+from .functional.eight_bit import fp8_linear, quantize, scaled_fmha, scaled_gemm
+from .functional.gemm import gemm, gemm_accumulate_, gemm_list, grouped_gemm, linear, linear_act
 from .functional.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .functional.sdpa import scaled_dot_product_attention
 from .nn import convert
 
-__all__ = ["convert", "nn", "scaled_dot_product_attention", "add_layer_norm", "add_rms_norm", "fmha", "fmha_varlen", "gemm", "gemm_accumulate_", "gemm_list", "grouped_gemm", "layer_norm", "linear", "linear_act", "rms_norm", "scaled_gemm"]
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "convert",
+    "fmha",
+    "fmha_kvcache",
+    "fmha_varlen",
+    "fp8_linear",
+    "gemm",
+    "gemm_accumulate_",
+    "gemm_list",
+    "grouped_gemm",
+    "layer_norm",
+    "linear",
+    "linear_act",
+    "nn",
+    "quantize",
+    "rms_norm",
+    "scaled_dot_product_attention",
+    "scaled_fmha",
+    "scaled_gemm",
+]

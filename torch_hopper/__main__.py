@@ -52,7 +52,9 @@ def info(_: argparse.Namespace) -> None:
         if name == "core" and not all(found):
             problems.append("core kernels are missing: run `python -m torch_hopper build`")
     can_compile = toolchain.installed_compiler_version() == store.COMPILER_VERSION
-    print(f"a missing kernel is {'compiled' if can_compile and compiles_on_demand() else 'an error'}")
+    print(
+        f"a missing kernel is {'compiled' if can_compile and compiles_on_demand() else 'an error'}"
+    )
     try:
         print(f"runtime: {runtime.locate()}")
     except store.KernelError as error:

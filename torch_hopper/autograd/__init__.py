@@ -1,5 +1,5 @@
 """Gradients and autocast rules of the ops. Importing registers them."""
 
-from . import attention, gemm, norm
+from . import attention, fp8_linear, gemm, norm
 
-__all__ = ["attention", "gemm", "norm"]
+__all__ = ["attention", "fp8_linear", "gemm", "norm"]

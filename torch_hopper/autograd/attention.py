@@ -9,6 +9,7 @@ from torch import Tensor
 from ..ops.attention import BackwardWithDelta, Fmha, FmhaBackward, FmhaVarlen, FmhaVarlenBackward
 from ..ops.attention_inputs import check_differentiable
 from ..ops.checks import refuse
+from ..ops.kvcache import FmhaKvcache
 from .registry import Context, register_autocast, register_gradient, register_no_gradient
 
 
@@ -51,8 +52,10 @@ def _backward(ctx: Context, grad_out: Tensor | None, grad_lse: Tensor | None) ->
 
 register_gradient(Fmha, _save_dense, _backward)
 register_gradient(FmhaVarlen, _save_packed, _backward)
-register_autocast(Fmha, cast=range(3))
-register_autocast(FmhaVarlen, cast=range(3))
+register_autocast(Fmha.op, cast=range(3))
+register_autocast(FmhaVarlen.op, cast=range(3))
+register_autocast(FmhaKvcache.op, cast=range(3))
+register_no_gradient(FmhaKvcache)
 register_no_gradient(FmhaBackward)
 register_no_gradient(FmhaVarlenBackward)
 register_no_gradient(BackwardWithDelta)

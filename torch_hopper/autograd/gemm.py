@@ -8,7 +8,6 @@ from torch import Tensor
 from ..ops.gemm import Gemm, GemmAccumulate, GemmList, GroupedGemm
 from ..ops.gemm_launch import as_matrix
 from ..ops.linear import ActivationBackward, Linear, LinearAct
-from ..ops.scaled_gemm import ScaledGemm
 from .registry import (
     Context,
     register_autocast,
@@ -21,7 +20,9 @@ from .registry import (
 def save_operands(ctx: Context, args: tuple, options: dict[str, Any], *more: Tensor | None) -> None:
     """Saves the first two arguments. Of the others, only shapes and dtypes are needed."""
     ctx.save_for_backward(*args[:2], *more)
-    ctx.addends = [(t.shape, t.dtype) if t is not None and t.requires_grad else None for t in args[2:]]
+    ctx.addends = [
+        (t.shape, t.dtype) if t is not None and t.requires_grad else None for t in args[2:]
+    ]
     ctx.needs, ctx.options = (args[0].requires_grad, args[1].requires_grad), options
 
 
@@ -62,7 +63,9 @@ def _layer_gradients(ctx: Context, source: Tensor, weight: Tensor, grad: Tensor)
     narrow = grad.to(source.dtype)
     return (
         Linear.op(narrow, weight.T) if ctx.needs[0] else None,
-        _product_like(weight, as_matrix(narrow).T, as_matrix(source), 1.0) if ctx.needs[1] else None,
+        _product_like(weight, as_matrix(narrow).T, as_matrix(source), 1.0)
+        if ctx.needs[1]
+        else None,
         *addend_gradients(ctx, grad),
     )
 
@@ -78,20 +81,26 @@ def _linear_act_backward(ctx: Context, grad_out: Tensor | None, grad_saved: Tens
         return () if grad_saved is None else _layer_gradients(ctx, layer[0], layer[1], grad_saved)
     saved = Linear.op(*layer) if saved is None else saved
     grad = ActivationBackward.op(grad_out, saved, ctx.options["activation"])
-    return _layer_gradients(ctx, layer[0], layer[1], grad if grad_saved is None else grad + grad_saved)
+    return _layer_gradients(
+        ctx, layer[0], layer[1], grad if grad_saved is None else grad + grad_saved
+    )
 
 
 def _grouped_backward(ctx: Context, grad: Tensor) -> tuple:
     a, b, offs = ctx.saved_tensors
     grad, grad_a, grad_b, grad_bias = grad.to(a.dtype), None, None, None
     if ctx.needs[0]:
-        grad_a = GroupedGemm.op(grad, b.mT, offs) if b.dim() == 3 else GroupedGemm.op(b, grad.mT, offs).T
+        grad_a = (
+            GroupedGemm.op(grad, b.mT, offs) if b.dim() == 3 else GroupedGemm.op(b, grad.mT, offs).T
+        )
     if ctx.needs[1]:
         flips = b.dim() == 3 and _is_column_major(b)
         grad_b = GroupedGemm.op(grad.T, a, offs).mT if flips else GroupedGemm.op(a.T, grad, offs)
     if bias := ctx.addends[1]:
         ones = grad.new_ones(grad.shape[0], 8).T[:1]
-        grad_bias = GroupedGemm.op(ones, grad, offs, out_dtype=torch.promote_types(grad.dtype, torch.float32))
+        grad_bias = GroupedGemm.op(
+            ones, grad, offs, out_dtype=torch.promote_types(grad.dtype, torch.float32)
+        )
         grad_bias = grad_bias.squeeze(1).to(bias[1])
     return grad_a, grad_b, None, grad_bias
 
@@ -100,26 +109,38 @@ def _list_backward(ctx: Context, *grads: Tensor) -> tuple:
     operands = ctx.saved_tensors
     a, b = operands[: len(grads)], operands[len(grads) :]
     narrow = [grad.to(a[0].dtype) for grad in grads]
-    pairs = [*zip(narrow, (x.T for x in b), strict=True), *zip((x.T for x in a), narrow, strict=True)]
+    pairs = [
+        *zip(narrow, (x.T for x in b), strict=True),
+        *zip((x.T for x in a), narrow, strict=True),
+    ]
     needed = ctx.needs_input_grad[2:]
-    left, right = zip(*(pair for pair, needs in zip(pairs, needed, strict=True) if needs), strict=True)
+    left, right = zip(
+        *(pair for pair, needs in zip(pairs, needed, strict=True) if needs), strict=True
+    )
     gradients = iter(GemmList.op(list(left), list(right)))
     return tuple(next(gradients) if needs else None for needs in needed)
 
 
-register_gradient(Gemm, lambda ctx, args, options, _: save_operands(ctx, args, options), _gemm_backward)
-register_gradient(Linear, lambda ctx, args, options, _: save_operands(ctx, args, options), _linear_backward)
+register_gradient(
+    Gemm, lambda ctx, args, options, _: save_operands(ctx, args, options), _gemm_backward
+)
+register_gradient(
+    Linear, lambda ctx, args, options, _: save_operands(ctx, args, options), _linear_backward
+)
 register_gradient(LinearAct, _save_linear_act, _linear_act_backward)
 register_gradient(
-    GroupedGemm, lambda ctx, args, options, _: save_operands(ctx, args, options, args[2]), _grouped_backward
+    GroupedGemm,
+    lambda ctx, args, options, _: save_operands(ctx, args, options, args[2]),
+    _grouped_backward,
 )
-register_gradient(GemmList, lambda ctx, args, *_: ctx.save_for_backward(*args), _list_backward, lists=True)
+register_gradient(
+    GemmList, lambda ctx, args, *_: ctx.save_for_backward(*args), _list_backward, lists=True
+)
 register_mutation(GemmAccumulate)
 register_no_gradient(ActivationBackward)
-register_no_gradient(ScaledGemm)
-register_autocast(Gemm, cast=(0, 1))
-register_autocast(GemmAccumulate, cast=(1, 2))
-register_autocast(GemmList, cast=(0, 1))
-register_autocast(GroupedGemm, cast=(0, 1))
-register_autocast(Linear, cast=(0, 1))
-register_autocast(LinearAct, cast=(0, 1))
+register_autocast(Gemm.op, cast=(0, 1))
+register_autocast(GemmAccumulate.op, cast=(1, 2))
+register_autocast(GemmList.op, cast=(0, 1))
+register_autocast(GroupedGemm.op, cast=(0, 1))
+register_autocast(Linear.op, cast=(0, 1))
+register_autocast(LinearAct.op, cast=(0, 1))

@@ -29,7 +29,9 @@ def _needs_gradient(args: tuple) -> bool:
     return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
 
 
-def register_gradient(call: type[Call], save: Save, backward: Backward, lists: bool = False) -> None:
+def register_gradient(
+    call: type[Call], save: Save, backward: Backward, lists: bool = False
+) -> None:
     """`save(ctx, args, options, outputs)` receives every positional argument, defaults included.
 
     `backward(ctx, *grads)` returns their gradients, of which it may leave out the last. An op that
@@ -56,7 +58,9 @@ def register_gradient(call: type[Call], save: Save, backward: Backward, lists: b
         if not _needs_gradient(args):
             return _run_below(call, keys, args, options)
         if lists:
-            return list(function.apply(keys, {"length": len(args[0]), **options}, *args[0], *args[1]))
+            return list(
+                function.apply(keys, {"length": len(args[0]), **options}, *args[0], *args[1])
+            )
         return function.apply(keys, options, *args, *[None] * (count - len(args)))
 
     LIBRARY.impl(call.op, kernel, "Autograd", with_keyset=True)
@@ -78,27 +82,29 @@ def register_no_gradient(call: type[Call]) -> None:
     """The op may run on tensors that require a gradient, but a backward through it raises."""
 
     def backward(ctx: Context, *grads: Tensor | None) -> Sequence[Tensor | None]:
-        raise NotImplementedError(f"torch_hopper: {call.op} has no gradient, so no double backward")
+        raise NotImplementedError(f"torch_hopper: {call.op} has no gradient")
 
     register_gradient(call, lambda *_: None, backward)
 
 
-def register_autocast(call: type[Call], cast: Sequence[int]) -> None:
+def register_autocast(op: Any, cast: Sequence[int]) -> None:
     """Under autocast, the positional arguments at `cast` take its dtype, as those of `F.linear`."""
 
     def register(device: str, key: DispatchKey) -> None:
         def convert(value: Any) -> Any:
             if isinstance(value, list):
                 return list(map(convert, value))
-            eligible = value is not None and value.dtype in _CASTABLE and value.device.type == device
+            eligible = (
+                value is not None and value.dtype in _CASTABLE and value.device.type == device
+            )
             return value.to(torch.get_autocast_dtype(device)) if eligible else value
 
         def kernel(*args: Any, **options: Any) -> Any:
             with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(key)):
                 converted = (convert(arg) if i in cast else arg for i, arg in enumerate(args))
-                return call.op(*converted, **options)
+                return op(*converted, **options)
 
-        LIBRARY.impl(call.op, kernel, key.name)
+        LIBRARY.impl(op, kernel, key.name)
 
     register("cuda", DispatchKey.AutocastCUDA)
     register("cpu", DispatchKey.AutocastCPU)

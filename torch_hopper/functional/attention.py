@@ -75,3 +75,23 @@ def fmha_varlen(
         **options,
     )
     return outputs if return_lse else outputs[0]
+
+
+def fmha_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    cache_seqlens: Tensor,
+    sinks: Tensor | None = None,
+    block_table: Tensor | None = None,
+    *,
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """Attention over a contiguous or paged cache, which it only reads.
+
+    It takes the op's options.
+    """
+    arguments = q, k_cache, v_cache, cache_seqlens, sinks, block_table
+    outputs = torch.ops.hopper.fmha_kvcache.default(*arguments, **options)
+    return outputs if return_lse else outputs[0]

@@ -22,7 +22,9 @@ def gemm(
     return _ops.gemm.default(a, b, bias, c, alpha=alpha, beta=beta, out_dtype=out_dtype)
 
 
-def gemm_accumulate_(c: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> None:
+def gemm_accumulate_(
+    c: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1.0, beta: float = 1.0
+) -> None:
     """`c = alpha * a @ b + beta * c`, in place."""
     _ops.gemm_accumulate_.default(c, a, b, alpha=alpha, beta=beta)
 
@@ -39,28 +41,35 @@ def linear(
     return _ops.linear.default(input, weight, bias, residual, out_dtype=out_dtype)
 
 
-def linear_act(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str) -> Tensor:
+def linear_act(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str
+) -> Tensor:
     """The activation of `F.linear`. Its input is stored only where a gradient will need it."""
-    tracked = input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    tracked = (
+        input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    )
     saves = tracked and torch.is_grad_enabled()
     return _ops.linear_act.default(input, weight, bias, activation=activation, save_preact=saves)[0]
 
 
 def grouped_gemm(
-    a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """[R, K] x [G, K, N] -> [R, N], or [K, R] x [R, N] -> [G, K, N]. `offs` ends each group in R."""
+    """[R, K] x [G, K, N] -> [R, N], or [K, R] x [R, N] -> [G, K, N].
+
+    `offs` ends each group in R.
+    """
     return _ops.grouped_gemm.default(a, b, offs, bias, out_dtype=out_dtype)
 
 
-def gemm_list(a: Sequence[Tensor], b: Sequence[Tensor], *, out_dtype: torch.dtype | None = None) -> list[Tensor]:
+def gemm_list(
+    a: Sequence[Tensor], b: Sequence[Tensor], *, out_dtype: torch.dtype | None = None
+) -> list[Tensor]:
     """The products of unrelated pairs, in one launch."""
     # Without a tensor, the dispatcher could not tell the device.
     return _ops.gemm_list.default(list(a), list(b), out_dtype=out_dtype) if a or b else []
-
-
-def scaled_gemm(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None, **options: object
-) -> Tensor:
-    """The product of two scaled 8-bit matrices. It takes the options of the op."""
-    return _ops.scaled_gemm.default(a, b, scale_a, scale_b, bias, **options)

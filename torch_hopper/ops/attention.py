@@ -22,7 +22,7 @@ _TRAIN = (
 _SEQUENCES = "Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k"
 _QKV = "Tensor q, Tensor k, Tensor v"
 _SAVED = f"Tensor grad_out, {_QKV}, Tensor out, Tensor lse"
-_OUTPUTS = "Tensor out, Tensor lse"
+OUTPUTS = "Tensor out, Tensor lse"
 _GRADIENTS = "Tensor dq, Tensor dk, Tensor dv"
 
 
@@ -37,8 +37,7 @@ class _Forward(Call):
         self.inputs, self.device = inputs, inputs.device
 
     def allocate(self) -> tuple[Tensor, Tensor]:
-        inputs, q = self.inputs, self.inputs.q
-        return q.new_empty(inputs.out_shape), q.new_empty(inputs.lse_shape, dtype=inputs.lse_dtype)
+        return self.inputs.new_outputs()
 
     def reference(self) -> tuple[Tensor, Tensor]:
         inputs, outputs = self.inputs, self.allocate()
@@ -51,7 +50,7 @@ class _Forward(Call):
 
 class Fmha(
     _Forward,
-    schema=f"fmha({_QKV}, Tensor? sinks=None, Tensor? bias=None, {_TRAIN}) -> ({_OUTPUTS})",
+    schema=f"fmha({_QKV}, Tensor? sinks=None, Tensor? bias=None, {_TRAIN}) -> ({OUTPUTS})",
 ):
     def __init__(
         self,
@@ -69,7 +68,7 @@ class Fmha(
 
 class FmhaVarlen(
     _Forward,
-    schema=f"fmha_varlen({_QKV}, {_SEQUENCES}, Tensor? sinks=None, {_TRAIN}) -> ({_OUTPUTS})",
+    schema=f"fmha_varlen({_QKV}, {_SEQUENCES}, Tensor? sinks=None, {_TRAIN}) -> ({OUTPUTS})",
 ):
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> None:
         bounds, sinks, slopes, seed = _split_sequences(*rest)
@@ -145,7 +144,7 @@ class FmhaBackward(
     results = 3
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        arguments = *args[:6], None, None, *args[6:]
+        arguments: tuple = *args[:6], None, None, *args[6:]
         super().__init__(*arguments, **options)
 
 
@@ -158,5 +157,5 @@ class FmhaVarlenBackward(
 
     def __init__(self, *args: Any, **options: Any) -> None:
         bounds, grad_lse, slopes, seed = _split_sequences(*args[6:])
-        arguments = *args[:6], *bounds, grad_lse, None, slopes, seed
+        arguments: tuple = *args[:6], *bounds, grad_lse, None, slopes, seed
         super().__init__(*arguments, **options)

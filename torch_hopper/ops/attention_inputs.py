@@ -41,12 +41,14 @@ class AttentionInputs:
         softcap: float = 0.0,
         dropout_p: float = 0.0,
         deterministic: bool = False,
+        paged: bool = False,
+        dtypes: tuple[torch.dtype, ...] | None = None,
     ) -> None:
         self.q, self.k, self.v, self.bounds = q, k, v, bounds
         self.sinks, self.bias, self.alibi_slopes = sinks, bias, alibi_slopes
         self.dropout_seed, self.deterministic = dropout_seed, deterministic
         self.device = q.device
-        self._check_qkv()
+        self._check_qkv(dtypes or floats_on(q.device, HALVES), paged)
         self.sequences = self._count_sequences(*bounds) if bounds else q.shape[0]
         if len(window_size) != 2 or window_size[0] < -1 or window_size[1] < -1:
             refuse("window_size", list(window_size), "two integers, each -1 (no limit) or more")
@@ -60,10 +62,10 @@ class AttentionInputs:
         self.options = Options(softmax_scale, left, right, align == "top_left", softcap, dropout_p)
         self._check_optional_tensors()
 
-    def _check_qkv(self) -> None:
+    def _check_qkv(self, dtypes: tuple[torch.dtype, ...], paged: bool) -> None:
         q, k, v = self.q.shape, self.k.shape, self.v.shape
         rank, outer = (3, "total") if self.bounds else (4, "batch, length")
-        check_tensor("q", self.q, self.device, floats_on(self.device, HALVES))
+        check_tensor("q", self.q, self.device, dtypes)
         check_tensor("k", self.k, self.device, (self.q.dtype,))
         check_tensor("v", self.v, self.device, (self.q.dtype,))
         for name, shape in (("q", q), ("k", k), ("v", v)):
@@ -73,7 +75,7 @@ class AttentionInputs:
                 refuse(f"the length of {name}", shape[-3], f"under {MAX_LENGTH}")
             if not 1 <= shape[-1] <= MAX_FORWARD_HEAD_DIM:
                 refuse(f"the head dimension of {name}", shape[-1], f"1 to {MAX_FORWARD_HEAD_DIM}")
-        if k[-1] != q[-1] or (rank == 4 and k[0] != q[0]):
+        if k[-1] != q[-1] or (rank == 4 and not paged and k[0] != q[0]):
             refuse_shape("k", self.k, f"like q's {list(q)} in batch and head dimension")
         if v[:-1] != k[:-1]:
             refuse_shape("v", self.v, f"like k's {list(k)} in all but the head dimension")
@@ -105,6 +107,11 @@ class AttentionInputs:
                 refuse_shape("dropout_seed", self.dropout_seed, "that of a single element")
         elif self.options.dropout_p > 0:
             refuse("dropout_seed", None, "an int64 tensor when dropout_p > 0")
+
+    def new_outputs(self, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+        return self.q.new_empty(self.out_shape, dtype=dtype), self.q.new_empty(
+            self.lse_shape, dtype=self.lse_dtype
+        )
 
     @property
     def lse_dtype(self) -> torch.dtype:

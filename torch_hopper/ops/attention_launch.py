@@ -15,6 +15,22 @@ from .hardware import processors
 from .launching import address, aligned, dtype_name, launch, round_up, trimmed
 
 
+def plain_problem(inputs: AttentionInputs, scale: float, longest: int) -> Problem:
+    """Without any optional tensor. A window that hides nothing counts as none."""
+    options = inputs.options
+    left = options.left if 0 <= options.left < longest else MAX_LENGTH
+    right = options.right if 0 <= options.right < longest else MAX_LENGTH
+    return Problem(
+        processors(inputs.device),
+        inputs.sequences,
+        left,
+        right,
+        int(options.top_left),
+        scale,
+        options.softcap,
+    )
+
+
 class _Prepared:
     """The inputs as the kernels take them. It keeps alive the copies that `problem` points to."""
 
@@ -24,9 +40,6 @@ class _Prepared:
         self.q, self.k, self.v = self.rows(inputs.q), self.rows(inputs.k), self.rows(inputs.v)
         batches, queries, heads, head_dim = self.q.shape
         _, keys, kv_heads, value_dim = self.v.shape
-        longest = max(queries, keys)
-        left = options.left if 0 <= options.left < longest else MAX_LENGTH
-        right = options.right if 0 <= options.right < longest else MAX_LENGTH
         bounds = [ends.contiguous() for ends in inputs.bounds] if inputs.bounds else [None, None]
         sinks = None if inputs.sinks is None else inputs.sinks.float().contiguous()
         slopes = None if inputs.alibi_slopes is None else inputs.alibi_slopes.contiguous()
@@ -34,25 +47,21 @@ class _Prepared:
         if bias is not None:
             bias, bias_strides = _broadcast_bias(bias)
         self._kept_alive = bounds, sinks, slopes, bias
-        self.problem = Problem(
-            address(bounds[0]),
-            address(bounds[1]),
-            inputs.sequences,
-            left,
-            right,
-            int(options.top_left),
-            scale,
-            options.softcap,
-            address(sinks),
-            address(slopes),
-            heads if slopes is not None and slopes.dim() == 2 else 0,
-            address(inputs.dropout_seed),
-            specs.drop_threshold(options.dropout_p),
-            specs.keep_scale(options.dropout_p),
-            address(bias),
-            *bias_strides,
-            processors(inputs.device),
-        )
+        self.problem = plain_problem(inputs, scale, max(queries, keys))
+        if (
+            self.packed
+            or options.dropout_p
+            or not (sinks is None and slopes is None and bias is None)
+        ):
+            fields: tuple = (
+                *self.problem[:7],
+                *map(address, (*bounds, sinks, slopes, inputs.dropout_seed, bias)),
+                heads if slopes is not None and slopes.dim() == 2 else 0,
+                specs.drop_threshold(options.dropout_p),
+                specs.keep_scale(options.dropout_p),
+                *bias_strides,
+            )
+            self.problem = Problem(*fields)
         self.variant = rules.Variant(
             dtype_name(self.q.dtype, HALVES),
             *rules.bucket(head_dim, value_dim),
@@ -88,7 +97,7 @@ def forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     q, width = inputs.q, inputs.v.shape[-1]
     lse = q.new_empty(inputs.lse_shape, dtype=torch.float32)
     if q.numel() == 0 or inputs.k.numel() == 0:
-        return q.new_zeros(inputs.out_shape), _lse_without_keys(inputs, lse)
+        return q.new_zeros(inputs.out_shape), lse_without_keys(inputs, lse)
     scale = inputs.options.scale(q.shape[-1])
     ready = _Prepared(inputs, abs(scale) or 1.0)
     # The kernel takes a row's maximum before it scales, so the sign goes into q, which is exact.
@@ -103,7 +112,7 @@ def forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     return trimmed(out, width), lse
 
 
-def _lse_without_keys(inputs: AttentionInputs, lse: Tensor) -> Tensor:
+def lse_without_keys(inputs: AttentionInputs, lse: Tensor) -> Tensor:
     if inputs.sinks is None:
         return lse.fill_(-math.inf)
     lse.copy_(inputs.sinks.unsqueeze(1))

@@ -28,7 +28,9 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 def check_finite(name: str, value: float, at_least: float = -math.inf) -> None:
     if not (math.isfinite(value) and value >= at_least):
-        refuse(name, value, "finite" if at_least == -math.inf else f"finite and at least {at_least}")
+        refuse(
+            name, value, "finite" if at_least == -math.inf else f"finite and at least {at_least}"
+        )
 
 
 def check_tensor(

@@ -38,7 +38,9 @@ def check_operands(a: Tensor, b: Tensor, names: tuple[str, str] = ("a", "b")) ->
     check_tensor(names[1], b, a.device, (a.dtype,))
 
 
-def check_matrices(a: Tensor, b: Tensor, ranks: tuple[Sequence[int], Sequence[int]] = ((2,), (2,))) -> None:
+def check_matrices(
+    a: Tensor, b: Tensor, ranks: tuple[Sequence[int], Sequence[int]] = ((2,), (2,))
+) -> None:
     for name, tensor, accepted in zip("ab", (a, b), ranks, strict=True):
         if tensor.dim() not in accepted:
             refuse_shape(name, tensor, f"of {' or '.join(map(str, accepted))} dimensions")
@@ -53,15 +55,17 @@ def checked_out_dtype(operand: Tensor, out_dtype: torch.dtype | None) -> torch.d
     return out_dtype or operand.dtype
 
 
-def check_addend(name: str, tensor: Tensor | None, operand: Tensor, shape: Sequence[int] | None) -> None:
+def check_addend(
+    name: str, tensor: Tensor | None, operand: Tensor, shape: Sequence[int] | None
+) -> None:
     if tensor is not None:
         check_tensor(name, tensor, operand.device, floats_on(operand.device, FLOATS), shape)
 
 
 class Gemm(
     Call,
-    schema=f"gemm(Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None, *, {_FACTORS}, {OUT_DTYPE})"
-    " -> Tensor",
+    schema="gemm(Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None,"
+    f" *, {_FACTORS}, {OUT_DTYPE}) -> Tensor",
 ):
     def __init__(
         self,
@@ -120,8 +124,12 @@ class Gemm(
         return product.compute(self.shape[:-1], self.dtype)
 
 
-class GemmAccumulate(Call, schema=f"gemm_accumulate_(Tensor(a!) c, Tensor a, Tensor b, *, {_FACTORS}) -> ()"):
-    def __init__(self, c: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1.0, beta: float = 1.0) -> None:
+class GemmAccumulate(
+    Call, schema=f"gemm_accumulate_(Tensor(a!) c, Tensor a, Tensor b, *, {_FACTORS}) -> ()"
+):
+    def __init__(
+        self, c: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1.0, beta: float = 1.0
+    ) -> None:
         check_operands(a, b)
         self.c, self.device, self.gemm = c, a.device, Gemm(a, b, alpha=alpha, beta=beta)
         check_tensor("c", c, a.device, {a.dtype, torch.float32}, self.gemm.shape)
@@ -140,15 +148,22 @@ class GemmAccumulate(Call, schema=f"gemm_accumulate_(Tensor(a!) c, Tensor a, Ten
         if gemm.a.numel() == 0 or gemm.b.numel() == 0:
             return self.reference()
         # Tiles of c are written while others still read the operands.
-        a, b = (x.clone() if x.untyped_storage() is c.untyped_storage() else x for x in (gemm.a, gemm.b))
+        a, b = (
+            x.clone() if x.untyped_storage() is c.untyped_storage() else x for x in (gemm.a, gemm.b)
+        )
         return gemm_launch.accumulate(c, a, b, gemm.alpha, gemm.beta)
 
 
 class GemmList(Call, schema=f"gemm_list(Tensor[] a, Tensor[] b, *, {OUT_DTYPE}) -> Tensor[]"):
-    def __init__(self, a: list[Tensor], b: list[Tensor], *, out_dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, a: list[Tensor], b: list[Tensor], *, out_dtype: torch.dtype | None = None
+    ) -> None:
         if len(a) != len(b):
             refuse("the length of b", len(b), f"that of a, {len(a)}")
-        self.pairs, self.device = list(zip(a, b, strict=True)), a[0].device if a else torch.device("cpu")
+        self.pairs, self.device = (
+            list(zip(a, b, strict=True)),
+            a[0].device if a else torch.device("cpu"),
+        )
         if a:
             check_operands(a[0], b[0])
             self.dtype, dtypes = checked_out_dtype(a[0], out_dtype), (a[0].dtype,)
@@ -169,10 +184,17 @@ class GemmList(Call, schema=f"gemm_list(Tensor[] a, Tensor[] b, *, {OUT_DTYPE}) 
 
 class GroupedGemm(
     Call,
-    schema=f"grouped_gemm(Tensor a, Tensor b, Tensor offs, Tensor? bias=None, *, {OUT_DTYPE}) -> Tensor",
+    schema="grouped_gemm(Tensor a, Tensor b, Tensor offs, Tensor? bias=None,"
+    f" *, {OUT_DTYPE}) -> Tensor",
 ):
     def __init__(
-        self, a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
+        self,
+        a: Tensor,
+        b: Tensor,
+        offs: Tensor,
+        bias: Tensor | None = None,
+        *,
+        out_dtype: torch.dtype | None = None,
     ) -> None:
         self.operands, self.device = (a, b, offs, bias), a.device
         check_operands(a, b)

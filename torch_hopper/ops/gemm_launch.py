@@ -34,26 +34,38 @@ def new_output(like: Tensor, sizes: Sequence[int], width: int, dtype: torch.dtyp
 def rows_of(output: Tensor, rows: int) -> Matrix:
     """A contiguous tensor as batches of `rows` rows."""
     stride = output.shape[-1] * output.itemsize
-    return Matrix(output.data_ptr(), stride, rows * stride)  # type: ignore[arg-type]
+    return Matrix(output.data_ptr(), stride, rows * stride)
 
 
 class Product:
     """Collects one product's inputs, and then runs it."""
 
-    def __init__(self, a: Tensor, b: Tensor, b_depth: int = -2, grouping: str = "none", gated: bool = False) -> None:
+    def __init__(
+        self, a: Tensor, b: Tensor, b_depth: int = -2, grouping: str = "none", gated: bool = False
+    ) -> None:
         """`b_depth` is the dimension of b that is summed over: -1 for a linear layer's weight."""
         self._inputs = inputs = Matrices()
         self._like, self._b_dtype, self._grouping = a, b.dtype, grouping
         self.m, self.k = a.shape[-2:]
         self.n = b.shape[-3 - b_depth]
-        self.batches = 1 if gated else max(len(a) if a.dim() == 3 else 1, len(b) if b.dim() == 3 else 1)
+        self.batches = (
+            1 if gated else max(len(a) if a.dim() == 3 else 1, len(b) if b.dim() == 3 else 1)
+        )
         # A group may start anywhere, so the dimension that is divided cannot be the dense one.
         if grouping == "depth":
             self._a, self._b = (inputs.dense_in(a, -2), True), (inputs.dense_in(b), True)
         else:
             is_8_bit = a.itemsize == 1
-            self._a = (inputs.dense_in(a), False) if is_8_bit or grouping == "rows" else inputs.as_it_lies(a, -1)
-            self._b = (inputs.dense_in(b, b_depth), False) if is_8_bit or gated else inputs.as_it_lies(b, b_depth)
+            self._a = (
+                (inputs.dense_in(a), False)
+                if is_8_bit or grouping == "rows"
+                else inputs.as_it_lies(a, -1)
+            )
+            self._b = (
+                (inputs.dense_in(b, b_depth), False)
+                if is_8_bit or gated
+                else inputs.as_it_lies(b, b_depth)
+            )
         self.extra, self._bias, self.scales = ABSENT, ABSENT, _NO_SCALES
         self.alpha, self._beta, self.offsets = 1.0, 0.0, 0
         self._addend_is_float32 = self._bias_is_float32 = False
@@ -61,7 +73,10 @@ class Product:
     def add_bias(self, bias: Tensor | None) -> None:
         if bias is not None:
             bias = bias if bias.dtype == self._like.dtype else bias.float()
-            self._bias, self._bias_is_float32 = self._inputs.vectors(bias), bias.dtype == torch.float32
+            self._bias, self._bias_is_float32 = (
+                self._inputs.vectors(bias),
+                bias.dtype == torch.float32,
+            )
 
     def add(self, addend: Tensor | None, beta: float) -> None:
         if addend is not None and beta != 0:
@@ -72,23 +87,39 @@ class Product:
     def vector(self, tensor: Tensor) -> int:
         return self._inputs.vectors(tensor).address
 
-    def compute(self, sizes: Sequence[int], dtype: torch.dtype, activation: str = "none", scaling: str = "none") -> Tensor:
+    def compute(
+        self,
+        sizes: Sequence[int],
+        dtype: torch.dtype,
+        activation: str = "none",
+        scaling: str = "none",
+    ) -> Tensor:
         """A new tensor of `sizes` and then the output's width."""
         out = new_output(self._like, sizes, self.n, dtype)
         self.compute_into(rows_of(out, self.m), dtype, activation, scaling)
         return trimmed(out, self.n)
 
-    def compute_into(self, out: Matrix, dtype: torch.dtype, activation: str = "none", scaling: str = "none") -> None:
+    def compute_into(
+        self, out: Matrix, dtype: torch.dtype, activation: str = "none", scaling: str = "none"
+    ) -> None:
         """Its rows must have room for a multiple of four columns."""
         (a, a_transposed), (b, b_transposed), device = self._a, self._b, self._like.device
         options = a_transposed, b_transposed, self._grouping, activation, scaling
         wanted = _spec(self._like.dtype, self._b_dtype, dtype, *options)
         problem = Problem(self.m, self.n, self.k, self.batches)
         spec, raster = rules.choose(wanted, problem, processors(device))
-        fusion = self.alpha, self._beta, int(self._addend_is_float32), int(self._bias_is_float32), self.offsets
+        fusion = (
+            self.alpha,
+            self._beta,
+            int(self._addend_is_float32),
+            int(self._bias_is_float32),
+            self.offsets,
+        )
         target = out
         if raster.splits > 1:
-            parts = new_output(self._like, (self.batches, raster.splits, self.m), self.n, torch.float32)
+            parts = new_output(
+                self._like, (self.batches, raster.splits, self.m), self.n, torch.float32
+            )
             target = rows_of(parts, self.m)
         scalars = a, b, target, self.extra, self._bias, problem, raster, fusion, *self.scales
         launch(spec, anchor(device), scalars, _NO_TABLE)
@@ -115,18 +146,27 @@ def linear_act(
 ) -> tuple[Tensor, Tensor | None]:
     sizes, halves = source.shape[:-1], 2 if activation in specs.GATED else 1
     if halves == 2:
-        weight, bias = weight.unflatten(0, (2, -1)), None if bias is None else bias.unflatten(0, (2, -1))
+        weight, bias = (
+            weight.unflatten(0, (2, -1)),
+            None if bias is None else bias.unflatten(0, (2, -1)),
+        )
     product = Product(as_matrix(source), weight, b_depth=-1, gated=halves == 2)
     product.add_bias(bias)
     if not saves:
         return product.compute(sizes, source.dtype, activation), None
     saved = _new_halves(source, halves, product.n)
     product.extra = _halves_of(saved, halves)
-    return product.compute(sizes, source.dtype, activation), _trimmed_halves(saved, halves, product.n)
+    return product.compute(sizes, source.dtype, activation), _trimmed_halves(
+        saved, halves, product.n
+    )
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    return (
+        tensor
+        if tensor.dim() == 2
+        else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    )
 
 
 def _new_halves(like: Tensor, halves: int, width: int) -> Tensor:
@@ -136,7 +176,7 @@ def _new_halves(like: Tensor, halves: int, width: int) -> Tensor:
 def _halves_of(tensor: Tensor, halves: int) -> Matrix:
     """The halves of a contiguous tensor's rows, as batches."""
     stride = tensor.shape[-1] * tensor.itemsize
-    return Matrix(tensor.data_ptr(), stride, stride // halves)  # type: ignore[arg-type]
+    return Matrix(tensor.data_ptr(), stride, stride // halves)
 
 
 def _trimmed_halves(tensor: Tensor, halves: int, width: int) -> Tensor:
@@ -155,7 +195,9 @@ def activation_backward(grad_out: Tensor, saved: Tensor, activation: str) -> Ten
     return _trimmed_halves(gradient, halves, width)
 
 
-def grouped(a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def grouped(
+    a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     offsets, by_rows = offsets.contiguous(), b.dim() == 3
     product = Product(a, b, grouping="rows" if by_rows else "depth")
     product.offsets, product.batches = offsets.data_ptr(), len(offsets)
@@ -173,7 +215,10 @@ def listed(pairs: Sequence[tuple[Tensor, Tensor]], dtype: torch.dtype) -> list[T
         if m * n * k == 0:
             out.zero_()
             continue
-        (left, a_transposed), (right, b_transposed) = inputs.as_it_lies(a, -1), inputs.as_it_lies(b, -2)
+        (left, a_transposed), (right, b_transposed) = (
+            inputs.as_it_lies(a, -1),
+            inputs.as_it_lies(b, -2),
+        )
         entry = *left[:2], *right[:2], out.data_ptr(), out.shape[1] * out.itemsize, m + (n << 32), k
         tables[a_transposed, b_transposed].append(entry)
     like = pairs[0][0]
@@ -187,7 +232,22 @@ def listed(pairs: Sequence[tuple[Tensor, Tensor]], dtype: torch.dtype) -> list[T
             table += [0] * (len(part[0]) * (specs.LIST_CAPACITY - len(part)))
             # The descriptors are only templates. Each tile gets its own address and sizes.
             template, sizes = (workspace.data_ptr(), 2**20, 0), (2**18, 2**18, 2**18, len(part))
-            raster, fusion = Raster(blocks, 1, 1, 8, 0, 1), Fusion(offsets=template[0])  # type: ignore[arg-type]
-            scalars = template, template, template, ABSENT, ABSENT, sizes, raster, fusion, *_NO_SCALES
-            launch(_spec(like.dtype, like.dtype, dtype, *layout, "list"), anchor(like.device), scalars, tuple(table))
+            raster, fusion = Raster(blocks, 1, 1, 8, 0, 1), Fusion(offsets=template[0])
+            scalars = (
+                template,
+                template,
+                template,
+                ABSENT,
+                ABSENT,
+                sizes,
+                raster,
+                fusion,
+                *_NO_SCALES,
+            )
+            launch(
+                _spec(like.dtype, like.dtype, dtype, *layout, "list"),
+                anchor(like.device),
+                scalars,
+                tuple(table),
+            )
     return [trimmed(out, n) for out, n in outputs]

@@ -21,11 +21,12 @@ def dtype_name(dtype: torch.dtype, accepted: Any = _KERNEL_DTYPES) -> str:
     return _KERNEL_DTYPES[dtype]
 
 
-def launch(spec: Spec, first: Tensor, *arguments: Any) -> None:
-    if first.is_meta:
+def launch(spec: Spec, *arguments: Any) -> None:
+    """The first argument is a tensor, which gives the device and the stream."""
+    if arguments[0].is_meta:
         kernel_list.record(spec)
     else:
-        loader.load(spec)(first, *arguments)
+        loader.load(spec)(*arguments)
 
 
 @cache

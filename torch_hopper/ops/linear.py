@@ -52,7 +52,9 @@ class Linear(Layer, schema=f"linear({LAYER}, Tensor? residual=None, *, {OUT_DTYP
         return self.source.new_empty((*self.sizes, self.width), dtype=self.dtype)
 
     def reference(self) -> Tensor:
-        return self.allocate().copy_(reference.product(self.source, self.weight.T, self.bias, self.residual))
+        return self.allocate().copy_(
+            reference.product(self.source, self.weight.T, self.bias, self.residual)
+        )
 
     def launch(self) -> Tensor:
         if self.is_empty:
@@ -66,10 +68,17 @@ class Linear(Layer, schema=f"linear({LAYER}, Tensor? residual=None, *, {OUT_DTYP
 
 class LinearAct(
     Layer,
-    schema=f"linear_act({LAYER}, *, str activation, bool save_preact=True) -> (Tensor out, Tensor? preact)",
+    schema=f"linear_act({LAYER}, *, str activation, bool save_preact=True)"
+    " -> (Tensor out, Tensor? preact)",
 ):
     def __init__(
-        self, source: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str, save_preact: bool = True
+        self,
+        source: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        activation: str,
+        save_preact: bool = True,
     ) -> None:
         super().__init__(source, weight, bias)
         self.activation, self.saves = activation, save_preact
@@ -78,24 +87,38 @@ class LinearAct(
             refuse_shape("weight", weight, f"of an even number of rows for {activation}")
 
     def allocate(self) -> tuple[Tensor, Tensor | None]:
-        out = self.source.new_empty((*self.sizes, self.width // (2 if self.activation in GATED else 1)))
+        out = self.source.new_empty(
+            (*self.sizes, self.width // (2 if self.activation in GATED else 1))
+        )
         return out, self.source.new_empty((*self.sizes, self.width)) if self.saves else None
 
     def reference(self) -> tuple[Tensor, Tensor | None]:
-        (out, saved), sums = self.allocate(), reference.product(self.source, self.weight.T, self.bias)
-        return out.copy_(reference.activate(self.activation, sums)), None if saved is None else saved.copy_(sums)
+        (out, saved), sums = (
+            self.allocate(),
+            reference.product(self.source, self.weight.T, self.bias),
+        )
+        return out.copy_(
+            reference.activate(self.activation, sums)
+        ), None if saved is None else saved.copy_(sums)
 
     def launch(self) -> tuple[Tensor, Tensor | None]:
         if self.is_empty:
             return self.reference()
-        return gemm_launch.linear_act(self.source, self.weight, self.bias, self.activation, self.saves)
+        return gemm_launch.linear_act(
+            self.source, self.weight, self.bias, self.activation, self.saves
+        )
 
 
 class ActivationBackward(
     Call, schema="_activation_backward(Tensor grad_out, Tensor preact, str activation) -> Tensor"
 ):
     def __init__(self, grad_out: Tensor, saved: Tensor, activation: str) -> None:
-        self.grad_out, self.saved, self.activation, self.device = grad_out, saved, activation, saved.device
+        self.grad_out, self.saved, self.activation, self.device = (
+            grad_out,
+            saved,
+            activation,
+            saved.device,
+        )
         shape = *saved.shape[:-1], saved.shape[-1] // (2 if activation in GATED else 1)
         check_tensor("grad_out", grad_out, saved.device, (saved.dtype,), shape)
 

@@ -10,14 +10,15 @@ ABSENT = Matrix()
 
 
 def describe(tensor: Tensor, dense: int = -1) -> Matrix | None:
-    """A matrix or a batch of them, if dimension `dense`, -1 or -2, is so and the rest is aligned."""
+    """A matrix or a batch of them, if dimension `dense`, -1 or -2, is so and the rest is aligned.
+    """
     shape, strides, strided = tensor.shape, tensor.stride(), -3 - dense
     size, address = tensor.itemsize, tensor.data_ptr()
     stride = strides[strided] * size if shape[strided] > 1 else 0
     batch_stride = strides[0] * size if len(shape) == 3 and shape[0] > 1 else 0
     if (strides[dense] != 1 and shape[dense] > 1) or (address | stride | batch_stride) % ALIGNMENT:
         return None
-    return Matrix(address, stride, batch_stride)  # type: ignore[arg-type]
+    return Matrix(address, stride, batch_stride)
 
 
 def padded_width(width: int, dtype: torch.dtype) -> int:
@@ -48,9 +49,13 @@ class Matrices:
 
     def vectors(self, tensor: Tensor) -> Matrix:
         """One vector, or one for each batch. Kernels read them in pairs."""
-        if tensor.dim() == 1 and tensor.stride(0) == 1 and (tensor.data_ptr() % 8 | tensor.shape[0] % 2) == 0:
+        if (
+            tensor.dim() == 1
+            and tensor.stride(0) == 1
+            and (tensor.data_ptr() % 8 | tensor.shape[0] % 2) == 0
+        ):
             self._copies.append(tensor)
-            return Matrix(tensor.data_ptr())  # type: ignore[arg-type]
+            return Matrix(tensor.data_ptr())
         return self.whole_vectors(tensor.unsqueeze(-2))
 
     def whole_vectors(self, tensor: Tensor) -> Matrix:

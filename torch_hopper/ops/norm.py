@@ -8,7 +8,15 @@ from torch import Tensor
 from ..reference import norm as reference
 from ..specs.norm import MAX_ROWS, MAX_WIDTH
 from . import norm_launch
-from .checks import FLOATS, check_choice, check_finite, check_tensor, floats_on, refuse, refuse_shape
+from .checks import (
+    FLOATS,
+    check_choice,
+    check_finite,
+    check_tensor,
+    floats_on,
+    refuse,
+    refuse_shape,
+)
 from .norm_launch import Settings
 from .registry import Call
 
@@ -19,7 +27,9 @@ _PAIR = "(Tensor out, Tensor residual_out)"
 _DEFAULT_EPS = {False: torch.finfo(torch.float32).eps, True: 1e-5}
 
 
-def settings_of(centred: bool, eps: float | None = None, weight_offset: float = 0.0, **_: Any) -> Settings:
+def settings_of(
+    centred: bool, eps: float | None = None, weight_offset: float = 0.0, **_: Any
+) -> Settings:
     return Settings(centred, _DEFAULT_EPS[centred] if eps is None else eps, weight_offset)
 
 
@@ -80,7 +90,9 @@ class AddRmsNorm(Norm, schema=f"add_rms_norm(Tensor input, Tensor residual, {_RM
     has_residual = True
 
 
-class AddLayerNorm(Norm, schema=f"add_layer_norm(Tensor input, Tensor residual, {_LAYER}) -> {_PAIR}"):
+class AddLayerNorm(
+    Norm, schema=f"add_layer_norm(Tensor input, Tensor residual, {_LAYER}) -> {_PAIR}"
+):
     centred = has_residual = True
 
 
@@ -92,21 +104,33 @@ class NormBackward(
     " -> (Tensor grad_source, Tensor? grad_input, Tensor? grad_weight, Tensor? grad_bias)",
 ):
     """`source` is what was normalised. Only a form with a residual gives `input_dtype`, and it gets
-    `grad_input` only where that differs from the source's. A parameter's dtype asks for its gradient.
+    `grad_input` only where that differs from the source's.
+
+    A parameter's dtype asks for its gradient.
     """
 
     def __init__(
-        self, grad_out: Tensor, extra: Tensor | None, source: Tensor, weight: Tensor | None, *rest: Any
+        self,
+        grad_out: Tensor,
+        extra: Tensor | None,
+        source: Tensor,
+        weight: Tensor | None,
+        *rest: Any,
     ) -> None:
         self.staged, self.weight, self.device = (source, grad_out, extra), weight, source.device
         self.settings, (self.input_dtype, *self.parameter_dtypes) = Settings(*rest[:3]), rest[3:]
-        check_tensor("grad_out", grad_out, self.device, floats_on(self.device, FLOATS), source.shape)
+        check_tensor(
+            "grad_out", grad_out, self.device, floats_on(self.device, FLOATS), source.shape
+        )
         if extra is not None:
             check_tensor("grad_residual_out", extra, self.device, (source.dtype,), source.shape)
 
     def _parameter_gradients(self) -> list[Tensor | None]:
         source = self.staged[0]
-        return [dtype and source.new_empty(source.shape[-1], dtype=dtype) for dtype in self.parameter_dtypes]
+        return [
+            dtype and source.new_empty(source.shape[-1], dtype=dtype)
+            for dtype in self.parameter_dtypes
+        ]
 
     def allocate(self) -> tuple:
         source = self.staged[0]

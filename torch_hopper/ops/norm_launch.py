@@ -28,7 +28,8 @@ class _Inputs:
         assert first is not None
         *self.sizes, self.width = first.shape
         self.padded, self.rows = round_up(self.width, 8), first.numel() // self.width
-        self._dtype, self._kept_alive = dtype, []
+        self._dtype = dtype
+        self._kept_alive: list[Tensor] = []
         self._is_flat = all(t is None or t.is_contiguous() for t in tensors)
         self.tensors = list(map(self._describe, tensors))
 
@@ -112,12 +113,16 @@ def backward(
     copy = None if dtype == source.dtype else inputs.new_output(source, dtype)
     sums = None
     if any(target is not None for target in parameter_gradients):
-        sums = source.new_empty((clusters, 1 + settings.centred, inputs.padded), dtype=torch.float32)
+        sums = source.new_empty(
+            (clusters, 1 + settings.centred, inputs.padded), dtype=torch.float32
+        )
     scalars = *inputs.tensors, inputs.parameter(weight), inputs.problem(settings, weight), geometry
     launch(spec, inputs.flat(gradient), address(copy), address(sums), clusters, scalars)
     if sums is not None:
         targets = tuple(
-            (0, 0) if target is None else (target.data_ptr(), FLOATS.index(dtype_name(target.dtype)))
+            (0, 0)
+            if target is None
+            else (target.data_ptr(), FLOATS.index(dtype_name(target.dtype)))
             for target in parameter_gradients
         )
         launch(specs.NormParameterGradients(), sums, inputs.width, targets)

@@ -19,7 +19,11 @@ RECIPES = {"tensor": (0, 0), "row": (1, 0), "1x128": (1, BLOCK), "128x128": (BLO
 def scale_shape(recipe: str, size: int, depth: int) -> tuple[int, ...]:
     """For an operand of [size, K]."""
     pairs = zip((size, depth), RECIPES[recipe], strict=True)
-    return () if recipe == "tensor" else tuple((n + step - 1) // step if step else 1 for n, step in pairs)
+    return (
+        ()
+        if recipe == "tensor"
+        else tuple((n + step - 1) // step if step else 1 for n, step in pairs)
+    )
 
 
 class ScaledGemm(
@@ -44,7 +48,11 @@ class ScaledGemm(
     ) -> None:
         self.a, self.b, self.bias, self.device = a, b, bias, a.device
         self.scales, self.recipes = (scale_a, scale_b), (recipe_a, recipe_b)
-        self.activation, self.dtype, self.is_fast = activation, out_dtype or torch.bfloat16, use_fast_accum
+        self.activation, self.dtype, self.is_fast = (
+            activation,
+            out_dtype or torch.bfloat16,
+            use_fast_accum,
+        )
         check_tensor("a", a, a.device, (*FLOAT8, torch.int8))
         check_tensor("b", b, a.device, FLOAT8 if a.dtype in FLOAT8 else (torch.int8,))
         check_matrices(a, b)
@@ -65,7 +73,9 @@ class ScaledGemm(
     def reference(self) -> Tensor:
         a = reference.dequantised(self.a, self.scales[0], RECIPES[self.recipes[0]])
         b = reference.dequantised(self.b, self.scales[1], RECIPES[self.recipes[1]][::-1])
-        return self.allocate().copy_(reference.activate(self.activation, reference.product(a, b, self.bias)))
+        return self.allocate().copy_(
+            reference.activate(self.activation, reference.product(a, b, self.bias))
+        )
 
     def launch(self) -> Tensor:
         if self.a.numel() == 0 or self.b.numel() == 0:
@@ -78,7 +88,7 @@ class ScaledGemm(
         else:
             scaling = "fast" if self.is_fast or self.a.dtype == torch.int8 else "promoted"
             if columns.stride:
-                columns = Scales(product.vector(self.scales[1][0]), 1, 0)  # type: ignore[arg-type]
+                columns = Scales(product.vector(self.scales[1][0]), 1, 0)
         product.scales = rows, columns
         return product.compute((product.m,), self.dtype, self.activation, scaling)
 
@@ -88,4 +98,4 @@ def _described(scale: Tensor, dim: int) -> Scales:
     strides = [0, 0]
     if scale.dim() == 2:
         strides = [scale.stride(i) if scale.shape[i] > 1 else 0 for i in (dim, 1 - dim)]
-    return Scales(scale.data_ptr(), *strides)  # type: ignore[arg-type]
+    return Scales(scale.data_ptr(), *strides)

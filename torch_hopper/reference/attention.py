@@ -74,7 +74,8 @@ def _parts(operands: Operands, bounds: tuple[Tensor, Tensor] | None) -> Iterator
 
 
 class _Scores:
-    """One part's operands, widened and with K and V repeated for each query head, and its logits."""
+    """One part's operands, widened and with K and V repeated for each query head, and its logits.
+    """
 
     def __init__(self, operands: Operands, part: _Part, options: Options) -> None:
         wide = torch.promote_types(operands.q.dtype, torch.float32)

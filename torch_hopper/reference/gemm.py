@@ -33,7 +33,12 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def product(
-    a: Tensor, b: Tensor, bias: Tensor | None = None, c: Tensor | None = None, alpha: float = 1, beta: float = 1
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    c: Tensor | None = None,
+    alpha: float = 1,
+    beta: float = 1,
 ) -> Tensor:
     out = widened(a) @ widened(b) * alpha
     if c is not None and beta != 0:
@@ -51,7 +56,10 @@ def activate(name: str, x: Tensor) -> Tensor:
 def activation_backward(name: str, grad_out: Tensor, x: Tensor) -> Tensor:
     if name in GATED:
         gate, up = x.tensor_split(2, -1)
-        halves = activation_backward(GATED[name], grad_out * up, gate), grad_out * activate(GATED[name], gate)
+        halves = (
+            activation_backward(GATED[name], grad_out * up, gate),
+            grad_out * activate(GATED[name], gate),
+        )
         return torch.cat(halves, -1)
     return _BACKWARDS[name](grad_out, x)  # type: ignore[operator]
 

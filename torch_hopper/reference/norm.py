@@ -18,14 +18,24 @@ def _weighted(rows: Tensor, weight: Tensor | None, offset: float) -> Tensor:
 
 
 def forward(
-    source: Tensor, weight: Tensor | None, bias: Tensor | None, centred: bool, eps: float, offset: float
+    source: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    centred: bool,
+    eps: float,
+    offset: float,
 ) -> Tensor:
     out = _weighted(_normalised(source, centred, eps)[0], weight, offset)
     return out if bias is None else out + bias
 
 
 def backward(
-    grad_out: Tensor, source: Tensor, weight: Tensor | None, centred: bool, eps: float, offset: float
+    grad_out: Tensor,
+    source: Tensor,
+    weight: Tensor | None,
+    centred: bool,
+    eps: float,
+    offset: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of the source, the weight and the bias."""
     normalised, scale = _normalised(source, centred, eps)
@@ -34,5 +44,7 @@ def backward(
     projection = (gradient * normalised).mean(-1, keepdim=True)
     if centred:
         gradient = gradient - gradient.mean(-1, keepdim=True)
-    sums = (terms.reshape(-1, source.shape[-1]).sum(0) for terms in (grad_out * normalised, grad_out))
+    sums = (
+        terms.reshape(-1, source.shape[-1]).sum(0) for terms in (grad_out * normalised, grad_out)
+    )
     return (gradient - normalised * projection) * scale, next(sums), next(sums)

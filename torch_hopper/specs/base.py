@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import ClassVar, NewType
+from typing import Annotated, ClassVar
 
 SHARED_BYTES = 227 * 1024
 """The most shared memory that a block may use on Hopper."""
@@ -11,9 +11,14 @@ HALVES = ("bfloat16", "float16")
 FLOATS = (*HALVES, "float32")
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 INT8 = ("int8", "uint8")
-ITEM_BYTES = {"float32": 4, "int32": 4, **dict.fromkeys(HALVES, 2), **dict.fromkeys(FLOAT8 + INT8, 1)}
+ITEM_BYTES = {
+    "float32": 4,
+    "int32": 4,
+    **dict.fromkeys(HALVES, 2),
+    **dict.fromkeys(FLOAT8 + INT8, 1),
+}
 
-Long = NewType("Long", int)
+Long = Annotated[int, 64]
 """A run-time argument that takes 64 bits, such as an address or a stride."""
 
 

@@ -19,11 +19,14 @@ GATED = {"swiglu": "silu", "geglu": "gelu_tanh"}
 
 
 class Matrix(NamedTuple):
-    """A batch of matrices with one dense dimension. Strides are in bytes; address 0 means absent."""
+    """A batch of matrices with one dense dimension.
 
-    address: Long = Long(0)
-    stride: Long = Long(0)
-    batch_stride: Long = Long(0)
+    Strides are in bytes; address 0 means absent.
+    """
+
+    address: Long = 0
+    stride: Long = 0
+    batch_stride: Long = 0
 
 
 class Problem(NamedTuple):
@@ -54,14 +57,17 @@ class Fusion(NamedTuple):
     beta: float = 0.0
     addend_is_float32: int = 0
     bias_is_float32: int = 0
-    offsets: Long = Long(0)
+    offsets: Long = 0
     """The ends of the groups, or the workspace of a list."""
 
 
 class Scales(NamedTuple):
-    """fp32 factors of one 8-bit operand. Strides count elements, and are 0 where it does not vary."""
+    """fp32 factors of one 8-bit operand.
 
-    address: Long = Long(0)
+    Strides count elements, and are 0 where it does not vary.
+    """
+
+    address: Long = 0
     stride: int = 0
     depth_stride: int = 0
 
@@ -74,7 +80,6 @@ class Tiling(NamedTuple):
     columns: int
     ping_pong: bool = False
     """Warpgroups take whole tiles in turns, which hides their epilogues, and do not share one."""
-    knobs: tuple = ()
 
     @property
     def sharing_groups(self) -> int:
@@ -88,7 +93,6 @@ class Tiling(NamedTuple):
 TILINGS = {
     "128x256": Tiling(2, 1, 256),
     "192x192": Tiling(3, 1, 192),
-    "256x192": Tiling(2, 2, 192),
     "256x128": Tiling(2, 2, 128),
     "128x128": Tiling(2, 1, 128),
     "128x64": Tiling(2, 1, 64),
@@ -159,7 +163,7 @@ class Gemm(Spec):
         stage = (BLOCK_BYTES + 4 * self.scales_blocks) * (tiling.rows + tiling.columns)
         room = SHARED_BYTES - (6144 if self.grouping == "list" else 1024)
         most, fewest = ((room - slots * 8192 * tiling.groups) // stage for slots in (1, 2))
-        return min(fewest if fewest >= 4 and "deep" not in tiling.knobs else most, 8)
+        return min(fewest if fewest >= 4 else most, 8)
 
     @property
     def tiles(self) -> tuple[str, ...]:
@@ -168,11 +172,9 @@ class Gemm(Spec):
             return ("128x128",)
         if self.promotes:
             return "256x128", "128x128", "64x128p"
-        if self.grouping != "none":
+        if self.grouping != "none" or self.activation != "none" or self.a_dtype not in HALVES:
             return "128x256", "128x192p", "128x128p", "64x128p"
-        if self.is_gated:
-            return "128x256", "128x192p", "128x128p", "64x128p"
-        return tuple(TILINGS)
+        return "128x256", "192x192", "128x64", "128x192p", "128x128p", "64x128p", "64x64p"
 
     @property
     def can_split(self) -> bool:

@@ -13,6 +13,31 @@ _BAND_BYTES = 16e6
 """Of one operand, which stay in the L2 while the other streams past."""
 
 
+class _Costs(NamedTuple):
+    """In cycles. Fitted to timings of every plan; `benchmarks/gemm_sweep.py` checks them."""
+
+    l2_byte: float
+    """For all SMs together, when the L2 is the limit."""
+    staged_byte: float
+    """For one SM, when its own intake is the limit."""
+    loaded_byte: float
+    """What each load adds in any case, mostly through the power that it draws."""
+    tile: float
+    """Of a tile's start and end, where both warpgroups share it."""
+    stored_byte: float
+    activation: float
+    """For each element."""
+    last_epilogue: float
+    """How much longer one warpgroup alone takes."""
+    cluster: float
+    split: float
+    split_element: float
+    memory_byte: float
+
+
+_COSTS = _Costs(1.3e-4, 0.0145, 0.0019, 100, 0.022, 0.08, 3.6, 600, 5700, 0.0044, 5.5e-4)
+
+
 class Plan(NamedTuple):
     spec: Gemm
     raster: Raster
@@ -36,18 +61,23 @@ class _Shape(NamedTuple):
 def _shape(spec: Gemm, problem: Problem, cluster: tuple[int, int], splits: int) -> _Shape:
     """Groups are taken to be equal, and each to end half way through a tile."""
     (m, n, k, batches), tiling = problem, spec.tiling
-    tile_rows, tile_columns = tiling.rows * cluster[0], tiling.columns * cluster[1] // (1 + spec.is_gated)
+    tile_rows, tile_columns = (
+        tiling.rows * cluster[0],
+        tiling.columns * cluster[1] // (1 + spec.is_gated),
+    )
     rows, columns = _ceil_div(m, tile_rows), _ceil_div(n, tile_columns)
     tickets = rows * columns * batches * splits
     if spec.grouping == "rows":
-        tickets = min(rows + batches // 2, m) * columns
+        tickets = min(m // tile_rows + (batches + 1) // 2, m) * columns
         rows = _ceil_div(rows, batches)
     elif spec.grouping == "depth":
         k = k // batches + spec.block_depth // 2
     return _Shape(rows, columns, tickets, _ceil_div(k, spec.block_depth * splits))
 
 
-def _raster(spec: Gemm, problem: Problem, cluster: tuple[int, int], splits: int, processors: int) -> Raster:
+def _raster(
+    spec: Gemm, problem: Problem, cluster: tuple[int, int], splits: int, processors: int
+) -> Raster:
     shape, tiling = _shape(spec, problem, cluster, splits), spec.tiling
     clusters = processors // (cluster[0] * cluster[1])
     sides = tiling.rows * cluster[0], tiling.columns * cluster[1]
@@ -72,7 +102,9 @@ def plans(spec: Gemm, problem: Problem, processors: int) -> Iterator[Plan]:
             whole = _shape(tiled, problem, cluster, 1)
             blocks_used = whole.tickets * cluster[0] * cluster[1]
             for splits in _SPLITS if spec.can_split else (1,):
-                if splits == 1 or (4 * splits <= whole.blocks and splits * blocks_used <= 3 * processors):
+                if splits == 1 or (
+                    4 * splits <= whole.blocks and splits * blocks_used <= 3 * processors
+                ):
                     form = tiled if splits == 1 else _for_partial_sums(tiled)
                     yield Plan(form, _raster(form, problem, cluster, splits, processors))
 
@@ -89,19 +121,44 @@ def cycles(plan: Plan, problem: Problem) -> float:
     spec, raster, tiling = plan.spec, plan.raster, plan.spec.tiling
     shape = _shape(spec, problem, (raster.cluster_rows, raster.cluster_columns), raster.splits)
     blocks = min(raster.clusters, shape.tickets) * raster.cluster_rows * raster.cluster_columns
-    loaded = BLOCK_BYTES * (tiling.rows / raster.cluster_columns + tiling.columns / raster.cluster_rows)
+    loaded = BLOCK_BYTES * (
+        tiling.rows / raster.cluster_columns + tiling.columns / raster.cluster_rows
+    )
     staged = BLOCK_BYTES * (tiling.rows + tiling.columns)
-    step = max(tiling.rows * tiling.columns / 32, loaded * blocks / 3200, staged / 60) + loaded / 400
-    main_loop = shape.blocks * step
-    epilogue = 400 + tiling.rows * tiling.columns * (ITEM_BYTES[spec.out_dtype] + 4 * (spec.activation != "none")) / 50
-    waves = _ceil_div(shape.tickets, raster.clusters)
+    area, costs = tiling.rows * tiling.columns, _COSTS
+    limits = area / 32, loaded * blocks * costs.l2_byte, staged * costs.staged_byte
+    # A soft maximum: a second limit that is near costs time too.
+    main_loop = shape.blocks * (
+        sum(limit**6 for limit in limits) ** (1 / 6) + loaded * costs.loaded_byte
+    )
+    epilogue = area * (
+        ITEM_BYTES[spec.out_dtype] * costs.stored_byte
+        + (spec.activation != "none") * costs.activation
+    )
+    # At the power limit, a last wave that leaves SMs idle runs the others a little faster.
+    waves: float = _ceil_div(shape.tickets, raster.clusters)
+    waves -= 0.2 * (waves - shape.tickets / raster.clusters) * (waves > 1)
     if tiling.ping_pong:
-        total = waves * max(main_loop, (main_loop + 2 * epilogue) / 2) + 2 * epilogue
+        total = (
+            waves * max(main_loop, (main_loop + 2 * epilogue) / 2) + costs.last_epilogue * epilogue
+        )
     else:
-        total = waves * (main_loop + epilogue)
+        total = waves * (main_loop + epilogue + costs.tile)
     if raster.splits > 1:
-        total += 3500 + problem.batches * problem.m * problem.n * raster.splits / 500
-    return total
+        total += (
+            costs.split
+            + problem.batches * problem.m * problem.n * raster.splits * costs.split_element
+        )
+    m, n, k, batches = problem
+    operands = k * (
+        m * (batches if spec.grouping == "none" else 1)
+        + n * (1 if spec.grouping == "depth" else batches)
+    )
+    memory = operands * ITEM_BYTES[spec.a_dtype] * costs.memory_byte
+    memory *= 1 + 0.4 * max(1 - blocks / 132, 0)  # fewer SMs keep fewer bytes in flight
+    return (total**4 + memory**4) ** (1 / 4) + costs.cluster * (
+        raster.cluster_rows * raster.cluster_columns - 1
+    )
 
 
 @lru_cache(maxsize=4096)

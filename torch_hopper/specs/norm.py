@@ -1,4 +1,7 @@
-"""Norm kernels. The division of a row among threads is a run-time argument, so two serve all widths."""
+"""Norm kernels.
+
+The division of a row among threads is a run-time argument, so two serve all widths.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -16,17 +19,17 @@ MAX_CLUSTER = 16
 class Rows(NamedTuple):
     """Where a [outer, middle, inner, width] tensor lies. Strides are in bytes."""
 
-    address: Long = Long(0)
-    outer_stride: Long = Long(0)
-    middle_stride: Long = Long(0)
-    inner_stride: Long = Long(0)
+    address: Long = 0
+    outer_stride: Long = 0
+    middle_stride: Long = 0
+    inner_stride: Long = 0
 
 
 class Parameter(NamedTuple):
     """The address of a weight or bias, by its dtype. Where both are 0, it is absent."""
 
-    in_input_dtype: Long = Long(0)
-    in_float32: Long = Long(0)
+    in_input_dtype: Long = 0
+    in_float32: Long = 0
 
 
 class Geometry(NamedTuple):
@@ -54,13 +57,14 @@ class Tiling(NamedTuple):
     stages: int = 0
     lanes: int = 8
     """The threads whose vectors are neighbours."""
-    knobs: tuple = ()
 
 
 @dataclass(frozen=True)
 class Norm(Spec):
     family = "norm"
-    choices = MappingProxyType({"dtype": FLOATS, "out_dtype": FLOATS, "residual": ("none", *FLOATS)})
+    choices = MappingProxyType(
+        {"dtype": FLOATS, "out_dtype": FLOATS, "residual": ("none", *FLOATS)}
+    )
 
     dtype: str
     out_dtype: str
@@ -96,7 +100,7 @@ class NormForward(Norm):
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(32, 128, lanes=4 if self.vector == 8 else 8)
+        return Tiling(32, 256, lanes=32 if self.wide else 4 if self.vector == 8 else 8)
 
 
 @dataclass(frozen=True)
@@ -113,7 +117,11 @@ class NormBackward(Norm):
     def tiling(self) -> Tiling:
         elements = 32 if self.wide else 16
         stage = MAX_THREADS * elements * sum(ITEM_BYTES[dtype] for dtype in self.staged_dtypes)
-        return Tiling(elements, MAX_THREADS, min((SHARED_BYTES - 4096) // stage, 2 if self.wide else 4))
+        return Tiling(
+            elements,
+            MAX_THREADS,
+            min((SHARED_BYTES - 4096) // stage, 3 if self.wide and not self.centred else 2),
+        )
 
     def relatives(self) -> list[Spec]:
         return [*super().relatives(), NormParameterGradients()]
@@ -141,8 +149,11 @@ def plan(
 def geometry(tiling: Tiling, width: int) -> Geometry:
     threads = -(-width // (tiling.elements * tiling.lanes)) * tiling.lanes
     cluster = 1 << ((threads - 1) // MAX_THREADS).bit_length()
-    threads = 1 << (threads - 1).bit_length() if threads <= 32 else -(-threads // (32 * cluster)) * 32
-    return Geometry(threads, 1 if cluster > 1 else max(tiling.block_threads // threads, 1), cluster)
+    threads = (
+        1 << (threads - 1).bit_length() if threads <= 32 else -(-threads // (32 * cluster)) * 32
+    )
+    rows = min(max(round(tiling.block_threads / threads), 1), MAX_THREADS // threads)
+    return Geometry(threads, 1 if cluster > 1 else rows, cluster)
 
 
 def resident_clusters(cluster: int, processors: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
-from . import attention, gemm, norm
+from . import attention, gemm, norm, quantize
 from .base import FLOAT8, FLOATS, HALVES, INT8, Spec
 
 SPEC_TYPES: dict[str, type[Spec]] = {
@@ -14,6 +14,10 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         attention.AttentionBackward,
         attention.AttentionDelta,
         attention.AttentionRounding,
+        attention.AttentionOverCache,
+        attention.AttentionMerge,
+        attention.ScaledAttentionForward,
+        quantize.Quantize,
         norm.NormForward,
         norm.NormBackward,
         norm.NormParameterGradients,
@@ -24,7 +28,9 @@ SPEC_TYPES: dict[str, type[Spec]] = {
 }
 
 
-def _attention(dtypes: Iterable[str], buckets: Iterable[tuple[int, int]], **options: Any) -> Iterator[Spec]:
+def _attention(
+    dtypes: Iterable[str], buckets: Iterable[tuple[int, int]], **options: Any
+) -> Iterator[Spec]:
     for dtype, (head_dim, value_dim) in product(dtypes, buckets):
         yield attention.AttentionForward(dtype, head_dim, value_dim, **options)
         if head_dim <= attention.MAX_HEAD_DIM:
@@ -62,6 +68,23 @@ def _scaled(pairs: Iterable[tuple[str, str]], out_dtype: str) -> Iterator[Spec]:
             yield gemm.Gemm(*pair, out_dtype, scaling=scaling)
 
 
+def _quantisers(dtypes: Iterable[str], out_dtypes: Iterable[str]) -> Iterator[Spec]:
+    for dtype, out_dtype, has_peaks in product(dtypes, out_dtypes, (False, True)):
+        yield from (
+            quantize.Quantize(dtype, "none"),
+            quantize.Quantize(dtype, out_dtype, has_peaks),
+        )
+
+
+def _generation(
+    dtypes: Iterable[str], buckets: Iterable[tuple[int, int]], **options: Any
+) -> Iterator[Spec]:
+    return (
+        attention.AttentionOverCache(dtype, *dims, **options)
+        for dtype, dims in product(dtypes, buckets)
+    )
+
+
 def _closed(specs: Iterable[Spec]) -> list[Spec]:
     return list(dict.fromkeys(relative for spec in specs for relative in spec.relatives()))
 
@@ -75,12 +98,18 @@ def core() -> list[Spec]:
             *_attention(["bfloat16"], [(128, 128), (256, 256)], softcap=True),
             *_attention(["bfloat16"], usual, dropout=True),
             *_attention(["bfloat16"], usual, bias="bool"),
-            *_norms((half, half, residual) for half in HALVES for residual in ("none", half, "float32")),
+            *_norms(
+                (half, half, residual) for half in HALVES for residual in ("none", half, "float32")
+            ),
             *_norms(("float32", out_dtype, "none") for out_dtype in ("float32", "bfloat16")),
             *(spec for half in HALVES for spec in _products(half, half, _LINEAR_LAYOUTS)),
             *_activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu")),
             *_scaled([(FLOAT8[0], FLOAT8[0])], "bfloat16"),
             gemm.Gemm("int8", "int8", "int32"),
+            gemm.Gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
+            *_quantisers(["bfloat16"], FLOAT8),
+            *_generation(["bfloat16"], (*usual, (256, 256))),
+            *(attention.ScaledAttentionForward(FLOAT8[0], dim, dim) for dim in (64, 128, 256)),
         ]
     )
 
@@ -97,14 +126,25 @@ def everything() -> list[Spec]:
     single = [_attention(HALVES, attention.HEAD_DIM_BUCKETS, **option) for option in options]
     wide = _attention(HALVES, attention.FORWARD_BUCKETS)
     norms = _norms(product(FLOATS, FLOATS, ("none", *FLOATS)))
-    layouts, pairs = list(product((False, True), repeat=2)), [*product(FLOAT8, FLOAT8), ("int8", "int8")]
+    layouts, pairs = (
+        [*_LINEAR_LAYOUTS, (True, False)],
+        [*product(FLOAT8, FLOAT8), ("int8", "int8")],
+    )
     products = [
-        *(_products(half, out_dtype, layouts) for half in HALVES for out_dtype in (half, "float32")),
+        *(
+            _products(half, out_dtype, layouts)
+            for half in HALVES
+            for out_dtype in (half, "float32")
+        ),
         *(_activations(half, (*gemm.UNGATED, *gemm.GATED)) for half in HALVES),
         *(_scaled(pairs, half) for half in HALVES),
         (gemm.Gemm(a, b, "int32") for a, b in product(INT8, INT8)),
     ]
     single += products
+    single += [
+        _generation(HALVES, attention.HEAD_DIM_BUCKETS, softcap=caps) for caps in (False, True)
+    ]
+    single.append(_quantisers(FLOATS, (*FLOAT8, "int8")))
     return _closed([*core(), *wide, *norms, *(spec for specs in single for spec in specs)])
 
 

@@ -22,9 +22,12 @@ class Band(NamedTuple):
     before: Int32
     after: Int32
 
+    def position(self, work: Work, row: Value) -> Value:
+        return row + work.shift
+
     def span(self, work: Work, row: Value) -> tuple[Value, Value]:
         """The half-open range of columns that `row` sees."""
-        position = row + work.shift
+        position = self.position(work, row)
         stop = ptx.minimum(position + self.after + 1, work.columns)
         return ptx.maximum(position - self.before, 0), select(row < work.rows, stop, 0)
 

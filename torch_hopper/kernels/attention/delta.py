@@ -39,7 +39,9 @@ class DeltaTensors(NamedTuple):
         The returned function stores the row's delta, and gives its log-sum-exp and delta.
         """
         quarter = ptx.lane_index() & 3
-        lse = ptx.load("global", self.lse.at(batch, head) + Int64(row) * 4, Float32, guard=exists)[0]
+        lse = ptx.load("global", self.lse.at(batch, head) + Int64(row) * 4, Float32, guard=exists)[
+            0
+        ]
         target = self.delta.at(batch, head) + Int64(row) * 4
         source = self.grad_lse + (target - self.delta.address)
         grad_lse = ptx.load("global", source, Float32, guard=exists & (self.grad_lse != 0))[0]

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int64, cute
 from cutlass.experimental.cuda import TensorMap
 
 from ...specs.attention import Problem, Tiling
 from ..common import ptx, tma
 from ..common.control import Value, loop, select, when
 from ..common.launch import Strided
+from ..common.queue import WorkQueue
 from ..common.segments import FAR, WRAP
 from ..common.shared import Arena, Tile
 from ..common.sync import Cursor, Ring
 from .schedule import Planner, Schedule
-from ..common.queue import WorkQueue
 from .work import Work
 
 
@@ -45,7 +45,8 @@ class Statistic:
     """One float for each query, from a [batch, heads, length] tensor."""
 
     source: Strided
-    convert: Callable[[Value], Value]
+    write: Callable[[Value, list[Value], list[Value]], None]
+    """Takes a stage, and each lane's queries and their values."""
 
 
 class Stream:
@@ -60,15 +61,11 @@ class Stream:
         readers: int,
         is_query_side: bool,
         statistic: Statistic | None = None,
+        writers: int = 1,
     ) -> None:
-        self.tile = tile
-        self.ring = Ring(arena, stages, 2 if statistic else 1, readers)
-        self._map, self.is_query_side, self._statistic = tensor_map, is_query_side, statistic
-        self._statistics_size = 4 * tile.rows if statistic else 0
-        self._statistics = arena.take(self._statistics_size * stages)
-
-    def statistics(self, stage: Value) -> Value:
-        return self._statistics + stage * self._statistics_size
+        self.tile, self.tensor_map = tile, tensor_map
+        self.ring = Ring(arena, stages, 2 if statistic else writers, readers)
+        self.is_query_side, self._statistic = is_query_side, statistic
 
     def load(
         self,
@@ -77,6 +74,7 @@ class Stream:
         query_head: Value,
         place: tuple[Value, Value, Value],
         packed: Value,
+        once: bool = False,
     ) -> None:
         """Load the tile at `place`: its position, and its sequence's origin and length."""
         position, origin, length = place
@@ -86,24 +84,19 @@ class Stream:
         if self._statistic:
             first = self._statistic.source.at(work.batch, head) + Int64(origin + position) * 4
             for row in rows:
-                values += ptx.load("global", first + 4 * row, Float32, guard=position + row < length)
+                values += ptx.load(
+                    "global", first + 4 * row, Float32, guard=position + row < length
+                )
         stage = cursor.wait_empty()
         with when(ptx.elected()):
             cursor.full.arrive_expecting(self.tile.size)
             outer = coordinates(work, head, place, packed)
-            tma.load_tile(self._map, self.tile.stage(stage), outer, cursor.full)
+            tma.load_tile(self.tensor_map, self.tile.stage(stage), outer, cursor.full, once=once)
         if self._statistic:
-            for row, value in zip(rows, values, strict=True):
-                address = self.statistics(stage) + 4 * row
-                ptx.store("shared", address, [self._statistic.convert(value)], row < self.tile.rows)
+            self._statistic.write(stage, rows, values)
             ptx.sync_warp()
             cursor.full.arrive()
         cursor.advance()
-
-    def prefetch(self, work: Work, query_head: Value, place: tuple[Value, Value, Value], packed: Value) -> None:
-        head = query_head if self.is_query_side else work.kv_head
-        with when(ptx.elected()):
-            tma.prefetch_tile(self._map, self.tile, coordinates(work, head, place, packed))
 
 
 def coordinates(
@@ -123,11 +116,13 @@ def producer_roles(
     tiling: Tiling,
     queue: WorkQueue[Work],
     rows: Sequence[Stream],
-    columns: Sequence[Stream],
+    columns: Sequence[Sequence[Stream]],
     members: Value = 1,
-    look_ahead: Callable[[Work], None] | None = None,
 ) -> list[Callable[[], None]]:
-    """Each block of columns is visited once for each of the `members` query heads of a tile."""
+    """Each of `columns` takes a warp.
+
+    A block is visited for each of a tile's `members` query heads.
+    """
     packed = schedule.rows.packed
 
     def plan() -> None:
@@ -135,37 +130,25 @@ def producer_roles(
 
         def start(work: Work) -> None:
             queue.publish(outbox, work)
-            if look_ahead:
-                look_ahead(work)
             # Rows that see nothing may hold anything, so they read as zeros too.
             position = select(work.first_column < work.columns, work.row, work.rows)
             place = position, work.row_origin, work.rows
-            for stream in rows:
-                if stream.ring.stages == 1 and "no_row_prefetch" not in tiling.knobs:
-                    stream.prefetch(work, work.head, place, packed)
-            if "plan_prefetch" in tiling.knobs:
-                for index in loop(0, ptx.minimum(work.blocks, 2)):
-                    for stream in columns:
-                        stream.prefetch(work, work.head * members, (work.column(index), work.column_origin, work.columns), packed)
             for stream, cursor in zip(rows, cursors, strict=True):
-                stream.load(cursor, work, work.head, place, packed)
+                stream.load(cursor, work, work.head, place, packed, once=True)
 
-        Planner(schedule, tiling, rotates=columns[0].is_query_side).run(start)
+        Planner(schedule, tiling, rotates=columns[0][0].is_query_side).run(start)
         queue.publish(outbox, Work())
 
-    def streamer(stream: Stream) -> Callable[[], None]:
+    def streamer(streams: Sequence[Stream]) -> Callable[[], None]:
         def run() -> None:
-            cursor = Cursor(stream.ring)
+            cursors = [Cursor(stream.ring) for stream in streams]
             with queue.each() as slot:
                 work = queue.read(slot)
                 for index in loop(0, work.blocks):
                     place = work.column(index), work.column_origin, work.columns
                     for member in loop(0, members):
-                        if "prefetch" in tiling.knobs:
-                            later = index + select(Int32(members) > 1, Int32(1), 2)
-                            with when(later < work.blocks):
-                                stream.prefetch(work, work.head * members + member, (work.column(later), *place[1:]), packed)
-                        stream.load(cursor, work, work.head * members + member, place, packed)
+                        for stream, cursor in zip(streams, cursors, strict=True):
+                            stream.load(cursor, work, work.head * members + member, place, packed)
 
         return run
 

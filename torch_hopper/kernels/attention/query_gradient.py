@@ -13,11 +13,11 @@ from ...specs.attention import CHUNK_ROWS, AttentionBackward
 from ..common import ptx, tma, wgmma
 from ..common.control import Value, Var, loop, select, when
 from ..common.launch import Strided
+from ..common.queue import WorkQueue
 from ..common.shared import Arena, Tile
 from ..common.sync import Cursor, Ring, fence_async_proxy
 from ..common.wgmma import by_columns
 from .loading import Stream
-from ..common.queue import WorkQueue
 from .work import Work
 
 
@@ -30,7 +30,6 @@ class QueryGradientMemory:
 
     def __init__(self, arena: Arena, spec: AttentionBackward) -> None:
         tiling = spec.tiling
-        self.knobs = tiling.knobs
         # The warpgroups divide dQ by queries where a block has enough, and otherwise by columns.
         self.split_queries = tiling.block == tiling.rows
         self.columns = spec.head_dim // (1 if self.split_queries else tiling.groups)
@@ -55,7 +54,7 @@ class QueryGradientMemory:
                     chunk = 4 * group + warp if self.split_queries else warp
                     part = chunk if self.split_queries else 2 * chunk + group
                     source = self.outgoing + (4 * group + warp) * self.part_bytes
-                    with when(CHUNK_ROWS * chunk < queries if "no_reduce" not in self.knobs else queries == -77):
+                    with when(CHUNK_ROWS * chunk < queries):
                         tma.add_to_global(target + part * self.part_bytes, source, self.part_bytes)
                 tma.commit_stores()
                 tma.wait_sources_read()
@@ -88,10 +87,13 @@ class QueryGradient:
         """Of the product that is owed. The first one is of nothing, and goes nowhere."""
         self._cursor.full.arrive()
 
-    def wait(self) -> None:
-        """Until the previous step's dS is complete."""
+    def exchange(self, score_gradients: list[Value] | None) -> None:
+        """Wait until the previous step's dS is complete, and write this step's."""
         self._stage = self._cursor.wait_full()
         self._cursor.advance()
+        if score_gradients:
+            tile = self._memory.score_gradients.stage(self._cursor.stage)
+            tile.from_row(16 * self._warp).write_operand(score_gradients)
 
     def start(self) -> None:
         tile, group = self._memory.score_gradients.stage(self._stage), self._warp >> 2
@@ -102,10 +104,6 @@ class QueryGradient:
             keys = keys.from_panel(group)
         operands = by_columns(tile), by_columns(keys)
         wgmma.start_product(self._part, *operands, self._dtype, accumulate=False)
-
-    def share(self, score_gradients: list[Value]) -> None:
-        tile = self._memory.score_gradients.stage(self._cursor.stage)
-        tile.from_row(16 * self._warp).write_operand(score_gradients)
 
     def wait_outbox_free(self) -> None:
         """The tile's own gradients leave through the same memory."""
@@ -118,7 +116,7 @@ class QueryGradient:
         wgmma.finish(self._part, pending=pending)
         address = self._memory.outgoing + self._warp * self._memory.part_bytes
         values = self._part.get()
-        for index in range(0, len(values) if "no_stage" not in self._memory.knobs else 4, 4):
+        for index in range(0, len(values), 4):
             piece = values[index : index + 4]
             ptx.store("shared", address + 16 * ptx.lane_index(), piece, offset=128 * index)
         fence_async_proxy()
@@ -128,6 +126,6 @@ class QueryGradient:
         self._outbox.advance()
 
     def flush(self) -> None:
-        self.wait()
+        self.exchange(None)
         self.start()
         self.finish(pending=0)

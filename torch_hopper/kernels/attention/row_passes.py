@@ -1,4 +1,7 @@
-"""The two memory-bound kernels around the one-pass backward. A warp takes 16 queries of one head."""
+"""The two memory-bound kernels around the one-pass backward.
+
+A warp takes 16 queries of one head.
+"""
 
 from typing import Any
 
@@ -8,9 +11,9 @@ from ...specs.attention import CHUNK_ROWS, AttentionDelta, AttentionRounding
 from ..common import ptx
 from ..common.control import Value, Var, repeat_while, select, when
 from ..common.launch import Strided, await_earlier_kernels, device, host, tensor_argument
+from ..common.segments import Extent
 from .delta import DeltaTensors, delta_arguments
 from .query_gradient import first_chunk
-from ..common.segments import Extent
 
 _WARPS = 4
 
@@ -89,21 +92,34 @@ class Rounding:
     ) -> None:
         batches, length, heads, width = grad_q.shape
         grid, extent = (batches, copy.shape[2], heads), Extent(length, bounds, sequences)
-        kernel = self.fmha_rounding(Strided.of(copy), Strided.of(grad_q), grid, extent, width, scale)
+        kernel = self.fmha_rounding(
+            Strided.of(copy), Strided.of(grad_q), grid, extent, width, scale
+        )
         _launch(kernel, grid, stream)
 
     @device
     def fmha_rounding(
-        self, copy: Strided, grad_q: Strided, grid: tuple, extent: Extent, width: Int32, scale: Float32
+        self,
+        copy: Strided,
+        grad_q: Strided,
+        grid: tuple,
+        extent: Extent,
+        width: Int32,
+        scale: Float32,
     ) -> None:
         batch, chunk, head = _locate(grid)
         pieces = self.spec.head_dim // 8
         with when(batch < grid[0]):
             # A lane takes the registers of four lanes: eight columns of two rows.
-            places = [ptx.unsigned_divmod(ptx.lane_index() + i, pieces) for i in range(0, 8 * pieces, 32)]
+            places = [
+                ptx.unsigned_divmod(ptx.lane_index() + i, pieces) for i in range(0, 8 * pieces, 32)
+            ]
             source = copy.at(batch, head, chunk)
             quads = [
-                [ptx.load("global", source + Int64(512 * piece + 64 * row + 16 * i), Float32, 4) for i in range(4)]
+                [
+                    ptx.load("global", source + Int64(512 * piece + 64 * row + 16 * i), Float32, 4)
+                    for i in range(4)
+                ]
                 for row, piece in places
             ]
             first_row, end = _chunk_rows(extent, chunk)

@@ -9,13 +9,13 @@ unpaired, and are dealt longest first, back and forth, to even out the last roun
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from ...specs.attention import MAX_LENGTH, Problem, Tiling
 from ..common import ptx
 from ..common.control import Value, Var, either, repeat_while, select, when
-from .band import Band
 from ..common.segments import Extent, TicketSearch
+from .band import Band
 from .work import Work
 
 _EVERY_PAIR = 2**30
@@ -45,8 +45,12 @@ class Schedule(NamedTuple):
         heads: Value,
         tiling: Tiling,
         transposed: bool,
+        needs_pairs: Value = False,
     ) -> "Schedule":
-        """On the host. With `transposed`, rows are keys."""
+        """On the host. With `transposed`, rows are keys.
+
+        Where the L2 matters more than an even end, as with `needs_pairs`, no head stays unpaired.
+        """
         order = -1 if transposed else 1
         rows, columns = (
             Extent(q.shape[1], problem.query_bounds, problem.sequences),
@@ -61,6 +65,10 @@ class Schedule(NamedTuple):
         )
         paired_rounds = ptx.maximum(ptx.unsigned_divmod(tiles * all_heads, 2 * blocks)[0] - 1, 0)
         head_pairs = select(triangular, ptx.unsigned_divmod(paired_rounds * blocks, tiles)[0], 0)
+        rounds = ptx.ceil_div(tiles * all_heads, 2 * blocks)
+        ends_evenly = Int64(tiles * all_heads) * 20 >= Int64(rounds * blocks) * 38
+        needs_pairs = (tiles <= tiling.paired_tiles) | needs_pairs
+        head_pairs = select(triangular & needs_pairs & ends_evenly, all_heads >> 1, head_pairs)
         pairs = select(rows.packed & triangular, _EVERY_PAIR, head_pairs * tiles)
         return cls(
             rows,
@@ -104,7 +112,9 @@ class Planner:
 
             def locate(search: Callable[[_Ticket], tuple[Work, Value, Value]]) -> None:
                 work, exists, in_long_half = search(ticket)
-                for var, value in zip([*fields, found, is_long], [*work, exists, in_long_half], strict=True):
+                for var, value in zip(
+                    [*fields, found, is_long], [*work, exists, in_long_half], strict=True
+                ):
                     var.set(value)
 
             either(schedule.rows.packed, lambda: locate(self._packed), lambda: locate(self._dense))
@@ -158,7 +168,10 @@ class Planner:
         tickets_per_tile = select(ticket.paired, (schedule.heads + 1) >> 1, schedule.heads)
 
         def tickets_of(segment: Value) -> Value:
-            return ptx.ceil_div(schedule.rows.segment(segment)[1], self._tiling.rows) * tickets_per_tile
+            return (
+                ptx.ceil_div(schedule.rows.segment(segment)[1], self._tiling.rows)
+                * tickets_per_tile
+            )
 
         self._search.seek(ticket.index, schedule.rows.segments, tickets_of)
         segment = self._search.segment.get()
@@ -189,8 +202,6 @@ class Planner:
         if self._rotates:
             count = ptx.maximum(blocks, 1)
             behind = ptx.unsigned_divmod(ptx.unsigned_divmod(first, block)[0], count)[1]
-            if "stagger" in self._tiling.knobs:
-                behind = ptx.unsigned_divmod(ptx.unsigned_divmod(work.row, block)[0], count)[1]
             rotation = select(schedule.triangular | (behind == 0), 0, count - behind)
             work = work._replace(rotation=rotation)
         # A tile that sees nothing visits one block past the end, which reads as zeros.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from cutlass import Float32, Int32, Int64
 
 from ...specs.attention import Attention, Problem
+from ...specs.base import HALVES
 from ..common import ptx
 from ..common.control import Value, select
 from ..common.wgmma import column_of, row_of
@@ -45,9 +46,13 @@ class Units:
         self.inner = (1.0 if self.scaled_early else self.scale) * (ptx.LOG2_E / self.outer)
         self.to_natural = self.outer / ptx.LOG2_E
         """Turns a reference into a natural logarithm."""
+        # A row's reference is raised only when its weights have grown by 2 ** headroom. After the
+        # first blocks that is rare, so most steps exchange no maxima and rescale nothing. In e4m3,
+        # the largest weight starts at 2 ** lift, to use that type's short range.
+        self.headroom, self._lift = (5.0, 0.0) if spec.dtype in HALVES else (2.0, 6.0)
 
     def reference(self, score: Value) -> Value:
-        return score if self._natural else ptx.rounded_mul(score, self.inner)
+        return score if self._natural else ptx.rounded_mul(score, self.inner) - self._lift
 
     def from_lse(self, lse: Value) -> Value:
         """The reference with which a row's weights sum to 1. It is finite, as in the forward."""
@@ -100,7 +105,9 @@ class ScoreChange:
 
         def step(address: Value, index: Value, count: Value, stride: Value) -> Value:
             # Past the end, any value will do: the band hides it.
-            return ptx.compute("mad.wide.u32", Int64, ptx.minimum(index, count - 1), stride, address)
+            return ptx.compute(
+                "mad.wide.u32", Int64, ptx.minimum(index, count - 1), stride, address
+            )
 
         rows = [step(base, row, work.rows, row_stride) for row in work.thread_rows(block.warp)]
         if self._spec.bias_per_query:

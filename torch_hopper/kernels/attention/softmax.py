@@ -11,14 +11,10 @@ from ..common.control import Value, Var, select, when
 from ..common.wgmma import Registers, row_of, row_values
 from .scores import Units
 
-# Weights may reach 2 ** _HEADROOM before a row's reference is raised. After the first few blocks
-# that is rare, so most steps exchange no maxima and rescale nothing.
-_HEADROOM = 5.0
-
 
 class OnlineSoftmax:
     def __init__(self, units: Units) -> None:
-        self._units = units
+        self.units = units
         self._references = Registers(2, Float32(0))
         self._sums = Registers(2, Float32(0))  # of this thread's columns only
         self._factors = Registers(2, Float32(1))
@@ -26,7 +22,7 @@ class OnlineSoftmax:
 
     def _peaks(self, scores: Sequence[Value]) -> list[Value]:
         peaks = (ptx.tree_reduce(ptx.fmax, row_values(scores, row)) for row in range(2))
-        return [self._units.reference(peak) for peak in peaks]
+        return [self.units.reference(peak) for peak in peaks]
 
     def restart(self, scores: Sequence[Value]) -> None:
         """Begin new rows. The reference stays finite, so hidden scores always weigh 0."""
@@ -38,10 +34,10 @@ class OnlineSoftmax:
         """Raise the references if these scores need it. `rescale` must follow."""
         peaks, old = self._peaks(scores), self._references.get()
         excess = ptx.fmax(peaks[0] - old[0], peaks[1] - old[1])
-        self._raised.set(ptx.any_lane(excess > _HEADROOM / self._units.outer))
+        self._raised.set(ptx.any_lane(excess > self.units.headroom / self.units.outer))
         with when(self._raised.get()):
             new = [ptx.fmax(ptx.lanes_reduce(ptx.fmax, peaks[r], 4), old[r]) for r in range(2)]
-            factors = [ptx.exp2((old[r] - new[r]) * self._units.outer) for r in range(2)]
+            factors = [ptx.exp2((old[r] - new[r]) * self.units.outer) for r in range(2)]
             self._references.set(new)
             self._factors.set(factors)
             self._sums.set(list(map(operator.mul, self._sums.get(), factors)))
@@ -53,7 +49,7 @@ class OnlineSoftmax:
 
     def weights(self, scores: Sequence[Value]) -> list[Value]:
         references = self._references.get()
-        weights = [self._units.weight(s, references[row_of(i)]) for i, s in enumerate(scores)]
+        weights = [self.units.weight(s, references[row_of(i)]) for i, s in enumerate(scores)]
         sums = self._sums.get()
         self._sums.set([sum(row_values(weights, row), sums[row]) for row in range(2)])
         return weights
@@ -64,7 +60,7 @@ class OnlineSoftmax:
     def normaliser(self, state: tuple[Value, Value]) -> tuple[Value, Value]:
         """For a finished row, the factor of its output and its log-sum-exp."""
         reference, total = state[0], ptx.lanes_reduce(operator.add, state[1], 4)
-        lse = ptx.fma(ptx.log2(total), math.log(2), reference * self._units.to_natural)
+        lse = ptx.fma(ptx.log2(total), math.log(2), reference * self.units.to_natural)
         return select(total == 0, 0.0, ptx.reciprocal(total)), lse
 
 

@@ -16,7 +16,7 @@ from .work import Work
 
 
 class Output(NamedTuple):
-    tensor_map: TensorMap
+    tensor_map: TensorMap | None
     memory: Strided
     width: Value
 
@@ -27,16 +27,18 @@ def output_map(tensor: cute.Tensor, problem: Problem, columns: int) -> TensorMap
 
 class Storer:
     def __init__(
-        self, arena: Arena, warps: int, packed: Value, panels: PanelWriter | None = None, knobs=()
+        self,
+        arena: Arena,
+        warps: int,
+        packed: Value,
+        staged: bool,
+        panels: PanelWriter | None = None,
     ) -> None:
         self._packed = packed
-        self._skip = "no_store" in knobs
-        self._panels = None if "row_writer" in knobs else panels or PanelWriter.if_room(arena, warps)
+        self._panels = (panels or PanelWriter.if_room(arena, warps)) if staged else None
         self._rows = None if self._panels else RowWriter(arena, warps)
 
     def write(self, work: Work, warp: Value, results: Sequence[tuple[Output, list[Value]]]) -> None:
-        if self._skip:
-            work = work._replace(row=work.row + work.rows)
         if self._panels:
             place = work.row + CHUNK_ROWS * warp, work.row_origin, work.rows
             outer = coordinates(work, work.head, place, self._packed)
@@ -44,7 +46,9 @@ class Storer:
             for output, words in results:
                 count = panel_columns(4 * len(words)) // 4
                 for first in range(0, len(words), count):
-                    panels.append(Panel(output.tensor_map, [4 * first, *outer], words[first : first + count]))
+                    panels.append(
+                        Panel(output.tensor_map, [4 * first, *outer], words[first : first + count])
+                    )
             self._panels.write_panels(warp, len(panels), iter(panels))
         elif self._rows:
             for output, words in results:

@@ -31,7 +31,7 @@ class PanelWriter:
     """
 
     def __init__(self, staging: Value, warp_bytes: int) -> None:
-        self._staging, self._slots = staging, warp_bytes // _SLOT_BYTES
+        self._staging, self.slots = staging, warp_bytes // _SLOT_BYTES
 
     @classmethod
     def if_room(cls, arena: Arena, warps: int) -> "PanelWriter | None":
@@ -40,9 +40,9 @@ class PanelWriter:
 
     def write_panels(self, warp: Value, count: int, panels: Iterator[Panel]) -> None:
         """A generator of `panels` computes the later ones while the first are on their way."""
-        batch = self._slots if count <= self._slots else max(self._slots // 2, 1)
-        batches_staged = self._slots // batch
-        own = self._staging + warp * (self._slots * _SLOT_BYTES)
+        batch = self.slots if count <= self.slots else max(self.slots // 2, 1)
+        batches_staged = self.slots // batch
+        own = self._staging + warp * (self.slots * _SLOT_BYTES)
         for index in range(-(-count // batch)):
             slots = enumerate(islice(panels, batch), index % batches_staged * batch)
             staged = [(own + slot * _SLOT_BYTES, panel) for slot, panel in slots]
@@ -73,7 +73,10 @@ class RowWriter:
     def write(
         self, warp: Value, words: Sequence[Value], rows: Sequence[tuple[Value, Value]], width: Value
     ) -> None:
-        """Store packed `words`. `rows` holds the thread's two rows as (address, whether it exists)."""
+        """Store packed `words`.
+
+        `rows` holds the thread's two rows as (address, whether it exists).
+        """
         matrices, lane = self._matrices, ptx.lane_index()
         scratch = self._scratch + warp * (128 * matrices)
 

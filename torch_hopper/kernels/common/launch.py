@@ -39,7 +39,9 @@ def stream_anchor() -> cute.Tensor:
 def scalar_arguments(fields: type[_Scalars]) -> _Scalars:
     """Placeholders for a NamedTuple of run-time scalars."""
     types = {int: Int32, Long: Int64, float: Float32}
-    return fields(*(types[hint](0) for hint in get_type_hints(fields).values()))
+    return fields(
+        *(types[hint](0) for hint in get_type_hints(fields, include_extras=True).values())
+    )
 
 
 class Strided(NamedTuple):
@@ -70,31 +72,48 @@ def await_earlier_kernels() -> None:
 def launch_specialised(kernel: Any, blocks: Value, consumers: int, stream: Any) -> None:
     """Launch one producer warpgroup and `consumers` more, alone on their SM."""
     threads = 128 * (consumers + 1)
-    kernel.launch(grid=blocks, block=threads, smem=SHARED_BYTES, min_blocks_per_mp=1, stream=stream, use_pdl=True)
+    kernel.launch(
+        grid=blocks,
+        block=threads,
+        smem=SHARED_BYTES,
+        min_blocks_per_mp=1,
+        stream=stream,
+        use_pdl=True,
+    )
 
 
 def run_roles(
-    producers: Sequence[Callable[[], None]], consumer: Callable[[Value], None], consumers: int, clustered: bool = False, busy_producers: bool = False
+    producers: Sequence[Callable[[], None]],
+    consumer: Callable[[Value], None],
+    consumers: int,
+    clustered: bool = False,
+    awaits: bool = True,
+    busy_producers: bool = False,
 ) -> None:
     """Give each of `producers` a warp of warpgroup 0, and its spare registers to the consumers.
 
-    `consumer` receives its warp's index among the consumers.
+    `consumer` receives its warp's index among the consumers. Without `awaits`, each role calls
+    `await_earlier_kernels` itself.
     """
-    producer_registers, consumer_registers = {2: (24, 240), 3: (32, 160), 4: (24, 112)}[consumers]
+    shares = {1: (0, 0), 2: (24, 240), 3: (32, 160), 4: (24, 112)}  # one consumer needs no help
+    producer_registers, consumer_registers = shares[consumers]
     if busy_producers:
         producer_registers, consumer_registers = 40, 232
     publish_barriers(clustered)
-    await_earlier_kernels()
+    if awaits:
+        await_earlier_kernels()
     warp = ptx.warp_index()
 
     def produce() -> None:
-        cute.arch.setmaxregister_decrease(producer_registers)
+        if producer_registers:
+            cute.arch.setmaxregister_decrease(producer_registers)
         for index, role in enumerate(producers):
             with when(warp == index):
                 role()
 
     def consume() -> None:
-        cute.arch.setmaxregister_increase(consumer_registers)
+        if consumer_registers:
+            cute.arch.setmaxregister_increase(consumer_registers)
         consumer(warp - 4)
 
     either(warp < 4, produce, consume)

@@ -11,7 +11,25 @@ from .control import Value
 
 LOG2_E = math.log2(math.e)
 FLOAT_MAX = 3.4028234663852886e38
-PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "int8": "s8", "uint8": "u8"}
+PTX_TYPES = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "int8": "s8",
+    "uint8": "u8",
+}
+_QUAD_TEXTS = {
+    **{
+        dtype: f"{{ .reg .b16 a, b; cvt.rn.satfinite.{name}x2.f32 a, $2, $1;"
+        f" cvt.rn.satfinite.{name}x2.f32 b, $4, $3; mov.b32 $0, {{a, b}}; }}"
+        for dtype, name in (("float8_e4m3fn", "e4m3"), ("float8_e5m2", "e5m2"))
+    },
+    "int8": "{ .reg .s32 a, b, c, d; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2;"
+    " cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4; cvt.pack.sat.s8.s32.b32 c, d, c, 0;"
+    " cvt.pack.sat.s8.s32.b32 $0, b, a, c; }",
+}
 _CONSTRAINTS = {Float32: "f", Int32: "r", Uint32: "r", Int64: "l", Boolean: "b"}
 
 
@@ -28,7 +46,7 @@ def instruction(
     """
     tied = [as_numeric(value) for value in updated]
     operands = [as_numeric(value) for value in inputs]
-    types = [*outputs, *map(type, tied)]
+    types: list[Value] = [*outputs, *map(type, tied)]
     constraints = [f"={_CONSTRAINTS[dtype]}" for dtype in types]
     constraints += [_CONSTRAINTS[type(value)] for value in operands]
     constraints += map(str, range(len(outputs), len(types)))
@@ -106,9 +124,14 @@ def as_bits(value: Value) -> Value:
 
 
 def pack(values: Sequence[Value], dtype: str) -> list[Value]:
-    """Round floats to a 16-bit type, two to a register; fp32 only becomes bits."""
+    """Round floats to `dtype`, as many to a register as fit. 8-bit types saturate."""
     if dtype == "float32":
         return list(map(as_bits, values))
+    if dtype in _QUAD_TEXTS:
+        quads = (values[i : i + 4] for i in range(0, len(values), 4))
+        return [
+            instruction(_QUAD_TEXTS[dtype], *quad, outputs=[Int32], pure=True)[0] for quad in quads
+        ]
     opcode = f"cvt.rn.{PTX_TYPES[dtype]}x2.f32"
     return [compute(opcode, Int32, values[i + 1], values[i]) for i in range(0, len(values), 2)]
 

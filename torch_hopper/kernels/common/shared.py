@@ -80,24 +80,29 @@ class Tile:
         panel, within = divmod(column, self.panel)
         return (panel * self.rows + row) * self.pitch + 2 * within
 
+    def lane_address(self, row: Value, column: int, more_bytes: Value = 0) -> Value:
+        """Of 16 bytes of a row, swizzled."""
+        row_offset, within = row * self.pitch, 2 * (column % self.panel)
+        piece = (more_bytes + within) ^ ((row_offset >> 3) & (self.pitch - 16))
+        return self.address + (row_offset + piece) + (self.offset(0, column) - within)
+
     def _matrix_address(self, column: int) -> Value:
         """This lane's part in moving the 16 x 16 block at `column` to or from registers."""
-        lane = lane_index()
-        row_offset = (lane & 15) * self.pitch
-        swizzle = (row_offset >> 3) & (self.pitch - 16)
-        within = 2 * (column % self.panel)
-        piece = ((lane & 16) + within) ^ swizzle
-        return self.address + (row_offset + piece) + (self.offset(0, column) - within)
+        return self.lane_address(lane_index() & 15, column, lane_index() & 16)
 
     def _word_addresses(self) -> list[tuple[Value, int]]:
         """Of this lane's pairs in 16 rows of 32 results of 32 bits, each with a constant offset."""
         row, quarter = lane_index() >> 2, lane_index() & 3
-        pieces = (((2 * group + (quarter >> 1)) ^ row) * 16 + 8 * (quarter & 1) for group in range(4))
+        pieces = (
+            ((2 * group + (quarter >> 1)) ^ row) * 16 + 8 * (quarter & 1) for group in range(4)
+        )
         return [(self.address + row * 128 + piece, half) for piece in pieces for half in (0, 1024)]
 
     def read_words(self) -> list[Value]:
         places = self._word_addresses()
-        return [word for at, offset in places for word in load("shared", at, Int32, 2, offset=offset)]
+        return [
+            word for at, offset in places for word in load("shared", at, Int32, 2, offset=offset)
+        ]
 
     def write_words(self, words: Sequence[Value]) -> None:
         for index, (address, offset) in enumerate(self._word_addresses()):

@@ -43,7 +43,9 @@ class Ring:
         self.address = arena.take(16 * stages)
         with when(thread_index() == 0):
             for index, count in enumerate([producers, consumers] * stages):
-                instruction("mbarrier.init.shared::cta.b64 [$0], $1;", self.address + 8 * index, count)
+                instruction(
+                    "mbarrier.init.shared::cta.b64 [$0], $1;", self.address + 8 * index, count
+                )
 
     @staticmethod
     def one_of(rings: Sequence["Ring"], index: Value) -> "Ring":

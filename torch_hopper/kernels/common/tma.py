@@ -18,6 +18,7 @@ from .shared import Tile, panel_columns
 from .sync import Barrier
 
 MapArgument = cutlass.GridConstant[TensorMap]
+_EVICT_FIRST = ", 0x12F0000000000000"
 _SWIZZLES = {64: TensorMapSwizzle.s128b, 32: TensorMapSwizzle.s64b, 16: TensorMapSwizzle.s32b}
 
 
@@ -53,16 +54,20 @@ def load_tile(
     full: Barrier,
     first_column: Value = 0,
     multicast: bool = False,
+    once: bool = False,
 ) -> None:
     """From one thread, start to fill `tile`. `outer` holds every coordinate but the innermost.
 
     With `multicast`, it also fills the tile, and counts on the barrier, of the pair's other block.
+    With `once`, the L2 gives these lines up first.
     """
     rank = len(outer) + 1
     text = (
         f"{{ .reg .b16 both; mov.b16 both, 3; cp.async.bulk.tensor.{rank}d.shared::cluster.global"
         f".mbarrier::complete_tx::bytes{'.multicast::cluster' * multicast}"
-        f" [$0], [$1, {{{operand_list(3, rank)}}}], [$2]{', both' * multicast}; }}"
+        f"{'.L2::cache_hint' * once}"
+        f" [$0], [$1, {{{operand_list(3, rank)}}}], [$2]"
+        f"{', both' * multicast}{_EVICT_FIRST * once}; }}"
     )
     for column in range(0, tile.columns, tile.panel):
         target, coordinates = tile.address + tile.offset(0, column), (first_column + column, *outer)
@@ -79,18 +84,6 @@ def store_tile(tensor_map: TensorMap, source: Value, coordinates: Sequence[Value
 
 def commit_stores() -> None:
     instruction("cp.async.bulk.commit_group;")
-
-
-def prefetch_tile(tensor_map: TensorMap, tile: Tile, outer: Sequence[Value]) -> None:
-    """Bring what `load_tile` would read into the L2."""
-    rank = len(outer) + 1
-    text = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {{{operand_list(1, rank)}}}];"
-    for column in range(0, tile.columns, tile.panel):
-        instruction(text, map_address(tensor_map), column, *map(Int32, outer))
-
-
-def prefetch_bytes(address: Value, size: Value) -> None:
-    instruction("cp.async.bulk.prefetch.L2.global [$0], $1;", address, size)
 
 
 def add_to_global(target: Value, source: Value, size: int) -> None:

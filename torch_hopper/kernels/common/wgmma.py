@@ -99,10 +99,13 @@ def start_product(
     right_dtype: str | None = None,
     *,
     accumulate: bool,
+    plus: tuple[Value, Value] | None = None,
 ) -> None:
     """Start `result (+)= left @ right` as one group. `result` is valid after `finish`.
 
-    8-bit operands are tiles too, with two elements in the place of each 16-bit one.
+    8-bit operands are tiles too, with two elements in the place of each 16-bit one. `plus` adds
+    the product of two unswizzled bf16 slices, given by their addresses, in which all groups of 8
+    rows of the left one are the same, and in both the second 8 columns repeat the first.
     """
     count, is_integer = len(result), dtype in INT8
     types = f"{'s32' if is_integer else 'f32'}.{PTX_TYPES[dtype]}.{PTX_TYPES[right_dtype or dtype]}"
@@ -120,8 +123,13 @@ def start_product(
             source = "{" + operand_list(count + 1 + depth // 4, 4) + "}"
         flags = ", ".join(map(str, [int(accumulate or depth > 0), *options]))
         lines.append(f"{opcode} {{{operand_list(0, count)}}}, {source}, b, {flags};")
+    if plus:
+        lines.append(f"mov.b64 a, {{${count + 2}, 0}}; mov.b64 b, {{${count + 3}, 8}};")
+        shape = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.bf16.bf16"
+        lines.append(f"{shape} {{{operand_list(0, count)}}}, a, b, 1, 1, 1, 0, 0;")
     text = "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
     inputs = [right.descriptor, *([left.descriptor] if isinstance(left, Operand) else left.get())]
+    inputs += [address >> 4 for address in plus or ()]
     if accumulate:
         result.set(instruction(text, *inputs, updated=result.get()))
     else:

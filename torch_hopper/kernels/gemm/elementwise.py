@@ -28,9 +28,14 @@ class _Elementwise:
     @host
     def __call__(self, anchor: cute.Tensor, matrices: tuple, sizes: tuple, stream: Any) -> None:
         problem = Problem(*sizes)
-        vectors = Int64(problem.batches) * Int64(problem.m) * Int64(ptx.ceil_div(problem.n, self.vector))
+        vectors = (
+            Int64(problem.batches) * Int64(problem.m) * Int64(ptx.ceil_div(problem.n, self.vector))
+        )
         self.elementwise(tuple(Matrix(*fields) for fields in matrices), problem).launch(
-            grid=Int32((vectors + (_THREADS - 1)) // _THREADS), block=_THREADS, stream=stream, use_pdl=True
+            grid=Int32((vectors + (_THREADS - 1)) // _THREADS),
+            block=_THREADS,
+            stream=stream,
+            use_pdl=True,
         )
 
     @device
@@ -65,10 +70,18 @@ class SplitSumKernel(_Elementwise):
         totals = Registers(self.vector, kind(0))
         for first in loop(0, problem.k, self._LOADS):
             loaded = [
-                ptx.load("global", address(parts, batch * problem.k + part, "float32"), kind, 4, part < problem.k)
+                ptx.load(
+                    "global",
+                    address(parts, batch * problem.k + part, "float32"),
+                    kind,
+                    4,
+                    part < problem.k,
+                )
                 for part in (first + i for i in range(self._LOADS))
             ]
-            totals.set([sum(terms[1:], terms[0]) for terms in zip(totals.get(), *loaded, strict=True)])
+            totals.set(
+                [sum(terms[1:], terms[0]) for terms in zip(totals.get(), *loaded, strict=True)]
+            )
         words = totals.get() if kind is Int32 else ptx.pack(totals.get(), self.dtype)
         ptx.store("global", address(out, batch, self.dtype), words)
 

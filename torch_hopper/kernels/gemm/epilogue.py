@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 
-from cutlass import Float32, Int32, Int64
+from cutlass import Boolean, Float32, Int32, Int64
 
 from ...specs.base import HALVES, ITEM_BYTES
 from ...specs.gemm import GATED, Fusion, Gemm, Matrix, Problem, Scales
 from ..common import ptx
-from ..common.control import Value, either, select, when
+from ..common.control import Value, Var, either, select, when
 from ..common.epilogue import Panel, PanelWriter
 from ..common.wgmma import Registers, column_of, row_of
 from .activations import activate
@@ -16,6 +17,38 @@ from .main_loop import MainLoop
 from .maps import Maps, out_coordinates, out_panel
 from .schedule import Work
 from .stages import Stages
+
+
+class HeldBack:
+    """A tile's last panels wait in registers for their slots, while the next tile's sums start.
+
+    All SMs finish their tiles together, so stores take much longer then than they do on average.
+    """
+
+    def __init__(self, spec: Gemm, writer: PanelWriter, warp: Value, tensor_map: Value) -> None:
+        tiling, self._writer, self._warp, self._map = spec.tiling, writer, warp, tensor_map
+        panels = tiling.strips * tiling.columns // (1 + spec.is_gated) // out_panel(spec)
+        has_registers = not (tiling.ping_pong or spec.promotes or spec.grouping == "list")
+        self.count = min(max(panels - writer.slots, 0), 2) if has_registers else 0
+        self._is_32_bit, self._is_due = ITEM_BYTES[spec.out_dtype] == 4, Var(Boolean(False))
+        self._panels = [
+            (Registers(4, Int32(0)), Registers(16, Int32(0))) for _ in range(self.count)
+        ]
+
+    def keep(self, panels: Iterator[Panel]) -> None:
+        for (coordinates, words), panel in zip(self._panels, panels, strict=True):
+            coordinates.set(panel.coordinates)
+            words.set(panel.words)
+        self._is_due.set(True)
+
+    def flush(self) -> None:
+        if self.count:
+            with when(self._is_due.get()):
+                panels = (
+                    Panel(self._map, at.get(), words.get(), self._is_32_bit)
+                    for at, words in self._panels
+                )
+                self._writer.write_panels(self._warp, self.count, panels)
 
 
 def by_dtype(spec: Gemm, is_float32: Value, action: Callable[[str], None]) -> None:
@@ -45,7 +78,9 @@ class Epilogue:
         with when((self._bias.address != 0) & (work.split == 0) & (column < self._problem.n)):
             size = select(self._fusion.bias_is_float32 != 0, Int32(4), 2)
             for half in range(1 + self._spec.is_gated):
-                ptx.instruction("prefetch.global.L1 [$0];", self._bias_address(work, half, column, size))
+                ptx.instruction(
+                    "prefetch.global.L1 [$0];", self._bias_address(work, half, column, size)
+                )
 
     def scale(self, sums: list[Registers]) -> None:
         with when(self._fusion.alpha != 1.0):
@@ -56,18 +91,25 @@ class Epilogue:
         """Before the main loop, which hides their latency. They include a scalar scale of B."""
 
         def load(scales: Scales, index: Value) -> Value:
-            return ptx.load("global", scales.address + Int64(index) * Int64(scales.stride) * 4, Float32)[0]
+            return ptx.load(
+                "global", scales.address + Int64(index) * Int64(scales.stride) * 4, Float32
+            )[0]
 
         with when(columns.stride != 0):
             column = ptx.minimum(work.column + 8 * ptx.lane_index(), self._problem.n - 1)
             ptx.instruction("prefetch.global.L1 [$0];", columns.address + Int64(column) * 4)
         shared, first = load(columns, 0), work.row + (ptx.lane_index() >> 2)
         return [
-            [*(load(rows, ptx.minimum(first + row + i, self._problem.m - 1)) for i in (0, 8)), shared]
+            [
+                *(load(rows, ptx.minimum(first + row + i, self._problem.m - 1)) for i in (0, 8)),
+                shared,
+            ]
             for row in self._main_loop.rows
         ]
 
-    def apply_scales(self, sums: list[Registers], work: Work, rows: list[list[Value]], columns: Scales) -> None:
+    def apply_scales(
+        self, sums: list[Registers], work: Work, rows: list[list[Value]], columns: Scales
+    ) -> None:
         for strip, (*own, shared) in zip(sums, rows, strict=True):
             factors = [factor * select(columns.stride == 0, shared, 1.0) for factor in own]
             strip.set([value * factors[row_of(i)] for i, value in enumerate(strip.get())])
@@ -80,25 +122,38 @@ class Epilogue:
         def add(dtype: str) -> None:
             first = work.column + 2 * (ptx.lane_index() & 3)
             halves = range(1 + self._spec.is_gated)
-            addresses = [self._bias_address(work, half, first, ITEM_BYTES[dtype]) for half in halves]
+            addresses = [
+                self._bias_address(work, half, first, ITEM_BYTES[dtype]) for half in halves
+            ]
             self._combine_columns(sums, addresses, first, dtype, lambda a, b: a + b)
 
         with when((self._bias.address != 0) & (work.split == 0)):
             by_dtype(self._spec, self._fusion.bias_is_float32, add)
 
     def _combine_columns(
-        self, sums: list[Registers], addresses: list[Value], first: Value, dtype: str, combine: Callable
+        self,
+        sums: list[Registers],
+        addresses: list[Value],
+        first: Value,
+        dtype: str,
+        combine: Callable,
     ) -> None:
         """With a vector, whose length is padded to an even number."""
-        values, size, remaining = [strip.get() for strip in sums], ITEM_BYTES[dtype], self._problem.n - first
+        values, size, remaining = (
+            [strip.get() for strip in sums],
+            ITEM_BYTES[dtype],
+            self._problem.n - first,
+        )
         for index in range(0, len(values[0]), 4):
             half, column = divmod(column_of(index), self._width)
-            words = ptx.load("global", addresses[half], Int32, size // 2, remaining > column, size * column)
+            words = ptx.load(
+                "global", addresses[half], Int32, size // 2, remaining > column, size * column
+            )
             pair = ptx.unpack(words, dtype)
             for strip in values:
                 strip[index : index + 4] = map(combine, strip[index : index + 4], pair * 2)
-        for strip, combined in zip(sums, values, strict=True):
-            strip.set(combined)
+        for registers, combined in zip(sums, values, strict=True):
+            registers.set(combined)
 
     def add_addend(self, sums: list[Registers], dtype: str) -> None:
         main_loop, values = self._main_loop, [strip.get() for strip in sums]
@@ -106,27 +161,41 @@ class Epilogue:
             for column, tile in self._stages.addend_panels(main_loop.read.wait_full(), columns):
                 for strip, row in zip(values, main_loop.rows, strict=True):
                     own = tile.from_row(row)
-                    terms = ptx.unpack(own.read_words() if dtype == "float32" else own.read_operand(), dtype)
+                    terms = ptx.unpack(
+                        own.read_words() if dtype == "float32" else own.read_operand(), dtype
+                    )
                     for index, term in enumerate(terms, column // 2):
                         strip[index] = ptx.fma(term, self._fusion.beta, strip[index])
-            for strip, added in zip(sums, values, strict=True):
-                strip.set(added)
-                strip.pin()
+            for registers, added in zip(sums, values, strict=True):
+                registers.set(added)
+                registers.pin()
             values = [strip.get() for strip in sums]
             main_loop.read.advance()
             ptx.sync_warp()
             self._stages.release(main_loop.released)
 
     def store(
-        self, writer: PanelWriter, warp: Value, sums: list[Registers], work: Work, maps: Maps, saves: Value
+        self,
+        writer: PanelWriter,
+        warp: Value,
+        sums: list[Registers],
+        work: Work,
+        maps: Maps,
+        saves: Value,
+        held: HeldBack,
     ) -> None:
         """With `saves`, the activation's input is stored too."""
         spec, panel = self._spec, out_panel(self._spec)
         count, units = len(sums) * self._width // panel, ITEM_BYTES[spec.out_dtype] // 2
 
-        def panels(tensor_map: Value, halves: int, results: Callable[[list[Value], int], Value]) -> Iterator[Panel]:
+        def panels(
+            tensor_map: Value, halves: int, results: Callable[[list[Value], int], Value]
+        ) -> Iterator[Panel]:
             for strip, row in zip(sums, self._main_loop.rows, strict=True):
-                values, outer = strip.get(), out_coordinates(spec, work, row, self._stages.raster.splits)
+                values, outer = (
+                    strip.get(),
+                    out_coordinates(spec, work, row, self._stages.raster.splits),
+                )
                 for first in range(0, halves * self._width, panel):
                     half, column = divmod(first, self._width)
                     words = [results(values, i) for i in range(first // 2, (first + panel) // 2)]
@@ -137,8 +206,12 @@ class Epilogue:
         if spec.activation != "none":
             halves = 1 + spec.is_gated
             with when(saves):
-                writer.write_panels(warp, halves * count, panels(maps.extra, halves, list.__getitem__))
-        writer.write_panels(warp, count, panels(maps.out, 1, self._activated))
+                writer.write_panels(
+                    warp, halves * count, panels(maps.extra, halves, list.__getitem__)
+                )
+        results = panels(maps.out, 1, self._activated)
+        writer.write_panels(warp, count - held.count, islice(results, count - held.count))
+        held.keep(results)
 
     def _activated(self, values: list[Value], index: int) -> Value:
         name = self._spec.activation

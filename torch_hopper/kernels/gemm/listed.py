@@ -54,8 +54,13 @@ class ProductList:
             (n, k) if spec.b_transposed else (k, n),
             (n * (ITEM_BYTES[spec.out_dtype] // 2), m),
         ]
-        for index, (target, (dense, strided)) in enumerate(zip(self.maps(slot), extents, strict=False)):
-            draft, entry = self._drafts + index * _MAP_BYTES, self._table + product * (8 * ENTRY_WORDS)
+        for index, (target, (dense, strided)) in enumerate(
+            zip(self.maps(slot), extents, strict=False)
+        ):
+            draft, entry = (
+                self._drafts + index * _MAP_BYTES,
+                self._table + product * (8 * ENTRY_WORDS),
+            )
             text = f"ld.shared.v2.b64 {{$0, $1}}, [$2+{16 * index}];"
             address, stride = ptx.instruction(text, entry, outputs=[Int64] * 2)
             with when(ptx.elected()):
@@ -65,7 +70,9 @@ class ProductList:
                     ("global_dim.shared::cta.b1024.b32", " 0,", dense),
                     ("global_dim.shared::cta.b1024.b32", " 1,", strided),
                 ):
-                    ptx.instruction(f"tensormap.replace.tile.{field} [$0],{operands} $1;", draft, value)
+                    ptx.instruction(
+                        f"tensormap.replace.tile.{field} [$0],{operands} $1;", draft, value
+                    )
             ptx.sync_warp()
             ptx.instruction(
                 "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned"
@@ -79,4 +86,6 @@ class ProductList:
     def acquire(*maps: Value) -> None:
         """Before a warp uses descriptors that the planner wrote."""
         for address in maps:
-            ptx.instruction(f"fence.proxy.tensormap::generic.acquire.gpu [$0], {_MAP_BYTES};", address)
+            ptx.instruction(
+                f"fence.proxy.tensormap::generic.acquire.gpu [$0], {_MAP_BYTES};", address
+            )

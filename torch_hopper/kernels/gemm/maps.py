@@ -1,4 +1,7 @@
-"""The TMA descriptors of a product. All have four dimensions: dense, strided, and two outer ones."""
+"""The TMA descriptors of a product.
+
+All have four dimensions: dense, strided, and two outer ones.
+"""
 
 from typing import NamedTuple
 
@@ -54,10 +57,14 @@ def describe_all(
     depth = k if ITEM_BYTES[spec.a_dtype] == 2 else ptx.ceil_div(k, 2)
     halves = 2 if spec.is_gated else batches
 
-    def operand(matrix: Matrix, size: Value, count: Value, tile: int, transposed: bool) -> TensorMap:
+    def operand(
+        matrix: Matrix, size: Value, count: Value, tile: int, transposed: bool
+    ) -> TensorMap:
         shape = operand_tile(0, tile, transposed)
         extents = (size, depth, count) if transposed else (depth, size, count)
-        return _describe(matrix, extents, (shape.rows // 2, shape.columns), spec.grouping == "depth")
+        return _describe(
+            matrix, extents, (shape.rows // 2, shape.columns), spec.grouping == "depth"
+        )
 
     units = ITEM_BYTES[spec.out_dtype] // 2
     box = 16, out_panel(spec) * units

@@ -18,13 +18,20 @@ from ...specs.gemm import LIST_CAPACITY, Fusion, Gemm, Matrix, Problem, Raster, 
 from ..common import ptx, tma
 from ..common.control import Value, Var, either, select, when
 from ..common.epilogue import PanelWriter
-from ..common.launch import device, host, run_roles, scalar_arguments, stream_anchor
+from ..common.launch import (
+    await_earlier_kernels,
+    device,
+    host,
+    run_roles,
+    scalar_arguments,
+    stream_anchor,
+)
 from ..common.queue import WorkQueue
 from ..common.shared import Arena
 from ..common.sync import Cursor, Turns
 from ..common.tma import MapArgument
 from ..common.wgmma import Registers
-from .epilogue import Epilogue, by_dtype
+from .epilogue import Epilogue, HeldBack, by_dtype
 from .listed import ENTRY_WORDS, ProductList
 from .main_loop import MainLoop
 from .maps import Maps, describe_all
@@ -72,15 +79,32 @@ class Product:
 
     @device
     def gemm(
-        self, a: MapArgument, b: MapArgument, out: MapArgument, extra: MapArgument, scalars: _Scalars, table: tuple
+        self,
+        a: MapArgument,
+        b: MapArgument,
+        out: MapArgument,
+        extra: MapArgument,
+        scalars: _Scalars,
+        table: tuple,
     ) -> None:
         maps = Maps(*map(tma.map_address, (a, b, out, extra)))
         with when(ptx.thread_index() == 32):
             for address in maps[:3]:
                 ptx.instruction("prefetch.tensormap [$0];", address)
         block = _Block(self.spec, scalars, maps)
-        producers = [lambda: block.plan(table), block.load, *[block.load_scales] * self.spec.scales_blocks]
-        run_roles(producers, block.consume, self.spec.tiling.groups, clustered=True, busy_producers=self.spec.scales_blocks)
+        producers = [
+            lambda: block.plan(table),
+            block.load,
+            *[block.load_scales] * self.spec.scales_blocks,
+        ]
+        run_roles(
+            producers,
+            block.consume,
+            self.spec.tiling.groups,
+            clustered=True,
+            awaits=False,
+            busy_producers=self.spec.scales_blocks,
+        )
 
 
 class _Block:
@@ -95,10 +119,17 @@ class _Block:
         writer = PanelWriter.if_room(arena, warps)
         assert writer
         self.writer = writer
-        self.takes_addend = spec.grouping == spec.activation == spec.scaling == "none" and spec.out_dtype != "int32"
+        self.takes_addend = (
+            spec.grouping == spec.activation == spec.scaling == "none" and spec.out_dtype != "int32"
+        )
 
     def plan(self, table: tuple) -> None:
         outbox, listed, scalars = Cursor(self.queue.ring), self.listed, self.scalars
+        # Only with groups does planning touch global memory. Otherwise it starts early.
+        if self.spec.grouping == "none":
+            ptx.instruction("griddepcontrol.launch_dependents;")
+        else:
+            await_earlier_kernels()
         if listed:
             listed.fill(table, self.maps)
 
@@ -116,6 +147,7 @@ class _Block:
 
     def load(self) -> None:
         loader = Loader(self.stages)
+        await_earlier_kernels()
         with self.queue.each() as slot:
             work, maps = Work(*map(ptx.uniform, self.queue.read(slot))), self.maps
             if self.listed:
@@ -125,19 +157,26 @@ class _Block:
             if self.takes_addend:
                 with when(self.has_addend(work)):
                     is_float32 = self.scalars.fusion.addend_is_float32
-                    by_dtype(self.spec, is_float32, lambda x: loader.load_addend(maps.extra, work, x))
+                    by_dtype(
+                        self.spec, is_float32, lambda x: loader.load_addend(maps.extra, work, x)
+                    )
         loader.drain()
 
     def load_scales(self) -> None:
         loader, scalars = Loader(self.stages), self.scalars
+        await_earlier_kernels()
         with self.queue.each() as slot:
-            loader.load_scales(self.queue.read(slot), scalars.problem, scalars.row_scales, scalars.column_scales)
+            loader.load_scales(
+                self.queue.read(slot), scalars.problem, scalars.row_scales, scalars.column_scales
+            )
         ptx.instruction("cp.async.wait_all;")
 
     def consume(self, warp: Value) -> None:
         tiling = self.spec.tiling
         main_loop = MainLoop(self.stages, warp & 3 if tiling.ping_pong else warp)
         turns, owner = Turns(warp >> 2, tiling.groups, tiling.ping_pong), Var(Int32(0))
+        self.held = HeldBack(self.spec, self.writer, warp, self.maps.out)
+        await_earlier_kernels()
         with self.queue.each() as slot:
             if tiling.ping_pong:
                 either(
@@ -148,12 +187,15 @@ class _Block:
                 owner.set(owner.get() ^ 1)
             else:
                 self.compute_tile(main_loop, turns, warp, slot)
+        self.held.flush()
         tma.wait_sources_read()
 
     def skip_tile(self, main_loop: MainLoop, work: Work) -> None:
         stages = work.blocks
         if self.takes_addend:
-            wide, narrow = (len(self.stages.addend_layout(x)) for x in ("float32", self.spec.a_dtype))
+            wide, narrow = (
+                len(self.stages.addend_layout(x)) for x in ("float32", self.spec.a_dtype)
+            )
             for_addend = select(self.scalars.fusion.addend_is_float32 != 0, Int32(wide), narrow)
             stages += select(self.has_addend(work), for_addend, 0)
         for cursor in (main_loop.read, main_loop.released):
@@ -171,7 +213,9 @@ class _Block:
         has_addend = self.takes_addend and ptx.uniform(Int32(self.has_addend(work))) != 0
 
         turns.wait()
-        sums = main_loop.start(ptx.uniform(work.blocks))
+        sums = main_loop.start(
+            ptx.uniform(work.blocks), self.held.flush if self.held.count else None
+        )
         # C's stages come first in the ring, so the other warpgroup must wait for them.
         with when(has_addend == False):  # noqa: E712
             turns.hand_over()
@@ -183,7 +227,9 @@ class _Block:
         if self.takes_addend:
             epilogue.scale(sums)
             with when(has_addend):
-                by_dtype(spec, scalars.fusion.addend_is_float32, lambda x: epilogue.add_addend(sums, x))
+                by_dtype(
+                    spec, scalars.fusion.addend_is_float32, lambda x: epilogue.add_addend(sums, x)
+                )
                 turns.hand_over()
         if scales_sums:
             epilogue.apply_scales(sums, work, row_scales, scalars.column_scales)
@@ -192,7 +238,7 @@ class _Block:
         if self.listed:
             maps = self.listed.maps(slot)
             self.listed.acquire(maps.out)
-        epilogue.store(self.writer, warp, sums, work, maps, saves=scalars.extra.address != 0)
+        epilogue.store(self.writer, warp, sums, work, maps, scalars.extra.address != 0, self.held)
         if self.listed:
             tma.wait_sources_read()  # before the slot's descriptors are written again
 

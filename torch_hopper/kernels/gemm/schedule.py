@@ -32,7 +32,9 @@ class Planner:
         self._tile_columns = spec.tiling.columns // (1 + spec.is_gated)
         self._search = TicketSearch()
 
-    def run(self, start: Callable[[Work], None], sizes_of: Callable[[Value], Problem] | None) -> None:
+    def run(
+        self, start: Callable[[Work], None], sizes_of: Callable[[Value], Problem] | None
+    ) -> None:
         """A list tells the sizes of its products through `sizes_of`."""
         ticket, more = Var(cluster.index()), Var(Boolean(True))
         with repeat_while(more.get):
@@ -59,7 +61,9 @@ class Planner:
         raster, flipped = self._raster, self._raster.bands_of_columns != 0
         across, along = select(flipped, grid[1], grid[0]), select(flipped, grid[0], grid[1])
         band, within = ptx.unsigned_divmod(index, raster.band * along)
-        step, lane = ptx.unsigned_divmod(within, ptx.minimum(raster.band, across - band * raster.band))
+        step, lane = ptx.unsigned_divmod(
+            within, ptx.minimum(raster.band, across - band * raster.band)
+        )
         step, lane = select((band & 1) == 0, step, along - 1 - step), band * raster.band + lane
         row = select(flipped, step, lane) * raster.cluster_rows
         column = select(flipped, lane, step) * raster.cluster_columns
@@ -76,7 +80,9 @@ class Planner:
         batch, split = ptx.unsigned_divmod(part, splits)
         if self._spec.grouping == "depth":
             origin, length = self._group(batch, problem.k)
-            work = self._place(index, grid, length)._replace(depth=FAR - length, end=origin + length)
+            work = self._place(index, grid, length)._replace(
+                depth=FAR - length, end=origin + length
+            )
         else:
             work = self._place(index, grid, problem.k)
             each, extra = ptx.unsigned_divmod(work.blocks, splits)
@@ -86,17 +92,24 @@ class Planner:
         return work._replace(batch=batch), batch < problem.batches
 
     def _group(self, group: Value, total: Value) -> tuple[Value, Value]:
-        """Its origin and length, inside the tensor whatever the offsets hold. One more takes the rest."""
+        """Its origin and length, inside the tensor whatever the offsets hold.
+
+        One more takes the rest.
+        """
 
         def origin(group: Value) -> Value:
             is_stored = (group >= 1) & (group <= self._problem.batches)
-            stored = ptx.load("global", self._offsets + Int64(group - 1) * 4, Int32, guard=is_stored)[0]
+            stored = ptx.load(
+                "global", self._offsets + Int64(group - 1) * 4, Int32, guard=is_stored
+            )[0]
             return select(group <= self._problem.batches, ptx.clamp(stored, 0, total), total)
 
         first = origin(group)
         return first, ptx.maximum(origin(group + 1) - first, 0)
 
-    def _seek(self, ticket: Value, count: Value, sizes_of: Callable[[Value], Problem]) -> tuple[Work, Value]:
+    def _seek(
+        self, ticket: Value, count: Value, sizes_of: Callable[[Value], Problem]
+    ) -> tuple[Work, Value]:
         def tickets_of(segment: Value) -> Value:
             rows, columns = self._grid(*sizes_of(segment)[:2])
             return rows * columns
@@ -110,7 +123,9 @@ class Planner:
     def _grouped_rows(self, ticket: Value) -> tuple[Work, Value]:
         problem = self._problem
         work, exists = self._seek(
-            ticket, problem.batches + 1, lambda group: problem._replace(m=self._group(group, problem.m)[1])
+            ticket,
+            problem.batches + 1,
+            lambda group: problem._replace(m=self._group(group, problem.m)[1]),
         )
         origin, length = self._group(work.batch, problem.m)
         # The rest multiplies one block from past the end of K, which reads as zeros.

@@ -42,7 +42,9 @@ class Stages:
         """For each stage that C takes, the first columns of its panels."""
         tiling, width = self.spec.tiling, BLOCK_BYTES // ITEM_BYTES[dtype]
         step = self.size // (BLOCK_BYTES * tiling.rows) * width
-        return [range(i, min(i + step, tiling.columns), width) for i in range(0, tiling.columns, step)]
+        return [
+            range(i, min(i + step, tiling.columns), width) for i in range(0, tiling.columns, step)
+        ]
 
     def addend_panels(self, stage: Value, columns: range) -> Iterator[tuple[int, Tile]]:
         first = Tile(self._memory + stage * self.size, self.spec.tiling.rows, 64)
@@ -72,9 +74,13 @@ class Loader:
                 self._load(maps.b, b, work, depth, raster.cluster_rows > 1, is_a=False)
             cursor.advance()
 
-    def _load(self, tensor_map: Value, tile: Tile, work: Work, depth: Value, shared: Value, is_a: bool) -> None:
+    def _load(
+        self, tensor_map: Value, tile: Tile, work: Work, depth: Value, shared: Value, is_a: bool
+    ) -> None:
         spec, full = self._spec, self._cursor.full
-        position, transposed = (work.row, spec.a_transposed) if is_a else (work.column, spec.b_transposed)
+        position, transposed = (
+            (work.row, spec.a_transposed) if is_a else (work.column, spec.b_transposed)
+        )
         depth = depth if ITEM_BYTES[spec.a_dtype] == 2 else depth >> 1
         dense, strided = (position, depth) if transposed else (depth, position)
 
@@ -82,7 +88,9 @@ class Loader:
             outer = [strided + half * (tile.rows // 2), *outer_coordinates(spec, work, is_a)]
             if spec.is_gated and not is_a:
                 outer = [strided, half, 0]
-            tma.load_tile(tensor_map, tile.from_row(half * (tile.rows // 2)), outer, full, dense, multicast)
+            tma.load_tile(
+                tensor_map, tile.from_row(half * (tile.rows // 2)), outer, full, dense, multicast
+            )
 
         def load_both() -> None:
             load(0, multicast=False)
@@ -98,7 +106,9 @@ class Loader:
                 cursor.full.arrive_expecting(sum(tile.size for _, tile in panels))
                 for column, tile in panels:
                     outer = work.row, work.batch, 0
-                    tma.load_tile(tensor_map, tile, outer, cursor.full, (work.column + column) * units)
+                    tma.load_tile(
+                        tensor_map, tile, outer, cursor.full, (work.column + column) * units
+                    )
             cursor.advance()
 
     def load_scales(self, work: Work, problem: Problem, rows: Scales, columns: Scales) -> None:
@@ -109,7 +119,13 @@ class Loader:
             target = self._stages.scales(cursor.wait_empty()) + 4 * lane
             depth = Int64((work.depth >> 7) + block)
 
-            def copy(scales: Scales, index: Value, offset: int, target: Value = target, depth: Value = depth) -> None:
+            def copy(
+                scales: Scales,
+                index: Value,
+                offset: int,
+                target: Value = target,
+                depth: Value = depth,
+            ) -> None:
                 element = Int64(index) * Int64(scales.stride) + depth * Int64(scales.depth_stride)
                 text = f"cp.async.ca.shared.global [$0+{4 * offset}], [$1], 4;"
                 ptx.instruction(text, target, scales.address + 4 * element)
@@ -119,7 +135,9 @@ class Loader:
             for first in range(0, tiling.columns if per_column else 1, 32):
                 column = ptx.minimum(work.column + first + lane, problem.n - 1)
                 copy(columns, column if per_column else column >> 7, tiling.rows + first)
-            ptx.instruction("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", cursor.full.address)
+            ptx.instruction(
+                "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", cursor.full.address
+            )
             cursor.advance()
 
     def drain(self) -> None:

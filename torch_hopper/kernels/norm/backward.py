@@ -28,19 +28,30 @@ _SCALARS = Rows, Rows, Rows, Parameter, Problem, Geometry
 class Backward:
     def __init__(self, spec: NormBackward) -> None:
         self.spec, self.tiling = spec, spec.tiling
-        self.stage_bytes = MAX_THREADS * self.tiling.elements * sum(map(ITEM_BYTES.__getitem__, spec.staged_dtypes))
+        self.stage_bytes = (
+            MAX_THREADS
+            * self.tiling.elements
+            * sum(map(ITEM_BYTES.__getitem__, spec.staged_dtypes))
+        )
         self.shared_bytes = self.tiling.stages * self.stage_bytes + 2048
 
     def arguments(self) -> tuple:
-        """The gradient of the normalised values, the address of its copy in the input's dtype, that
-        of the [clusters, 1 or 2, width] sums, their count; the staged tensors, the weight, the sizes.
+        """The source's gradient; the addresses of its copy in the input's dtype and of the sums.
+
+        Those are [clusters, 1 or 2, width]. Then `clusters`, the staged tensors, weight and sizes.
         """
-        scalars = tuple(map(scalar_arguments, _SCALARS))
+        scalars: tuple = tuple(map(scalar_arguments, _SCALARS))
         return tensor_argument(self.spec.source_dtype, 2), Int64(0), Int64(0), Int32(0), scalars
 
     @host
     def __call__(
-        self, gradient: cute.Tensor, copy: Int64, sums: Int64, clusters: Int32, scalars: tuple, stream: Any
+        self,
+        gradient: cute.Tensor,
+        copy: Int64,
+        sums: Int64,
+        clusters: Int32,
+        scalars: tuple,
+        stream: Any,
     ) -> None:
         named = [kind(*values) for kind, values in zip(_SCALARS, scalars, strict=True)]
         geometry = Geometry(*scalars[-1])
@@ -61,7 +72,10 @@ class Backward:
         self, outputs: tuple, staged: tuple, weight: Parameter, problem: Problem, geometry: Geometry
     ) -> None:
         spec, stages = self.spec, self.tiling.stages
-        part, arena = RowPart(spec, problem, geometry), Arena(clustered=True, size=self.shared_bytes)
+        part, arena = (
+            RowPart(spec, problem, geometry),
+            Arena(clustered=True, size=self.shared_bytes),
+        )
         memory = arena.take(stages * self.stage_bytes)
         slots = _Slots(part, memory, self.stage_bytes, staged)
         row_sums = RowSums(arena, part, geometry)
@@ -83,19 +97,25 @@ class Backward:
         ptx.instruction("cp.async.wait_all;")
         with when(outputs[2] != 0):
             for index, totals in enumerate(work.totals):
-                target = part.output_address(outputs[2], block * len(work.totals) + index, "float32")
+                target = part.output_address(
+                    outputs[2], block * len(work.totals) + index, "float32"
+                )
                 _write_block_sum(part, geometry, memory, totals.get(), target)
 
 
 class _Slots:
-    def __init__(self, part: RowPart, memory: Value, stage_bytes: int, tensors: Sequence[Rows]) -> None:
+    def __init__(
+        self, part: RowPart, memory: Value, stage_bytes: int, tensors: Sequence[Rows]
+    ) -> None:
         self._part, self._memory, self._stage_bytes = part, memory, stage_bytes
         self._dtypes = NormBackward(**vars(part.spec)).staged_dtypes
         self._tensors = tensors[: len(self._dtypes)]
 
     def _place(self, stage: Value, tensor: int, vector: int) -> tuple[Value, int]:
         sizes = [4 * self._part.words(dtype) for dtype in self._dtypes]
-        offset = MAX_THREADS * (sum(sizes[:tensor]) * len(self._part.offsets) + sizes[tensor] * vector)
+        offset = MAX_THREADS * (
+            sum(sizes[:tensor]) * len(self._part.offsets) + sizes[tensor] * vector
+        )
         return self._memory + stage * self._stage_bytes + ptx.thread_index() * sizes[tensor], offset
 
     def fetch(self, stage: Value, row: Value) -> None:
@@ -129,11 +149,16 @@ class _Row:
         elements = part.spec.tiling.elements
         self.totals = [Registers(elements, Float32(0)) for _ in range(1 + part.spec.centred)]
         # Wide rows leave no registers for the weight, which then comes from the L1 each time.
-        self._kept = [self._load_weights(i) for i in range(len(part.offsets))] if elements <= 16 else None
+        self._kept = (
+            [self._load_weights(i) for i in range(len(part.offsets))] if elements <= 16 else None
+        )
 
     def _load_weights(self, index: int) -> list[Value]:
         part = self._part
-        return [w + part.problem.weight_offset for w in part.parameter(self._weight, part.remaining(0), index)]
+        return [
+            w + part.problem.weight_offset
+            for w in part.parameter(self._weight, part.remaining(0), index)
+        ]
 
     def _weighted(self, index: int, incoming: Sequence[Value]) -> list[Value]:
         weights = self._kept[index] if self._kept else self._load_weights(index)
@@ -143,7 +168,11 @@ class _Row:
         part, spec, read = self._part, self._part.spec, self._slots.read
         remaining = part.remaining(row)
         moments = Moments(
-            part, self._sums, remaining, lambda i: read(stage, 0, i), lambda i: self._weighted(i, read(stage, 1, i))
+            part,
+            self._sums,
+            remaining,
+            lambda i: read(stage, 0, i),
+            lambda i: self._weighted(i, read(stage, 1, i)),
         )
         # With eps 0, a row past the end would add 0 * inf to the sums.
         moments.scale = select(row < part.problem.rows, moments.scale, 0.0)
@@ -155,12 +184,22 @@ class _Row:
             if spec.centred:
                 results = [result - moments.mean_gradient for result in results]
             pairs = zip(normalised, results, strict=True)
-            results = [ptx.fma(x, -moments.projection, result) * moments.scale for x, result in pairs]
+            results = [
+                ptx.fma(x, -moments.projection, result) * moments.scale for x, result in pairs
+            ]
             if spec.residual != "none":
                 results = [a + b for a, b in zip(results, read(stage, 2, index), strict=True)]
             for dtype, base in targets.items():
-                part.store(part.output_address(base, row, dtype), remaining, index, ptx.pack(results, dtype), dtype)
-            for i, (x, grad) in enumerate(zip(normalised, incoming, strict=True), index * part.vector):
+                part.store(
+                    part.output_address(base, row, dtype),
+                    remaining,
+                    index,
+                    ptx.pack(results, dtype),
+                    dtype,
+                )
+            for i, (x, grad) in enumerate(
+                zip(normalised, incoming, strict=True), index * part.vector
+            ):
                 totals[0][i] = ptx.fma(x, grad, totals[0][i])
                 if spec.centred:
                     totals[1][i] += grad
@@ -174,15 +213,23 @@ def _write_block_sum(
     """Add up the block's rows through shared memory, halving their number each time."""
     sums, rows = Registers(len(values), Float32(0)), Var(geometry.block_rows)
     sums.set(values)
-    own, offsets = memory + 16 * ptx.thread_index(), range(0, len(values) * 4 * MAX_THREADS, 16 * MAX_THREADS)
+    own, offsets = (
+        memory + 16 * ptx.thread_index(),
+        range(0, len(values) * 4 * MAX_THREADS, 16 * MAX_THREADS),
+    )
     with repeat_while(lambda: rows.get() > 1):
         half = (rows.get() + 1) >> 1
         ptx.instruction("bar.sync 0;")
         for first, offset in zip(range(0, len(values), 4), offsets, strict=True):
             ptx.store("shared", own, sums.get()[first : first + 4], offset=offset)
         ptx.instruction("bar.sync 0;")
-        other, exists = own + 16 * half * geometry.row_threads, part.row_in_block + half < rows.get()
-        terms = [x for offset in offsets for x in ptx.load("shared", other, Float32, 4, exists, offset)]
+        other, exists = (
+            own + 16 * half * geometry.row_threads,
+            part.row_in_block + half < rows.get(),
+        )
+        terms = [
+            x for offset in offsets for x in ptx.load("shared", other, Float32, 4, exists, offset)
+        ]
         sums.set([a + b for a, b in zip(sums.get(), terms, strict=True)])
         rows.set(half)
     for first in range(0, len(values), 4):

@@ -28,22 +28,26 @@ class Forward:
 
     def arguments(self) -> tuple:
         """out, the address of residual_out; input, residual, weight, bias; the sizes."""
-        return tensor_argument(self.spec.out_dtype, 2), Int64(0), tuple(map(scalar_arguments, _SCALARS))
+        return (
+            tensor_argument(self.spec.out_dtype, 2),
+            Int64(0),
+            tuple(map(scalar_arguments, _SCALARS)),
+        )
 
     @host
     def __call__(self, out: cute.Tensor, residual_out: Int64, scalars: tuple, stream: Any) -> None:
         named = [kind(*values) for kind, values in zip(_SCALARS, scalars, strict=True)]
         geometry = Geometry(*scalars[-1])
-        narrow = self.spec.vector == 8 and self.spec.residual == "none"
+        fits_twice = self.spec.vector == 8 and self.spec.residual == "none"
         self.norm_forward(Int64(out.iterator.toint()), residual_out, *named).launch(
             grid=ptx.ceil_div(out.shape[0], geometry.block_rows) * geometry.cluster,
             block=geometry.row_threads * geometry.block_rows,
             cluster=(geometry.cluster, 1, 1) if self.spec.wide else None,
             max_number_threads=(MAX_THREADS, 1, 1),
-            min_blocks_per_mp=3 if self.spec.tiling.elements == 16 else 2 if narrow else 1,
+            min_blocks_per_mp=2 if fits_twice else 1,
             smem=_SHARED_BYTES,
             stream=stream,
-            use_pdl="no_pdl" not in self.spec.tiling.knobs,
+            use_pdl=True,
         )
 
     @device
@@ -66,9 +70,8 @@ class Forward:
         addresses = part.addresses(row, (source, residual), dtypes)
         remaining, indices = part.remaining(row), range(len(part.offsets))
         await_earlier_kernels()
-        space = "global" if "allocate" in spec.tiling.knobs else "global.L1::no_allocate"
         vectors, *others = (
-            [part.load(space, address, remaining, index, dtype) for index in indices]
+            [part.load(address, remaining, index, dtype) for index in indices]
             for address, dtype in zip(addresses, dtypes, strict=True)
         )
         if others:
@@ -77,10 +80,14 @@ class Forward:
             for index, words in enumerate(vectors):
                 part.store(target, remaining, index, words, spec.residual)
 
-        moments = Moments(part, sums, remaining, lambda i: ptx.unpack(vectors[i], spec.source_dtype))
+        moments = Moments(
+            part, sums, remaining, lambda i: ptx.unpack(vectors[i], spec.source_dtype)
+        )
         target = part.output_address(out, row, spec.out_dtype)
         for index in indices:
-            pairs = zip(moments.normalised(index), part.parameter(weight, remaining, index), strict=True)
+            pairs = zip(
+                moments.normalised(index), part.parameter(weight, remaining, index), strict=True
+            )
             results = [x * (w + problem.weight_offset) for x, w in pairs]
             if spec.centred:
                 pairs = zip(results, part.parameter(bias, remaining, index), strict=True)

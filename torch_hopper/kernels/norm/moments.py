@@ -19,7 +19,12 @@ Vectors = Callable[[int], Sequence[Value]]
 
 class Moments:
     def __init__(
-        self, part: RowPart, sums: RowSums, remaining: Value, values: Vectors, gradients: Vectors | None = None
+        self,
+        part: RowPart,
+        sums: RowSums,
+        remaining: Value,
+        values: Vectors,
+        gradients: Vectors | None = None,
     ) -> None:
         """With `gradients`, also finds their mean and their projection on the normalised row."""
         self._values, self._centred = values, part.spec.centred
@@ -32,12 +37,16 @@ class Moments:
         def add(name: str, left: Sequence[Value], right: Sequence[Value] | None = None) -> None:
             chains = terms.setdefault(name, [Float32(0)] * 2)
             for i, value in enumerate(left):
-                chains[i & 1] = ptx.fma(value, right[i], chains[i & 1]) if right else chains[i & 1] + value
+                chains[i & 1] = (
+                    ptx.fma(value, right[i], chains[i & 1]) if right else chains[i & 1] + value
+                )
 
         for index, offset in enumerate(part.offsets):
             deviations = self._deviations(index)
             if self._centred:
-                deviations = [select(remaining > offset + i, d, 0.0) for i, d in enumerate(deviations)]
+                deviations = [
+                    select(remaining > offset + i, d, 0.0) for i, d in enumerate(deviations)
+                ]
                 add("rest", deviations)
             add("square", deviations, deviations)
             if gradients:
@@ -54,10 +63,14 @@ class Moments:
         self._rest = rest
         if gradients:
             product = means["product"]
-            self.projection = self.scale * (product if rest is None else product - rest * self.mean_gradient)
+            self.projection = self.scale * (
+                product if rest is None else product - rest * self.mean_gradient
+            )
 
     def _deviations(self, index: int) -> list[Value]:
         return [x - self._estimate if self._centred else x for x in self._values(index)]
 
     def normalised(self, index: int) -> list[Value]:
-        return [(d - self._rest if self._centred else d) * self.scale for d in self._deviations(index)]
+        return [
+            (d - self._rest if self._centred else d) * self.scale for d in self._deviations(index)
+        ]

@@ -25,7 +25,7 @@ class ParameterGradients:
         self.spec = spec
 
     def arguments(self) -> tuple:
-        """The sums and the width; for weight and bias, an address or 0, and an index into FLOATS."""
+        """The sums, the width, and for weight and bias an address or 0 and an index in FLOATS."""
         return tensor_argument("float32", 3), Int32(0), ((Int64(0), Int32(0)), (Int64(0), Int32(0)))
 
     @host
@@ -39,7 +39,9 @@ class ParameterGradients:
         )
 
     @device
-    def norm_parameter_gradients(self, sums: Strided, count: Int32, width: Int32, targets: tuple) -> None:
+    def norm_parameter_gradients(
+        self, sums: Strided, count: Int32, width: Int32, targets: tuple
+    ) -> None:
         memory = Arena(size=_SHARED_BYTES).take(_SHARED_BYTES)
         (block, parameter, _), thread = cute.arch.block_idx(), ptx.thread_index()
         part, piece = ptx.unsigned_divmod(thread, _COLUMNS // 4)
@@ -48,17 +50,29 @@ class ParameterGradients:
         for first in loop(part, count, _PARTS * _LOADS):
             rows = [first + index * _PARTS for index in range(_LOADS)]
             loaded = [
-                ptx.load("global", sums.at(row, parameter) + Int64(4 * column), Float32, 4, (row < count) & (column < width))
+                ptx.load(
+                    "global",
+                    sums.at(row, parameter) + Int64(4 * column),
+                    Float32,
+                    4,
+                    (row < count) & (column < width),
+                )
                 for row in rows
             ]
-            totals.set([sum(terms[1:], terms[0]) for terms in zip(totals.get(), *loaded, strict=True)])
+            totals.set(
+                [sum(terms[1:], terms[0]) for terms in zip(totals.get(), *loaded, strict=True)]
+            )
         ptx.store("shared", memory + 16 * thread, totals.get())
         ptx.instruction("bar.sync 0;")
-        address, dtype_index = (select(parameter == 0, *pair) for pair in zip(*targets, strict=True))
+        address, dtype_index = (
+            select(parameter == 0, *pair) for pair in zip(*targets, strict=True)
+        )
         column = block * _COLUMNS + thread
         with when((thread < _COLUMNS) & (column < width) & (address != 0)):
             own = memory + 4 * thread
-            terms = [ptx.load("shared", own, Float32, offset=4 * _COLUMNS * i)[0] for i in range(_PARTS)]
+            terms = [
+                ptx.load("shared", own, Float32, offset=4 * _COLUMNS * i)[0] for i in range(_PARTS)
+            ]
             _store_rounded(address, column, ptx.tree_reduce(operator.add, terms), dtype_index)
 
 
@@ -66,4 +80,8 @@ def _store_rounded(address: Value, column: Value, value: Value, dtype_index: Val
     for index, dtype in enumerate(FLOATS):
         with when(dtype_index == index):
             text = f"st.global.b{8 * ITEM_BYTES[dtype]} [$0], $1;"
-            ptx.instruction(text, address + Int64(column * ITEM_BYTES[dtype]), ptx.pack([value, value], dtype)[0])
+            ptx.instruction(
+                text,
+                address + Int64(column * ITEM_BYTES[dtype]),
+                ptx.pack([value, value], dtype)[0],
+            )

@@ -59,7 +59,8 @@ class RowSums:
         with when(thread < blocks):
             suffix, sources = ptx.vector_operand(2, len(sums))
             ptx.instruction(
-                f"st.async.shared::cluster.mbarrier::complete_tx::bytes{suffix} [$0], {sources}, [$1];",
+                f"st.async.shared::cluster.mbarrier::complete_tx::bytes{suffix}"
+                f" [$0], {sources}, [$1];",
                 cluster.in_block(inbox + cluster.rank() * _ENTRY_BYTES, thread),
                 cluster.in_block(arrivals.full.address, thread),
                 *sums,

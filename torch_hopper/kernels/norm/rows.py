@@ -19,7 +19,9 @@ class RowPart:
         if spec.wide:
             thread += cluster.rank() * geometry.row_threads
         lanes = tiling.lanes
-        self.first_column = (thread & -lanes) * tiling.elements + (thread & (lanes - 1)) * self.vector
+        self.first_column = (thread & -lanes) * tiling.elements + (
+            thread & (lanes - 1)
+        ) * self.vector
         self.offsets = range(0, lanes * tiling.elements, lanes * self.vector)
         """Of each vector from the first, in columns."""
 
@@ -43,19 +45,31 @@ class RowPart:
             for address, (base, *strides) in zip(addresses, tensors, strict=True):
                 pairs = zip((outer, middle, inner), strides, strict=True)
                 address.set(sum((Int64(index) * stride for index, stride in pairs), base))
-        return [self._own(address.get(), dtype) for address, dtype in zip(addresses, dtypes, strict=False)]
+        return [
+            self._own(address.get(), dtype)
+            for address, dtype in zip(addresses, dtypes, strict=False)
+        ]
 
     def output_address(self, base: Value, row: Value, dtype: str) -> Value:
         """The same in an output, which is dense, with a width padded to a multiple of 8."""
         pitch = ((self.problem.width + 7) & -8) * ITEM_BYTES[dtype]
         return self._own(ptx.compute("mad.wide.u32", Int64, row, pitch, base), dtype)
 
-    def load(self, space: str, address: Value, remaining: Value, index: int, dtype: str) -> list[Value]:
+    def load(self, address: Value, remaining: Value, index: int, dtype: str) -> list[Value]:
         """A vector's packed words; zeros outside the tensor."""
         offset = self.offsets[index]
-        return ptx.load(space, address, Int32, self.words(dtype), remaining > offset, offset * ITEM_BYTES[dtype])
+        return ptx.load(
+            "global",
+            address,
+            Int32,
+            self.words(dtype),
+            remaining > offset,
+            offset * ITEM_BYTES[dtype],
+        )
 
-    def store(self, address: Value, remaining: Value, index: int, words: Sequence[Value], dtype: str) -> None:
+    def store(
+        self, address: Value, remaining: Value, index: int, words: Sequence[Value], dtype: str
+    ) -> None:
         offset = self.offsets[index]
         ptx.store("global", address, words, remaining > offset, offset * ITEM_BYTES[dtype])
 
@@ -64,11 +78,19 @@ class RowPart:
         dtype, offset = self.spec.dtype, self.offsets[index]
         values: list[Value] = [Float32(0)] * self.vector
         if dtype != "float32":
-            address, present = self._own(source.in_input_dtype, dtype), select(source.in_input_dtype != 0, remaining, 0)
-            values = ptx.unpack(self.load("global", address, present, index, dtype), dtype)
-        address, guard = self._own(source.in_float32, "float32"), (source.in_float32 != 0) & (remaining > offset)
+            address, present = (
+                self._own(source.in_input_dtype, dtype),
+                select(source.in_input_dtype != 0, remaining, 0),
+            )
+            values = ptx.unpack(self.load(address, present, index, dtype), dtype)
+        address, guard = (
+            self._own(source.in_float32, "float32"),
+            (source.in_float32 != 0) & (remaining > offset),
+        )
         return [
             value
             for first in range(0, self.vector, 4)
-            for value in ptx.load_over("global", address, values[first : first + 4], guard, 4 * (offset + first))
+            for value in ptx.load_over(
+                "global", address, values[first : first + 4], guard, 4 * (offset + first)
+            )
         ]

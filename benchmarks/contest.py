@@ -1,0 +1,54 @@
+"""One measurement: our op and its peers on the same inputs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from timing import compare
+
+Calls = list[Callable[[], torch.Tensor]]
+"""One call for each set of inputs. Several sets keep them out of the L2."""
+CEILINGS = ("copy", "add")
+"""Contenders that move the same bytes with no arithmetic. They are not peers."""
+
+
+class Contest(NamedTuple):
+    group: str
+    case: str
+    work: float
+    """FLOPs, or bytes where memory is the limit."""
+    peers: dict[str, Calls]
+    ours: Calls
+    tolerance: float | None = 2e-2
+    """For the relative difference between results. None where they are random."""
+
+    def measure(self) -> dict[str, float]:
+        """Rates in tera-units a second. `ratio` is ours over the best peer's, or the ceiling's."""
+        rivals = [name for name in self.peers if name not in CEILINGS]
+        for name in rivals if self.tolerance else ():
+            ours, theirs = self.ours[0]().float(), self.peers[name][0]().float()
+            error = (ours - theirs).norm() / theirs.norm()
+            assert error < self.tolerance, f"{self.case}: {name} differs by {error}"
+        times = compare({**self.peers, "hopper": self.ours})
+        rates = {name: self.work / ms / 1e9 for name, ms in times.items()}
+        return {
+            **rates,
+            "ratio": rates["hopper"] / max(rates[name] for name in rivals or self.peers),
+        }
+
+
+def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16).to(dtype)
+
+
+def backward_of(
+    function: Callable, inputs: list, *grads: torch.Tensor
+) -> Callable[[], torch.Tensor]:
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = function(*inputs)
+    return lambda: torch.autograd.grad(out, inputs, grads, retain_graph=True)[0]
+
+
+def both_ways(function: Callable, inputs: list, *grads: torch.Tensor) -> Callable[[], torch.Tensor]:
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    return lambda: torch.autograd.grad(function(*inputs), inputs, grads)[0]

@@ -1,0 +1,74 @@
+"""A compiled, sustained training step of the example's model, on each set of ops in turn."""
+
+import argparse
+import statistics
+import sys
+from pathlib import Path
+
+import torch
+from timing import elapsed_ms
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+from llama import OPS, SIZES, Llama
+from train import train_step
+
+KINDS = {
+    "attention": ("fmha", "sdpa", "flash"),
+    "products": ("gemm", "nvjet"),
+    "quantisation": ("quantize",),
+    "our norms": ("norm_forward", "norm_backward", "norm_parameter"),
+    "optimizer": ("multi_tensor",),
+    "other": ("",),
+}
+
+
+def breakdown(step):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    kernels = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    milliseconds, busy_until = dict.fromkeys(KINDS, 0.0), 0.0
+    for kernel in sorted(kernels, key=lambda event: event.time_range.start):
+        kind = next(
+            kind for kind, words in KINDS.items() if any(word in kernel.name for word in words)
+        )
+        # Our kernels start early, and wait for the one before.
+        start, end = (
+            max(kernel.time_range.start, busy_until),
+            max(kernel.time_range.end, busy_until),
+        )
+        milliseconds[kind], busy_until = milliseconds[kind] + (end - start) / 1e3, end
+    return milliseconds
+
+
+def measure(config, ops, steps):
+    torch.cuda.reset_peak_memory_stats()
+    with torch.device("cuda"):
+        model, tokens = (
+            Llama(config, ops),
+            torch.randint(config.vocabulary, (config.batch, config.length + 1)),
+        )
+    model.compile_parts()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+    def step():
+        train_step(model, optimizer, tokens)
+
+    median = statistics.median([elapsed_ms(step) for _ in range(steps + 5)][5:])
+    parts = ", ".join(f"{kind} {ms:.1f}" for kind, ms in breakdown(step).items())
+    print(
+        f"{ops}: {median:.1f} ms, peak {torch.cuda.max_memory_allocated() / 2**30:.2f} GiB;",
+        parts,
+        flush=True,
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", choices=SIZES, default="1b")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS))
+    arguments = parser.parse_args()
+    for name in arguments.ops:
+        torch.compiler.reset()
+        measure(SIZES[arguments.size], name, arguments.steps)

@@ -1,0 +1,143 @@
+"""A Llama-style model that runs on torch_hopper's ops or on PyTorch's, with the same weights."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import torch_hopper
+
+EPS = 1e-5
+
+
+@dataclass(frozen=True)
+class Config:
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    hidden: int
+    length: int
+    batch: int
+    vocabulary: int = 256
+
+
+SIZES = {
+    "tiny": Config(layers=2, width=64, heads=2, kv_heads=1, hidden=128, length=64, batch=8),
+    "small": Config(layers=4, width=512, heads=8, kv_heads=2, hidden=1408, length=1024, batch=16),
+    "1b": Config(
+        16, width=2048, heads=16, kv_heads=8, hidden=7168, length=8192, batch=1, vocabulary=32000
+    ),
+}
+
+
+class TorchOps:
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.linear(x, weight)
+
+    def swiglu(self, x: Tensor, weight: Tensor) -> Tensor:
+        gate, up = self.linear(x, weight).chunk(2, -1)
+        return F.silu(gate) * up
+
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        residual = residual + x
+        return F.rms_norm(residual, weight.shape, weight, EPS).to(x.dtype), residual
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(
+            1, 2
+        )
+
+
+class HopperOps(TorchOps):
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return torch_hopper.linear(x, weight)
+
+    def swiglu(self, x: Tensor, weight: Tensor) -> Tensor:
+        return torch_hopper.linear_act(x, weight, activation="swiglu")
+
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return torch_hopper.add_rms_norm(x, residual, weight, eps=EPS)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch_hopper.fmha(q, k, v, causal=True)
+
+
+class Fp8Ops(HopperOps):
+    swiglu = TorchOps.swiglu
+
+    def linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        return torch_hopper.fp8_linear(x, weight)
+
+
+OPS = {"hopper": HopperOps(), "fp8": Fp8Ops(), "torch": TorchOps()}
+
+
+def matrix(rows: int, columns: int) -> nn.Parameter:
+    return nn.Parameter(torch.randn(rows, columns) * 0.02)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, ops: TorchOps) -> None:
+        super().__init__()
+        self.ops, self.heads, width = (
+            ops,
+            (config.heads, config.kv_heads, config.kv_heads),
+            config.width,
+        )
+        self.attention_norm, self.mlp_norm = (nn.Parameter(torch.ones(width)) for _ in range(2))
+        self.qkv, self.out = (
+            matrix(sum(self.heads) * width // config.heads, width),
+            matrix(width, width),
+        )
+        self.gate_and_up, self.down = matrix(2 * config.hidden, width), matrix(width, config.hidden)
+
+    def forward(
+        self, x: Tensor, residual: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Returns its output and the residual apart, so that the next norm adds them."""
+        ops = self.ops
+        x, residual = ops.add_norm(x, residual, self.attention_norm)
+        q, k, v = ops.linear(x, self.qkv).unflatten(-1, (sum(self.heads), -1)).split(self.heads, -2)
+        x = ops.attention(rotate(q, cos, sin), rotate(k, cos, sin), v)
+        x, residual = ops.add_norm(ops.linear(x.flatten(-2), self.out), residual, self.mlp_norm)
+        return ops.linear(ops.swiglu(x, self.gate_and_up), self.down), residual
+
+
+class Llama(nn.Module):
+    """Expects bf16 autocast. The weights and the residual stream stay in fp32."""
+
+    def __init__(self, config: Config, ops: str) -> None:
+        super().__init__()
+        self.head_ops = OPS["hopper" if ops == "fp8" else ops]  # logits need more than 8 bits
+        self.embedding, self.head = (matrix(config.vocabulary, config.width) for _ in range(2))
+        self.blocks = nn.ModuleList(Block(config, OPS[ops]) for _ in range(config.layers))
+        self.norm = nn.Parameter(torch.ones(config.width))
+        frequencies = 10_000 ** -torch.arange(0, 1, 2 * config.heads / config.width)
+        angles = torch.outer(torch.arange(config.length), frequencies).unsqueeze(1)
+        self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """The loss of predicting each token from those before it."""
+        residual = F.embedding(tokens[:, :-1], self.embedding)
+        x = torch.zeros_like(residual, dtype=torch.bfloat16)
+        for block in self.blocks:
+            x, residual = block(x, residual, self.cos, self.sin)
+        return self.loss(x, residual, tokens[:, 1:])
+
+    def loss(self, x: Tensor, residual: Tensor, targets: Tensor) -> Tensor:
+        logits = self.head_ops.linear(self.head_ops.add_norm(x, residual, self.norm)[0], self.head)
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+    def compile_parts(self) -> None:
+        """All blocks share one graph, which compiles much faster than the whole model."""
+        for block in self.blocks:
+            block.compile(fullgraph=True)
+        self.loss = torch.compile(self.loss, fullgraph=True)

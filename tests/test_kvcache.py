@@ -1,0 +1,88 @@
+"""Attention over a cache."""
+
+import math
+
+import pytest
+import torch
+from accuracy import assert_accurate, randn, widened
+from attention_cases import hopper, qkv
+from plain_attention import attention
+
+LENGTHS = [700, 0, 1, 129, 768]
+
+
+def caches(device, queries, heads=(8, 2), dims=(128, 128)):
+    """Unused slots hold NaN."""
+    q, k, v = qkv(device, queries, 768, heads, dims, (len(LENGTHS),), grad=False)
+    for index, length in enumerate(LENGTHS):
+        k[index, length:] = v[index, length:] = math.nan
+    return q, k, v, torch.tensor(LENGTHS, dtype=torch.int32, device=device)
+
+
+def check(outputs, q, k, v, lengths, sinks=None, **options):
+    def plain(q, k, v, sinks):
+        rows = [
+            attention(q[i, None], k[i, None, :n], v[i, None, :n], sinks, **options)
+            for i, n in enumerate(lengths.tolist())
+        ]
+        return map(torch.cat, zip(*rows, strict=True))
+
+    for triple in zip(
+        outputs, plain(*widened([q, k, v, sinks])), plain(q, k, v, sinks), strict=True
+    ):
+        assert_accurate(*triple)
+
+
+@pytest.mark.parametrize("splits", [0, 1, 7])
+@pytest.mark.parametrize("mask", [{}, {"causal": True, "window_size": (200, -1)}], ids=str)
+@pytest.mark.parametrize(
+    ("queries", "heads", "dims"),
+    [
+        (1, (8, 2), (128, 128)),
+        (5, (3, 3), (64, 64)),
+        (30, (6, 2), (256, 256)),
+        (2, (16, 1), (100, 72)),
+    ],
+    ids=str,
+)
+def test_contiguous(device, queries, heads, dims, mask, splits):
+    args = caches(device, queries, heads, dims)
+    check(hopper.fmha_kvcache(*args, **mask, num_splits=splits), *args, **mask)
+
+
+@pytest.mark.parametrize("page", [16, 48, 256])
+def test_pages_with_options(device, page):
+    q, k, v, lengths = args = caches(device, 3)
+    order = torch.randperm(len(k) * 768 // page, device=device)
+    pools = [cache.view(-1, page, 2, 128)[order.argsort()] for cache in (k, v)]
+    table = order.int().view(len(k), -1)
+    table[1] = -7  # of an empty sequence
+    sinks, options = (
+        randn(8, device=device),
+        {"causal": True, "softcap": 7.0, "softmax_scale": -0.2},
+    )
+    check(hopper.fmha_kvcache(q, *pools, lengths, sinks, table, **options), *args, sinks, **options)
+
+
+def test_heads_first_and_clamped_lengths(device):
+    q, k, v, lengths = args = caches(device, 1)
+    k, v = (cache.transpose(1, 2).contiguous().transpose(1, 2) for cache in (k, v))
+    wild = lengths.masked_fill(lengths == 0, -5).masked_fill(lengths == 768, 2**31 - 1)
+    check(hopper.fmha_kvcache(q, k, v, wild), *args)
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_the_lengths():
+    *tensors, lengths = caches("cuda", 1)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = hopper.fmha_kvcache(*tensors, lengths)
+    lengths //= 2
+    graph.replay()
+    check(outputs, *tensors, lengths)
+
+
+def test_an_odd_page_size_is_refused(device):
+    q, k, v, lengths = caches(device, 1)
+    with pytest.raises(ValueError, match="page size is 24"):
+        hopper.fmha_kvcache(q, k[:, :24], v[:, :24], lengths, block_table=lengths[:, None])

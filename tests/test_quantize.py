@@ -1,0 +1,83 @@
+"""Quantisation, and the linear layer that is built on it."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy import randn, run_with_gradients, widened
+from test_scaled_gemm import BLOCKS, E4M3, E5M2
+
+import torch_hopper
+
+
+def check(data, scale, matrix, recipe):
+    rows, columns = (
+        torch.arange(n) // step for n, step in zip(matrix.shape, BLOCKS[recipe], strict=True)
+    )
+    shape = rows[-1] + 1, columns[-1] + 1
+    assert scale.shape == (() if recipe == "tensor" else shape)
+    assert data.is_contiguous() and (scale > 0).all()
+    factors, info = (
+        scale.view(shape)[rows][:, columns],
+        (torch.finfo if data.is_floating_point() else torch.iinfo)(data.dtype),
+    )
+    limit = (
+        matrix.abs() * info.eps / 2 + factors * info.tiny * info.eps
+        if data.is_floating_point()
+        else factors / 2
+    )
+    assert ((data.float() * factors - matrix).abs() <= 1.01 * limit).all()
+    block = (rows[:, None] * shape[1] + columns).to(data.device).flatten()
+    peaks = (
+        torch.zeros_like(scale)
+        .flatten()
+        .scatter_reduce(0, block, data.float().abs().flatten(), "amax")
+    )
+    assert ((peaks == info.max) | (peaks == 0)).all()
+
+
+@pytest.mark.parametrize("recipe", BLOCKS)
+@pytest.mark.parametrize("shape", [(1, 1), (197, 301), (640, 1024)], ids=str)
+@pytest.mark.parametrize(
+    "dtypes", [(torch.bfloat16, E4M3), (torch.float16, E5M2), (torch.float32, torch.int8)], ids=str
+)
+def test_both_sides_use_their_whole_range(device, dtypes, shape, recipe):
+    matrix = (torch.randn(shape) * torch.rand(shape[0], 1) * 9).to(device, dtypes[0])
+    matrix[128:256, :128] = 0
+    data, scale, *transposed = torch.ops.hopper._quantize_both(matrix, dtypes[1], recipe, True)
+    check(data, scale, matrix.float(), recipe)
+    check(*transposed, matrix.T.float(), recipe)
+    alone = torch_hopper.quantize(matrix, dtype=dtypes[1], recipe=recipe)
+    assert torch.equal(alone[0].float(), data.float()) and torch.equal(alone[1], scale)
+
+
+def test_a_nan_is_not_hidden(device):
+    matrix = randn(3, 5, 200, device=device)
+    matrix[1, 2, 150] = torch.nan
+    _, scale = torch_hopper.quantize(matrix, dtype=E4M3, recipe="1x128")
+    assert scale.isnan().nonzero().tolist() == [[1, 2, 1]]
+
+
+@pytest.mark.parametrize("recipe", ["tensor", "row", "block"])
+@pytest.mark.parametrize("sizes", [(2, 256, 512, 384), (1, 197, 133, 301)], ids=str)
+def test_fp8_linear(device, recipe, sizes):
+    batch, m, n, k = sizes
+    args = [randn(*shape, device=device, grad=True) for shape in ((batch, m, k), (n, k), (n,))]
+    outputs, gradients, grads = run_with_gradients(
+        partial(torch_hopper.fp8_linear, recipe=recipe), args
+    )
+    exact, exact_gradients, _ = run_with_gradients(F.linear, widened(args), grads)
+    for actual, expected in zip((*outputs, *gradients), (*exact, *exact_gradients), strict=True):
+        assert (actual - expected).norm() < 0.07 * expected.norm()
+
+
+def test_fp8_linear_under_autocast_with_a_frozen_weight(device):
+    x, weight = (
+        randn(64, 32, device=device, dtype=torch.float32, grad=True),
+        torch.eye(32, device=device),
+    )
+    with torch.autocast(device, torch.bfloat16):
+        out = torch_hopper.fp8_linear(x, weight)
+    assert out.dtype == torch.bfloat16
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], torch.ones_like(x))

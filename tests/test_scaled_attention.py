@@ -1,0 +1,44 @@
+"""e4m3 attention, element by element against fp64 on the dequantised values."""
+
+import pytest
+import torch
+from attention_cases import hopper, qkv
+from plain_attention import attention
+
+E4M3 = torch.float8_e4m3fn
+
+
+def check(device, sizes, dim, out_dtype=torch.bfloat16, **options):
+    q, k, v = narrow = qkv(device, *sizes, (6, 2), (dim, dim), dtype=E4M3, grad=False)
+    scales = [
+        torch.rand(2, 2, device=device) + 0.5,
+        torch.tensor(0.7, device=device),
+        torch.rand(2, 2, device=device).T + 1,
+    ]
+    scale_out = torch.tensor([0.05], device=device) if out_dtype == E4M3 else None
+    out, lse = hopper.scaled_fmha(*narrow, *scales, scale_out, out_dtype=out_dtype, **options)
+    q = q.double() * scales[0].repeat_interleave(3, 1)[:, None, :, None]
+    k, v = k.double() * scales[1], v.double() * scales[2][:, None, :, None]
+    exact, exact_lse = attention(q, k, v, **options)
+    # Each weight is rounded to e4m3, which moves it by up to a sixteenth.
+    limit = (
+        attention(q, k, v.abs(), **options)[0] / 16
+        + torch.finfo(out_dtype).eps * exact.abs()
+        + 2e-4
+    )
+    error = out.double() * (1 if scale_out is None else scale_out) - exact
+    assert (error.abs() <= limit).all()
+    assert error.norm() < (0.03 + torch.finfo(out_dtype).eps / 4) * exact.norm()
+    torch.testing.assert_close(lse, exact_lse.float(), atol=5e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window_size": (100, 30)}], ids=str)
+@pytest.mark.parametrize("sizes", [(197, 333), (1500, 1300)], ids=str)
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_masks(device, dim, sizes, mask):
+    check(device, sizes, dim, **mask)
+
+
+@pytest.mark.parametrize("out_dtype", [torch.float16, E4M3], ids=str)
+def test_options_on_an_odd_width(device, out_dtype):
+    check(device, (150, 300), 72, out_dtype, softcap=6.0, softmax_scale=-0.15)

@@ -1,0 +1,49 @@
+"""The gradient of `fp8_linear`. The other 8-bit ops have none."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops.fp8_linear import RECIPES, Fp8Linear, operands_of
+from ..ops.quantize import PublicQuantize, QuantizeBoth
+from ..ops.scaled_attention import ScaledFmha
+from ..ops.scaled_gemm import ScaledGemm
+from .registry import Context, register_autocast, register_gradient, register_no_gradient
+
+
+def _save(ctx: Context, args: tuple, options: dict[str, Any], outputs: Any) -> None:
+    source, _, bias, recipe = args[:4]
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*(tensor for tensor in outputs[1:] if tensor is not None))
+    ctx.save_for_backward(*outputs[1:])
+    ctx.shape, ctx.recipe = source.shape, RECIPES[recipe]
+    ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+
+
+def _backward(ctx: Context, grad: Tensor | None, *_: Tensor | None) -> tuple:
+    if grad is None:
+        return ()
+    saved, recipe = ctx.saved_tensors, ctx.recipe
+    source, weight = saved[:2], saved[2:]
+    narrow = QuantizeBoth.op(grad, recipe.gradient_dtype, recipe.activations, source[0] is not None)
+
+    def product(left: Any, right: Any, right_recipe: str) -> Tensor:
+        options = {
+            "recipe_a": recipe.activations,
+            "recipe_b": right_recipe,
+            "out_dtype": grad.dtype,
+        }
+        return ScaledGemm.op(*operands_of(left, right), **options)
+
+    return (
+        None if weight[0] is None else product(narrow, weight, recipe.weights).view(ctx.shape),
+        None if source[0] is None else product(narrow[2:], source, recipe.activations),
+        ctx.bias_dtype and grad.sum(0).to(ctx.bias_dtype),
+    )
+
+
+register_gradient(Fp8Linear, _save, _backward)
+register_autocast(torch.ops.hopper.fp8_linear.default, cast=(0, 1))
+for _call in (QuantizeBoth, PublicQuantize, ScaledGemm, ScaledFmha):
+    register_no_gradient(_call)

@@ -1,0 +1,101 @@
+"""`quantize`, and the private op that also gives the quantised transpose."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..reference import quantize as reference
+from ..specs.quantize import Quantize, Side
+from .checks import FLOATS, check_choice, check_tensor, refuse_shape
+from .gemm import check_sizes
+from .gemm_launch import as_matrix
+from .launching import aligned, dtype_name, launch, round_up, trimmed
+from .registry import Call
+from .scaled_gemm import FLOAT8, RECIPES, scale_shape
+
+
+class QuantizeBoth(
+    Call,
+    schema="_quantize_both(Tensor input, ScalarType dtype, str recipe, bool transposes)"
+    " -> (Tensor data, Tensor scale, Tensor? transposed, Tensor? transposed_scale)",
+):
+    """The transpose is that of the input as a matrix, quantised along its own rows."""
+
+    results = 4
+
+    def __init__(self, source: Tensor, dtype: torch.dtype, recipe: str, transposes: bool) -> None:
+        self.source, self.dtype, self.recipe, self.device = source, dtype, recipe, source.device
+        check_tensor("input", source, source.device, FLOATS)
+        check_choice("dtype", dtype, (*FLOAT8, torch.int8))
+        check_choice("recipe", recipe, RECIPES)
+        if source.dim() != 2 if recipe == "128x128" else source.dim() == 0:
+            refuse_shape("input", source, "[rows, columns]" if source.dim() else "[..., columns]")
+        *sizes, width = source.shape
+        rows = math.prod(sizes)
+        check_sizes(rows=rows, columns=width)
+        own = scale_shape(recipe, rows, width)
+        self.shapes = [(tuple(source.shape), (*sizes, own[1]) if RECIPES[recipe][0] == 1 else own)]
+        """Of the data and the scales of each side."""
+        if transposes:
+            self.shapes.append(((width, rows), scale_shape(recipe, width, rows)))
+
+    def _outputs(self, sides: list[tuple[Tensor, Tensor]]) -> Any:
+        return (*(tensor for side in sides for tensor in side), None, None)[: self.results]
+
+    def allocate(self) -> Any:
+        new = self.source.new_empty
+        return self._outputs(
+            [
+                (new(data, dtype=self.dtype), new(scale, dtype=torch.float32))
+                for data, scale in self.shapes
+            ]
+        )
+
+    def reference(self) -> Any:
+        matrix, sides = as_matrix(self.source), []
+        for source, (shape, scales) in zip((matrix, matrix.T), self.shapes, strict=False):
+            data, scale = reference.quantize(source, self.dtype, RECIPES[self.recipe], scales)
+            sides.append((data.reshape(shape).clone(), scale))
+        return self._outputs(sides)
+
+    def launch(self) -> Any:
+        if self.source.numel() == 0:
+            return self.reference()
+        source = aligned(as_matrix(self.source), round_up(self.source.shape[-1], 8))
+        (rows, width), (sharing, span) = source.shape, RECIPES[self.recipe]
+        peaks = (
+            None if span else source.new_zeros(rows + width if sharing else 2, dtype=torch.float32)
+        )
+        outputs, sides = [], [Side(), Side()]
+        for index, (shape, scales) in enumerate(self.shapes):
+            data = source.new_empty((*shape[:-1], round_up(shape[-1], 8)), dtype=self.dtype)
+            scale = source.new_empty(scales, dtype=torch.float32)
+            own_peaks = (
+                0 if peaks is None else peaks.data_ptr() + 4 * index * (rows if sharing else 1)
+            )
+            strides = scales[-1] if scales else 0, int(span > 0)
+            sides[index] = Side(
+                data.data_ptr(), data.shape[-1], scale.data_ptr(), *strides, own_peaks
+            )
+            outputs.append((data, scale, shape[-1]))
+        dtype, arguments = (
+            dtype_name(source.dtype),
+            (source, self.source.shape[-1], *sides, int(sharing != 1)),
+        )
+        if peaks is not None:
+            launch(Quantize(dtype, "none"), *arguments)
+        launch(Quantize(dtype, dtype_name(self.dtype), peaks is not None), *arguments)
+        return self._outputs([(trimmed(data, width), scale) for data, scale, width in outputs])
+
+
+class PublicQuantize(
+    QuantizeBoth,
+    schema='quantize(Tensor input, *, ScalarType dtype, str recipe="tensor")'
+    " -> (Tensor data, Tensor scale)",
+):
+    results = 2
+
+    def __init__(self, source: Tensor, *, dtype: torch.dtype, recipe: str = "tensor") -> None:
+        super().__init__(source, dtype, recipe, transposes=False)
