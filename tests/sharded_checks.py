@@ -133,6 +133,34 @@ def linear_layers():
         compare(hopper.linear, args, [1, None, None, 1], None)
 
 
+def fp8_layers():
+    """Shards have scales of their own, so the yardstick is the exact result."""
+
+    def layers(linear, x, up, up_bias, down, down_bias):
+        return linear(linear(linear(x, up, up_bias), down, down_bias), up, up_bias)
+
+    mesh, fp8 = line(), torch_hopper.fp8_linear
+    args = [
+        t.detach().bfloat16().requires_grad_()
+        for t in (leaf(4, 8, 16), leaf(32, 16), leaf(32), leaf(16, 32), 20 * leaf(16))
+    ]
+    expected = layers(torch.nn.functional.linear, *args)
+    gradients = torch.autograd.grad(expected.square().sum(), args)
+    compiled = torch.compile(layers, backend="aot_eager", fullgraph=True)
+    for run, splits, out_split in (
+        (layers, [1, None, None, None, None], 1),
+        (layers, [None, 0, 0, 1, None], 2),
+        (compiled, [0, 0, 0, 1, None], 2),
+    ):
+        pairs = zip(args, splits, strict=True)
+        sharded = [distribute_tensor(t, mesh, placements_of(mesh, split)) for t, split in pairs]
+        out = run(fp8, *sharded)
+        assert out.placements == placements_of(mesh, out_split)
+        results = out, *torch.autograd.grad(out.full_tensor().square().sum(), sharded)
+        for result, exact in zip(results, (expected, *gradients), strict=True):
+            assert (result.full_tensor() - exact).norm() < 0.15 * exact.norm()
+
+
 def activated_layers():
     args = [leaf(4, 8, 12), leaf(16, 12), leaf(16)]
     compare(hopper.linear_act, args, [None, 0, 0], 2, activation="gelu")
@@ -265,6 +293,7 @@ CHECKS = [
     packed_attention_by_heads,
     norms_by_batch_and_sequence,
     linear_layers,
+    fp8_layers,
     activated_layers,
     products,
     listed_products,

@@ -13,7 +13,10 @@ import sharded_checks
 def failures_by_rank(request, tmp_path_factory):
     folder, ranks = tmp_path_factory.mktemp("ranks"), request.param
     command = [sys.executable, sharded_checks.__file__, str(ranks), str(folder)]
-    subprocess.run(command, check=True, timeout=600, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    # The ranks stay on the CPU, so they add nothing to a list of kernels.
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    environment.pop("TORCH_HOPPER_RECORD", None)
+    subprocess.run(command, check=True, timeout=600, env=environment)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
 
 

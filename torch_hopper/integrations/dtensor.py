@@ -6,6 +6,7 @@ key. So the rules are entered one level below it, and PyTorch's private names st
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -16,7 +17,10 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OpSchema, OpSpec, OpStrategy, RuntimeSchemaInfo
 from torch.distributed.tensor._ops.utils import generate_redistribute_costs
 
+from ._sharded_fp8 import fp8_linear
 from ._sharding_rules import LISTED_PRODUCT, RULES, Arguments, Rule
+
+_OVERRIDES = torch.library.Library("hopper", "IMPL")
 
 
 @cache
@@ -28,6 +32,9 @@ def register() -> None:
         options = [argument.name for argument in op._schema.arguments if argument.kwarg_only]
         cache_key = RuntimeSchemaInfo(0, options, needs_pytree=name == "gemm_list")
         DTensor._op_dispatcher.sharding_propagator.register_op_strategy(op, strategy, cache_key)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # PyTorch warns of any override, also of our own op
+        _OVERRIDES.impl("fp8_linear", fp8_linear, "CompositeImplicitAutograd", allow_override=True)
 
 
 class _Input(NamedTuple):

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..functional.eight_bit import fp8_linear
 from ..functional.gemm import linear
 from ..functional.norm import layer_norm, rms_norm
 from ..ops.checks import check_choice, refuse_shape
+from ..ops.fp8_linear import RECIPES
 
 
 class Linear(torch.nn.Linear):
@@ -17,14 +19,14 @@ class Linear(torch.nn.Linear):
     fp8_recipe: str | None = None
 
     def __init__(self, *args: Any, fp8_recipe: str | None = None, **options: Any) -> None:
-        check_choice("fp8_recipe", fp8_recipe, (None, "tensor", "row", "block"))
+        check_choice("fp8_recipe", fp8_recipe, (None, *RECIPES))
         super().__init__(*args, **options)
         self.fp8_recipe = fp8_recipe
 
     def forward(self, input: Tensor) -> Tensor:
         if self.fp8_recipe is None:
             return linear(input, self.weight, self.bias)
-        return torch.ops.hopper.fp8_linear(input, self.weight, self.bias, recipe=self.fp8_recipe)
+        return fp8_linear(input, self.weight, self.bias, recipe=self.fp8_recipe)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", fp8_recipe={self.fp8_recipe}" if self.fp8_recipe else "")
