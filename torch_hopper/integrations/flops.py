@@ -1,0 +1,70 @@
+"""Formulas for `FlopCounterMode`. By its conventions, only products count, masked or not."""
+
+import math
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils.flop_counter import register_flop_formula
+
+
+@cache
+def register() -> None:
+    """Call it before a `FlopCounterMode` is created, which copies the formulas."""
+    formulas: dict[tuple[str, ...], Any] = {
+        ("gemm", "scaled_gemm"): _product,
+        ("gemm_accumulate_",): lambda c, a, b, **_: _product(a, b),
+        ("gemm_list",): lambda a, b, **_: sum(map(_product, a, b)),
+        ("grouped_gemm",): lambda a, b, *_, **__: 2 * a.numel() * b.shape[-1],
+        ("linear", "linear_act", "_fp8_linear"): lambda x, weight, *_, **__: (
+            2 * x.numel() * weight.shape[0]
+        ),
+        ("fmha", "fmha_varlen", "scaled_fmha"): _attention,
+        ("fmha_backward", "fmha_varlen_backward", "_fmha_backward_with_delta"): _attention_backward,
+        ("fmha_kvcache",): _cached_attention,
+    }
+    for names, formula in formulas.items():
+        ops = [getattr(torch.ops.hopper, name) for name in names]
+        register_flop_formula(ops, get_raw=True)(formula)
+
+
+def _product(a: Tensor, b: Tensor, *_: Any, **__: Any) -> int:
+    batches = math.prod(a.shape[:-2] or b.shape[:-2])
+    return 2 * batches * a.shape[-2] * a.shape[-1] * b.shape[-1]
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or is_fake(tensor))
+
+
+def _scores(q: Tensor, k: Tensor, rest: tuple) -> int:
+    """How many there are. For packed sequences without values, it is an upper bound."""
+    if q.dim() == 4:
+        return math.prod(q.shape[:3]) * k.shape[1]
+    query_ends, key_ends, *more = rest
+    if _has_values(query_ends):
+        return q.shape[1] * int((query_ends.diff().long() * key_ends.diff()).sum())
+    has_longest = len(more) > 1 and isinstance(more[1], int | torch.SymInt)
+    return q.shape[0] * q.shape[1] * (more[1] if has_longest else k.shape[0])
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any) -> int:
+    return 2 * _scores(q, k, rest) * (q.shape[-1] + v.shape[-1])
+
+
+def _attention_backward(
+    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **_: Any
+) -> int:
+    """The scores again, dQ and dK; then dP and dV."""
+    return 2 * _scores(q, k, rest[2:]) * (3 * q.shape[-1] + 2 * v.shape[-1])
+
+
+def _cached_attention(
+    q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, *rest: Any, **_: Any
+) -> int:
+    table = rest[1] if len(rest) > 1 else None
+    slots = k.shape[1] * (q.shape[0] if table is None else table.numel())
+    keys = int(lengths.sum()) if _has_values(lengths) else slots
+    return 2 * keys * q.shape[1] * q.shape[2] * (q.shape[-1] + v.shape[-1])
