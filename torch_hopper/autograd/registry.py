@@ -15,14 +15,15 @@ from ..ops.registry import LIBRARY, Call
 Context = Any
 Save = Callable[[Context, tuple, dict[str, Any], Any], None]
 Backward = Callable[..., Sequence[Tensor | None]]
+_PLAIN_CUDA = DispatchKeySet(DispatchKey.CUDA).add(DispatchKey.AutogradCUDA).raw_repr()
 
 
 def _run_below(call: type[Call], keys: DispatchKeySet, args: tuple, options: dict[str, Any]) -> Any:
-    keys = keys & torch._C._after_autograd_keyset
+    # No tensor needs a gradient here, so plain ones can skip a second trip through the dispatcher.
+    if keys.raw_repr() == _PLAIN_CUDA:
+        return call.on_cuda(*args, **options)
     with torch._C._AutoDispatchBelowAutograd():
-        if keys.highestPriorityTypeId() == DispatchKey.CUDA:
-            return call.on_cuda(*args, **options)  # saves a second trip through the dispatcher
-        return call.op.redispatch(keys, *args, **options)
+        return call.op.redispatch(keys & torch._C._after_autograd_keyset, *args, **options)
 
 
 def _needs_gradient(args: tuple) -> bool:

@@ -91,12 +91,14 @@ def _closed(specs: Iterable[Spec]) -> list[Spec]:
 
 def core() -> list[Spec]:
     """What common models train with."""
-    usual = (64, 64), (128, 128)
+    usual, capped = ((64, 64), (128, 128)), ((128, 128), (256, 256))
     return _closed(
         [
             *_attention(HALVES, attention.HEAD_DIM_BUCKETS),
-            *_attention(["bfloat16"], [(128, 128), (256, 256)], softcap=True),
+            *_attention(["bfloat16"], capped, softcap=True),
+            *_attention(["bfloat16"], capped, softcap=True, bias="bool"),
             *_attention(["bfloat16"], usual, dropout=True),
+            *_attention(["bfloat16"], usual, bias="bool", bias_per_query=True),
             *_attention(["bfloat16"], usual, bias="bool"),
             *_norms(
                 (half, half, residual) for half in HALVES for residual in ("none", half, "float32")
@@ -109,6 +111,7 @@ def core() -> list[Spec]:
             gemm.Gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
             *_quantisers(["bfloat16"], FLOAT8),
             *_generation(["bfloat16"], (*usual, (256, 256))),
+            *_generation(["bfloat16"], capped, softcap=True),
             *(attention.ScaledAttentionForward(FLOAT8[0], dim, dim) for dim in (64, 128, 256)),
         ]
     )
