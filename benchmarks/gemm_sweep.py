@@ -13,6 +13,7 @@ from products import flops, operands, over
 from timing import compare
 
 import torch_hopper
+from torch_hopper.ops.registry import forget_calls
 from torch_hopper.specs import gemm_rules
 
 
@@ -24,17 +25,17 @@ def sizes(text):
 
 
 def with_plan(plan, call):
+    forget_calls()
     with mock.patch.object(gemm_rules, "choose", return_value=plan):
         return call()
 
 
 def forced_plans(calls):
+    forget_calls()
     with mock.patch.object(gemm_rules, "choose", wraps=gemm_rules.choose) as spy:
         calls[0]()
     return {
-        f"{spec.tile} {raster}": [
-            partial(with_plan, (spec, raster), call) for call in calls
-        ]
+        f"{spec.tile} {raster}": [partial(with_plan, (spec, raster), call) for call in calls]
         for spec, raster in gemm_rules.plans(*spy.call_args.args)
     }
 

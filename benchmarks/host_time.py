@@ -50,7 +50,7 @@ def main():
             ours, theirs = map(microseconds, calls)
             print(
                 f"{name:12} gradient={tracked!s:5} hopper={ours:.1f} torch={theirs:.1f}",
-                f"ratio={ours / theirs:.2f}"
+                f"ratio={ours / theirs:.2f}",
             )
 
 

@@ -59,7 +59,7 @@ def main():
         ratios = [rates["ratio"] for rates in results.values()]
         print(
             f"{group}: {statistics.geometric_mean(ratios):.3f} of the best peer,",
-            f"worst {min(ratios):.3f}"
+            f"worst {min(ratios):.3f}",
         )
 
 

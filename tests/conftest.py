@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from torch_hopper.ops.registry import forget_calls
+
 HAS_GPU = torch.cuda.is_available()
 
 
@@ -26,6 +28,7 @@ def device(request):
 def _fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    forget_calls()
     yield
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

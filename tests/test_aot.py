@@ -98,7 +98,9 @@ def test_the_error_gives_a_command_whose_folder_works_read_only(cache, tmp_path,
     with pytest.raises(store.KernelError, match="TORCH_HOPPER_JIT is 0") as error:
         loader.load(SPEC)
     line = str(error.value).splitlines()[-1].replace("python", sys.executable, 1)
-    report = subprocess.check_output(f"{line} --standalone --keep-ir", shell=True, cwd=tmp_path, text=True)
+    report = subprocess.check_output(
+        f"{line} --standalone --keep-ir", shell=True, cwd=tmp_path, text=True
+    )
     assert "0 bytes spilled" in report
     folder = tmp_path / "DIR"
     assert sorted(path.suffix for path in folder.glob("[!.]*")) == [".cubin", ".ptx", ".so", ".so"]
@@ -117,19 +119,25 @@ def test_calls_are_recorded_without_a_gpu(cache, tmp_path, monkeypatch, device):
         torch_hopper.fmha(q, q, q, softcap=5.0).sum().backward()
     kinds = [spec.kind for spec in kernel_list.read(tmp_path / "list")]
     assert kinds == ["fmha_forward", "fmha_backward", "fmha_backward"]
-    assert kernel_list.read(tmp_path / "list")[0] == AttentionForward("float16", 96, 96, softcap=True)
+    assert kernel_list.read(tmp_path / "list")[0] == AttentionForward(
+        "float16", 96, 96, softcap=True
+    )
 
 
 def test_every_spec_survives_a_list_and_has_its_own_name():
     specs = SETS["all"]()
-    assert [kernel_list.decode(json.loads(json.dumps(kernel_list.encode(s)))) for s in specs] == specs
+    assert [
+        kernel_list.decode(json.loads(json.dumps(kernel_list.encode(s)))) for s in specs
+    ] == specs
     assert len(set(map(store.library_name, specs))) == len(specs)
     assert set(SETS["core"]()) < set(specs)
 
 
 def test_a_list_of_version_1_opens_however_it_was_saved(tmp_path):
     path = tmp_path / "list"
-    path.write_bytes(b'\xef\xbb\xbf{"version": 1, "kind": "fmha_merge", "dtype": "float16"}\r\n\r\n')
+    path.write_bytes(
+        b'\xef\xbb\xbf{"version": 1, "kind": "fmha_merge", "dtype": "float16"}\r\n\r\n'
+    )
     assert kernel_list.read(path) == [AttentionMerge("float16")]
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from accuracy import assert_accurate, assert_follows, randn
 
 import torch_hopper
+from torch_hopper.ops.registry import forget_calls
 from torch_hopper.specs import gemm_rules
 
 hopper = torch.ops.hopper
@@ -53,6 +54,7 @@ def every_plan(monkeypatch, run):
 
     monkeypatch.setattr(gemm_rules, "choose", choose)
     for index in itertools.count():
+        forget_calls()
         yield run()
         if index + 1 >= len(plans):
             return

@@ -34,13 +34,16 @@ def test_imports_run_one_way(layer):
 
 
 def test_importing_starts_neither_cuda_nor_the_compiler():
-    program = "import sys, torch, torch_hopper; print(torch.cuda.is_initialized(), 'cutlass' in sys.modules)"
+    program = "import sys, torch, torch_hopper;"
+    program += "print(torch.cuda.is_initialized(), 'cutlass' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False False\n"
 
 
 def losses(*arguments, launcher=()):
     options = ["--size", "tiny", "--device", "cpu", "--steps", "20", *arguments]
-    output = subprocess.check_output([sys.executable, *launcher, ROOT / "examples/train.py", *options], text=True)
+    output = subprocess.check_output(
+        [sys.executable, *launcher, ROOT / "examples/train.py", *options], text=True
+    )
     return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
 
@@ -52,7 +55,15 @@ def test_the_example_learns_as_pytorch_does():
 
 
 def test_the_example_runs_under_torchrun():
-    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        "2",
+    ]
     first, second = losses(launcher=launcher)
     assert second < first
 

@@ -21,7 +21,7 @@ _PLAIN_CUDA = DispatchKeySet(DispatchKey.CUDA).add(DispatchKey.AutogradCUDA).raw
 def _run_below(call: type[Call], keys: DispatchKeySet, args: tuple, options: dict[str, Any]) -> Any:
     # No tensor needs a gradient here, so plain ones can skip a second trip through the dispatcher.
     if keys.raw_repr() == _PLAIN_CUDA:
-        return call.on_cuda(*args, **options)
+        return call.run_on_cuda(args, options)
     with torch._C._AutoDispatchBelowAutograd():
         return call.op.redispatch(keys & torch._C._after_autograd_keyset, *args, **options)
 
@@ -54,15 +54,16 @@ def register_gradient(
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)}
     function: Any = type(f"Hopper{call.__name__}", (torch.autograd.Function,), methods)
+    # Its Python wrapper only serves functorch.
+    bare_apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> Any:
         if not _needs_gradient(args):
             return _run_below(call, keys, args, options)
+        apply = function.apply if torch._C._are_functorch_transforms_active() else bare_apply
         if lists:
-            return list(
-                function.apply(keys, {"length": len(args[0]), **options}, *args[0], *args[1])
-            )
-        return function.apply(keys, options, *args, *[None] * (count - len(args)))
+            return list(apply(keys, {"length": len(args[0]), **options}, *args[0], *args[1]))
+        return apply(keys, options, *args, *[None] * (count - len(args)))
 
     LIBRARY.impl(call.op, kernel, "Autograd", with_keyset=True)
 

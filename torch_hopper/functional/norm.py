@@ -47,6 +47,5 @@ def add_layer_norm(
     bias: Tensor | None = None,
     **options: object,
 ) -> tuple[Tensor, Tensor]:
-    """`layer_norm` of `input + residual`, with its options, and that sum in the residual's dtype.
-    """
+    """`layer_norm` of `input + residual`, with its options, and the sum in the residual's dtype."""
     return torch.ops.hopper.add_layer_norm.default(input, residual, weight, bias, **options)

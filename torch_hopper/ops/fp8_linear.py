@@ -57,7 +57,11 @@ class Fp8Linear(
                 (as_matrix(self.source), self.weight), recipes, self.saves, strict=True
             )
         )
-        options: dict[str, Any] = {"recipe_a": recipes[0], "recipe_b": recipes[1], "out_dtype": self.source.dtype}
+        options: dict[str, Any] = {
+            "recipe_a": recipes[0],
+            "recipe_b": recipes[1],
+            "out_dtype": self.source.dtype,
+        }
         product = ScaledGemm(*operands_of(x, w), self.bias, use_fast_accum=True, **options)
         return getattr(product, method)(), *x[2:], *w[2:]
 

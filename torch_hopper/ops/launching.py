@@ -9,9 +9,8 @@ from torch import Tensor
 from ..aot import kernel_list, loader
 from ..specs.base import ITEM_BYTES, Spec
 from .registry import NoKernel
+from .replay import ALIGNMENT, run_kernel
 
-ALIGNMENT = 16
-"""In bytes: what TMA and vector accesses demand of addresses and strides."""
 _KERNEL_DTYPES = {getattr(torch, name): name for name in (*ITEM_BYTES, "bool")}
 
 
@@ -26,7 +25,7 @@ def launch(spec: Spec, *arguments: Any) -> None:
     if arguments[0].is_meta:
         kernel_list.record(spec)
     else:
-        loader.load(spec)(*arguments)
+        run_kernel(loader.load(spec), *arguments)
 
 
 @cache

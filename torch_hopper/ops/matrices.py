@@ -10,8 +10,7 @@ ABSENT = Matrix()
 
 
 def describe(tensor: Tensor, dense: int = -1) -> Matrix | None:
-    """A matrix or a batch of them, if dimension `dense`, -1 or -2, is so and the rest is aligned.
-    """
+    """A matrix or a batch, if dimension `dense`, -1 or -2, is so and the rest is aligned."""
     shape, strides, strided = tensor.shape, tensor.stride(), -3 - dense
     size, address = tensor.itemsize, tensor.data_ptr()
     stride = strides[strided] * size if shape[strided] > 1 else 0

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from typing import Any, ClassVar
@@ -12,9 +13,27 @@ from torch.utils._pytree import tree_map_only
 
 from ..aot.kernel_list import recording
 from .hardware import is_hopper
+from .replay import Trace, signature
 
 LIBRARY = torch.library.Library("hopper", "DEF")
-_thread = threading.local()
+_TRACED_CALL = 4
+"""Tracing costs some ten calls, so it waits until a signature has come back."""
+_REMEMBERED_SIGNATURES = 4096
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.calls: Counter[tuple] = Counter()
+        self.replays: dict[tuple, Callable | None] = {}
+
+
+_thread = _Thread()
+
+
+def forget_calls() -> None:
+    """Makes this thread's next calls choose their kernels again."""
+    _thread.calls.clear()
+    _thread.replays.clear()
 
 
 class Call:
@@ -50,18 +69,32 @@ class Call:
 
     @classmethod
     def on_cuda(cls, *args: Any, **options: Any) -> Any:
+        return cls.run_on_cuda(args, options)
+
+    @classmethod
+    def run_on_cuda(cls, args: tuple, options: dict[str, Any]) -> Any:
+        state = torch._C._cuda_getDevice(), torch._C._get_deterministic_algorithms()
+        key = cls, state, signature(args), signature(options.items()) if options else ()
+        if replay := _thread.replays.get(key):
+            return replay(args)
         call = cls(*args, **options)
         index = call.device.index
         if not is_hopper(index):
             return cls.elsewhere(*args, **options)
-        if index == torch.cuda.current_device():
-            if not hasattr(_thread, "has_context"):
-                # Encoding a TMA descriptor needs a context, which a new thread does not have yet.
-                torch.cuda.set_device(index)
-                _thread.has_context = True
+        if index != state[0]:
+            with torch.cuda.device(index):
+                return call.launch()
+        if not _thread.calls or len(_thread.calls) > _REMEMBERED_SIGNATURES:
+            forget_calls()
+            # Encoding a TMA descriptor needs a context, which a new thread does not have yet.
+            torch.cuda.set_device(index)
+        _thread.calls[key] += 1
+        if _thread.calls[key] != _TRACED_CALL:
             return call.launch()
-        with torch.cuda.device(index):
-            return call.launch()
+        with Trace(args) as trace:
+            outputs = cls(*trace.inputs, **options).launch()
+        _thread.replays[key] = trace.finish(outputs)
+        return outputs
 
     @classmethod
     def elsewhere(cls, *args: Any, **options: Any) -> Any:

@@ -74,8 +74,7 @@ def _parts(operands: Operands, bounds: tuple[Tensor, Tensor] | None) -> Iterator
 
 
 class _Scores:
-    """One part's operands, widened and with K and V repeated for each query head, and its logits.
-    """
+    """One part's logits, and its operands: widened, with K and V repeated for each query head."""
 
     def __init__(self, operands: Operands, part: _Part, options: Options) -> None:
         wide = torch.promote_types(operands.q.dtype, torch.float32)

@@ -1,0 +1,94 @@
+"""A call whose signature has come back skips its checks and planning, with the same result."""
+
+import pytest
+import torch
+import tvm_ffi
+from accuracy import run_with_gradients
+from samples import SAMPLES
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_hopper.aot import loader
+from torch_hopper.ops import registry
+from torch_hopper.ops.replay import Trace
+
+LOWEST_ADDRESS = 2**40
+
+
+def flattened(value):
+    if isinstance(value, torch.Tensor):
+        return [value.data_ptr(), value.dtype, *value.shape, *value.stride()]
+    if isinstance(value, (tuple, list, tvm_ffi.Array)):
+        return [leaf for item in value for leaf in flattened(item)]
+    return [value]
+
+
+def is_address(value):
+    return isinstance(value, int) and value >= LOWEST_ADDRESS
+
+
+def moved(tensor):
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
+
+
+@pytest.mark.parametrize("size", [1, 72])
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_a_replay_launches_the_same_on_its_own_tensors(monkeypatch, sample, size):
+    launched, checked = [], []
+    monkeypatch.setattr(
+        loader, "load", lambda spec: lambda *a: launched.extend(flattened((spec, a)))
+    )
+
+    def observe(function, *args):
+        launched.clear()
+        return flattened(function(*args)) + launched
+
+    def check(call, args, options):
+        args, others = (tree_map_only(torch.Tensor, moved, args) for _ in range(2))
+        launched.clear()
+        with Trace(args) as trace:
+            outputs = call(*trace.inputs, **options).launch()
+        stale, own = set(filter(is_address, launched)), set(filter(is_address, flattened(others)))
+        direct = observe(lambda: call(*others, **options).launch())
+        replayed = observe(trace.finish(outputs), others)
+        assert not stale.intersection(replayed)
+        for a, b in zip(direct, replayed, strict=True):
+            assert a == b or (is_address(a) and is_address(b) and not own & {a, b})
+        checked.append(call)
+
+    op, args, options = sample("cpu", torch.bfloat16, size)
+    monkeypatch.setattr(registry, "_record", check)
+    run_with_gradients(lambda *args: op(*args, **options), args)
+    assert checked
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_repeated_calls_follow_their_inputs(sample):
+    def run(call, grads=None):
+        op, args, options = call
+        with torch.autograd.set_multithreading_enabled(False):
+            return run_with_gradients(lambda *args: op(*args, **options), args, grads)
+
+    first, second = (sample("cuda", torch.bfloat16, 72) for _ in range(2))
+    registry.forget_calls()
+    *expected, grads = run(second)
+    for _ in range(5):
+        run(first)
+    assert any(registry._thread.replays.values())
+    assert all(map(torch.equal, tree_leaves(run(second, grads)[:2]), tree_leaves(expected)))
+
+
+@pytest.mark.gpu
+def test_a_tensor_that_was_passed_twice_is_not_confused():
+    a, b = torch.randint(-3, 4, (2, 64, 64), device="cuda").bfloat16()
+    for left, right in [(a, a)] * 5 + [(a, b), (b, a)]:
+        assert torch.equal(torch.ops.hopper.gemm(left, right), left @ right)
+
+
+@pytest.mark.gpu
+def test_an_accumulation_notices_overlap_on_every_call():
+    a, b, c = (torch.randint(-1, 2, (1024, 1024), device="cuda").half() for _ in range(3))
+    for target in [c] * 5 + [a]:
+        expected = target + a @ b
+        torch.ops.hopper.gemm_accumulate_(target, a, b)
+        assert torch.equal(target, expected)
