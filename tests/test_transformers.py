@@ -171,7 +171,9 @@ def test_compiled_training(family, device):
     assert_trains_alike(trio, run, by_document(ids))
 
 
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_compiled_training_with_padding_and_checkpointing():
+    """The setting is for transformers' own attention layers, which set a global."""
     ids, mask, trio = tokens(), padding("left"), models("gemma2")
     trio[0].gradient_checkpointing_enable()
 
