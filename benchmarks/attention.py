@@ -80,6 +80,10 @@ def models(peers):
     return _scoreboard(peers, cases.MODELS)
 
 
+def ragged(_peers):
+    return _scoreboard(None, cases.RAGGED)
+
+
 def options(_peers):
     """Forward plus backward."""
     backends = {"cudnn": SDPBackend.CUDNN_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}

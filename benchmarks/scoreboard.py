@@ -16,6 +16,7 @@ FAMILIES = {
         *(
             attention.paper,
             attention.models,
+            attention.ragged,
             attention.options,
             attention.fp8_attention,
             attention.decode,

@@ -80,7 +80,8 @@ class Trace(TorchFunctionMode):
         elif function in _ALLOCATORS and result.is_cuda:
             # As in Inductor's code, which takes a third of the time.
             layout = tuple(result.shape), result.stride(), result.dtype
-            self._assign(result, torch._C._dynamo.guards._empty_strided_cuda, layout, {})
+            allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+            self._assign(result, allocate, layout, {})
         elif name == "__setitem__" or any(isinstance(x, Tensor) for x in tree_leaves(result)):
             if result is not args[0] or name.endswith("_"):
                 self._assign(result, function, args, kwargs or {})
