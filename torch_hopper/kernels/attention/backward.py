@@ -125,7 +125,8 @@ class Backward:
             :: -1 if spec.transposed else 1
         ]
         needs_values = spec.gradients != "v"
-        q_tile = arena.tiles(self.queries, spec.head_dim, query_stages)
+        # memcheck takes the folded statistics for dense operands, so they must not come last.
+        q_tile = arena.last_tiles(self.queries, spec.head_dim, query_stages)
         grad_out_tile = arena.tiles(self.queries, spec.value_dim, query_stages)
         one_pass = spec.gradients == "qkv"
         k_stages = 2 if one_pass else key_stages  # dQ needs K one step into the next tile

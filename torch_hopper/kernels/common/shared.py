@@ -38,6 +38,11 @@ class Arena:
     def tiles(self, rows: int, columns: int, stages: int = 1) -> "Tile":
         return Tile(self.take(2 * rows * columns * stages, 1024), rows, columns)
 
+    def last_tiles(self, rows: int, columns: int, stages: int) -> "Tile":
+        """Tiles that lie behind everything else."""
+        self._size = (self._size - 2 * rows * columns * stages) & -1024
+        return Tile(self._base + self._size, rows, columns)
+
 
 def panel_columns(columns: int) -> int:
     """The widest swizzled panel that divides a row of 16-bit elements."""
