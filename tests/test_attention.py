@@ -162,6 +162,17 @@ def test_logits_that_keep_rising(device, dtype):
     check(*(t.requires_grad_() for t in (q, k, v)))
 
 
+@pytest.mark.parametrize("dropout_p", [0.0, 0.3])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_late_keys_that_outweigh_all_before(device, dim, dropout_p):
+    """By a little, and by more than a float's range, for only some of a warp's queries."""
+    q, k, v = qkv(device, 130, 900, dims=(dim, dim), grad=False)
+    q[..., 0], k[..., 0] = 0, 0
+    q[:, ::3, :, 0], k[:, 300:303, :, 0], k[:, 600:603, :, 0] = dim**0.5, 12, 128
+    inputs, seed = (t.requires_grad_() for t in (q, k, v)), torch.tensor(7, device=device)
+    check(*inputs, None, None, None, seed, dropout_p=dropout_p)
+
+
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 5, 5), (2, 0, 5), (2, 5, 0)])
 def test_zero_sizes(device, batch, queries, keys):
     inputs = qkv(device, queries, keys, batch=(batch,))

@@ -39,6 +39,12 @@ def test_masks(device, dim, sizes, mask):
     check(device, sizes, dim, **mask)
 
 
+@pytest.mark.parametrize("scale", [0.0, -0.1, 0.25])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_flat_negative_and_sharp_scores(device, dim, scale):
+    check(device, (197, 900), dim, softmax_scale=scale)
+
+
 @pytest.mark.parametrize("out_dtype", [torch.float16, E4M3], ids=str)
 def test_options_on_an_odd_width(device, out_dtype):
     check(device, (150, 300), 72, out_dtype, softcap=6.0, softmax_scale=-0.15)

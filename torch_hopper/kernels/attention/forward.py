@@ -6,9 +6,9 @@
 
 Shared memory holds the rings of Q, K and V; O goes out from registers.
 
-A step starts the next S and the previous P V together, and finds the maxima while P V runs.
-Warpgroups start their steps in turns, so one's softmax hides behind another's products. The
-steps run on across tiles: a tile's last P V shares its step with the next tile's first S.
+A step starts the next S and the previous P V together. Warpgroups start their steps in turns, so
+one's softmax hides behind another's products. The steps run on across tiles: a tile's last P V
+shares its step with the next tile's first S.
 """
 
 from typing import Any

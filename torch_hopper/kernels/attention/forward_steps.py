@@ -16,7 +16,7 @@ from .band import Band
 from .dropout import Dropout
 from .loading import Stream
 from .scores import Block, ScoreChange, Units
-from .softmax import OnlineSoftmax, add_sink
+from .softmax import Keep, OnlineSoftmax, add_sink
 from .storing import Output, Storer
 from .work import Work
 
@@ -124,7 +124,7 @@ class ForwardSteps:
             ScoreChange(self.spec, problem, block),
             Units(self.spec, problem),
         )
-        dropout = Dropout(self.problem, self.heads, block) if self.spec.dropout else None
+        keep = self.weight_keeper(block)
         if not opens:
             self.k_cursor.wait_full()
         self.turns.wait()
@@ -139,30 +139,41 @@ class ForwardSteps:
         if self.tiling.row_stages == 1:
             with when(block.start == work.first_column + (work.blocks - 1) * work.column_step):
                 self.q_cursor.release()
-        self.scores.set(change.apply(change.cap(self.finished_scores())))
+        self.scores.set(change.apply(change.cap(self.scores.get())))
         self.mask_edge(block.start)
         previous_rows = self.softmax.state()
-        (self.softmax.restart if opens else self.softmax.observe)(self.scores.get())
+        if opens:
+            self.softmax.restart(self.scores.get())
 
         if has_previous:
             wgmma.finish(self.output, self.weights)
             self.v_cursor.release()
-        if not opens:
-            self.softmax.rescale(self.output)
-        weights = self.softmax.weights(self.scores.get())
-        if dropout:
-            weights = [
-                select(kept, w, 0.0) for kept, w in zip(dropout.kept(), weights, strict=True)
-            ]
-        self.weights.set(self.packed(weights))
+        if opens:
+            self.softmax.add_first(self.scores.get(), keep)
+        else:
+            self.softmax.add(self.scores.get(), keep, self.output)
         if closes:
             self.close_tile(previous_rows)
         self.column.add(self.column_step.get())
 
+    def weight_keeper(self, block: Block) -> Keep:
+        """Create it before waiting for the product: it starts the load of the seed."""
+        unused = [Dropout(self.problem, self.heads, block)] if self.spec.dropout else []
+
+        def keep(weights: list[Value]) -> None:
+            if self.spec.dropout:
+                # A second call draws the mask again, as there are no registers to hold it.
+                dropout = unused.pop() if unused else Dropout(self.problem, self.heads, block)
+                pairs = zip(dropout.kept(), weights, strict=True)
+                weights = [select(kept, weight, 0.0) for kept, weight in pairs]
+            self.weights.set(self.packed(weights))
+
+        return keep
+
     def tile_problem(self) -> Problem:
         return self.problem
 
-    def finished_scores(self) -> list[Value]:
+    def edge_scores(self) -> list[Value]:
         return self.scores.get()
 
     def values(self, stage: Value) -> Operand:
@@ -179,7 +190,7 @@ class ForwardSteps:
     def mask_edge(self, start: Value) -> None:
         first, last = self.unmasked.get()
         with when((start < first) | (start > last)):
-            work, scores = self.queue.read(self.slot.get()), self.scores.get()
+            work, scores = self.queue.read(self.slot.get()), self.edge_scores()
             self.scores.set(self.band.hide(scores, work, self.warp, start, float("-inf")))
 
     def close_tile(self, rows: list[tuple[Value, Value]]) -> None:

@@ -12,7 +12,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from ...specs.attention import Problem, ScaledAttentionForward
 from ..common import ptx
-from ..common.control import Value, Var, loop, when
+from ..common.control import Value, Var, loop, select, when
 from ..common.launch import (
     Strided,
     device,
@@ -186,12 +186,14 @@ class _ScaledSteps(ForwardSteps):
         self.scale.set(
             self.problem.scale * _scale(self.scales[0], work) * _scale(self.scales[1], work)
         )
+        first, last = self.unmasked.get()
+        self.unmasked.set([first, ptx.uniform(select(self.scale.get() < 0, -1, last))])
 
     def tile_problem(self) -> Problem:
         return self.problem._replace(scale=ptx.fmax(ptx.fabs(self.scale.get()), 1e-30))
 
-    def finished_scores(self) -> list[Value]:
-        """The softmax takes a row's maximum before it scales, so the sign goes into the scores."""
+    def edge_scores(self) -> list[Value]:
+        """A negative scale makes every block an edge, where its sign goes into the scores."""
         with when(self.scale.get() < 0):
             self.scores.set([-score for score in self.scores.get()])
         return self.scores.get()

@@ -46,10 +46,10 @@ class Units:
         self.inner = (1.0 if self.scaled_early else self.scale) * (ptx.LOG2_E / self.outer)
         self.to_natural = self.outer / ptx.LOG2_E
         """Turns a reference into a natural logarithm."""
-        # A row's reference is raised only when its weights have grown by 2 ** headroom. After the
-        # first blocks that is rare, so most steps exchange no maxima and rescale nothing. In e4m3,
-        # the largest weight starts at 2 ** lift, to use that type's short range.
-        self.headroom, self._lift = (5.0, 0.0) if spec.dtype in HALVES else (2.0, 6.0)
+        # In e4m3, the largest weight starts at 2 ** lift, to use that type's short range.
+        self._lift = 0.0 if spec.dtype in HALVES else 6.0
+        self.terms, self.limit = (32, 2.0**15) if spec.dtype in HALVES else (6, 448.0)
+        """A reference stays while no sum of so many weights passes the limit. Equal ones do not."""
 
     def reference(self, score: Value) -> Value:
         return score if self._natural else ptx.rounded_mul(score, self.inner) - self._lift
