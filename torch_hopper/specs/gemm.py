@@ -50,6 +50,9 @@ class Raster(NamedTuple):
     bands_of_columns: int
     splits: int
     """The parts of K, each of which gives one batch of the output."""
+    streams_a: int = 0
+    """Whether the L2 gives up A first, as nothing reads it again. Likewise for B."""
+    streams_b: int = 0
 
 
 class Fusion(NamedTuple):

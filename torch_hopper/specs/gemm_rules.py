@@ -91,7 +91,11 @@ def _raster(
         band = band if flipped else max(band, round(square))
     else:
         clusters = min(clusters, shape.tickets)
-    return Raster(clusters, *cluster, band, int(flipped), splits)
+    # Smaller operands may still be in the L2 at the next call.
+    per_line = (problem.batches == 1) * problem.k * ITEM_BYTES[spec.a_dtype]
+    streams_a = shape.columns == 1 and problem.m * per_line > _BAND_BYTES
+    streams_b = shape.rows == 1 and problem.n * per_line > _BAND_BYTES
+    return Raster(clusters, *cluster, band, int(flipped), splits, int(streams_a), int(streams_b))
 
 
 def plans(spec: Gemm, problem: Problem, processors: int) -> Iterator[Plan]:

@@ -12,13 +12,13 @@ from cutlass.experimental.cuda import (
     create_tensor_map_tiled,
 )
 
-from .control import Value
+from .control import Value, select
 from .ptx import instruction, operand_list
 from .shared import Tile, panel_columns
 from .sync import Barrier
 
 MapArgument = cutlass.GridConstant[TensorMap]
-_EVICT_FIRST = ", 0x12F0000000000000"
+_EVICT_FIRST, _EVICT_NORMAL = 0x12F0 << 48, 0x1000 << 48
 _SWIZZLES = {64: TensorMapSwizzle.s128b, 32: TensorMapSwizzle.s64b, 16: TensorMapSwizzle.s32b}
 
 
@@ -54,7 +54,7 @@ def load_tile(
     full: Barrier,
     first_column: Value = 0,
     multicast: bool = False,
-    once: bool = False,
+    once: Value = False,
 ) -> None:
     """From one thread, start to fill `tile`. `outer` holds every coordinate but the innermost.
 
@@ -62,16 +62,18 @@ def load_tile(
     With `once`, the L2 gives these lines up first.
     """
     rank = len(outer) + 1
+    policy = [] if once is False else [select(once, Int64(_EVICT_FIRST), _EVICT_NORMAL)]
     text = (
         f"{{ .reg .b16 both; mov.b16 both, 3; cp.async.bulk.tensor.{rank}d.shared::cluster.global"
         f".mbarrier::complete_tx::bytes{'.multicast::cluster' * multicast}"
-        f"{'.L2::cache_hint' * once}"
+        f"{'.L2::cache_hint' * len(policy)}"
         f" [$0], [$1, {{{operand_list(3, rank)}}}], [$2]"
-        f"{', both' * multicast}{_EVICT_FIRST * once}; }}"
+        f"{', both' * multicast}{f', ${3 + rank}' * len(policy)}; }}"
     )
     for column in range(0, tile.columns, tile.panel):
         target, coordinates = tile.address + tile.offset(0, column), (first_column + column, *outer)
-        instruction(text, target, map_address(tensor_map), full.address, *map(Int32, coordinates))
+        operands = target, map_address(tensor_map), full.address, *map(Int32, coordinates)
+        instruction(text, *operands, *policy)
 
 
 def store_tile(tensor_map: TensorMap, source: Value, coordinates: Sequence[Value]) -> None:

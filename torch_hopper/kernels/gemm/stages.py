@@ -77,7 +77,8 @@ class Loader:
     def _load(
         self, tensor_map: Value, tile: Tile, work: Work, depth: Value, shared: Value, is_a: bool
     ) -> None:
-        spec, full = self._spec, self._cursor.full
+        spec, full, raster = self._spec, self._cursor.full, self._stages.raster
+        once = (raster.streams_a if is_a else raster.streams_b) != 0
         position, transposed = (
             (work.row, spec.a_transposed) if is_a else (work.column, spec.b_transposed)
         )
@@ -88,9 +89,8 @@ class Loader:
             outer = [strided + half * (tile.rows // 2), *outer_coordinates(spec, work, is_a)]
             if spec.is_gated and not is_a:
                 outer = [strided, half, 0]
-            tma.load_tile(
-                tensor_map, tile.from_row(half * (tile.rows // 2)), outer, full, dense, multicast
-            )
+            target = tile.from_row(half * (tile.rows // 2))
+            tma.load_tile(tensor_map, target, outer, full, dense, multicast, once)
 
         def load_both() -> None:
             load(0, multicast=False)
