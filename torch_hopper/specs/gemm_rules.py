@@ -33,9 +33,11 @@ class _Costs(NamedTuple):
     split: float
     split_element: float
     memory_byte: float
+    sharing: float
+    """The fraction by which a dense 16-bit main loop is slower where warpgroups share a tile."""
 
 
-_COSTS = _Costs(1.3e-4, 0.0145, 0.0019, 100, 0.022, 0.08, 3.6, 600, 5700, 0.0044, 5.5e-4)
+_COSTS = _Costs(1.3e-4, 0.0145, 0.0019, 100, 0.022, 0.08, 3.6, 600, 5700, 0.0044, 5.5e-4, 0.04)
 
 
 class Plan(NamedTuple):
@@ -147,7 +149,8 @@ def cycles(plan: Plan, problem: Problem) -> float:
             waves * max(main_loop, (main_loop + 2 * epilogue) / 2) + costs.last_epilogue * epilogue
         )
     else:
-        total = waves * (main_loop + epilogue + costs.tile)
+        is_dense = spec.grouping == "none" and ITEM_BYTES[spec.a_dtype] == 2
+        total = waves * (main_loop * (1 + costs.sharing * is_dense) + epilogue + costs.tile)
     if raster.splits > 1:
         total += (
             costs.split
