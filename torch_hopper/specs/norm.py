@@ -100,7 +100,8 @@ class NormForward(Norm):
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(32, 256, lanes=32 if self.wide else 4 if self.vector == 8 else 8)
+        elements = 32 if self.wide or self.residual == "none" else 16
+        return Tiling(elements, 256, lanes=32 if self.wide else 4 if self.vector == 8 else 8)
 
 
 @dataclass(frozen=True)
