@@ -160,7 +160,7 @@ class AttentionForward(Attention):
         row_stages = 2 if self.head_dim <= 128 else 1
 
         def fits(block: int) -> bool:
-            per_column = 0.75 + 0.75 * self.bias_per_query
+            per_column = 0.75 + 0.75 * self.bias_per_query + 0.25 * (self.softcap and self.dropout)
             registers = self.value_dim // 2 + per_column * block + self._option_registers
             elements = 128 * self.head_dim * row_stages
             elements += 2 * block * (self.head_dim + self.value_dim)
