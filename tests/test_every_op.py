@@ -199,7 +199,9 @@ def test_cold_capture_in_a_graph(sample):
 def test_no_tensor_is_kept(sample):
     function, args = call_of(sample, "cuda")
     before = torch.cuda.memory_allocated()
-    run_with_gradients(function, args)
+    # The engine's own thread may hold the gradients a moment longer.
+    with torch.autograd.set_multithreading_enabled(False):
+        run_with_gradients(function, args)
     assert torch.cuda.memory_allocated() <= before
 
 

@@ -1,5 +1,8 @@
 """A call whose signature has come back skips its checks and planning, with the same result."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import tvm_ffi
@@ -9,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_hopper.aot import loader
 from torch_hopper.ops import registry
+from torch_hopper.ops.gemm import Gemm
 from torch_hopper.ops.replay import Trace
 
 LOWEST_ADDRESS = 2**40
@@ -59,6 +63,17 @@ def test_a_replay_launches_the_same_on_its_own_tensors(monkeypatch, sample, size
     monkeypatch.setattr(registry, "_record", check)
     run_with_gradients(lambda *args: op(*args, **options), args)
     assert checked
+
+
+def test_a_trace_frees_its_tensors_without_the_garbage_collector(monkeypatch, request):
+    monkeypatch.setattr(loader, "load", lambda spec: lambda *a: None)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with Trace([torch.zeros(64, 64, dtype=torch.bfloat16)] * 2) as trace:
+        out = Gemm(*trace.inputs).launch()
+    replay, references = trace.finish(out), list(map(weakref.ref, (out, *trace.inputs)))
+    del trace, out
+    assert replay and all(reference() is None for reference in references)
 
 
 @pytest.mark.gpu
