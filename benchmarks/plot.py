@@ -14,7 +14,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     groups = json.loads(arguments.json.read_text())
     figure = Figure(figsize=(7, 0.8 + 0.24 * len(groups)), layout="tight")
-    axes = figure.add_subplot(title=groups.pop("device"), xlabel="our rate over the best peer's")
+    axes = figure.add_subplot(title=groups.pop("device"), xlabel="speed-up, shown up to 2")
     for name, results in reversed(groups.items()):
         ratios = [min(rates["ratio"], 2) for rates in results.values()]
         axes.plot(ratios, [name] * len(ratios), "o", color="tab:blue", alpha=0.4, markersize=4)
