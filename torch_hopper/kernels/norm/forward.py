@@ -2,16 +2,18 @@
 
 A block takes a few narrow rows, or one row, or its part of a row that spans a cluster. The row
 stays packed in registers between its one read and its one write. Several blocks share an SM, so
-that one's sums hide behind the others' traffic.
+that one's sums hide behind the others' traffic. Each also brings a later block's rows into the L2,
+which keeps the memory busy while all of them sum.
 """
 
 from typing import Any
 
 from cutlass import Int64, cute
 
+from ...specs.base import ITEM_BYTES
 from ...specs.norm import MAX_THREADS, Geometry, NormForward, Parameter, Problem, Rows
 from ..common import cluster, ptx
-from ..common.control import Value
+from ..common.control import Value, when
 from ..common.launch import await_earlier_kernels, device, host, scalar_arguments, tensor_argument
 from ..common.shared import Arena
 from .moments import Moments
@@ -19,6 +21,9 @@ from .row_sums import RowSums
 from .rows import RowPart
 
 _SHARED_BYTES = 2048
+_PREFETCH_DISTANCE = 2**21
+"""In bytes. Four times as far, the L2 gives lines up before they are read."""
+_PREFETCHED_WIDTH = 128
 _SCALARS = Rows, Rows, Parameter, Parameter, Problem, Geometry
 
 
@@ -67,13 +72,17 @@ class Forward:
         block = cluster.index() if spec.wide else cute.arch.block_idx()[0]
         row = block * geometry.block_rows + part.row_in_block
         dtypes = [spec.dtype, spec.residual][: 1 + (spec.residual != "none")]
-        addresses = part.addresses(row, (source, residual), dtypes)
+        inputs = source, residual
+        addresses = part.addresses(row, inputs, dtypes)
         remaining, indices = part.remaining(row), range(len(part.offsets))
         await_earlier_kernels()
         vectors, *others = (
             [part.load(address, remaining, index, dtype) for index in indices]
             for address, dtype in zip(addresses, dtypes, strict=True)
         )
+        with when(problem.width >= _PREFETCHED_WIDTH):
+            row_bytes = problem.width * sum(ITEM_BYTES[dtype] for dtype in dtypes)
+            part.prefetch(row + ptx.ceil_div(_PREFETCH_DISTANCE, row_bytes), inputs, dtypes)
         if others:
             vectors = list(map(self.add, vectors, *others))
             target = part.output_address(residual_out, row, spec.residual)

@@ -16,6 +16,7 @@ class RowPart:
     def __init__(self, spec: Norm, problem: Problem, geometry: Geometry) -> None:
         self.spec, self.problem, self.vector, tiling = spec, problem, spec.vector, spec.tiling
         self.row_in_block, thread = ptx.unsigned_divmod(ptx.thread_index(), geometry.row_threads)
+        self._row_threads = geometry.row_threads
         if spec.wide:
             thread += cluster.rank() * geometry.row_threads
         lanes = tiling.lanes
@@ -66,6 +67,15 @@ class RowPart:
             remaining > offset,
             offset * ITEM_BYTES[dtype],
         )
+
+    def prefetch(self, row: Value, tensors: Sequence[Rows], dtypes: Sequence[str]) -> None:
+        """Brings this block's part of a row into the L2."""
+        threads, remaining = self._row_threads, self.remaining(row)
+        with when((ptx.thread_index() == self.row_in_block * threads) & (remaining > 0)):
+            count = ptx.minimum((remaining + 7) & -8, threads * self.spec.tiling.elements)
+            for address, dtype in zip(self.addresses(row, tensors, dtypes), dtypes, strict=True):
+                text = "cp.async.bulk.prefetch.L2.global [$0], $1;"
+                ptx.instruction(text, address, count * ITEM_BYTES[dtype])
 
     def store(
         self, address: Value, remaining: Value, index: int, words: Sequence[Value], dtype: str
