@@ -36,9 +36,9 @@ class TorchOps:
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x, weight)
 
-    def swiglu(self, x: Tensor, weight: Tensor) -> Tensor:
-        gate, up = self.linear(x, weight).chunk(2, -1)
-        return F.silu(gate) * up
+    def mlp(self, x: Tensor, gate_and_up: Tensor, down: Tensor) -> Tensor:
+        gate, up = self.linear(x, gate_and_up).chunk(2, -1)
+        return self.linear(F.silu(gate) * up, down)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         residual = residual + x
@@ -55,8 +55,8 @@ class HopperOps(TorchOps):
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch_hopper.linear(x, weight)
 
-    def swiglu(self, x: Tensor, weight: Tensor) -> Tensor:
-        return torch_hopper.linear_act(x, weight, activation="swiglu")
+    def mlp(self, x: Tensor, gate_and_up: Tensor, down: Tensor) -> Tensor:
+        return torch_hopper.mlp(x, gate_and_up, down, activation="swiglu")
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         return torch_hopper.add_rms_norm(x, residual, weight, eps=EPS)
@@ -66,7 +66,7 @@ class HopperOps(TorchOps):
 
 
 class Fp8Ops(HopperOps):
-    swiglu = TorchOps.swiglu
+    mlp = TorchOps.mlp
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch_hopper.fp8_linear(x, weight)
@@ -108,7 +108,7 @@ class Block(nn.Module):
         q, k, v = ops.linear(x, self.qkv).unflatten(-1, (sum(self.heads), -1)).split(self.heads, -2)
         x = ops.attention(rotate(q, cos, sin), rotate(k, cos, sin), v)
         x, residual = ops.add_norm(ops.linear(x.flatten(-2), self.out), residual, self.mlp_norm)
-        return ops.linear(ops.swiglu(x, self.gate_and_up), self.down), residual
+        return ops.mlp(x, self.gate_and_up, self.down), residual
 
 
 class Llama(nn.Module):

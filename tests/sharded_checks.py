@@ -168,6 +168,11 @@ def activated_layers():
     compare(hopper.linear_act, args, [None, 0, 0], None, activation="swiglu")
     compare(hopper.linear_act, args, [0, None, None], 0, activation="swiglu")
     compare(hopper.linear_act, args, [2, 1, None], None, activation="relu")
+    args = [leaf(4, 8, 12), leaf(16, 12), leaf(20, 16), leaf(16)]
+    compare(torch_hopper.mlp, args, [None, 0, 1, 0], Partial(), activation="gelu")
+    args[2] = leaf(20, 8)
+    compare(torch_hopper.mlp, [*args, leaf(20)], [0, *[None] * 4], 0, activation="swiglu")
+    compare(torch_hopper.mlp, [*args, leaf(20)], [None, 0, 1, 0, None], None, activation="swiglu")
 
 
 def products():

@@ -176,6 +176,37 @@ def test_autocast(device):
     assert torch.autograd.grad(out.sum(), weight)[0].dtype == torch.float32
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        hopper.linear,
+        lambda x, weight: hopper.linear_act(x, weight, activation="relu")[1],
+        lambda x, weight: hopper.grouped_gemm(
+            x, weight.T[None], x.new_tensor([len(x)], dtype=torch.int32)
+        ),
+    ],
+    ids=["linear", "linear_act", "grouped_gemm"],
+)
+def test_autocast_does_not_round_the_gradient_of_an_fp32_weight(device, layer):
+    x, grad = (torch.randint(-99, 99, (136, n), device=device).bfloat16() for n in (16, 24))
+    weight = randn(24, 16, device=device, dtype=torch.float32, grad=True)
+    with torch.autocast(device, torch.bfloat16):
+        layer(x, weight).backward(grad)
+    assert torch.equal(weight.grad.double(), grad.double().T @ x.double())
+
+
+def test_double_backward_under_autocast(device):
+    def penalty_gradient(linear):
+        with torch.autocast(device, torch.bfloat16):
+            out = linear(x, weight)
+        gradients = torch.autograd.grad(out.square().sum(), (x, weight), create_graph=True)
+        return torch.autograd.grad(sum(g.square().sum() for g in gradients), weight)[0]
+
+    x, weight = (randn(n, 16, device=device, dtype=torch.float32, grad=True) for n in (8, 24))
+    ours, theirs = map(penalty_gradient, (hopper.linear, F.linear))
+    assert (ours - theirs).norm() < 1e-2 * theirs.norm()
+
+
 @pytest.mark.parametrize("dtypes", [(torch.int8, torch.int8), (torch.uint8, torch.int8)], ids=str)
 @pytest.mark.parametrize("sizes", [(300, 520, 1040), (17, 9, 4099)], ids=str)
 def test_integers_are_exact(device, monkeypatch, dtypes, sizes):
@@ -186,6 +217,21 @@ def test_integers_are_exact(device, monkeypatch, dtypes, sizes):
     assert all(
         torch.equal(out, expected) for out in every_plan(monkeypatch, partial(hopper.gemm, a, b))
     )
+
+
+@pytest.mark.gpu
+def test_a_weight_that_the_kernel_before_writes():
+    """A product with few rows prefetches its weight before that kernel has ended."""
+    left, right = (x.sign() for x in operands(2048, 2048, 64, "nt", device="cuda"))
+    x, weight = torch.eye(16, 2048).to(left), left.new_zeros(2048, 2048)
+    graph, outputs = torch.cuda.CUDAGraph(), []
+    with torch.cuda.graph(graph):
+        for step in range(20):
+            hopper.gemm_accumulate_(weight, left, right, alpha=(-1.0) ** step, beta=0.0)
+            outputs.append(hopper.linear(x, weight))
+    graph.replay()
+    expected = (left @ right).T[:16]
+    assert all(torch.equal(out, expected * (-1) ** step) for step, out in enumerate(outputs))
 
 
 @pytest.mark.gpu

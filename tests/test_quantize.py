@@ -81,3 +81,15 @@ def test_fp8_linear_under_autocast_with_a_frozen_weight(device):
         out = torch_hopper.fp8_linear(x, weight)
     assert out.dtype == torch.bfloat16
     torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], torch.ones_like(x))
+
+
+@pytest.mark.parametrize("recipe", ["tensor", "row", "block"])
+def test_fp8_linear_keeps_an_fp32_weight_in_fp32(device, recipe):
+    x, grad = (randn(200, n, device=device) for n in (264, 136))
+    weight = randn(136, 264, device=device, dtype=torch.float32, grad=True)
+    with torch.autocast(device, torch.bfloat16):
+        out = torch_hopper.fp8_linear(x, weight, recipe=recipe)
+    out.backward(grad)
+    for actual, exact in ((out, x.float() @ weight.T), (weight.grad, grad.T.float() @ x.float())):
+        assert (actual - exact).norm() < 0.07 * exact.norm()
+    assert not torch.equal(weight.grad, weight.grad.bfloat16().float())

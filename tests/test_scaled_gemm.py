@@ -80,6 +80,21 @@ def test_dtypes(device, dtypes, recipe):
     assert_close(out, exact_a, exact_b)
 
 
+@pytest.mark.parametrize("recipe_b", ["1x128", "128x128"])
+def test_scales_are_not_read_past_their_rows(device, recipe_b):
+    """Column-major scales take no copy, and NaN lies behind each of their columns."""
+
+    def framed(scale):
+        frame = scale.new_full((scale.shape[1], len(scale) + 4), torch.nan)
+        return frame[:, :-4].T.copy_(scale)
+
+    a, scale_a, exact_a = operand(300, 400, E4M3, "1x128", device)
+    b, scale_b, exact_b = operand(132, 400, E4M3, recipe_b, device)
+    scales = framed(scale_a), framed(scale_b).T
+    out = hopper.scaled_gemm(a, b.T, *scales, recipe_a="1x128", recipe_b=recipe_b)
+    assert_close(out, exact_a, exact_b)
+
+
 def test_activation(device):
     (a, scale_a, exact_a), (b, scale_b, exact_b) = (
         operand(200, 64, E4M3, "tensor", device) for _ in "ab"

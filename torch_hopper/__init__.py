@@ -3,7 +3,15 @@
 from . import nn
 from .functional.attention import fmha, fmha_kvcache, fmha_varlen
 from .functional.eight_bit import fp8_linear, quantize, scaled_fmha, scaled_gemm
-from .functional.gemm import gemm, gemm_accumulate_, gemm_list, grouped_gemm, linear, linear_act
+from .functional.gemm import (
+    gemm,
+    gemm_accumulate_,
+    gemm_list,
+    grouped_gemm,
+    linear,
+    linear_act,
+    mlp,
+)
 from .functional.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .functional.sdpa import scaled_dot_product_attention
 from .nn import convert
@@ -23,6 +31,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_act",
+    "mlp",
     "nn",
     "quantize",
     "rms_norm",

@@ -10,10 +10,10 @@ from ..ops.attention import BackwardWithDelta, Fmha, FmhaBackward, FmhaVarlen, F
 from ..ops.attention_inputs import check_differentiable
 from ..ops.checks import refuse
 from ..ops.kvcache import FmhaKvcache
-from .registry import Context, register_autocast, register_gradient, register_no_gradient
+from .registry import Context, needs_of, register_autocast, register_gradient, register_no_gradient
 
 
-def _save(ctx: Context, options: dict[str, Any], *tensors: Any) -> None:
+def _save(ctx: Context, *tensors: Any) -> None:
     q, _, v, *_, bias, slopes, _ = tensors
     check_differentiable(q, v)
     for name, tensor in (("bias", bias), ("alibi_slopes", slopes)):
@@ -21,24 +21,23 @@ def _save(ctx: Context, options: dict[str, Any], *tensors: Any) -> None:
             refuse(f"{name}.requires_grad", True, "False: it gets no gradient, so detach it")
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors)
-    ctx.options = options
 
 
-def _save_dense(ctx: Context, args: tuple, options: dict[str, Any], outputs: Any) -> None:
+def _save_dense(ctx: Context, args: tuple, outputs: Any) -> None:
     ctx.longest = None
-    _save(ctx, options, *args[:3], *outputs, None, None, *args[3:])
+    _save(ctx, *args[:3], *outputs, None, None, *args[3:])
 
 
-def _save_packed(ctx: Context, args: tuple, options: dict[str, Any], outputs: Any) -> None:
+def _save_packed(ctx: Context, args: tuple, outputs: Any) -> None:
     ctx.longest = args[5:7]
-    _save(ctx, options, *args[:3], *outputs, *args[3:5], args[7], None, *args[8:])
+    _save(ctx, *args[:3], *outputs, *args[3:5], args[7], None, *args[8:])
 
 
 def _backward(ctx: Context, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple:
     q, k, v, out, lse, *bounds, sinks, bias, slopes, seed = ctx.saved_tensors
     saved = torch.zeros_like(out) if grad_out is None else grad_out, q, k, v, out, lse
     before_sinks = [None] * (4 if ctx.longest else 0)
-    if sinks is not None and ctx.needs_input_grad[5 + len(before_sinks)]:
+    if sinks is not None and needs_of(ctx)[3 + len(before_sinks)]:
         arguments = *saved, *bounds, grad_lse, bias, slopes, seed
         *gradients, delta = BackwardWithDelta.op(*arguments, **ctx.options)
         shares = torch.where(lse == -math.inf, 0, (sinks.unsqueeze(1) - lse).exp() * delta)

@@ -9,16 +9,15 @@ from ..ops.fp8_linear import RECIPES, Fp8Linear, operands_of
 from ..ops.quantize import PublicQuantize, QuantizeBoth
 from ..ops.scaled_attention import ScaledFmha
 from ..ops.scaled_gemm import ScaledGemm
-from .registry import Context, register_autocast, register_gradient, register_no_gradient
+from .registry import Context, needs_of, register_autocast, register_gradient, register_no_gradient
 
 
-def _save(ctx: Context, args: tuple, options: dict[str, Any], outputs: Any) -> None:
-    source, _, bias, recipe = args[:4]
+def _save(ctx: Context, args: tuple, outputs: Any) -> None:
+    source, weight, _, recipe = args[:4]
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*(tensor for tensor in outputs[1:] if tensor is not None))
     ctx.save_for_backward(*outputs[1:])
-    ctx.shape, ctx.recipe = source.shape, RECIPES[recipe]
-    ctx.bias_dtype = bias.dtype if bias is not None and bias.requires_grad else None
+    ctx.shape, ctx.weight_dtype, ctx.recipe = source.shape, weight.dtype, RECIPES[recipe]
 
 
 def _backward(ctx: Context, grad: Tensor | None, *_: Tensor | None) -> tuple:
@@ -28,22 +27,19 @@ def _backward(ctx: Context, grad: Tensor | None, *_: Tensor | None) -> tuple:
     source, weight = saved[:2], saved[2:]
     narrow = QuantizeBoth.op(grad, recipe.gradient_dtype, recipe.activations, source[0] is not None)
 
-    def product(left: Any, right: Any, right_recipe: str) -> Tensor:
-        options = {
-            "recipe_a": recipe.activations,
-            "recipe_b": right_recipe,
-            "out_dtype": grad.dtype,
-        }
+    def product(left: Any, right: Any, right_recipe: str, dtype: torch.dtype) -> Tensor:
+        options = {"recipe_a": recipe.activations, "recipe_b": right_recipe, "out_dtype": dtype}
         return ScaledGemm.op(*operands_of(left, right), **options)
 
-    return (
-        None if weight[0] is None else product(narrow, weight, recipe.weights).view(ctx.shape),
-        None if source[0] is None else product(narrow[2:], source, recipe.activations),
-        ctx.bias_dtype and grad.sum(0).to(ctx.bias_dtype),
-    )
+    grad_input = grad_weight = None
+    if weight[0] is not None:
+        grad_input = product(narrow, weight, recipe.weights, grad.dtype).view(ctx.shape)
+    if source[0] is not None:
+        grad_weight = product(narrow[2:], source, recipe.activations, ctx.weight_dtype)
+    return grad_input, grad_weight, grad.sum(0) if needs_of(ctx)[2] else None
 
 
 register_gradient(Fp8Linear, _save, _backward)
-register_autocast(torch.ops.hopper.fp8_linear.default, cast=(0, 1))
+register_autocast(torch.ops.hopper.fp8_linear.default, cast=(0,))
 for _call in (QuantizeBoth, PublicQuantize, ScaledGemm, ScaledFmha):
     register_no_gradient(_call)

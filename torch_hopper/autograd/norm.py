@@ -7,43 +7,44 @@ import torch
 from torch import Tensor
 
 from ..ops.norm import AddLayerNorm, AddRmsNorm, LayerNorm, Norm, NormBackward, RmsNorm, settings_of
-from .registry import Context, register_gradient, register_no_gradient
+from .registry import Context, needs_of, register_gradient, register_no_gradient
 
 
-def _save(
-    call: type[Norm], ctx: Context, args: tuple, options: dict[str, Any], outputs: Any
-) -> None:
-    weight, bias = (*args[1 + call.has_residual :], None)[:2]
+def _save(ctx: Context, args: tuple, _: Any) -> None:
+    ctx.save_for_backward(*args)
+
+
+def _save_with_residual(ctx: Context, args: tuple, outputs: Any) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(outputs[1] if call.has_residual else args[0], weight)
-    ctx.settings = settings_of(call.centred, **options)
-    ctx.out_dtype = options.get("out_dtype") or args[0].dtype
-    ctx.input_dtype = args[0].dtype if call.has_residual else None
-    ctx.parameter_dtypes = [
-        p.dtype if p is not None and p.requires_grad else None for p in (weight, bias)
-    ]
+    ctx.save_for_backward(outputs[1], *args[2:])
+    ctx.input_dtype = args[0].dtype
 
 
 def _backward(
-    ctx: Context, grad_out: Tensor | None, grad_residual_out: Tensor | None = None
+    call: type[Norm], ctx: Context, grad_out: Tensor | None, grad_residual_out: Tensor | None = None
 ) -> tuple:
-    source, weight = ctx.saved_tensors
+    source, *parameters = ctx.saved_tensors
+    input_dtype = ctx.input_dtype if call.has_residual else None
     if grad_out is None:
-        grad_out = torch.zeros_like(source, dtype=ctx.out_dtype)
+        grad_out = torch.zeros_like(source, dtype=ctx.options.get("out_dtype") or input_dtype)
+    pairs = zip(parameters, needs_of(ctx)[1 + call.has_residual :], strict=True)
+    dtypes = [parameter.dtype if needs else None for parameter, needs in pairs]
     gradient, copy, *parameter_gradients = NormBackward.op(
         grad_out,
         grad_residual_out,
         source,
-        weight,
-        *ctx.settings,
-        ctx.input_dtype,
-        *ctx.parameter_dtypes,
+        parameters[0],
+        *settings_of(call.centred, **ctx.options),
+        input_dtype,
+        *[*dtypes, None][:2],
     )
-    if ctx.input_dtype is None:
+    if not call.has_residual:
         return gradient, *parameter_gradients
     return gradient if copy is None else copy, gradient, *parameter_gradients
 
 
 for _call in (RmsNorm, LayerNorm, AddRmsNorm, AddLayerNorm):
-    register_gradient(_call, partial(_save, _call), _backward)
+    register_gradient(
+        _call, _save_with_residual if _call.has_residual else _save, partial(_backward, _call)
+    )
 register_no_gradient(NormBackward)

@@ -13,9 +13,13 @@ from torch import DispatchKey, DispatchKeySet, Tensor
 from ..ops.registry import LIBRARY, Call
 
 Context = Any
-Save = Callable[[Context, tuple, dict[str, Any], Any], None]
+Save = Callable[[Context, tuple, Any], None]
 Backward = Callable[..., Sequence[Tensor | None]]
 _PLAIN_CUDA = DispatchKeySet(DispatchKey.CUDA).add(DispatchKey.AutogradCUDA).raw_repr()
+_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
+_KERNELS: dict[Any, Callable] = {}
+_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
+_has_transforms = torch._C._are_functorch_transforms_active
 
 
 def _run_below(call: type[Call], keys: DispatchKeySet, args: tuple, options: dict[str, Any]) -> Any:
@@ -26,31 +30,36 @@ def _run_below(call: type[Call], keys: DispatchKeySet, args: tuple, options: dic
         return call.op.redispatch(keys & torch._C._after_autograd_keyset, *args, **options)
 
 
-def _needs_gradient(args: tuple) -> bool:
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
-
-
 def register_gradient(
     call: type[Call], save: Save, backward: Backward, lists: bool = False
 ) -> None:
-    """`save(ctx, args, options, outputs)` receives every positional argument, defaults included.
+    """`save(ctx, args, outputs)` receives every positional argument, defaults included.
 
     `backward(ctx, *grads)` returns their gradients, of which it may leave out the last. An op that
-    takes two `lists` and returns one has them flattened, for both.
+    takes two `lists` and returns one has them flattened, for both. The options are `ctx.options`.
+
+    Each step of `save` adds to a call's host time, so it leaves what it can to `backward`.
     """
-    count = sum(not argument.kwarg_only for argument in call.op._schema.arguments)
+    count = _positional_count(call.op)
+    padding = (None,) * count
 
     def forward(ctx: Context, keys: DispatchKeySet, options: dict[str, Any], *args: Any) -> Any:
         if lists:
             length = options.pop("length")
             outputs = tuple(_run_below(call, keys, (args[:length], args[length:]), options))
         else:
+            ctx.has_master, args = len(args) > count, args[:count]
             outputs = _run_below(call, keys, args, options)
-        save(ctx, args, options, outputs)
+        ctx.options = options
+        save(ctx, args, outputs)
         return outputs
 
     def padded_backward(ctx: Context, *grads: Tensor | None) -> tuple:
-        return (None, None, *backward(ctx, *grads), *[None] * count)[: len(ctx.needs_input_grad)]
+        given = len(needs_of(ctx))
+        gradients = [*backward(ctx, *grads), *[None] * given][:given]
+        if not lists and ctx.has_master:
+            gradients[1], gradients[-1] = None, gradients[1]
+        return None, None, *gradients
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)}
     function: Any = type(f"Hopper{call.__name__}", (torch.autograd.Function,), methods)
@@ -58,21 +67,31 @@ def register_gradient(
     bare_apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> Any:
-        if not _needs_gradient(args):
+        if not (_is_grad_enabled() and _any_requires_grad(*args)):
             return _run_below(call, keys, args, options)
-        apply = function.apply if torch._C._are_functorch_transforms_active() else bare_apply
+        apply = function.apply if _has_transforms() else bare_apply
         if lists:
             return list(apply(keys, {"length": len(args[0]), **options}, *args[0], *args[1]))
-        return apply(keys, options, *args, *[None] * (count - len(args)))
+        return apply(keys, options, *args, *padding[len(args) :])
 
+    _KERNELS[call.op] = kernel
     LIBRARY.impl(call.op, kernel, "Autograd", with_keyset=True)
+
+
+def needs_of(ctx: Context) -> tuple[bool, ...]:
+    """Whether each positional argument needs a gradient."""
+    return ctx.needs_input_grad[2:]
+
+
+def _positional_count(op: Any) -> int:
+    return sum(not argument.kwarg_only for argument in op._schema.arguments)
 
 
 def register_mutation(call: type[Call]) -> None:
     """For an op that writes its first argument, and has no gradient."""
 
     def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> None:
-        if _needs_gradient(args):
+        if _is_grad_enabled() and _any_requires_grad(*args):
             raise ValueError(f"torch_hopper: {call.op} has no gradient, so call it under no_grad")
         _run_below(call, keys, args, options)
         torch.autograd.graph.increment_version(args[0])
@@ -89,8 +108,17 @@ def register_no_gradient(call: type[Call]) -> None:
     register_gradient(call, lambda *_: None, backward)
 
 
-def register_autocast(op: Any, cast: Sequence[int]) -> None:
-    """Under autocast, the positional arguments at `cast` take its dtype, as those of `F.linear`."""
+def _is_master(weight: Tensor, narrow: Tensor) -> bool:
+    return weight.dtype == torch.float32 != narrow.dtype and narrow.requires_grad
+
+
+def register_autocast(op: Any, cast: Sequence[int], takes_master: bool = False) -> None:
+    """Under autocast, the positional arguments at `cast` take its dtype, as those of `F.linear`.
+
+    With `takes_master`, an fp32 weight in second place also becomes a last input of the autograd
+    node, which then sets `ctx.has_master`. Its gradient goes there in fp32, and so needs no cast.
+    """
+    padding = (None,) * _positional_count(op)
 
     def register(device: str, key: DispatchKey) -> None:
         def convert(value: Any) -> Any:
@@ -101,15 +129,15 @@ def register_autocast(op: Any, cast: Sequence[int]) -> None:
             )
             return value.to(torch.get_autocast_dtype(device)) if eligible else value
 
-        def kernel(*args: Any, **options: Any) -> Any:
+        def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> Any:
             with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(key)):
-                converted = (convert(arg) if i in cast else arg for i, arg in enumerate(args))
+                converted = [convert(arg) if i in cast else arg for i, arg in enumerate(args)]
+                if takes_master and _is_master(args[1], converted[1]):
+                    converted += *padding[len(args) :], args[1]
+                    return _KERNELS[op](keys.remove(key), *converted, **options)
                 return op(*converted, **options)
 
-        LIBRARY.impl(op, kernel, key.name)
+        LIBRARY.impl(op, kernel, key.name, with_keyset=True)
 
     register("cuda", DispatchKey.AutocastCUDA)
     register("cpu", DispatchKey.AutocastCPU)
-
-
-_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)

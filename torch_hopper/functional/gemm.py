@@ -45,11 +45,35 @@ def linear_act(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str
 ) -> Tensor:
     """The activation of `F.linear`. Its input is stored only where a gradient will need it."""
+    return _linear_act(input, weight, bias, activation)[0]
+
+
+def _linear_act(
+    input: Tensor, weight: Tensor, bias: Tensor | None, activation: str
+) -> tuple[Tensor, Tensor | None]:
     tracked = (
         input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     )
     saves = tracked and torch.is_grad_enabled()
-    return _ops.linear_act.default(input, weight, bias, activation=activation, save_preact=saves)[0]
+    return _ops.linear_act.default(input, weight, bias, activation=activation, save_preact=saves)
+
+
+def mlp(
+    input: Tensor,
+    weight_in: Tensor,
+    weight_out: Tensor,
+    bias_in: Tensor | None = None,
+    bias_out: Tensor | None = None,
+    *,
+    activation: str,
+) -> Tensor:
+    """`linear` of `linear_act`, with a faster backward that keeps no output of the activation."""
+    hidden, saved = _linear_act(input, weight_in, bias_in, activation)
+    if saved is None:
+        return linear(hidden, weight_out, bias_out)
+    return _ops._linear_of_activation.default(
+        hidden.detach(), weight_out, bias_out, saved, activation=activation
+    )
 
 
 def grouped_gemm(

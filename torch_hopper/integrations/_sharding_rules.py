@@ -105,6 +105,18 @@ def _activation_backward(arguments: Arguments) -> Rule:
     return Rule({"grad_out": letters, "preact": letters}, [letters])
 
 
+def _linear_of_activation(arguments: Arguments) -> Rule:
+    hidden = _activated(arguments["input"], arguments["activation"])
+    inputs = {"input": hidden, "preact": hidden, "weight": "o" + hidden[-1], "bias": "o"}
+    return Rule(inputs, [hidden[:-1] + "o"], ("bias",))
+
+
+def _backward_through_activation(arguments: Arguments) -> Rule:
+    hidden = _activated(arguments["preact"], arguments["activation"])
+    inputs = {"grad_out": hidden[:-1] + ".", "weight": "." + hidden[-1], "preact": hidden}
+    return Rule(inputs, [f"{hidden[:-1]}.{hidden[-1]}"])
+
+
 LISTED_PRODUCT = Rule({"a": "mk", "b": "kn"}, ["mn"])
 RULES: dict[str, Callable[[Arguments], Rule]] = {
     "fmha": lambda arguments: _attention(arguments, ("out", "lse")),
@@ -119,4 +131,6 @@ RULES: dict[str, Callable[[Arguments], Rule]] = {
     "linear": _linear,
     "linear_act": _linear_act,
     "_activation_backward": _activation_backward,
+    "_linear_of_activation": _linear_of_activation,
+    "_backward_through_activation": _backward_through_activation,
 }

@@ -14,6 +14,7 @@ OPS_TO_SAVE = [
     _ops.grouped_gemm.default,
     _ops.linear.default,
     _ops.linear_act.default,
+    _ops._linear_of_activation.default,
     _ops.scaled_gemm.default,
     _ops._fp8_linear.default,
 ]

@@ -18,8 +18,14 @@ def register() -> None:
         ("gemm_accumulate_",): lambda c, a, b, **_: _product(a, b),
         ("gemm_list",): lambda a, b, **_: sum(map(_product, a, b)),
         ("grouped_gemm",): lambda a, b, *_, **__: 2 * a.numel() * b.shape[-1],
-        ("linear", "linear_act", "_fp8_linear"): lambda x, weight, *_, **__: (
-            2 * x.numel() * weight.shape[0]
+        (
+            "linear",
+            "linear_act",
+            "_linear_of_activation",
+            "_fp8_linear",
+        ): lambda x, weight, *_, **__: 2 * x.numel() * weight.shape[0],
+        ("_backward_through_activation",): lambda grad, weight, *_, **__: (
+            2 * grad.numel() * weight.shape[1]
         ),
         ("fmha", "fmha_varlen", "scaled_fmha"): _attention,
         ("fmha_backward", "fmha_varlen_backward", "_fmha_backward_with_delta"): _attention_backward,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import FLOATS, check_choice, check_tensor
+from .checks import FLOATS, HALVES, check_choice, check_tensor, floats_on
 from .gemm_launch import as_matrix
 from .linear import LAYER, Layer
 from .quantize import QuantizeBoth
@@ -44,9 +44,14 @@ class Fp8Linear(
         self, source: Tensor, weight: Tensor, bias: Tensor | None, recipe: str, *saves: bool
     ) -> None:
         super().__init__(source, weight, bias)
-        check_tensor("input", source, self.device, FLOATS)
         check_choice("recipe", recipe, RECIPES)
         self.recipe, self.saves = RECIPES[recipe], saves
+
+    def check_dtypes(self) -> None:
+        """The weight is quantised from the dtype that it has, so autocast need not copy it."""
+        check_tensor("input", self.source, self.device, floats_on(self.device, HALVES))
+        for name, tensor in (("input", self.source), ("weight", self.weight)):
+            check_tensor(name, tensor, self.device, FLOATS)
 
     def _by(self, method: str) -> tuple:
         """Its steps are ops of their own, each of which has the same three methods."""

@@ -41,9 +41,18 @@ class Product:
     """Collects one product's inputs, and then runs it."""
 
     def __init__(
-        self, a: Tensor, b: Tensor, b_depth: int = -2, grouping: str = "none", gated: bool = False
+        self,
+        a: Tensor,
+        b: Tensor,
+        b_depth: int = -2,
+        grouping: str = "none",
+        gated: bool = False,
+        row_major: bool = False,
     ) -> None:
-        """`b_depth` is the dimension of b that is summed over: -1 for a linear layer's weight."""
+        """`b_depth` is the dimension of b that is summed over: -1 for a linear layer's weight.
+
+        With `row_major`, operands in another layout are copied, which keeps the variants few.
+        """
         self._inputs = inputs = Matrices()
         self._like, self._b_dtype, self._grouping = a, b.dtype, grouping
         self.m, self.k = a.shape[-2:]
@@ -54,6 +63,8 @@ class Product:
         # A group may start anywhere, so the dimension that is divided cannot be the dense one.
         if grouping == "depth":
             self._a, self._b = (inputs.dense_in(a, -2), True), (inputs.dense_in(b), True)
+        elif row_major:
+            self._a, self._b = (inputs.dense_in(a), False), (inputs.dense_in(b), b_depth == -2)
         else:
             is_8_bit = a.itemsize == 1
             self._a = (
@@ -87,6 +98,11 @@ class Product:
     def vector(self, tensor: Tensor) -> int:
         return self._inputs.vectors(tensor).address
 
+    def dense_scales(self, scales: Tensor, size: int) -> Scales:
+        """`scales` is [blocks of K, size], or has 1 in the place of either."""
+        matrix = self._inputs.whole_vectors(scales.expand(-1, size))
+        return Scales(matrix.address, 1, matrix.stride // 4)
+
     def compute(
         self,
         sizes: Sequence[int],
@@ -99,12 +115,13 @@ class Product:
         self.compute_into(rows_of(out, self.m), dtype, activation, scaling)
         return trimmed(out, self.n)
 
-    def compute_into(
-        self, out: Matrix, dtype: torch.dtype, activation: str = "none", scaling: str = "none"
-    ) -> None:
-        """Its rows must have room for a multiple of four columns."""
+    def compute_into(self, out: Matrix, dtype: torch.dtype, *variant: str) -> None:
+        """Its rows must have room for a multiple of four columns.
+
+        `variant` holds the spec's fields from `activation` on.
+        """
         (a, a_transposed), (b, b_transposed), device = self._a, self._b, self._like.device
-        options = a_transposed, b_transposed, self._grouping, activation, scaling
+        options = a_transposed, b_transposed, self._grouping, *variant
         wanted = _spec(self._like.dtype, self._b_dtype, dtype, *options)
         problem = Problem(self.m, self.n, self.k, self.batches)
         spec, raster = rules.choose(wanted, problem, processors(device))
@@ -193,6 +210,20 @@ def activation_backward(grad_out: Tensor, saved: Tensor, activation: str) -> Ten
     spec = specs.ActivationGradient(dtype_name(saved.dtype, HALVES), activation)
     launch(spec, anchor(saved.device), matrices, (rows, width, 0, 1))
     return _trimmed_halves(gradient, halves, width)
+
+
+def backward_through_activation(
+    grad_out: Tensor, weight: Tensor, saved: Tensor, activation: str
+) -> Tensor:
+    inputs, (depth, width) = Matrices(), weight.shape
+    halves, rows = saved.shape[-1] // width, grad_out.numel() // depth
+    product = Product(as_matrix(grad_out), weight, row_major=True)
+    product.extra = inputs.dense_in(saved.reshape(rows, halves, width).transpose(0, 1))
+    out = new_output(saved, (*saved.shape[:-1], halves + 1), width, saved.dtype)
+    part = out.shape[-1] * out.itemsize
+    target = Matrix(out.data_ptr(), (halves + 1) * part, part)
+    product.compute_into(target, saved.dtype, "none", "none", activation)
+    return trimmed(out, width)
 
 
 def grouped(

@@ -19,7 +19,7 @@ LAYER = "Tensor input, Tensor weight, Tensor? bias=None"
 class Layer(Call):
     def __init__(self, source: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self.source, self.weight, self.bias, self.device = source, weight, bias, source.device
-        check_operands(source, weight, ("input", "weight"))
+        self.check_dtypes()
         if source.dim() == 0:
             refuse_shape("input", source, "[..., in_features]")
         *self.sizes, depth = source.shape
@@ -28,6 +28,9 @@ class Layer(Call):
         self.width = weight.shape[0]
         check_sizes(M=math.prod(self.sizes), N=self.width, K=depth)
         check_addend("bias", bias, source, (self.width,))
+
+    def check_dtypes(self) -> None:
+        check_operands(self.source, self.weight, ("input", "weight"))
 
     @property
     def is_empty(self) -> bool:

@@ -24,6 +24,8 @@ class QuantizeBoth(
     """The transpose is that of the input as a matrix, quantised along its own rows."""
 
     results = 4
+    scales_by_block = True
+    """Whether a matrix's "1x128" scales are column-major, as the product's kernel reads them."""
 
     def __init__(self, source: Tensor, dtype: torch.dtype, recipe: str, transposes: bool) -> None:
         self.source, self.dtype, self.recipe, self.device = source, dtype, recipe, source.device
@@ -44,11 +46,15 @@ class QuantizeBoth(
     def _outputs(self, sides: list[tuple[Tensor, Tensor]]) -> Any:
         return (*(tensor for side in sides for tensor in side), None, None)[: self.results]
 
+    def _new_scales(self, shape: tuple[int, ...]) -> Tensor:
+        if self.scales_by_block and self.recipe == "1x128":
+            return self.source.new_empty(shape[::-1], dtype=torch.float32).T
+        return self.source.new_empty(shape, dtype=torch.float32)
+
     def allocate(self) -> Any:
-        new = self.source.new_empty
         return self._outputs(
             [
-                (new(data, dtype=self.dtype), new(scale, dtype=torch.float32))
+                (self.source.new_empty(data, dtype=self.dtype), self._new_scales(scale))
                 for data, scale in self.shapes
             ]
         )
@@ -57,7 +63,7 @@ class QuantizeBoth(
         matrix, sides = as_matrix(self.source), []
         for source, (shape, scales) in zip((matrix, matrix.T), self.shapes, strict=False):
             data, scale = reference.quantize(source, self.dtype, RECIPES[self.recipe], scales)
-            sides.append((data.reshape(shape).clone(), scale))
+            sides.append((data.reshape(shape).clone(), self._new_scales(scales).copy_(scale)))
         return self._outputs(sides)
 
     def launch(self) -> Any:
@@ -71,13 +77,18 @@ class QuantizeBoth(
         outputs, sides = [], [Side(), Side()]
         for index, (shape, scales) in enumerate(self.shapes):
             data = source.new_empty((*shape[:-1], round_up(shape[-1], 8)), dtype=self.dtype)
-            scale = source.new_empty(scales, dtype=torch.float32)
+            scale = self._new_scales(scales)
             own_peaks = (
                 0 if peaks is None else peaks.data_ptr() + 4 * index * (rows if sharing else 1)
             )
-            strides = scales[-1] if scales else 0, int(span > 0)
+            line, block = as_matrix(scale).stride() if scales else (0, 0)
             sides[index] = Side(
-                data.data_ptr(), data.shape[-1], scale.data_ptr(), *strides, own_peaks
+                data.data_ptr(),
+                data.shape[-1],
+                scale.data_ptr(),
+                line,
+                block * (span > 0),
+                own_peaks,
             )
             outputs.append((data, scale, shape[-1]))
         dtype, arguments = (
@@ -95,7 +106,7 @@ class PublicQuantize(
     schema='quantize(Tensor input, *, ScalarType dtype, str recipe="tensor")'
     " -> (Tensor data, Tensor scale)",
 ):
-    results = 2
+    results, scales_by_block = 2, False
 
     def __init__(self, source: Tensor, *, dtype: torch.dtype, recipe: str = "tensor") -> None:
         super().__init__(source, dtype, recipe, transposes=False)

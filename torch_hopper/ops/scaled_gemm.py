@@ -80,11 +80,16 @@ class ScaledGemm(
     def launch(self) -> Tensor:
         if self.a.numel() == 0 or self.b.numel() == 0:
             return self.reference()
-        product, recipe_b = Product(self.a, self.b), self.recipes[1]
+        product, scale_a, recipe_b = Product(self.a, self.b), self.scales[0], self.recipes[1]
         product.add_bias(self.bias)
         rows, columns = _described(self.scales[0], 0), _described(self.scales[1], 1)
         if any(RECIPES[recipe][1] for recipe in self.recipes):
             scaling = "columns" if RECIPES[recipe_b][0] == 1 else "blocks"
+            rows = product.dense_scales(
+                scale_a.reshape(1, 1) if scale_a.numel() == 1 else scale_a.T, product.m
+            )
+            if scaling == "columns":
+                columns = product.dense_scales(self.scales[1], product.n)
         else:
             scaling = "fast" if self.is_fast or self.a.dtype == torch.int8 else "promoted"
             if columns.stride:

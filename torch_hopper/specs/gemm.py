@@ -53,6 +53,8 @@ class Raster(NamedTuple):
     streams_a: int = 0
     """Whether the L2 gives up A first, as nothing reads it again. Likewise for B."""
     streams_b: int = 0
+    prefetches_b: int = 0
+    """Whether B's first blocks go to the L2 while the kernel before still runs."""
 
 
 class Fusion(NamedTuple):
@@ -67,7 +69,8 @@ class Fusion(NamedTuple):
 class Scales(NamedTuple):
     """fp32 factors of one 8-bit operand.
 
-    Strides count elements, and are 0 where it does not vary.
+    Strides count elements, and are 0 where it does not vary. Where each block of K has a factor for
+    each row or column, those are dense, aligned, and padded to whole vectors.
     """
 
     address: Long = 0
@@ -120,6 +123,7 @@ class Gemm(Spec):
             "tile": TILINGS,
             "grouping": ("none", "rows", "depth", "list"),
             "activation": ("none", *UNGATED, *GATED),
+            "gradient_of": ("none", *UNGATED, *GATED),
             "scaling": ("none", "fast", "promoted", "blocks", "columns"),
         }
     )
@@ -136,6 +140,9 @@ class Gemm(Spec):
     scaling: str = "none"
     """"fast" and "promoted" scale the finished sums. "blocks" scales each block of K, with one
     factor for 128 columns, and "columns" with one for each."""
+    gradient_of: str = "none"
+    """The activation of whose output the sums are the gradient. The product then reads that
+    activation's input, and writes the input's gradient and the output as its batches."""
     tile: str = "128x128"
 
     @property
@@ -147,6 +154,11 @@ class Gemm(Spec):
         return self.activation in GATED
 
     @property
+    def is_fused(self) -> bool:
+        """Whether the epilogue runs an activation, forward or backward."""
+        return self.activation != "none" or self.gradient_of != "none"
+
+    @property
     def promotes(self) -> bool:
         """Whether each block of K is added to a second accumulator."""
         return self.scaling not in ("none", "fast")
@@ -156,23 +168,34 @@ class Gemm(Spec):
         return self.scaling in ("blocks", "columns")
 
     @property
+    def scale_bytes(self) -> int:
+        """In each stage: the factors of the rows, and then those of the columns."""
+        columns = self.tiling.columns if self.scaling == "columns" else 4
+        return 4 * (self.tiling.rows + columns) * self.scales_blocks
+
+    @property
     def block_depth(self) -> int:
         return BLOCK_BYTES // ITEM_BYTES[self.a_dtype]
 
     @property
     def stages(self) -> int:
-        """As many as leave each warp two slots for its results, or else one."""
+        """As many as leave each warp two slots for its results, or one where stages are scarce."""
         tiling = self.tiling
-        stage = (BLOCK_BYTES + 4 * self.scales_blocks) * (tiling.rows + tiling.columns)
+        stage = BLOCK_BYTES * (tiling.rows + tiling.columns) + self.scale_bytes
         room = SHARED_BYTES - (6144 if self.grouping == "list" else 1024)
-        most, fewest = ((room - slots * 8192 * tiling.groups) // stage for slots in (1, 2))
-        return min(fewest if fewest >= 4 else most, 8)
+        needed = (1, 2) if self.gradient_of == "none" else (3, 3)
+        most, fewest = ((room - slots * 8192 * tiling.groups) // stage for slots in needed)
+        # Taking turns hides the wait for a slot, while the stores delay the other's loads.
+        enough = 5 if tiling.ping_pong else 4
+        return min(fewest if fewest >= enough else most, 8)
 
     @property
     def tiles(self) -> tuple[str, ...]:
         """The tilings among which this product chooses."""
         if self.grouping == "list":
             return ("128x128",)
+        if self.gradient_of != "none":
+            return "128x192p", "128x128p", "64x128p"
         if self.promotes:
             return "256x128", "128x128", "64x128p"
         if self.grouping != "none" or self.activation != "none" or self.a_dtype not in HALVES:
@@ -181,7 +204,7 @@ class Gemm(Spec):
 
     @property
     def can_split(self) -> bool:
-        return self.grouping == self.activation == "none"
+        return self.grouping == "none" and not self.is_fused
 
     def for_partial_sums(self) -> "Gemm":
         return replace(self, out_dtype="int32" if self.out_dtype == "int32" else "float32")

@@ -97,7 +97,8 @@ def _raster(
     per_line = (problem.batches == 1) * problem.k * ITEM_BYTES[spec.a_dtype]
     streams_a = shape.columns == 1 and problem.m * per_line > _BAND_BYTES
     streams_b = shape.rows == 1 and problem.n * per_line > _BAND_BYTES
-    return Raster(clusters, *cluster, band, int(flipped), splits, int(streams_a), int(streams_b))
+    caching = map(int, (streams_a, streams_b, shape.rows == 1))
+    return Raster(clusters, *cluster, band, int(flipped), splits, *caching)
 
 
 def plans(spec: Gemm, problem: Problem, processors: int) -> Iterator[Plan]:
@@ -138,8 +139,7 @@ def cycles(plan: Plan, problem: Problem) -> float:
         sum(limit**6 for limit in limits) ** (1 / 6) + loaded * costs.loaded_byte
     )
     epilogue = area * (
-        ITEM_BYTES[spec.out_dtype] * costs.stored_byte
-        + (spec.activation != "none") * costs.activation
+        ITEM_BYTES[spec.out_dtype] * costs.stored_byte + spec.is_fused * costs.activation
     )
     # At the power limit, a last wave that leaves SMs idle runs the others a little faster.
     waves: float = _ceil_div(shape.tickets, raster.clusters)

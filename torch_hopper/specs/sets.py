@@ -59,6 +59,7 @@ def _products(dtype: str, out_dtype: str, layouts: Iterable[tuple[bool, bool]]) 
 def _activations(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
     for name in names:
         yield gemm.Gemm(dtype, dtype, dtype, activation=name)
+        yield gemm.Gemm(dtype, dtype, dtype, b_transposed=True, gradient_of=name)
         yield gemm.ActivationGradient(dtype, name)
 
 
@@ -105,11 +106,13 @@ def core() -> list[Spec]:
             ),
             *_norms(("float32", out_dtype, "none") for out_dtype in ("float32", "bfloat16")),
             *(spec for half in HALVES for spec in _products(half, half, _LINEAR_LAYOUTS)),
+            *(gemm.Gemm(half, half, "float32", True, True, "depth") for half in HALVES),
             *_activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu")),
             *_scaled([(FLOAT8[0], FLOAT8[0])], "bfloat16"),
             gemm.Gemm("int8", "int8", "int32"),
             gemm.Gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
             *_quantisers(["bfloat16"], FLOAT8),
+            *_quantisers(["float32"], FLOAT8[:1]),
             *_generation(["bfloat16"], (*usual, (256, 256))),
             *_generation(["bfloat16"], capped, softcap=True),
             *(attention.ScaledAttentionForward(FLOAT8[0], dim, dim) for dim in (64, 128, 256)),

@@ -74,7 +74,7 @@ class Stream:
         query_head: Value,
         place: tuple[Value, Value, Value],
         packed: Value,
-        once: bool = False,
+        policy: int | None = None,
     ) -> None:
         """Load the tile at `place`: its position, and its sequence's origin and length."""
         position, origin, length = place
@@ -91,7 +91,9 @@ class Stream:
         with when(ptx.elected()):
             cursor.full.arrive_expecting(self.tile.size)
             outer = coordinates(work, head, place, packed)
-            tma.load_tile(self.tensor_map, self.tile.stage(stage), outer, cursor.full, once=once)
+            tma.load_tile(
+                self.tensor_map, self.tile.stage(stage), outer, cursor.full, policy=policy
+            )
         if self._statistic:
             self._statistic.write(stage, rows, values)
             ptx.sync_warp()
@@ -134,7 +136,7 @@ def producer_roles(
             position = select(work.first_column < work.columns, work.row, work.rows)
             place = position, work.row_origin, work.rows
             for stream, cursor in zip(rows, cursors, strict=True):
-                stream.load(cursor, work, work.head, place, packed, once=True)
+                stream.load(cursor, work, work.head, place, packed, policy=tma.EVICT_FIRST)
 
         Planner(schedule, tiling, rotates=columns[0][0].is_query_side).run(start)
         queue.publish(outbox, Work())

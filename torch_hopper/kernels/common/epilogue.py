@@ -38,14 +38,17 @@ class PanelWriter:
         size = min(arena.free // 1024 * 1024 // (warps * _SLOT_BYTES), 4) * _SLOT_BYTES
         return cls(arena.take(warps * size, 1024), size) if size else None
 
+    def slot(self, warp: Value, index: int) -> Value:
+        assert index < self.slots
+        return self._staging + warp * (self.slots * _SLOT_BYTES) + index * _SLOT_BYTES
+
     def write_panels(self, warp: Value, count: int, panels: Iterator[Panel]) -> None:
         """A generator of `panels` computes the later ones while the first are on their way."""
         batch = self.slots if count <= self.slots else max(self.slots // 2, 1)
         batches_staged = self.slots // batch
-        own = self._staging + warp * (self.slots * _SLOT_BYTES)
         for index in range(-(-count // batch)):
             slots = enumerate(islice(panels, batch), index % batches_staged * batch)
-            staged = [(own + slot * _SLOT_BYTES, panel) for slot, panel in slots]
+            staged = [(self.slot(warp, slot), panel) for slot, panel in slots]
             if index == 0 or index >= batches_staged:
                 tma.wait_sources_read(batches_staged - 1 if index else 0)
                 ptx.sync_warp()

@@ -69,6 +69,11 @@ def await_earlier_kernels() -> None:
     ptx.instruction("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 
 
+def release_later_kernels() -> None:
+    """Lets the next kernel start even before `await_earlier_kernels`."""
+    ptx.instruction("griddepcontrol.launch_dependents;")
+
+
 def launch_specialised(kernel: Any, blocks: Value, consumers: int, stream: Any) -> None:
     """Launch one producer warpgroup and `consumers` more, alone on their SM."""
     threads = 128 * (consumers + 1)

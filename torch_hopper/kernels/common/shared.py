@@ -7,11 +7,12 @@ from cutlass import Int8, Int32, cute
 
 from ...specs.base import SHARED_BYTES
 from .control import Value, when
-from .ptx import instruction, lane_index, load, store
+from .ptx import instruction, lane_index, load, store, uniform
 
-# Outside a cluster, dynamic shared memory follows the reserved kilobyte. With the address known,
-# descriptors become constants, where main loops would otherwise reread a special register.
+# Dynamic shared memory follows the reserved kilobyte. With the address known, descriptors become
+# constants, where main loops would otherwise reread a special register.
 _FIRST_ADDRESS = 1024
+_WITHIN_BLOCK = 2**24 - 1  # the bits above hold the block's rank in its cluster
 
 
 class Arena:
@@ -19,11 +20,15 @@ class Arena:
 
     def __init__(self, clustered: bool = False, size: int = SHARED_BYTES) -> None:
         self._base = Int32(cute.arch.get_dyn_smem(Int8, 1024).toint())
-        if not clustered:
-            with when(self._base != _FIRST_ADDRESS):
-                instruction("trap;")
-            self._base = Int32(_FIRST_ADDRESS)
+        with when(self._base & _WITHIN_BLOCK != _FIRST_ADDRESS):
+            instruction("trap;")
+        # The shuffle keeps the compiler from reading the rank again wherever it needs an address.
+        self._base = uniform(self._base) if clustered else Int32(_FIRST_ADDRESS)
         self._size, self._used = size, 0
+
+    def unranked(self, address: Value) -> Value:
+        """Without the block's rank in its cluster, which WGMMA ignores. That makes it constant."""
+        return address - self._base + _FIRST_ADDRESS
 
     @property
     def free(self) -> int:
@@ -113,17 +118,19 @@ class Tile:
         for index, (address, offset) in enumerate(self._word_addresses()):
             store("shared", address, words[2 * index : 2 * index + 2], offset=offset)
 
-    def read_operand(self) -> list[Value]:
-        """The inverse of `write_operand`."""
+    def read_block(self, column: int) -> list[Value]:
+        """The inverse of `write_block`."""
         text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
-        return [
-            word
-            for column in range(0, self.columns, 16)
-            for word in instruction(text, self._matrix_address(column), outputs=[Int32] * 4)
-        ]
+        return instruction(text, self._matrix_address(column), outputs=[Int32] * 4)
+
+    def write_block(self, column: int, words: Sequence[Value]) -> None:
+        """Fill 16 columns of the first 16 rows from one warp's packed results."""
+        text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
+        instruction(text, self._matrix_address(column), *words)
+
+    def read_operand(self) -> list[Value]:
+        return [word for column in range(0, self.columns, 16) for word in self.read_block(column)]
 
     def write_operand(self, words: Sequence[Value]) -> None:
-        """Fill the first 16 rows from one warp's packed results."""
-        text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};"
         for index in range(0, len(words), 4):
-            instruction(text, self._matrix_address(4 * index), *words[index : index + 4])
+            self.write_block(4 * index, words[index : index + 4])

@@ -12,13 +12,14 @@ from cutlass.experimental.cuda import (
     create_tensor_map_tiled,
 )
 
-from .control import Value, select
+from .control import Value
 from .ptx import instruction, operand_list
 from .shared import Tile, panel_columns
 from .sync import Barrier
 
 MapArgument = cutlass.GridConstant[TensorMap]
-_EVICT_FIRST, _EVICT_NORMAL = 0x12F0 << 48, 0x1000 << 48
+EVICT_FIRST, EVICT_NORMAL = 0x12F0 << 48, 0x1000 << 48
+"""Policies of the L2."""
 _SWIZZLES = {64: TensorMapSwizzle.s128b, 32: TensorMapSwizzle.s64b, 16: TensorMapSwizzle.s32b}
 
 
@@ -54,26 +55,38 @@ def load_tile(
     full: Barrier,
     first_column: Value = 0,
     multicast: bool = False,
-    once: Value = False,
+    policy: Value = None,
 ) -> None:
     """From one thread, start to fill `tile`. `outer` holds every coordinate but the innermost.
 
     With `multicast`, it also fills the tile, and counts on the barrier, of the pair's other block.
-    With `once`, the L2 gives these lines up first.
     """
     rank = len(outer) + 1
-    policy = [] if once is False else [select(once, Int64(_EVICT_FIRST), _EVICT_NORMAL)]
+    hint = [] if policy is None else [Int64(policy)]
     text = (
         f"{{ .reg .b16 both; mov.b16 both, 3; cp.async.bulk.tensor.{rank}d.shared::cluster.global"
         f".mbarrier::complete_tx::bytes{'.multicast::cluster' * multicast}"
-        f"{'.L2::cache_hint' * len(policy)}"
+        f"{'.L2::cache_hint' * len(hint)}"
         f" [$0], [$1, {{{operand_list(3, rank)}}}], [$2]"
-        f"{', both' * multicast}{f', ${3 + rank}' * len(policy)}; }}"
+        f"{', both' * multicast}{f', ${3 + rank}' * len(hint)}; }}"
     )
     for column in range(0, tile.columns, tile.panel):
         target, coordinates = tile.address + tile.offset(0, column), (first_column + column, *outer)
         operands = target, map_address(tensor_map), full.address, *map(Int32, coordinates)
-        instruction(text, *operands, *policy)
+        instruction(text, *operands, *hint)
+
+
+def prefetch_box(tensor_map: TensorMap, coordinates: Sequence[Value]) -> None:
+    """From one thread, into the L2. That is harmless while an earlier kernel still writes there."""
+    rank = len(coordinates)
+    text = f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [$0, {{{operand_list(1, rank)}}}];"
+    instruction(text, map_address(tensor_map), *map(Int32, coordinates))
+
+
+def load_bytes(target: Value, source: Value, size: Value, full: Barrier) -> None:
+    """From one thread, start to copy whole, aligned vectors."""
+    opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+    instruction(f"{opcode} [$0], [$1], $2, [$3];", target, source, size, full.address)
 
 
 def store_tile(tensor_map: TensorMap, source: Value, coordinates: Sequence[Value]) -> None:

@@ -62,6 +62,8 @@ class Operand:
 
     tile: Tile
     sums_over_rows: bool
+    prepared: Value = None
+    """Its `descriptor`, where that was computed ahead of time."""
 
     @property
     def depth(self) -> int:
@@ -70,6 +72,8 @@ class Operand:
     @property
     def descriptor(self) -> Value:
         """The low half of the matrix descriptor: the address, and the step between panels."""
+        if self.prepared is not None:
+            return self.prepared
         panel_step = self.tile.rows * self.tile.pitch if self.sums_over_rows else 16
         return ((self.tile.address >> 4) & 0x3FFF) + (panel_step >> 4 << 16)
 

@@ -4,6 +4,7 @@ import math
 
 from cutlass import Float32
 
+from ...specs.gemm import GATED
 from ..common import ptx
 from ..common.control import Value, select
 
@@ -60,3 +61,11 @@ def derivative(name: str, x: Value) -> Value:
     if name == "silu":
         return gate + spread
     return gate + ptx.fma(spread * x, x * (3 * _TANH_CUBIC), spread * _TANH_LINEAR)
+
+
+def differentiate(name: str, grad: Value, x: Value, up: Value = None) -> list[Value]:
+    """The gradient of `x`, under a gate also that of `up`, and then the activation's output."""
+    if name not in GATED:
+        return [grad * derivative(name, x), activate(name, x)]
+    gate = activate(GATED[name], x)
+    return [grad * up * derivative(GATED[name], x), grad * gate, gate * up]

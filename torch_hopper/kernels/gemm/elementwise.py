@@ -8,9 +8,16 @@ from ...specs.base import ITEM_BYTES
 from ...specs.gemm import GATED, ActivationGradient, Matrix, Problem, SplitSum
 from ..common import ptx
 from ..common.control import Value, loop, when
-from ..common.launch import await_earlier_kernels, device, host, scalar_arguments, stream_anchor
+from ..common.launch import (
+    await_earlier_kernels,
+    device,
+    host,
+    release_later_kernels,
+    scalar_arguments,
+    stream_anchor,
+)
 from ..common.wgmma import Registers
-from .activations import activate, derivative
+from .activations import differentiate
 
 _THREADS = 256
 
@@ -43,6 +50,7 @@ class _Elementwise:
         index = cute.arch.block_idx()[0] * _THREADS + ptx.thread_index()
         rest, vector = ptx.unsigned_divmod(index, ptx.ceil_div(problem.n, self.vector))
         batch, row = ptx.unsigned_divmod(rest, problem.m)
+        release_later_kernels()  # so that the next product prefetches meanwhile
         await_earlier_kernels()
 
         def address(matrix: Matrix, batch: Value, dtype: str) -> Value:
@@ -98,13 +106,7 @@ class ActivationGradientKernel(_Elementwise):
         (grad_out, saved, gradient), dtype, name = matrices, self.spec.dtype, self.spec.activation
         sources = [(grad_out, 0), (saved, 0), *[(saved, 1)] * (name in GATED)]
         loaded = [ptx.load("global", address(*source, dtype), Int32, 4) for source in sources]
-        elements = list(zip(*(ptx.unpack(words, dtype) for words in loaded), strict=True))
-        if name in GATED:
-            halves = [
-                [grad * up * derivative(GATED[name], gate) for grad, gate, up in elements],
-                [grad * activate(GATED[name], gate) for grad, gate, _ in elements],
-            ]
-        else:
-            halves = [[grad * derivative(name, x) for grad, x in elements]]
-        for half, values in enumerate(halves):
+        elements = zip(*(ptx.unpack(words, dtype) for words in loaded), strict=True)
+        results = (differentiate(name, *element)[:-1] for element in elements)
+        for half, values in enumerate(zip(*results, strict=True)):
             ptx.store("global", address(gradient, half, dtype), ptx.pack(values, dtype))

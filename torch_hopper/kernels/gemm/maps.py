@@ -9,7 +9,7 @@ from cutlass import Int64
 from cutlass.experimental.cuda import TensorMap
 
 from ...specs.base import ITEM_BYTES
-from ...specs.gemm import Fusion, Gemm, Matrix, Problem, Raster
+from ...specs.gemm import GATED, Fusion, Gemm, Matrix, Problem, Raster
 from ..common import ptx, tma
 from ..common.control import Value, select
 from ..common.segments import FAR, WRAP
@@ -24,7 +24,7 @@ class Maps(NamedTuple):
     b: Value
     out: Value
     extra: Value
-    """C or the residual; under an activation, where its input is saved."""
+    """C or the residual; with an activation, where its input is saved."""
 
 
 def operand_tile(address: Value, size: int, transposed: bool) -> Tile:
@@ -69,7 +69,11 @@ def describe_all(
     units = ITEM_BYTES[spec.out_dtype] // 2
     box = 16, out_panel(spec) * units
     extra = extra._replace(address=select(extra.address != 0, extra.address, out.address))
-    if spec.activation == "none":
+    parts = batches * raster.splits
+    if spec.gradient_of != "none":
+        parts = 2 + (spec.gradient_of in GATED)
+        extra_map = _describe(extra, (n, m, parts - 1), box)
+    elif spec.activation == "none":
         width = select(fusion.addend_is_float32 != 0, 2 * n, n)
         extra_map = _describe(extra, (width, m, batches), (tiling.rows, 64))
     else:
@@ -77,7 +81,7 @@ def describe_all(
     return [
         operand(a, m, batches, tiling.rows, spec.a_transposed),
         operand(b, n, halves, tiling.columns, spec.b_transposed),
-        _describe(out, (n * units, m, batches * raster.splits), box, spec.grouping == "rows"),
+        _describe(out, (n * units, m, parts), box, spec.grouping == "rows"),
         extra_map,
     ]
 

@@ -9,6 +9,7 @@ Consumers either share each tile, or take whole tiles in turns. The two blocks o
 one operand in common: each loads half of it, and multicasts that to both.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
@@ -22,19 +23,22 @@ from ..common.launch import (
     await_earlier_kernels,
     device,
     host,
+    release_later_kernels,
     run_roles,
     scalar_arguments,
     stream_anchor,
 )
 from ..common.queue import WorkQueue
 from ..common.shared import Arena
-from ..common.sync import Cursor, Turns
+from ..common.sync import Cursor, Ring, Turns
 from ..common.tma import MapArgument
 from ..common.wgmma import Registers
+from .differentiation import Differentiation
 from .epilogue import Epilogue, HeldBack, by_dtype
 from .listed import ENTRY_WORDS, ProductList
 from .main_loop import MainLoop
 from .maps import Maps, describe_all
+from .promotion import PromotingLoop
 from .schedule import Planner, Work
 from .stages import Loader, Stages
 
@@ -103,7 +107,7 @@ class Product:
             self.spec.tiling.groups,
             clustered=True,
             awaits=False,
-            busy_producers=self.spec.scales_blocks,
+            busy_producers=self.spec.grouping == "depth" and not self.spec.tiling.ping_pong,
         )
 
 
@@ -116,18 +120,21 @@ class _Block:
         self.listed = None
         if spec.grouping == "list":
             self.listed = ProductList(arena, spec, scalars.fusion.offsets, scalars.problem.batches)
+        self.arrivals = [Ring(arena, 1, 1, 1) for _ in range(warps) if spec.gradient_of != "none"]
         writer = PanelWriter.if_room(arena, warps)
         assert writer
         self.writer = writer
         self.takes_addend = (
-            spec.grouping == spec.activation == spec.scaling == "none" and spec.out_dtype != "int32"
+            spec.grouping == spec.scaling == "none"
+            and spec.out_dtype != "int32"
+            and not spec.is_fused
         )
 
     def plan(self, table: tuple) -> None:
         outbox, listed, scalars = Cursor(self.queue.ring), self.listed, self.scalars
         # Only with groups does planning touch global memory. Otherwise it starts early.
         if self.spec.grouping == "none":
-            ptx.instruction("griddepcontrol.launch_dependents;")
+            release_later_kernels()
         else:
             await_earlier_kernels()
         if listed:
@@ -147,6 +154,10 @@ class _Block:
 
     def load(self) -> None:
         loader = Loader(self.stages)
+        if self.spec.grouping == "none":
+            with when(self.scalars.raster.prefetches_b != 0):
+                first = self.queue.read(Cursor(self.queue.ring).wait_full())
+                loader.prefetch_b(self.maps.b, Work(*map(ptx.uniform, first)))
         await_earlier_kernels()
         with self.queue.each() as slot:
             work, maps = Work(*map(ptx.uniform, self.queue.read(slot))), self.maps
@@ -166,27 +177,32 @@ class _Block:
         loader, scalars = Loader(self.stages), self.scalars
         await_earlier_kernels()
         with self.queue.each() as slot:
-            loader.load_scales(
-                self.queue.read(slot), scalars.problem, scalars.row_scales, scalars.column_scales
-            )
+            work = Work(*map(ptx.uniform, self.queue.read(slot)))
+            loader.load_scales(work, scalars.problem, scalars.row_scales, scalars.column_scales)
         ptx.instruction("cp.async.wait_all;")
 
     def consume(self, warp: Value) -> None:
         tiling = self.spec.tiling
-        main_loop = MainLoop(self.stages, warp & 3 if tiling.ping_pong else warp)
+        summation = PromotingLoop if self.spec.promotes else MainLoop
+        main_loop = summation(self.stages, warp & 3 if tiling.ping_pong else warp)
         turns, owner = Turns(warp >> 2, tiling.groups, tiling.ping_pong), Var(Int32(0))
         self.held = HeldBack(self.spec, self.writer, warp, self.maps.out)
+        compute = partial(self.compute_tile, main_loop, turns, warp)
+        if self.arrivals:
+            own = Ring.one_of(self.arrivals, warp)
+            ending = Differentiation(self.spec, self.writer, own, self.maps, warp, main_loop.rows)
+            compute = partial(self.differentiate_tile, main_loop, turns, ending)
         await_earlier_kernels()
         with self.queue.each() as slot:
             if tiling.ping_pong:
                 either(
                     owner.get() == warp >> 2,
-                    lambda: self.compute_tile(main_loop, turns, warp, slot),
+                    lambda: compute(slot),
                     lambda: self.skip_tile(main_loop, self.queue.read(slot)),
                 )
                 owner.set(owner.get() ^ 1)
             else:
-                self.compute_tile(main_loop, turns, warp, slot)
+                compute(slot)
         self.held.flush()
         tma.wait_sources_read()
 
@@ -200,6 +216,17 @@ class _Block:
             stages += select(self.has_addend(work), for_addend, 0)
         for cursor in (main_loop.read, main_loop.released):
             cursor.advance(ptx.uniform(stages))
+
+    def differentiate_tile(
+        self, main_loop: MainLoop, turns: Turns, ending: Differentiation, slot: Value
+    ) -> None:
+        work = self.queue.read(slot)
+        ending.request(work)
+        turns.wait()
+        sums = main_loop.start(ptx.uniform(work.blocks))
+        turns.hand_over()
+        main_loop.finish(sums)
+        ending.store(sums, Work(*map(ptx.uniform, self.queue.read(slot))))
 
     def compute_tile(self, main_loop: MainLoop, turns: Turns, warp: Value, slot: Value) -> None:
         spec, scalars, work = self.spec, self.scalars, self.queue.read(slot)

@@ -1,0 +1,96 @@
+"""`mlp`, whose backward goes through the activation in the epilogue of a product."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from accuracy import assert_follows, randn, run_with_gradients
+from test_every_op import assert_compiled_alike, restrided
+from test_gemm import ACTIVATIONS, every_plan
+from torch.utils.flop_counter import FlopCounterMode
+
+import torch_hopper
+from torch_hopper.integrations import flops
+
+swiglu_mlp = partial(torch_hopper.mlp, activation="swiglu")
+
+
+def layers(device, activation="swiglu", rows=(2, 99), hidden=264, dtype=torch.bfloat16):
+    wide = hidden * (2 if activation.endswith("glu") else 1)
+    shapes = (*rows, 40), (wide, 40), (52, hidden), (wide,), (52,)
+    return [randn(*s, device=device, dtype=dtype).div(2).requires_grad_() for s in shapes]
+
+
+def plain(activation, x, weight_in, weight_out, bias_in, bias_out):
+    return F.linear(ACTIVATIONS[activation](F.linear(x, weight_in, bias_in)), weight_out, bias_out)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("hidden", [264, 19])
+def test_activations(device, activation, hidden):
+    function = partial(torch_hopper.mlp, activation=activation)
+    assert_follows(function, partial(plain, activation), *layers(device, activation, hidden=hidden))
+
+
+@pytest.mark.parametrize(
+    ("rows", "hidden"), [((), 24), ((1,), 1), ((0, 3), 24), ((5,), 0)], ids=str
+)
+def test_few_rows_or_columns(device, rows, hidden):
+    args = layers(device, rows=rows, hidden=hidden, dtype=torch.float16)
+    assert_follows(swiglu_mlp, partial(plain, "swiglu"), *args)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "swiglu"])
+def test_every_plan(device, monkeypatch, activation):
+    halves = 1 + (activation == "swiglu")
+    grad, weight, saved = (
+        randn(*shape, device=device) for shape in ((4200, 136), (136, 2120), (4200, halves * 2120))
+    )
+    out, (gradient,), _ = run_with_gradients(
+        ACTIVATIONS[activation],
+        [saved.double().requires_grad_()],
+        [grad.double() @ weight.double()],
+    )
+    expected = torch.cat([gradient, *out], -1).unflatten(-1, (halves + 1, -1))
+    run = partial(torch.ops.hopper._backward_through_activation, grad, weight, saved, activation)
+    for parts in every_plan(monkeypatch, run):
+        torch.testing.assert_close(parts, expected, check_dtype=False, atol=2e-3, rtol=5e-3)
+
+
+@pytest.mark.parametrize("layout", ["misaligned", "spaced", "reversed"])
+def test_any_layout(device, layout):
+    args = layers(device)
+    *expected, grads = run_with_gradients(swiglu_mlp, args)
+    args, grads = ([restrided(t, layout) for t in tensors] for tensors in (args, grads))
+    torch.testing.assert_close(run_with_gradients(swiglu_mlp, args, grads)[:2], expected)
+
+
+@pytest.mark.parametrize("trained", range(5))
+def test_frozen_arguments(device, trained):
+    args = [t.requires_grad_(index == trained) for index, t in enumerate(layers(device))]
+    assert_follows(swiglu_mlp, partial(plain, "swiglu"), *args)
+
+
+def test_the_activation_is_not_saved(device):
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.shape), lambda _: None):
+        swiglu_mlp(*layers(device))
+    assert (2, 99, 528) in shapes and (2, 99, 264) not in shapes
+
+
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_compiled_under_autocast(device):
+    function = torch.autocast(device, torch.bfloat16)(lambda *args: swiglu_mlp(*args))
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    for rows in (72, 200):
+        args = layers(device, rows=(3, rows), dtype=torch.float32)
+        *expected, grads = run_with_gradients(function, args)
+        assert_compiled_alike(run_with_gradients(compiled, args, grads)[:2], expected)
+
+
+def test_flops():
+    flops.register()
+    with FlopCounterMode(display=False) as counter:
+        run_with_gradients(swiglu_mlp, layers("cpu"))
+    assert counter.get_total_flops() == 3 * 2 * 198 * (40 * 528 + 264 * 52)
