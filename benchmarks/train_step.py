@@ -1,6 +1,7 @@
 """A compiled, sustained training step of the example's model, on each set of ops in turn."""
 
 import argparse
+import gc
 import statistics
 import sys
 from pathlib import Path
@@ -42,6 +43,7 @@ def breakdown(step):
 
 
 def measure(config, ops, steps):
+    gc.collect()  # the model before is part of a reference cycle
     torch.cuda.reset_peak_memory_stats()
     with torch.device("cuda"):
         model, tokens = (

@@ -87,7 +87,7 @@ def forward(
     total = None if residual is None else inputs.new_output(source, residual.dtype)
     parameters = inputs.parameter(weight), inputs.parameter(bias)
     scalars = *inputs.tensors, *parameters, inputs.problem(settings, weight), geometry
-    launch(spec, inputs.flat(out), address(total), scalars)
+    launch(spec, inputs.flat(out), address(total), *scalars)
     return trimmed(out, inputs.width), None if total is None else trimmed(total, inputs.width)
 
 

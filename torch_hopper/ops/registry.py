@@ -19,6 +19,7 @@ LIBRARY = torch.library.Library("hopper", "DEF")
 _TRACED_CALL = 4
 """Tracing costs some ten calls, so it waits until a signature has come back."""
 _REMEMBERED_SIGNATURES = 4096
+_is_deterministic = torch._C._get_deterministic_algorithms
 
 
 class _Thread(threading.local):
@@ -73,15 +74,21 @@ class Call:
 
     @classmethod
     def run_on_cuda(cls, args: tuple, options: dict[str, Any]) -> Any:
-        state = torch._C._cuda_getDevice(), torch._C._get_deterministic_algorithms()
-        key = cls, state, signature(args), signature(options.items()) if options else ()
+        current, is_deterministic = torch._C._cuda_getDevice(), _is_deterministic()
+        key = (
+            cls,
+            current,
+            is_deterministic,
+            signature(args),
+            signature(options.items()) if options else (),
+        )
         if replay := _thread.replays.get(key):
             return replay(args)
         call = cls(*args, **options)
         index = call.device.index
         if not is_hopper(index):
             return cls.elsewhere(*args, **options)
-        if index != state[0]:
+        if index != current:
             with torch.cuda.device(index):
                 return call.launch()
         if not _thread.calls or len(_thread.calls) > _REMEMBERED_SIGNATURES:

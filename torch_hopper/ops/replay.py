@@ -22,7 +22,9 @@ _ALLOCATORS = (Tensor.new_empty, torch.empty_like)
 def signature(values: Any) -> tuple:
     return tuple(
         [
-            (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % ALIGNMENT)
+            x
+            if x is None
+            else (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % ALIGNMENT)
             if isinstance(x, Tensor)
             else signature(x)
             if isinstance(x, (list, tuple))

@@ -186,7 +186,8 @@ class Gemm(Spec):
         needed = (1, 2) if self.gradient_of == "none" else (3, 3)
         most, fewest = ((room - slots * 8192 * tiling.groups) // stage for slots in needed)
         # Taking turns hides the wait for a slot, while the stores delay the other's loads.
-        enough = 5 if tiling.ping_pong else 4
+        # Groups of rows measure faster with the slots.
+        enough = 5 if tiling.ping_pong and self.grouping != "rows" else 4
         return min(fewest if fewest >= enough else most, 8)
 
     @property

@@ -33,11 +33,11 @@ class _Costs(NamedTuple):
     split: float
     split_element: float
     memory_byte: float
-    sharing: float
-    """The fraction by which a dense 16-bit main loop is slower where warpgroups share a tile."""
 
 
-_COSTS = _Costs(1.3e-4, 0.0145, 0.0019, 100, 0.022, 0.08, 3.6, 600, 5700, 0.0044, 5.5e-4, 0.04)
+_COSTS = _Costs(1.3e-4, 0.0145, 0.0019, 100, 0.022, 0.08, 3.6, 600, 5700, 0.0044, 5.5e-4)
+_SHARING = {"none": 1.04, "rows": 0.96, "depth": 1.0}
+"""By grouping: the time of a 16-bit main loop whose warpgroups share a tile, over taking turns."""
 
 
 class Plan(NamedTuple):
@@ -128,8 +128,9 @@ def cycles(plan: Plan, problem: Problem) -> float:
     spec, raster, tiling = plan.spec, plan.raster, plan.spec.tiling
     shape = _shape(spec, problem, (raster.cluster_rows, raster.cluster_columns), raster.splits)
     blocks = min(raster.clusters, shape.tickets) * raster.cluster_rows * raster.cluster_columns
+    # Rows past the end are zeros that TMA does not load.
     loaded = BLOCK_BYTES * (
-        tiling.rows / raster.cluster_columns + tiling.columns / raster.cluster_rows
+        min(tiling.rows, problem.m) / raster.cluster_columns + tiling.columns / raster.cluster_rows
     )
     staged = BLOCK_BYTES * (tiling.rows + tiling.columns)
     area, costs = tiling.rows * tiling.columns, _COSTS
@@ -149,8 +150,8 @@ def cycles(plan: Plan, problem: Problem) -> float:
             waves * max(main_loop, (main_loop + 2 * epilogue) / 2) + costs.last_epilogue * epilogue
         )
     else:
-        is_dense = spec.grouping == "none" and ITEM_BYTES[spec.a_dtype] == 2
-        total = waves * (main_loop * (1 + costs.sharing * is_dense) + epilogue + costs.tile)
+        sharing = _SHARING[spec.grouping] if ITEM_BYTES[spec.a_dtype] == 2 else 1
+        total = waves * (main_loop * sharing + epilogue + costs.tile)
     if raster.splits > 1:
         total += (
             costs.split
@@ -162,7 +163,7 @@ def cycles(plan: Plan, problem: Problem) -> float:
         + n * (1 if spec.grouping == "depth" else batches)
     )
     memory = operands * ITEM_BYTES[spec.a_dtype] * costs.memory_byte
-    memory *= 1 + 0.4 * max(1 - blocks / 132, 0)  # fewer SMs keep fewer bytes in flight
+    memory *= 1 + 0.4 * max(1 - blocks / 120, 0)  # fewer SMs keep too few bytes in flight
     return (total**4 + memory**4) ** (1 / 4) + costs.cluster * (
         raster.cluster_rows * raster.cluster_columns - 1
     )

@@ -33,16 +33,25 @@ class Forward:
 
     def arguments(self) -> tuple:
         """out, the address of residual_out; input, residual, weight, bias; the sizes."""
-        return (
-            tensor_argument(self.spec.out_dtype, 2),
-            Int64(0),
-            tuple(map(scalar_arguments, _SCALARS)),
-        )
+        return tensor_argument(self.spec.out_dtype, 2), Int64(0), *map(scalar_arguments, _SCALARS)
 
     @host
-    def __call__(self, out: cute.Tensor, residual_out: Int64, scalars: tuple, stream: Any) -> None:
+    def __call__(
+        self,
+        out: cute.Tensor,
+        residual_out: Int64,
+        source: tuple,
+        residual: tuple,
+        weight: tuple,
+        bias: tuple,
+        problem: tuple,
+        division: tuple,
+        stream: Any,
+    ) -> None:
+        """One tuple of all the tuples would cost host time."""
+        scalars = source, residual, weight, bias, problem, division
         named = [kind(*values) for kind, values in zip(_SCALARS, scalars, strict=True)]
-        geometry = Geometry(*scalars[-1])
+        geometry = Geometry(*division)
         fits_twice = self.spec.vector == 8 and self.spec.residual == "none"
         self.norm_forward(Int64(out.iterator.toint()), residual_out, *named).launch(
             grid=ptx.ceil_div(out.shape[0], geometry.block_rows) * geometry.cluster,
