@@ -163,7 +163,7 @@ def cycles(plan: Plan, problem: Problem) -> float:
         + n * (1 if spec.grouping == "depth" else batches)
     )
     memory = operands * ITEM_BYTES[spec.a_dtype] * costs.memory_byte
-    memory *= 1 + 0.4 * max(1 - blocks / 120, 0)  # fewer SMs keep too few bytes in flight
+    memory *= 1 + 0.4 * max(1 - blocks / 112, 0)  # fewer SMs keep too few bytes in flight
     return (total**4 + memory**4) ** (1 / 4) + costs.cluster * (
         raster.cluster_rows * raster.cluster_columns - 1
     )

@@ -1,8 +1,9 @@
 """From a warp's finished sums to the output: scales, C, bias, activation, rounding."""
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 from cutlass import Boolean, Float32, Int32, Int64
 
@@ -11,7 +12,7 @@ from ...specs.gemm import GATED, Fusion, Gemm, Matrix, Problem, Scales
 from ..common import ptx
 from ..common.control import Value, Var, either, select, when
 from ..common.epilogue import Panel, PanelWriter
-from ..common.wgmma import Registers, column_of, row_of
+from ..common.wgmma import Registers, row_of
 from .activations import activate
 from .main_loop import MainLoop
 from .maps import Maps, out_coordinates, out_panel
@@ -60,6 +61,17 @@ def by_dtype(spec: Gemm, is_float32: Value, action: Callable[[str], None]) -> No
         action("float32")
 
 
+def _combine_columns(
+    sums: list[Registers], pairs: Iterable[list[Value]], combine: Callable
+) -> None:
+    values = [strip.get() for strip in sums]
+    for index, pair in zip(range(0, len(values[0]), 4), pairs, strict=True):
+        for strip in values:
+            strip[index : index + 4] = map(combine, strip[index : index + 4], pair * 2)
+    for registers, combined in zip(sums, values, strict=True):
+        registers.set(combined)
+
+
 class Epilogue:
     def __init__(
         self, stages: Stages, main_loop: MainLoop, problem: Problem, fusion: Fusion, bias: Matrix
@@ -95,10 +107,9 @@ class Epilogue:
                 "global", scales.address + Int64(index) * Int64(scales.stride) * 4, Float32
             )[0]
 
-        with when(columns.stride != 0):
-            column = ptx.minimum(work.column + 8 * ptx.lane_index(), self._problem.n - 1)
-            ptx.instruction("prefetch.global.L1 [$0];", columns.address + Int64(column) * 4)
-        shared, first = load(columns, 0), work.row + (ptx.lane_index() >> 2)
+        # Where each column has a scale, this load only brings the tile's into the L1.
+        shared = load(columns, ptx.minimum(work.column + 8 * ptx.lane_index(), self._problem.n - 1))
+        first = work.row + (ptx.lane_index() >> 2)
         return [
             [
                 *(load(rows, ptx.minimum(first + row + i, self._problem.m - 1)) for i in (0, 8)),
@@ -107,16 +118,25 @@ class Epilogue:
             for row in self._main_loop.rows
         ]
 
+    def column_scales(self, work: Work, columns: Scales) -> Iterator[list[Value]]:
+        """Loads them as they are asked for. They are zeros where B has one scale."""
+        first = work.column + 2 * (ptx.lane_index() & 3)
+        remaining = select(columns.stride != 0, self._problem.n - first, 0)
+        return self._load_pairs([columns.address + Int64(first) * 4], remaining, "float32")
+
     def apply_scales(
-        self, sums: list[Registers], work: Work, rows: list[list[Value]], columns: Scales
+        self,
+        sums: list[Registers],
+        rows: list[list[Value]],
+        pairs: Iterable[list[Value]],
+        varies: Value,
     ) -> None:
+        """`pairs` are the column scales, which count if B's scale `varies`."""
         for strip, (*own, shared) in zip(sums, rows, strict=True):
-            factors = [factor * select(columns.stride == 0, shared, 1.0) for factor in own]
+            factors = [factor * select(varies, 1.0, shared) for factor in own]
             strip.set([value * factors[row_of(i)] for i, value in enumerate(strip.get())])
-        with when(columns.stride != 0):
-            first = work.column + 2 * (ptx.lane_index() & 3)
-            address = columns.address + Int64(first) * 4
-            self._combine_columns(sums, [address], first, "float32", lambda a, b: a * b)
+        with when(varies):
+            _combine_columns(sums, pairs, operator.mul)
 
     def add_bias(self, sums: list[Registers], work: Work) -> None:
         def add(dtype: str) -> None:
@@ -125,35 +145,20 @@ class Epilogue:
             addresses = [
                 self._bias_address(work, half, first, ITEM_BYTES[dtype]) for half in halves
             ]
-            self._combine_columns(sums, addresses, first, dtype, lambda a, b: a + b)
+            pairs = self._load_pairs(addresses, self._problem.n - first, dtype)
+            _combine_columns(sums, pairs, operator.add)
 
         with when((self._bias.address != 0) & (work.split == 0)):
             by_dtype(self._spec, self._fusion.bias_is_float32, add)
 
-    def _combine_columns(
-        self,
-        sums: list[Registers],
-        addresses: list[Value],
-        first: Value,
-        dtype: str,
-        combine: Callable,
-    ) -> None:
-        """With a vector, whose length is padded to an even number."""
-        values, size, remaining = (
-            [strip.get() for strip in sums],
-            ITEM_BYTES[dtype],
-            self._problem.n - first,
-        )
-        for index in range(0, len(values[0]), 4):
-            half, column = divmod(column_of(index), self._width)
-            words = ptx.load(
-                "global", addresses[half], Int32, size // 2, remaining > column, size * column
-            )
-            pair = ptx.unpack(words, dtype)
-            for strip in values:
-                strip[index : index + 4] = map(combine, strip[index : index + 4], pair * 2)
-        for registers, combined in zip(sums, values, strict=True):
-            registers.set(combined)
+    def _load_pairs(
+        self, addresses: list[Value], remaining: Value, dtype: str
+    ) -> Iterator[list[Value]]:
+        """This thread's columns of a vector, whose length is padded to an even number."""
+        size = ITEM_BYTES[dtype]
+        for address, column in product(addresses, range(0, self._width, 8)):
+            words = ptx.load("global", address, Int32, size // 2, remaining > column, size * column)
+            yield ptx.unpack(words, dtype)
 
     def add_addend(self, sums: list[Registers], dtype: str) -> None:
         main_loop, values = self._main_loop, [strip.get() for strip in sums]

@@ -9,12 +9,13 @@ Consumers either share each tile, or take whole tiles in turns. The two blocks o
 one operand in common: each loads half of it, and multicasts that to both.
 """
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
 
-from ...specs.base import SHARED_BYTES
+from ...specs.base import FLOAT8, SHARED_BYTES
 from ...specs.gemm import LIST_CAPACITY, Fusion, Gemm, Matrix, Problem, Raster, Scales
 from ..common import ptx, tma
 from ..common.control import Value, Var, either, select, when
@@ -246,6 +247,10 @@ class _Block:
         # C's stages come first in the ring, so the other warpgroup must wait for them.
         with when(has_addend == False):  # noqa: E712
             turns.hand_over()
+        if scales_sums:
+            pairs: Iterable = epilogue.column_scales(self.queue.read(slot), scalars.column_scales)
+            if spec.a_dtype in FLOAT8 and not (spec.tiling.ping_pong or spec.promotes):
+                pairs = list(pairs)  # during the last product, as only these have the registers
         main_loop.finish(sums)
 
         work, maps = self.queue.read(slot), self.maps
@@ -259,7 +264,7 @@ class _Block:
                 )
                 turns.hand_over()
         if scales_sums:
-            epilogue.apply_scales(sums, work, row_scales, scalars.column_scales)
+            epilogue.apply_scales(sums, row_scales, pairs, scalars.column_scales.stride != 0)
         if takes_bias:
             epilogue.add_bias(sums, work)
         if self.listed:

@@ -92,6 +92,10 @@ class Backward:
             row, stage = block_row + part.row_in_block, ptx.unsigned_divmod(count.get(), stages)[1]
             ptx.instruction(f"cp.async.wait_group {stages - 1};")
             work.differentiate(stage, row, *outputs[:2])
+            if not spec.centred and not spec.wide:
+                # Memory serves neighbouring rows faster together. LayerNorm has no time to wait.
+                with when(geometry.block_rows > 1):
+                    ptx.instruction("bar.sync 0;")
             slots.fetch(stage, row + stages * step)
             count.add(1)
         ptx.instruction("cp.async.wait_all;")
@@ -122,6 +126,7 @@ class _Slots:
         """What lies outside a tensor, or in an absent one, arrives as zeros."""
         part = self._part
         addresses = part.addresses(row, self._tensors, self._dtypes)
+        prefetch = "" if part.spec.wide else ".L2::256B"
         for tensor, (address, dtype) in enumerate(zip(addresses, self._dtypes, strict=True)):
             size, remaining = 4 * part.words(dtype), part.remaining(row)
             if tensor == 2:
@@ -129,7 +134,7 @@ class _Slots:
             for vector, column in enumerate(part.offsets):
                 slot, offset = self._place(stage, tensor, vector)
                 ptx.instruction(
-                    f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
+                    f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{prefetch}"
                     f" [$0+{offset}], [$1+{column * ITEM_BYTES[dtype]}], {size}, $2;",
                     slot,
                     address,
