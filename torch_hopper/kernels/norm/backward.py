@@ -87,15 +87,13 @@ class Backward:
         for stage in range(stages):
             slots.fetch(stage, first + part.row_in_block + stage * step)
         work = _Row(part, slots, row_sums, weight)
-        count = Var(Int32(0))
+        count, in_step = Var(Int32(0)), _keeps_rows_in_step(spec, problem, geometry)
         for block_row in loop(first, problem.rows, step):
             row, stage = block_row + part.row_in_block, ptx.unsigned_divmod(count.get(), stages)[1]
             ptx.instruction(f"cp.async.wait_group {stages - 1};")
+            with when(in_step):
+                ptx.instruction("bar.sync 0;")
             work.differentiate(stage, row, *outputs[:2])
-            if not spec.centred and not spec.wide:
-                # Memory serves neighbouring rows faster together. LayerNorm has no time to wait.
-                with when(geometry.block_rows > 1):
-                    ptx.instruction("bar.sync 0;")
             slots.fetch(stage, row + stages * step)
             count.add(1)
         ptx.instruction("cp.async.wait_all;")
@@ -105,6 +103,17 @@ class Backward:
                     outputs[2], block * len(work.totals) + index, "float32"
                 )
                 _write_block_sum(part, geometry, memory, totals.get(), target)
+
+
+def _keeps_rows_in_step(spec: NormBackward, problem: Problem, geometry: Geometry) -> Value:
+    """Memory serves neighbouring rows faster together.
+
+    But where LayerNorm leaves threads idle, arithmetic is its limit, and it has no time to wait.
+    """
+    if spec.wide:
+        return False
+    is_full = 8 * problem.width * geometry.block_rows > 7 * spec.tiling.elements * MAX_THREADS
+    return (geometry.block_rows > 1) & (is_full if spec.centred else True)
 
 
 class _Slots:
