@@ -89,6 +89,16 @@ def test_compiled_under_autocast(device):
         assert_compiled_alike(run_with_gradients(compiled, args, grads)[:2], expected)
 
 
+def test_compiled_autograd_under_autocast():
+    function = torch.autocast("cpu", torch.bfloat16)(lambda *args: swiglu_mlp(*args))
+    args = layers("cpu", dtype=torch.float32)
+    _, expected, grads = run_with_gradients(function, args)
+    out = function(*args)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        out.backward(*grads)
+    torch.testing.assert_close([arg.grad for arg in args], expected)
+
+
 def test_flops():
     flops.register()
     with FlopCounterMode(display=False) as counter:

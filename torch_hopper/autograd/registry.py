@@ -40,26 +40,23 @@ def register_gradient(
 
     Each step of `save` adds to a call's host time, so it leaves what it can to `backward`.
     """
-    count = _positional_count(call.op)
-    padding = (None,) * count
+    padding = tuple(None for argument in call.op._schema.arguments if not argument.kwarg_only)
 
     def forward(ctx: Context, keys: DispatchKeySet, options: dict[str, Any], *args: Any) -> Any:
         if lists:
             length = options.pop("length")
             outputs = tuple(_run_below(call, keys, (args[:length], args[length:]), options))
         else:
-            ctx.has_master, args = len(args) > count, args[:count]
+            ctx.has_master = "narrow_weight" in options
+            if ctx.has_master:
+                args = args[0], options.pop("narrow_weight"), *args[2:]
             outputs = _run_below(call, keys, args, options)
         ctx.options = options
         save(ctx, args, outputs)
         return outputs
 
     def padded_backward(ctx: Context, *grads: Tensor | None) -> tuple:
-        given = len(needs_of(ctx))
-        gradients = [*backward(ctx, *grads), *[None] * given][:given]
-        if not lists and ctx.has_master:
-            gradients[1], gradients[-1] = None, gradients[1]
-        return None, None, *gradients
+        return (None, None, *backward(ctx, *grads), *padding)[: len(ctx.needs_input_grad)]
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)}
     function: Any = type(f"Hopper{call.__name__}", (torch.autograd.Function,), methods)
@@ -81,10 +78,6 @@ def register_gradient(
 def needs_of(ctx: Context) -> tuple[bool, ...]:
     """Whether each positional argument needs a gradient."""
     return ctx.needs_input_grad[2:]
-
-
-def _positional_count(op: Any) -> int:
-    return sum(not argument.kwarg_only for argument in op._schema.arguments)
 
 
 def register_mutation(call: type[Call]) -> None:
@@ -115,10 +108,10 @@ def _is_master(weight: Tensor, narrow: Tensor) -> bool:
 def register_autocast(op: Any, cast: Sequence[int], takes_master: bool = False) -> None:
     """Under autocast, the positional arguments at `cast` take its dtype, as those of `F.linear`.
 
-    With `takes_master`, an fp32 weight in second place also becomes a last input of the autograd
-    node, which then sets `ctx.has_master`. Its gradient goes there in fp32, and so needs no cast.
+    With `takes_master`, an fp32 weight in second place stays the input of the autograd node, which
+    sets `ctx.has_master`, so that its gradient needs no cast. The narrow copy is what is multiplied
+    and saved. It keeps its own history, for a double backward.
     """
-    padding = (None,) * _positional_count(op)
 
     def register(device: str, key: DispatchKey) -> None:
         def convert(value: Any) -> Any:
@@ -133,7 +126,7 @@ def register_autocast(op: Any, cast: Sequence[int], takes_master: bool = False) 
             with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(key)):
                 converted = [convert(arg) if i in cast else arg for i, arg in enumerate(args)]
                 if takes_master and _is_master(args[1], converted[1]):
-                    converted += *padding[len(args) :], args[1]
+                    options["narrow_weight"], converted[1] = converted[1], args[1]
                     return _KERNELS[op](keys.remove(key), *converted, **options)
                 return op(*converted, **options)
 
