@@ -196,6 +196,10 @@ def _halves_of(tensor: Tensor, halves: int) -> Matrix:
     return Matrix(tensor.data_ptr(), stride, stride // halves)
 
 
+def _halves_as_batches(saved: Tensor, width: int) -> Tensor:
+    return as_matrix(saved).unflatten(-1, (-1, width)).transpose(0, 1)
+
+
 def _trimmed_halves(tensor: Tensor, halves: int, width: int) -> Tensor:
     if tensor.shape[-1] == halves * width:
         return tensor
@@ -205,7 +209,7 @@ def _trimmed_halves(tensor: Tensor, halves: int, width: int) -> Tensor:
 def activation_backward(grad_out: Tensor, saved: Tensor, activation: str) -> Tensor:
     inputs, width, halves = Matrices(), grad_out.shape[-1], 2 if activation in specs.GATED else 1
     gradient, rows = _new_halves(saved, halves, width), saved.numel() // saved.shape[-1]
-    sources = as_matrix(grad_out), saved.reshape(rows, halves, width).transpose(0, 1)
+    sources = as_matrix(grad_out), _halves_as_batches(saved, width)
     matrices = *map(inputs.whole_vectors, sources), _halves_of(gradient, halves)
     spec = specs.ActivationGradient(dtype_name(saved.dtype, HALVES), activation)
     launch(spec, anchor(saved.device), matrices, (rows, width, 0, 1))
@@ -215,13 +219,12 @@ def activation_backward(grad_out: Tensor, saved: Tensor, activation: str) -> Ten
 def backward_through_activation(
     grad_out: Tensor, weight: Tensor, saved: Tensor, activation: str
 ) -> Tensor:
-    inputs, (depth, width) = Matrices(), weight.shape
-    halves, rows = saved.shape[-1] // width, grad_out.numel() // depth
+    inputs, width = Matrices(), weight.shape[1]
+    halves = _halves_as_batches(saved, width)
     product = Product(as_matrix(grad_out), weight, row_major=True)
-    product.extra = inputs.dense_in(saved.reshape(rows, halves, width).transpose(0, 1))
-    out = new_output(saved, (*saved.shape[:-1], halves + 1), width, saved.dtype)
-    part = out.shape[-1] * out.itemsize
-    target = Matrix(out.data_ptr(), (halves + 1) * part, part)
+    product.extra, parts = inputs.dense_in(halves), len(halves) + 1
+    out = new_output(saved, (*saved.shape[:-1], parts), width, saved.dtype)
+    target = _halves_of(out.flatten(-2), parts)
     product.compute_into(target, saved.dtype, "none", "none", activation)
     return trimmed(out, width)
 

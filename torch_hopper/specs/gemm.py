@@ -159,6 +159,11 @@ class Gemm(Spec):
         return self.activation != "none" or self.gradient_of != "none"
 
     @property
+    def gradient_parts(self) -> int:
+        """With `gradient_of`: one for each half of the activation's input, and its output."""
+        return 2 + (self.gradient_of in GATED)
+
+    @property
     def promotes(self) -> bool:
         """Whether each block of K is added to a second accumulator."""
         return self.scaling not in ("none", "fast")

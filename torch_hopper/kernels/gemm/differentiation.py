@@ -7,7 +7,7 @@ them. The other warpgroup's sums hide the waits.
 
 from collections.abc import Sequence
 
-from ...specs.gemm import GATED, Gemm
+from ...specs.gemm import Gemm
 from ..common import ptx, tma
 from ..common.control import Value, when
 from ..common.epilogue import PanelWriter
@@ -15,10 +15,8 @@ from ..common.shared import Tile
 from ..common.sync import Cursor, Ring, fence_async_proxy
 from ..common.wgmma import Registers
 from .activations import differentiate
-from .maps import Maps
+from .maps import Maps, out_panel
 from .schedule import Work
-
-_PANEL = 64
 
 
 class Differentiation:
@@ -33,13 +31,14 @@ class Differentiation:
     ) -> None:
         """`arrivals` is the warp's own, and `rows` are its first in each of its strips."""
         self._spec, self._maps, self._arrivals = spec, maps, Cursor(arrivals)
-        parts = range(2 + (spec.gradient_of in GATED))
-        self._tiles = [Tile(writer.slot(warp, part), 16, _PANEL) for part in parts]
-        """One for each half of the input, and one for the output."""
+        self._width = out_panel(spec)
+        self._tiles = [
+            Tile(writer.slot(warp, part), 16, self._width) for part in range(spec.gradient_parts)
+        ]
         self._panels = [
             (strip, row, column)
             for strip, row in enumerate(rows)
-            for column in range(0, spec.tiling.columns, _PANEL)
+            for column in range(0, spec.tiling.columns, self._width)
         ]
 
     def _boxes(self, work: Work, panel: int) -> list[tuple[Tile, list[Value]]]:
@@ -68,7 +67,7 @@ class Differentiation:
                         tma.prefetch_box(self._maps.extra, place)
             self._arrivals.wait_full()
             self._arrivals.advance()
-            self._replace(sums[strip].get()[column // 2 : (column + _PANEL) // 2])
+            self._replace(sums[strip].get()[column // 2 : (column + self._width) // 2])
             fence_async_proxy()
             ptx.sync_warp()
             with when(ptx.elected()):
@@ -78,7 +77,7 @@ class Differentiation:
 
     def _replace(self, grads: Sequence[Value]) -> None:
         name, dtype = self._spec.gradient_of, self._spec.out_dtype
-        for column in range(0, _PANEL, 16):
+        for column in range(0, self._width, 16):
             inputs = (ptx.unpack(tile.read_block(column), dtype) for tile in self._tiles[:-1])
             elements = zip(grads[column // 2 : column // 2 + 8], *inputs, strict=True)
             results = zip(*(differentiate(name, *element) for element in elements), strict=True)

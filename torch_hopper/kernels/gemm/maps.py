@@ -9,7 +9,7 @@ from cutlass import Int64
 from cutlass.experimental.cuda import TensorMap
 
 from ...specs.base import ITEM_BYTES
-from ...specs.gemm import GATED, Fusion, Gemm, Matrix, Problem, Raster
+from ...specs.gemm import Fusion, Gemm, Matrix, Problem, Raster
 from ..common import ptx, tma
 from ..common.control import Value, select
 from ..common.segments import FAR, WRAP
@@ -71,7 +71,7 @@ def describe_all(
     extra = extra._replace(address=select(extra.address != 0, extra.address, out.address))
     parts = batches * raster.splits
     if spec.gradient_of != "none":
-        parts = 2 + (spec.gradient_of in GATED)
+        parts = spec.gradient_parts
         extra_map = _describe(extra, (n, m, parts - 1), box)
     elif spec.activation == "none":
         width = select(fusion.addend_is_float32 != 0, 2 * n, n)

@@ -150,6 +150,9 @@ class _Block:
         planner.run(start, listed.sizes if listed else None)
         self.queue.publish(outbox, Work())
 
+    def uniform_work(self, slot: Value) -> Work:
+        return Work(*map(ptx.uniform, self.queue.read(slot)))
+
     def has_addend(self, work: Work) -> Value:
         return (self.scalars.extra.address != 0) & (work.split == 0)
 
@@ -157,11 +160,11 @@ class _Block:
         loader = Loader(self.stages)
         if self.spec.grouping == "none":
             with when(self.scalars.raster.prefetches_b != 0):
-                first = self.queue.read(Cursor(self.queue.ring).wait_full())
-                loader.prefetch_b(self.maps.b, Work(*map(ptx.uniform, first)))
+                first = self.uniform_work(Cursor(self.queue.ring).wait_full())
+                loader.prefetch_b(self.maps.b, first)
         await_earlier_kernels()
         with self.queue.each() as slot:
-            work, maps = Work(*map(ptx.uniform, self.queue.read(slot))), self.maps
+            work, maps = self.uniform_work(slot), self.maps
             if self.listed:
                 maps = self.listed.maps(slot)
                 self.listed.acquire(maps.a, maps.b)
@@ -178,7 +181,7 @@ class _Block:
         loader, scalars = Loader(self.stages), self.scalars
         await_earlier_kernels()
         with self.queue.each() as slot:
-            work = Work(*map(ptx.uniform, self.queue.read(slot)))
+            work = self.uniform_work(slot)
             loader.load_scales(work, scalars.problem, scalars.row_scales, scalars.column_scales)
         ptx.instruction("cp.async.wait_all;")
 
@@ -227,7 +230,7 @@ class _Block:
         sums = main_loop.start(ptx.uniform(work.blocks))
         turns.hand_over()
         main_loop.finish(sums)
-        ending.store(sums, Work(*map(ptx.uniform, self.queue.read(slot))))
+        ending.store(sums, self.uniform_work(slot))
 
     def compute_tile(self, main_loop: MainLoop, turns: Turns, warp: Value, slot: Value) -> None:
         spec, scalars, work = self.spec, self.scalars, self.queue.read(slot)
