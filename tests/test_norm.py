@@ -1,5 +1,6 @@
 """The norms against fp64."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -8,6 +9,8 @@ import torch.nn.functional as F
 from accuracy import assert_accurate, assert_follows, randn, run_with_gradients
 
 import torch_hopper
+from torch_hopper.ops.registry import forget_calls
+from torch_hopper.specs import norm as specs
 
 KINDS = ["rms_norm", "layer_norm"]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -52,6 +55,29 @@ def test_widths(device, kind, dtype, rows, width):
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("stages", [1, 2, 3, 4])
+@pytest.mark.parametrize(("rows", "width"), [(2000, 72), (150, 1280), (31, 5120), (31, 20_000)])
+def test_every_depth_of_the_backward(monkeypatch, kind, stages, rows, width):
+    monkeypatch.setattr(specs, "pipeline", lambda spec, *_: (3, min(stages, spec.max_stages)))
+    forget_calls()
+    check(kind, randn(rows, width, device="cuda", grad=True), *parameters(kind, width, "cuda"))
+    forget_calls()
+
+
+@pytest.mark.parametrize("memory_rate", [2e12, 3.35e12, 4.8e12])
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("variant", [("bfloat16", "none"), ("float32", "float32")], ids=str)
+def test_the_backward_fits_the_gpu(memory_rate, centred, variant):
+    dtype, residual = variant
+    for width, rows in itertools.product(range(1, specs.MAX_WIDTH, 499), (1, 300, 10**6)):
+        spec, geometry = specs.plan(specs.NormBackward, (dtype, dtype, centred, residual), width)
+        clusters, stages = specs.pipeline(spec, rows, width, 132, memory_rate)
+        assert 1 <= clusters <= min(rows, 132 // geometry.cluster)
+        assert 1 <= stages <= spec.max_stages
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_single_column(device, kind):
     x = randn(50, 1, device=device)
@@ -60,9 +86,11 @@ def test_a_single_column(device, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("weights", [None, torch.float32, torch.float16], ids=str)
-def test_weights(device, kind, weights):
-    x = randn(3, 50, 520, device=device, grad=True)
-    check(kind, x, *(parameters(kind, 520, device, weights) if weights else []), weight_offset=1.0)
+@pytest.mark.parametrize("width", [520, 17_000])
+def test_weights(device, kind, weights, width):
+    x = randn(3, 50, width, device=device, grad=True)
+    given = parameters(kind, width, device, weights) if weights else []
+    check(kind, x, *given, weight_offset=1.0)
 
 
 def test_a_bias_alone(device):
@@ -101,6 +129,20 @@ def test_residual(device, kind, residual_dtype, width):
     assert torch.equal(function(x, residual, *weights)[1], x + residual)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("width", [520, 20_000])
+def test_a_residual_form_in_fp32(device, kind, width):
+    x, residual = (randn(300, width, device=device, dtype=torch.float32, grad=True) for _ in "xr")
+    assert_follows(
+        partial(getattr(torch_hopper, f"add_{kind}"), eps=1e-5),
+        lambda x, residual, *rest: (plain_norm(kind, x + residual, *rest), x + residual),
+        x,
+        residual,
+        *parameters(kind, width, device, torch.float32),
+        floor=lambda _: 1e-5,
+    )
+
+
 @pytest.mark.parametrize("width", [1001, 4096, 65_536])
 def test_layer_norm_does_not_cancel(device, width):
     x = torch.randn(8, width, device=device) + 1e4
@@ -114,6 +156,34 @@ def test_layer_norm_does_not_cancel(device, width):
         )
     )
     torch.testing.assert_close(actual, exact, check_dtype=False, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("width", [24, 128, 1000, 40_000])
+def test_a_row_does_not_depend_on_its_neighbours(device, width):
+    """The means span both sides of where LayerNorm sums a second time."""
+    means = torch.tensor([0, 0.9, 1.1, 30, 0.3, -2, 0, 1e3], device=device).repeat(5)
+    x = torch.randn(len(means), width, device=device) + means[:, None]
+    check("layer_norm", x.requires_grad_(), *parameters("layer_norm", width, device, x.dtype))
+    grad, others = torch.randn_like(x), x.detach().clone()
+    others[1::2] = torch.randn_like(x[1::2])
+    first, second = (
+        run_with_gradients(torch_hopper.layer_norm, [rows.requires_grad_()], [grad])
+        for rows in (x, others)
+    )
+    for (a,), (b,) in zip(first[:2], second[:2], strict=True):
+        assert torch.equal(a[::2], b[::2])
+
+
+@pytest.mark.parametrize("value", [0.1, 12345.678, 1e8, 3e19])
+def test_a_constant_row_gives_the_bias(device, value):
+    x, bias = torch.full((3, 1000), value, device=device), torch.randn(1000, device=device)
+    torch.testing.assert_close(torch_hopper.layer_norm(x, None, bias), bias.expand_as(x))
+
+
+@pytest.mark.parametrize("dtypes", [DTYPES[:3:2], DTYPES[::-2]], ids=str)
+def test_weight_and_bias_of_different_dtypes(device, dtypes):
+    tensors = (randn(520, device=device, dtype=dtype, grad=True) for dtype in dtypes)
+    check("layer_norm", randn(50, 520, device=device, grad=True), *tensors)
 
 
 @pytest.mark.parametrize("heads_first", [False, True])

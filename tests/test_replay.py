@@ -101,6 +101,18 @@ def test_a_tensor_that_was_passed_twice_is_not_confused():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("records_first", [False, True])
+def test_calls_that_record_and_calls_that_do_not_share_a_replay(records_first):
+    a = torch.randint(-3, 4, (64, 64), device="cuda").bfloat16().requires_grad_()
+    registry.forget_calls()
+    for records in [records_first] * 5 + [not records_first]:
+        with torch.set_grad_enabled(records):
+            out = torch.ops.hopper.gemm(a, a)
+        assert torch.equal(out, a @ a)
+        assert out.requires_grad == records
+
+
+@pytest.mark.gpu
 def test_an_accumulation_notices_overlap_on_every_call():
     a, b, c = (torch.randint(-1, 2, (1024, 1024), device="cuda").half() for _ in range(3))
     for target in [c] * 5 + [a]:

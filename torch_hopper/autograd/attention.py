@@ -13,24 +13,24 @@ from ..ops.kvcache import FmhaKvcache
 from .registry import Context, needs_of, register_autocast, register_gradient, register_no_gradient
 
 
-def _save(ctx: Context, *tensors: Any) -> None:
+def _save(ctx: Context, *tensors: Any) -> tuple:
     q, _, v, *_, bias, slopes, _ = tensors
     check_differentiable(q, v)
     for name, tensor in (("bias", bias), ("alibi_slopes", slopes)):
         if tensor is not None and tensor.requires_grad:
             refuse(f"{name}.requires_grad", True, "False: it gets no gradient, so detach it")
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors)
+    return tensors
 
 
-def _save_dense(ctx: Context, args: tuple, outputs: Any) -> None:
+def _save_dense(ctx: Context, args: tuple, outputs: Any) -> tuple:
     ctx.longest = None
-    _save(ctx, *args[:3], *outputs, None, None, *args[3:])
+    return _save(ctx, *args[:3], *outputs, None, None, *args[3:])
 
 
-def _save_packed(ctx: Context, args: tuple, outputs: Any) -> None:
+def _save_packed(ctx: Context, args: tuple, outputs: Any) -> tuple:
     ctx.longest = args[5:7]
-    _save(ctx, *args[:3], *outputs, *args[3:5], args[7], None, *args[8:])
+    return _save(ctx, *args[:3], *outputs, *args[3:5], args[7], None, *args[8:])
 
 
 def _backward(ctx: Context, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple:

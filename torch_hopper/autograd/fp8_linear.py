@@ -12,12 +12,12 @@ from ..ops.scaled_gemm import ScaledGemm
 from .registry import Context, needs_of, register_autocast, register_gradient, register_no_gradient
 
 
-def _save(ctx: Context, args: tuple, outputs: Any) -> None:
+def _save(ctx: Context, args: tuple, outputs: Any) -> tuple:
     source, weight, _, recipe = args[:4]
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*(tensor for tensor in outputs[1:] if tensor is not None))
-    ctx.save_for_backward(*outputs[1:])
     ctx.shape, ctx.weight_dtype, ctx.recipe = source.shape, weight.dtype, RECIPES[recipe]
+    return outputs[1:]
 
 
 def _backward(ctx: Context, grad: Tensor | None, *_: Tensor | None) -> tuple:

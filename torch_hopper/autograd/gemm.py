@@ -20,8 +20,8 @@ from .registry import (
 )
 
 
-def _save_operands(ctx: Context, args: tuple, _: Any) -> None:
-    ctx.save_for_backward(args[0], args[1])
+def _save_operands(ctx: Context, args: tuple, _: Any) -> tuple:
+    return args[:2]
 
 
 def _addend_gradients(ctx: Context, grad: Tensor, count: int) -> list[Tensor | None]:
@@ -30,7 +30,7 @@ def _addend_gradients(ctx: Context, grad: Tensor, count: int) -> list[Tensor | N
 
 
 def _weight_dtype(ctx: Context) -> torch.dtype | None:
-    return torch.float32 if ctx.has_master else None
+    return torch.float32 if hasattr(ctx, "has_master") else None
 
 
 def _is_column_major(matrix: Tensor) -> bool:
@@ -74,9 +74,9 @@ def _linear_backward(ctx: Context, grad: Tensor) -> tuple:
     return *_layer_gradients(ctx, source, weight, grad), *_addend_gradients(ctx, grad, 2)
 
 
-def _save_linear_act(ctx: Context, args: tuple, outputs: Any) -> None:
+def _save_linear_act(ctx: Context, args: tuple, outputs: Any) -> tuple:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*args, outputs[1])
+    return *args, outputs[1]
 
 
 def _linear_act_backward(ctx: Context, grad_out: Tensor | None, grad: Tensor | None) -> tuple:
@@ -128,7 +128,7 @@ def _list_backward(ctx: Context, *grads: Tensor) -> tuple:
         *zip(narrow, (x.T for x in b), strict=True),
         *zip((x.T for x in a), narrow, strict=True),
     ]
-    needed = needs_of(ctx)
+    needed = needs_of(ctx)[: len(operands)]
     left, right = zip(
         *(pair for pair, needs in zip(pairs, needed, strict=True) if needs), strict=True
     )
@@ -141,15 +141,11 @@ register_gradient(Linear, _save_operands, _linear_backward)
 register_gradient(LinearAct, _save_linear_act, _linear_act_backward)
 register_gradient(
     LinearOfActivation,
-    lambda ctx, args, _: ctx.save_for_backward(args[1], args[3]),
+    lambda ctx, args, _: (args[1], args[3]),
     _linear_of_activation_backward,
 )
-register_gradient(
-    GroupedGemm, lambda ctx, args, _: ctx.save_for_backward(*args[:3]), _grouped_backward
-)
-register_gradient(
-    GemmList, lambda ctx, args, _: ctx.save_for_backward(*args), _list_backward, lists=True
-)
+register_gradient(GroupedGemm, lambda ctx, args, _: args[:3], _grouped_backward)
+register_gradient(GemmList, None, _list_backward, lists=True)
 register_mutation(GemmAccumulate)
 register_no_gradient(ActivationBackward)
 register_no_gradient(BackwardThroughActivation)

@@ -13,46 +13,52 @@ from torch import DispatchKey, DispatchKeySet, Tensor
 from ..ops.registry import LIBRARY, Call
 
 Context = Any
-Save = Callable[[Context, tuple, Any], None]
+Save = Callable[[Context, tuple, Any], tuple]
 Backward = Callable[..., Sequence[Tensor | None]]
 _PLAIN_CUDA = DispatchKeySet(DispatchKey.CUDA).add(DispatchKey.AutogradCUDA).raw_repr()
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
+_LEFT_OUT = (False,) * 16
+"""The dispatcher leaves out the last arguments where they have their default."""
 _KERNELS: dict[Any, Callable] = {}
 _is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
-_has_transforms = torch._C._are_functorch_transforms_active
+_has_transforms, _bits_of = torch._C._are_functorch_transforms_active, DispatchKeySet.raw_repr
 
 
 def _run_below(call: type[Call], keys: DispatchKeySet, args: tuple, options: dict[str, Any]) -> Any:
     # No tensor needs a gradient here, so plain ones can skip a second trip through the dispatcher.
-    if keys.raw_repr() == _PLAIN_CUDA:
+    if _bits_of(keys) == _PLAIN_CUDA:
         return call.run_on_cuda(args, options)
     with torch._C._AutoDispatchBelowAutograd():
         return call.op.redispatch(keys & torch._C._after_autograd_keyset, *args, **options)
 
 
 def register_gradient(
-    call: type[Call], save: Save, backward: Backward, lists: bool = False
+    call: type[Call], save: Save | None, backward: Backward, lists: bool = False
 ) -> None:
-    """`save(ctx, args, outputs)` receives every positional argument, defaults included.
+    """`save(ctx, args, outputs)` returns the tensors to keep. Without it, the given ones are kept.
 
-    `backward(ctx, *grads)` returns their gradients, of which it may leave out the last. An op that
-    takes two `lists` and returns one has them flattened, for both. The options are `ctx.options`.
+    `args` is every positional argument, defaults included. `backward(ctx, *grads)` returns their
+    gradients, of which it may leave out the last. An op that takes two `lists` and returns one has
+    them flattened, for both. The options are `ctx.options`.
 
     Each step of `save` adds to a call's host time, so it leaves what it can to `backward`.
     """
     padding = tuple(None for argument in call.op._schema.arguments if not argument.kwarg_only)
+    run_on_cuda = call.run_on_cuda
 
     def forward(ctx: Context, keys: DispatchKeySet, options: dict[str, Any], *args: Any) -> Any:
+        if "narrow_weight" in options:
+            ctx.has_master = True
+            args = args[0], options.pop("narrow_weight"), *args[2:]
         if lists:
             length = options.pop("length")
             outputs = tuple(_run_below(call, keys, (args[:length], args[length:]), options))
+        elif _bits_of(keys) == _PLAIN_CUDA:
+            outputs = run_on_cuda(args, options)
         else:
-            ctx.has_master = "narrow_weight" in options
-            if ctx.has_master:
-                args = args[0], options.pop("narrow_weight"), *args[2:]
             outputs = _run_below(call, keys, args, options)
         ctx.options = options
-        save(ctx, args, outputs)
+        ctx.to_save = save(ctx, args + padding[len(args) :], outputs) if save else args
         return outputs
 
     def padded_backward(ctx: Context, *grads: Tensor | None) -> tuple:
@@ -69,15 +75,15 @@ def register_gradient(
         apply = function.apply if _has_transforms() else bare_apply
         if lists:
             return list(apply(keys, {"length": len(args[0]), **options}, *args[0], *args[1]))
-        return apply(keys, options, *args, *padding[len(args) :])
+        return apply(keys, options, *args)
 
     _KERNELS[call.op] = kernel
     LIBRARY.impl(call.op, kernel, "Autograd", with_keyset=True)
 
 
 def needs_of(ctx: Context) -> tuple[bool, ...]:
-    """Whether each positional argument needs a gradient."""
-    return ctx.needs_input_grad[2:]
+    """Whether each positional argument needs a gradient, and then more that do not."""
+    return ctx.needs_input_grad[2:] + _LEFT_OUT
 
 
 def register_mutation(call: type[Call]) -> None:
@@ -98,7 +104,7 @@ def register_no_gradient(call: type[Call]) -> None:
     def backward(ctx: Context, *grads: Tensor | None) -> Sequence[Tensor | None]:
         raise NotImplementedError(f"torch_hopper: {call.op} has no gradient")
 
-    register_gradient(call, lambda *_: None, backward)
+    register_gradient(call, lambda *_: (), backward)
 
 
 def _is_master(weight: Tensor, narrow: Tensor) -> bool:

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..specs import norm as specs
 from ..specs.base import FLOATS
-from .hardware import processors
+from .hardware import memory_rate, processors
 from .launching import ALIGNMENT, address, aligned, dtype_name, launch, round_up, trimmed
 
-_ABSENT_ROWS, _ABSENT_PARAMETER = specs.Rows(), specs.Parameter()
+_ABSENT_ROWS = 0, specs.Strides()
 
 
 class Settings(NamedTuple):
@@ -31,32 +31,34 @@ class _Inputs:
         self._dtype = dtype
         self._kept_alive: list[Tensor] = []
         self._is_flat = all(t is None or t.is_contiguous() for t in tensors)
-        self.tensors = list(map(self._describe, tensors))
+        self.addresses, self.strides = zip(*map(self._describe, tensors), strict=True)
 
     def _describe(self, tensor: Tensor | None) -> tuple:
         if tensor is None:
             return _ABSENT_ROWS
         if self._is_flat and self.width == self.padded and tensor.data_ptr() % ALIGNMENT == 0:
-            return tensor.data_ptr(), 0, 0, self.width * tensor.itemsize
+            return tensor.data_ptr(), (0, 0, self.width * tensor.itemsize)
         shape = (-1, self.width) if self._is_flat else (-1, *self._middle_and_inner(), self.width)
         tensor = aligned(tensor.reshape(shape), self.padded)
         self._kept_alive.append(tensor)
         strides = [0, 0, *(stride * tensor.itemsize for stride in tensor.stride()[:-1])]
-        return tensor.data_ptr(), *strides[-3:]
+        return tensor.data_ptr(), tuple(strides[-3:])
 
     def _middle_and_inner(self) -> list[int]:
         return [1, self.rows] if self._is_flat else [1, 1, *self.sizes][-2:]
 
-    def parameter(self, tensor: Tensor | None) -> tuple:
-        if tensor is None:
-            return _ABSENT_PARAMETER
-        tensor = aligned(tensor if tensor.dtype == self._dtype else tensor.float(), self.padded)
-        self._kept_alive.append(tensor)
-        return (0, tensor.data_ptr()) if tensor.dtype == torch.float32 else (tensor.data_ptr(), 0)
+    def parameters(self, *tensors: Tensor | None) -> list[Tensor | None]:
+        """All in the input's dtype, or else all in fp32."""
+        is_own = all(t is None or t.dtype == self._dtype for t in tensors)
+        return [
+            t if t is None else aligned(t if is_own else t.float(), self.padded) for t in tensors
+        ]
 
-    def problem(self, settings: Settings, weight: Tensor | None) -> tuple:
-        offset = 1.0 if weight is None else settings.weight_offset
-        return self.rows, *self._middle_and_inner(), self.width, settings.eps, offset
+    def problem(self, settings: Settings, parameters: Sequence[Tensor | None]) -> tuple:
+        offset = 1.0 if parameters[0] is None else settings.weight_offset
+        are_float32 = any(t is not None and t.dtype == torch.float32 for t in parameters)
+        sizes = self.rows, *self._middle_and_inner(), self.width
+        return *sizes, 1 / self.width, settings.eps, offset, int(are_float32)
 
     def new_output(self, like: Tensor, dtype: torch.dtype) -> Tensor:
         return like.new_empty((*self.sizes, self.padded), dtype=dtype)
@@ -85,9 +87,11 @@ def forward(
     spec, geometry = specs.plan(specs.NormForward, variant, inputs.width)
     out = inputs.new_output(source, out_dtype)
     total = None if residual is None else inputs.new_output(source, residual.dtype)
-    parameters = inputs.parameter(weight), inputs.parameter(bias)
-    scalars = *inputs.tensors, *parameters, inputs.problem(settings, weight), geometry
-    launch(spec, inputs.flat(out), address(total), *scalars)
+    parameters = inputs.parameters(weight, bias)
+    layout = *inputs.strides, inputs.problem(settings, parameters), geometry
+    addresses = address(total), *inputs.addresses, *map(address, parameters)
+    ahead = specs.rows_ahead(spec, inputs.width, memory_rate(source.device))
+    launch(spec, inputs.flat(out), *addresses, ahead, layout)
     return trimmed(out, inputs.width), None if total is None else trimmed(total, inputs.width)
 
 
@@ -107,8 +111,8 @@ def backward(
     inputs = _Inputs(staged, dtype)
     variant = _variant(dtype, grad_out.dtype, settings.centred, source if input_dtype else None)
     spec, geometry = specs.plan(specs.NormBackward, variant, inputs.width)
-    clusters = specs.resident_clusters(geometry.cluster, processors(source.device))
-    clusters = min(clusters, -(-inputs.rows // geometry.block_rows))
+    hardware = processors(source.device), memory_rate(source.device)
+    clusters, stages = specs.pipeline(spec, inputs.rows, inputs.width, *hardware)
     gradient = inputs.new_output(source, source.dtype)
     copy = None if dtype == source.dtype else inputs.new_output(source, dtype)
     sums = None
@@ -116,8 +120,10 @@ def backward(
         sums = source.new_empty(
             (clusters, 1 + settings.centred, inputs.padded), dtype=torch.float32
         )
-    scalars = *inputs.tensors, inputs.parameter(weight), inputs.problem(settings, weight), geometry
-    launch(spec, inputs.flat(gradient), address(copy), address(sums), clusters, scalars)
+    (weight,) = inputs.parameters(weight)
+    layout = *inputs.strides, inputs.problem(settings, [weight]), geometry
+    addresses = address(copy), address(sums), *inputs.addresses, address(weight)
+    launch(spec, inputs.flat(gradient), *addresses, clusters, stages, layout)
     if sums is not None:
         targets = tuple(
             (0, 0)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..aot.kernel_list import recording
 from .hardware import is_hopper
-from .replay import Trace, signature
+from .replay import Trace, signature_function
 
 LIBRARY = torch.library.Library("hopper", "DEF")
 _TRACED_CALL = 4
@@ -45,6 +45,7 @@ class Call:
     """
 
     op: ClassVar[Any]
+    signature: ClassVar[Callable[..., tuple]]
     device: torch.device
 
     def __init_subclass__(cls, schema: str = "") -> None:
@@ -52,6 +53,7 @@ class Call:
             return
         name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         cls.op = getattr(torch.ops.hopper, name).default
+        cls.signature = signature_function(cls.op._schema)
         LIBRARY.impl(name, cls.on_cuda, "CUDA")
         LIBRARY.impl(name, cls.elsewhere, "CompositeExplicitAutograd")
         torch.library.register_fake(cls.op, cls.fake, lib=LIBRARY)
@@ -74,14 +76,10 @@ class Call:
 
     @classmethod
     def run_on_cuda(cls, args: tuple, options: dict[str, Any]) -> Any:
-        current, is_deterministic = torch._C._cuda_getDevice(), _is_deterministic()
-        key = (
-            cls,
-            current,
-            is_deterministic,
-            signature(args),
-            signature(options.items()) if options else (),
-        )
+        current = torch._C._cuda_getDevice()
+        # Passing on even an empty dict takes a quarter of a microsecond.
+        signature = cls.signature(*args, **options) if options else cls.signature(*args)
+        key = cls, current, _is_deterministic(), signature
         if replay := _thread.replays.get(key):
             return replay(args)
         call = cls(*args, **options)

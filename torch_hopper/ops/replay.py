@@ -1,6 +1,6 @@
 """Cuts the host time of repeated calls.
 
-Checks, tile choices and kernel arguments depend only on a call's `signature`. So one launch is
+Checks, tile choices and kernel arguments depend only on a call's signature. So one launch is
 traced into straight-line Python, which keeps the tensor operations and the kernel calls alone.
 """
 
@@ -19,19 +19,28 @@ _METADATA = (int, torch.Size, tuple, torch.dtype, torch.device)
 _ALLOCATORS = (Tensor.new_empty, torch.empty_like)
 
 
-def signature(values: Any) -> tuple:
-    return tuple(
-        [
-            x
-            if x is None
-            else (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % ALIGNMENT)
-            if isinstance(x, Tensor)
-            else signature(x)
-            if isinstance(x, (list, tuple))
-            else x
-            for x in values
-        ]
-    )
+def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
+    """Takes an op's arguments, and returns all of them that its launch may depend on.
+
+    It is generated, because a loop that asks each argument for its type takes twice as long.
+    """
+
+    def tensor(x: str) -> str:
+        misalignment = f"{x}.data_ptr() & {ALIGNMENT - 1}"
+        return f"{x}.shape, {x}.stride(), {x}.dtype, {x}.get_device(), {misalignment}"
+
+    parameters, parts = [], []
+    for argument in schema.arguments:
+        name, kind = argument.name, str(argument.type)
+        forms = {
+            "Tensor": tensor(name),
+            "Optional[Tensor]": f"None if {name} is None else ({tensor(name)})",
+            "List[Tensor]": f"tuple([({tensor('_item')}) for _item in {name}])",
+            "List[int]": f"None if {name} is None else tuple({name})",
+        }
+        parameters.append(f"{name}=None")
+        parts.append(forms.get(kind, name))
+    return eval(f"lambda {', '.join(parameters)}: ({', '.join(parts)})", {})
 
 
 def run_kernel(kernel: Callable[..., None], *arguments: Any) -> None:
@@ -65,7 +74,9 @@ class Trace(TorchFunctionMode):
         self.inputs = tree_map_only(Tensor, Tensor.detach, args)
         self.constants: dict[str, Any] = {}
         self._named: dict[int, tuple[Tensor, str]] = {}
-        self.lines = [f"{self._targets(self.inputs)} = args"]
+        # By index, because the last arguments may be left out where they have their default.
+        targets = enumerate(map(self._targets, self.inputs))
+        self.lines = [f"{target} = args[{index}]" for index, target in targets if target != "_"]
         self._has_launched = self._is_opaque = False
 
     def __torch_function__(

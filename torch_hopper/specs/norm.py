@@ -3,33 +3,31 @@
 The division of a row among threads is a run-time argument, so two serve all widths.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cache
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from .base import FLOATS, ITEM_BYTES, SHARED_BYTES, Long, Spec
 
+_Norm = TypeVar("_Norm", bound="Norm")
 MAX_WIDTH = 262_144
 MAX_ROWS = 2**31 - 2**20
 MAX_THREADS = 512
 MAX_CLUSTER = 16
+SUMS_BYTES = 2048
+"""The shared memory through which a row's threads add up."""
+_PREFETCHED_SECONDS, _REQUESTED_SECONDS = 0.75e-6, 2e-6
+"""Of the memory's peak rate. The same times are best on an H100 and on an H200."""
 
 
-class Rows(NamedTuple):
-    """Where a [outer, middle, inner, width] tensor lies. Strides are in bytes."""
+class Strides(NamedTuple):
+    """Of an [outer, middle, inner, width] tensor, in bytes."""
 
-    address: Long = 0
-    outer_stride: Long = 0
-    middle_stride: Long = 0
-    inner_stride: Long = 0
-
-
-class Parameter(NamedTuple):
-    """The address of a weight or bias, by its dtype. Where both are 0, it is absent."""
-
-    in_input_dtype: Long = 0
-    in_float32: Long = 0
+    outer: Long = 0
+    middle: Long = 0
+    inner: Long = 0
 
 
 class Geometry(NamedTuple):
@@ -45,8 +43,12 @@ class Problem(NamedTuple):
     middle: int
     inner: int
     width: int
+    per_element: float
+    """1 over the width."""
     eps: float
     weight_offset: float
+    has_float32_parameters: int
+    """Otherwise weight and bias have the input's dtype."""
 
 
 class Tiling(NamedTuple):
@@ -54,9 +56,8 @@ class Tiling(NamedTuple):
     """Of a row, for each thread."""
     block_threads: int
     """What a block is filled up to with further rows."""
-    stages: int = 0
     lanes: int = 8
-    """The threads whose vectors are neighbours."""
+    """The threads whose vectors are neighbours. A row has at least so many."""
 
 
 @dataclass(frozen=True)
@@ -99,9 +100,16 @@ class NormForward(Norm):
     kernel = "forward:Forward"
 
     @property
+    def input_dtypes(self) -> list[str]:
+        return [self.dtype, self.residual][: 1 + (self.residual != "none")]
+
+    @property
     def tiling(self) -> Tiling:
-        elements = 32 if self.wide or self.residual == "none" else 16
-        return Tiling(elements, 256, lanes=32 if self.wide else 4 if self.vector == 8 else 8)
+        if self.wide:
+            return Tiling(32, 256, lanes=32)
+        if self.residual != "none":
+            return Tiling(16, 256)
+        return Tiling(32, 256, lanes=4 if self.vector == 8 else 8)
 
 
 @dataclass(frozen=True)
@@ -116,13 +124,28 @@ class NormBackward(Norm):
 
     @property
     def tiling(self) -> Tiling:
-        elements = 32 if self.wide else 16
-        stage = MAX_THREADS * elements * sum(ITEM_BYTES[dtype] for dtype in self.staged_dtypes)
-        return Tiling(
-            elements,
-            MAX_THREADS,
-            min((SHARED_BYTES - 4096) // stage, 3 if self.wide and not self.centred else 2),
-        )
+        return Tiling(32 if self.wide else 16, MAX_THREADS)
+
+    @property
+    def staged_bytes(self) -> int:
+        """For each element."""
+        return sum(ITEM_BYTES[dtype] for dtype in self.staged_dtypes)
+
+    @property
+    def _room(self) -> int:
+        """The bytes of shared memory for each element of a block."""
+        return (SHARED_BYTES - SUMS_BYTES) // (MAX_THREADS * self.tiling.elements)
+
+    @property
+    def weight_home(self) -> str:
+        """Global memory comes last: its loads would queue behind those of the next rows."""
+        if not (self.wide and self.centred):
+            return "registers"
+        return "shared" if self.staged_bytes + 4 <= self._room else "global"
+
+    @property
+    def max_stages(self) -> int:
+        return min((self._room - 4 * (self.weight_home == "shared")) // self.staged_bytes, 4)
 
     def relatives(self) -> list[Spec]:
         return [*super().relatives(), NormParameterGradients()]
@@ -139,8 +162,8 @@ class NormParameterGradients(Spec):
 
 @cache
 def plan(
-    direction: type[Norm], variant: tuple[str, str, bool, str], width: int
-) -> tuple[Norm, Geometry]:
+    direction: type[_Norm], variant: tuple[str, str, bool, str], width: int
+) -> tuple[_Norm, Geometry]:
     spec = direction(*variant)
     if width > MAX_THREADS * spec.tiling.elements:
         spec = replace(spec, wide=True)
@@ -157,6 +180,31 @@ def geometry(tiling: Tiling, width: int) -> Geometry:
     return Geometry(threads, 1 if cluster > 1 else rows, cluster)
 
 
-def resident_clusters(cluster: int, processors: int) -> int:
+def rows_ahead(spec: NormForward, width: int, memory_rate: float) -> int:
+    """How far the forward prefetches. Much further, the L2 gives lines up before they are read."""
+    row_bytes = width * sum(ITEM_BYTES[dtype] for dtype in spec.input_dtypes)
+    return math.ceil(_PREFETCHED_SECONDS * memory_rate / row_bytes)
+
+
+def pipeline(
+    spec: NormBackward, rows: int, width: int, processors: int, memory_rate: float
+) -> tuple[int, int]:
+    """The backward's clusters and stages.
+
+    Memory is fastest with just enough requests to keep it busy: a quarter more cost 4%.
+    """
+    _, block_rows, cluster = geometry(spec.tiling, width)
+    resident = _resident_clusters(cluster, processors)
+    turns = -(-rows // block_rows)
+    wanted = _REQUESTED_SECONDS * memory_rate / (block_rows * width * spec.staged_bytes)
+    stages = 1 if spec.wide and wanted < 1.05 * resident else max(round(wanted / resident), 2)
+    stages = min(stages, spec.max_stages)
+    # Fewer blocks must keep up with the arithmetic, and gain nothing on what fits the L2.
+    if stages > 1 and 0.72 * resident < wanted / stages < resident and turns > 6 * wanted:
+        return round(wanted / stages), stages
+    return min(resident, turns), stages
+
+
+def _resident_clusters(cluster: int, processors: int) -> int:
     """A cluster must lie within one group of 16 to 18 SMs, and a few groups have lost some."""
     return processors // cluster if cluster <= 2 else max(int(0.92 * processors) // cluster, 1)

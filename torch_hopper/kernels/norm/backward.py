@@ -1,4 +1,4 @@
-"""The norm backward kernel: one persistent block for each SM.
+"""The norm backward kernel: persistent blocks, at most one for each SM.
 
 Each thread copies its own vectors of the next rows into its own slots of shared memory, so the
 pipeline needs no barrier, and reads them there in each pass. That leaves its registers to its
@@ -12,7 +12,7 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, cute
 
 from ...specs.base import ITEM_BYTES
-from ...specs.norm import MAX_THREADS, Geometry, NormBackward, Parameter, Problem, Rows
+from ...specs.norm import MAX_THREADS, SUMS_BYTES, Geometry, NormBackward, Problem, Strides
 from ..common import cluster, ptx
 from ..common.control import Value, Var, loop, repeat_while, select, when
 from ..common.launch import await_earlier_kernels, device, host, scalar_arguments, tensor_argument
@@ -20,28 +20,23 @@ from ..common.shared import Arena
 from ..common.wgmma import Registers
 from .moments import Moments
 from .row_sums import RowSums
-from .rows import RowPart
+from .rows import RowPart, Rows
+from .weights import Weights
 
-_SCALARS = Rows, Rows, Rows, Parameter, Problem, Geometry
+_LAYOUT = Strides, Strides, Strides, Problem, Geometry
 
 
 class Backward:
     def __init__(self, spec: NormBackward) -> None:
-        self.spec, self.tiling = spec, spec.tiling
-        self.stage_bytes = (
-            MAX_THREADS
-            * self.tiling.elements
-            * sum(map(ITEM_BYTES.__getitem__, spec.staged_dtypes))
-        )
-        self.shared_bytes = self.tiling.stages * self.stage_bytes + 2048
+        self.spec, elements = spec, MAX_THREADS * spec.tiling.elements
+        self.stage_bytes = elements * spec.staged_bytes
+        self.weight_bytes = elements * 4 * (spec.weight_home == "shared")
+        self.shared_bytes = spec.max_stages * self.stage_bytes + self.weight_bytes + SUMS_BYTES
 
     def arguments(self) -> tuple:
-        """The source's gradient; the addresses of its copy in the input's dtype and of the sums.
-
-        Those are [clusters, 1 or 2, width]. Then `clusters`, the staged tensors, weight and sizes.
-        """
-        scalars: tuple = tuple(map(scalar_arguments, _SCALARS))
-        return tensor_argument(self.spec.source_dtype, 2), Int64(0), Int64(0), Int32(0), scalars
+        gradient = tensor_argument(self.spec.source_dtype, 2)
+        layout: tuple = tuple(map(scalar_arguments, _LAYOUT))
+        return gradient, *map(Int64, [0] * 6), Int32(0), Int32(0), layout
 
     @host
     def __call__(
@@ -49,16 +44,28 @@ class Backward:
         gradient: cute.Tensor,
         copy: Int64,
         sums: Int64,
+        source: Int64,
+        grad_out: Int64,
+        grad_residual_out: Int64,
+        weight: Int64,
         clusters: Int32,
-        scalars: tuple,
+        stages: Int32,
+        layout: tuple,
         stream: Any,
     ) -> None:
-        named = [kind(*values) for kind, values in zip(_SCALARS, scalars, strict=True)]
-        geometry = Geometry(*scalars[-1])
-        outputs = Int64(gradient.iterator.toint()), copy, sums
-        self.norm_backward(outputs, tuple(named[:3]), *named[3:]).launch(
+        """`copy` is the gradient in the input's dtype. `sums` is [clusters, 1 or 2, width]."""
+        named: list[Any] = [kind(*values) for kind, values in zip(_LAYOUT, layout, strict=True)]
+        *strides, problem, geometry = named
+        self.norm_backward(
+            (Int64(gradient.iterator.toint()), copy, sums),
+            tuple(map(Rows, (source, grad_out, grad_residual_out), strides)),
+            weight,
+            problem,
+            geometry,
+            stages,
+        ).launch(
             grid=clusters * geometry.cluster,
-            block=geometry.row_threads * geometry.block_rows,
+            block=(geometry.row_threads, geometry.block_rows),
             cluster=(geometry.cluster, 1, 1) if self.spec.wide else None,
             max_number_threads=(MAX_THREADS, 1, 1),
             min_blocks_per_mp=1,
@@ -69,14 +76,17 @@ class Backward:
 
     @device
     def norm_backward(
-        self, outputs: tuple, staged: tuple, weight: Parameter, problem: Problem, geometry: Geometry
+        self,
+        outputs: tuple,
+        staged: tuple,
+        weight: Int64,
+        problem: Problem,
+        geometry: Geometry,
+        stages: Int32,
     ) -> None:
-        spec, stages = self.spec, self.tiling.stages
-        part, arena = (
-            RowPart(spec, problem, geometry),
-            Arena(clustered=True, size=self.shared_bytes),
-        )
-        memory = arena.take(stages * self.stage_bytes)
+        spec, part = self.spec, RowPart(self.spec, problem, geometry)
+        arena = Arena(clustered=spec.wide, size=self.shared_bytes)
+        memory = arena.take(spec.max_stages * self.stage_bytes)
         slots = _Slots(part, memory, self.stage_bytes, staged)
         row_sums = RowSums(arena, part, geometry)
         block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
@@ -84,18 +94,20 @@ class Backward:
             block, blocks = cluster.index(), cluster.count()
         first, step = block * geometry.block_rows, blocks * geometry.block_rows
         await_earlier_kernels()
-        for stage in range(stages):
-            slots.fetch(stage, first + part.row_in_block + stage * step)
-        work = _Row(part, slots, row_sums, weight)
-        count, in_step = Var(Int32(0)), _keeps_rows_in_step(spec, problem, geometry)
+        for ahead in loop(0, stages):
+            slots.fetch(ahead, first + part.row_in_block + ahead * step)
+        weights = Weights(part, weight, spec.weight_home, arena.take(self.weight_bytes))
+        work, current = _Row(part, slots, row_sums, weights), Var(Int32(0))
         for block_row in loop(first, problem.rows, step):
-            row, stage = block_row + part.row_in_block, ptx.unsigned_divmod(count.get(), stages)[1]
-            ptx.instruction(f"cp.async.wait_group {stages - 1};")
-            with when(in_step):
+            row, stage = block_row + part.row_in_block, current.get()
+            for pending in range(spec.max_stages):
+                ptx.instruction(f"@$0 cp.async.wait_group {pending};", stages == pending + 1)
+            # Memory serves neighbouring rows faster together.
+            with when(not spec.wide and geometry.block_rows > 1):
                 ptx.instruction("bar.sync 0;")
             work.differentiate(stage, row, *outputs[:2])
             slots.fetch(stage, row + stages * step)
-            count.add(1)
+            current.set(select(stage + 1 == stages, 0, stage + 1))
         ptx.instruction("cp.async.wait_all;")
         with when(outputs[2] != 0):
             for index, totals in enumerate(work.totals):
@@ -103,17 +115,6 @@ class Backward:
                     outputs[2], block * len(work.totals) + index, "float32"
                 )
                 _write_block_sum(part, geometry, memory, totals.get(), target)
-
-
-def _keeps_rows_in_step(spec: NormBackward, problem: Problem, geometry: Geometry) -> Value:
-    """Memory serves neighbouring rows faster together.
-
-    But where LayerNorm leaves threads idle, arithmetic is its limit, and it has no time to wait.
-    """
-    if spec.wide:
-        return False
-    is_full = 8 * problem.width * geometry.block_rows > 7 * spec.tiling.elements * MAX_THREADS
-    return (geometry.block_rows > 1) & (is_full if spec.centred else True)
 
 
 class _Slots:
@@ -129,7 +130,7 @@ class _Slots:
         offset = MAX_THREADS * (
             sum(sizes[:tensor]) * len(self._part.offsets) + sizes[tensor] * vector
         )
-        return self._memory + stage * self._stage_bytes + ptx.thread_index() * sizes[tensor], offset
+        return self._memory + stage * self._stage_bytes + self._part.thread * sizes[tensor], offset
 
     def fetch(self, stage: Value, row: Value) -> None:
         """What lies outside a tensor, or in an absent one, arrives as zeros."""
@@ -158,25 +159,10 @@ class _Slots:
 
 
 class _Row:
-    def __init__(self, part: RowPart, slots: _Slots, sums: RowSums, weight: Parameter) -> None:
-        self._part, self._slots, self._sums, self._weight = part, slots, sums, weight
+    def __init__(self, part: RowPart, slots: _Slots, sums: RowSums, weights: Weights) -> None:
+        self._part, self._slots, self._sums, self._weighted = part, slots, sums, weights.times
         elements = part.spec.tiling.elements
         self.totals = [Registers(elements, Float32(0)) for _ in range(1 + part.spec.centred)]
-        # Wide rows leave no registers for the weight, which then comes from the L1 each time.
-        self._kept = (
-            [self._load_weights(i) for i in range(len(part.offsets))] if elements <= 16 else None
-        )
-
-    def _load_weights(self, index: int) -> list[Value]:
-        part = self._part
-        return [
-            w + part.problem.weight_offset
-            for w in part.parameter(self._weight, part.remaining(0), index)
-        ]
-
-    def _weighted(self, index: int, incoming: Sequence[Value]) -> list[Value]:
-        weights = self._kept[index] if self._kept else self._load_weights(index)
-        return [grad * w for grad, w in zip(incoming, weights, strict=True)]
 
     def differentiate(self, stage: Value, row: Value, gradient: Value, copy: Value) -> None:
         part, spec, read = self._part, self._part.spec, self._slots.read
@@ -228,7 +214,7 @@ def _write_block_sum(
     sums, rows = Registers(len(values), Float32(0)), Var(geometry.block_rows)
     sums.set(values)
     own, offsets = (
-        memory + 16 * ptx.thread_index(),
+        memory + 16 * part.thread,
         range(0, len(values) * 4 * MAX_THREADS, 16 * MAX_THREADS),
     )
     with repeat_while(lambda: rows.get() > 1):

@@ -8,23 +8,19 @@ which keeps the memory busy while all of them sum.
 
 from typing import Any
 
-from cutlass import Int64, cute
+from cutlass import Int32, Int64, cute
 
-from ...specs.base import ITEM_BYTES
-from ...specs.norm import MAX_THREADS, Geometry, NormForward, Parameter, Problem, Rows
+from ...specs.norm import MAX_THREADS, SUMS_BYTES, Geometry, NormForward, Problem, Strides
 from ..common import cluster, ptx
 from ..common.control import Value, when
 from ..common.launch import await_earlier_kernels, device, host, scalar_arguments, tensor_argument
 from ..common.shared import Arena
 from .moments import Moments
 from .row_sums import RowSums
-from .rows import RowPart
+from .rows import RowPart, Rows
 
-_SHARED_BYTES = 2048
-_PREFETCH_DISTANCE = 2**21
-"""In bytes. Four times as far, the L2 gives lines up before they are read."""
 _PREFETCHED_WIDTH = 128
-_SCALARS = Rows, Rows, Parameter, Parameter, Problem, Geometry
+_LAYOUT = Strides, Strides, Problem, Geometry
 
 
 class Forward:
@@ -32,34 +28,40 @@ class Forward:
         self.spec = spec
 
     def arguments(self) -> tuple:
-        """out, the address of residual_out; input, residual, weight, bias; the sizes."""
-        return tensor_argument(self.spec.out_dtype, 2), Int64(0), *map(scalar_arguments, _SCALARS)
+        layout: tuple = tuple(map(scalar_arguments, _LAYOUT))
+        return tensor_argument(self.spec.out_dtype, 2), *map(Int64, [0] * 5), Int32(0), layout
 
     @host
     def __call__(
         self,
         out: cute.Tensor,
         residual_out: Int64,
-        source: tuple,
-        residual: tuple,
-        weight: tuple,
-        bias: tuple,
-        problem: tuple,
-        division: tuple,
+        source: Int64,
+        residual: Int64,
+        weight: Int64,
+        bias: Int64,
+        rows_ahead: Int32,
+        layout: tuple,
         stream: Any,
     ) -> None:
-        """One tuple of all the tuples would cost host time."""
-        scalars = source, residual, weight, bias, problem, division
-        named = [kind(*values) for kind, values in zip(_SCALARS, scalars, strict=True)]
-        geometry = Geometry(*division)
+        """A tuple that holds no address is converted once, which saves host time."""
+        named: list[Any] = [kind(*values) for kind, values in zip(_LAYOUT, layout, strict=True)]
+        *strides, problem, geometry = named
         fits_twice = self.spec.vector == 8 and self.spec.residual == "none"
-        self.norm_forward(Int64(out.iterator.toint()), residual_out, *named).launch(
+        self.norm_forward(
+            (Int64(out.iterator.toint()), residual_out),
+            tuple(map(Rows, (source, residual), strides)),
+            (weight, bias),
+            problem,
+            geometry,
+            rows_ahead,
+        ).launch(
             grid=ptx.ceil_div(out.shape[0], geometry.block_rows) * geometry.cluster,
-            block=geometry.row_threads * geometry.block_rows,
+            block=(geometry.row_threads, geometry.block_rows),
             cluster=(geometry.cluster, 1, 1) if self.spec.wide else None,
             max_number_threads=(MAX_THREADS, 1, 1),
             min_blocks_per_mp=2 if fits_twice else 1,
-            smem=_SHARED_BYTES,
+            smem=SUMS_BYTES,
             stream=stream,
             use_pdl=True,
         )
@@ -67,21 +69,18 @@ class Forward:
     @device
     def norm_forward(
         self,
-        out: Int64,
-        residual_out: Int64,
-        source: Rows,
-        residual: Rows,
-        weight: Parameter,
-        bias: Parameter,
+        outputs: tuple,
+        inputs: tuple,
+        parameters: tuple,
         problem: Problem,
         geometry: Geometry,
+        rows_ahead: Int32,
     ) -> None:
-        spec, part = self.spec, RowPart(self.spec, problem, geometry)
-        sums = RowSums(Arena(clustered=True, size=_SHARED_BYTES), part, geometry)
+        spec, dtypes = self.spec, self.spec.input_dtypes
+        part = RowPart(spec, problem, geometry)
+        sums = RowSums(Arena(clustered=spec.wide, size=SUMS_BYTES), part, geometry)
         block = cluster.index() if spec.wide else cute.arch.block_idx()[0]
         row = block * geometry.block_rows + part.row_in_block
-        dtypes = [spec.dtype, spec.residual][: 1 + (spec.residual != "none")]
-        inputs = source, residual
         addresses = part.addresses(row, inputs, dtypes)
         remaining, indices = part.remaining(row), range(len(part.offsets))
         await_earlier_kernels()
@@ -90,27 +89,32 @@ class Forward:
             for address, dtype in zip(addresses, dtypes, strict=True)
         )
         with when(problem.width >= _PREFETCHED_WIDTH):
-            row_bytes = problem.width * sum(ITEM_BYTES[dtype] for dtype in dtypes)
-            part.prefetch(row + ptx.ceil_div(_PREFETCH_DISTANCE, row_bytes), inputs, dtypes)
+            part.prefetch(row + rows_ahead, inputs, dtypes)
         if others:
             vectors = list(map(self.add, vectors, *others))
-            target = part.output_address(residual_out, row, spec.residual)
+            target = part.output_address(outputs[1], row, spec.residual)
             for index, words in enumerate(vectors):
                 part.store(target, remaining, index, words, spec.residual)
 
         moments = Moments(
             part, sums, remaining, lambda i: ptx.unpack(vectors[i], spec.source_dtype)
         )
-        target = part.output_address(out, row, spec.out_dtype)
-        for index in indices:
-            pairs = zip(
-                moments.normalised(index), part.parameter(weight, remaining, index), strict=True
-            )
-            results = [x * (w + problem.weight_offset) for x, w in pairs]
-            if spec.centred:
-                pairs = zip(results, part.parameter(bias, remaining, index), strict=True)
-                results = [y + b for y, b in pairs]
-            part.store(target, remaining, index, ptx.pack(results, spec.out_dtype), spec.out_dtype)
+        target = part.output_address(outputs[0], row, spec.out_dtype)
+
+        def write(dtype: str) -> None:
+            for index in indices:
+                weights, *biases = (
+                    part.parameter(base, dtype, remaining, index)
+                    for base in parameters[: 1 + spec.centred]
+                )
+                pairs = zip(moments.normalised(index), weights, strict=True)
+                results = [x * (w + problem.weight_offset) for x, w in pairs]
+                if biases:
+                    results = [y + b for y, b in zip(results, *biases, strict=True)]
+                words = ptx.pack(results, spec.out_dtype)
+                part.store(target, remaining, index, words, spec.out_dtype)
+
+        part.with_parameter_dtype(write)
 
     def add(self, source: list[Value], residual: list[Value]) -> list[Value]:
         terms = ptx.unpack(source, self.spec.dtype), ptx.unpack(residual, self.spec.residual)

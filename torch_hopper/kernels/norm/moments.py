@@ -1,7 +1,8 @@
 """A row's mean and spread.
 
-LayerNorm subtracts a first estimate of the mean, and then also sums what is left. That corrects
-the estimate's rounding, so neither a large mean nor a constant row loses anything.
+LayerNorm sums the values and their squares in one round. Where the mean outweighs the spread, the
+variance would cancel, so a second round sums the deviations from that mean. They also correct its
+rounding: neither a large mean nor a constant row loses anything.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +10,8 @@ from collections.abc import Callable, Sequence
 from cutlass import Float32
 
 from ..common import ptx
-from ..common.control import Value, select
+from ..common.control import Value, Var, select, when
+from ..common.wgmma import Registers
 from .row_sums import RowSums
 from .rows import RowPart
 
@@ -27,50 +29,72 @@ class Moments:
         gradients: Vectors | None = None,
     ) -> None:
         """With `gradients`, also finds their mean and their projection on the normalised row."""
-        self._values, self._centred = values, part.spec.centred
-        width, indices = part.problem.width, range(len(part.offsets))
-        per_element = ptx.compute("rcp.rn.f32", Float32, Float32(width))
-        if self._centred:
-            self._estimate = sums.total([x for i in indices for x in values(i)])[0] * per_element
-        terms: dict[str, list[Value]] = {}
+        self._part, self._sums, self._values, self._gradients = part, sums, values, gradients
+        means = self._means(values)
+        if part.spec.centred:
+            means = self._centre(means, remaining)
+        self.scale = ptx.compute("rsqrt.approx.f32", Float32, means["square"] + part.problem.eps)
+        if gradients:
+            self.projection = self.scale * means["product"]
+            self.mean_gradient = means.get("gradient")
+
+    def _means(self, values: Vectors) -> dict[str, Value]:
+        part, terms = self._part, dict[str, list[Value]]()
 
         def add(name: str, left: Sequence[Value], right: Sequence[Value] | None = None) -> None:
-            chains = terms.setdefault(name, [Float32(0)] * 2)
+            chains = terms.setdefault(name, [])
             for i, value in enumerate(left):
-                chains[i & 1] = (
-                    ptx.fma(value, right[i], chains[i & 1]) if right else chains[i & 1] + value
-                )
+                if len(chains) < 2:
+                    chains.append(ptx.rounded_mul(value, right[i]) if right else value)
+                else:
+                    total = chains[i & 1]
+                    chains[i & 1] = ptx.fma(value, right[i], total) if right else total + value
 
-        for index, offset in enumerate(part.offsets):
-            deviations = self._deviations(index)
-            if self._centred:
-                deviations = [
-                    select(remaining > offset + i, d, 0.0) for i, d in enumerate(deviations)
-                ]
-                add("rest", deviations)
-            add("square", deviations, deviations)
-            if gradients:
-                own = gradients(index)
-                add("product", own, deviations)
-                if self._centred:
-                    add("gradient", own)
-        totals = zip(terms, sums.total(*terms.values()), strict=True)
-        means = {name: total * per_element for name, total in totals}
-        rest, self.mean_gradient = means.get("rest"), means.get("gradient")
-        variance = means["square"] if rest is None else ptx.fma(-rest, rest, means["square"])
-        variance = select(variance < 0, 0.0, variance)
-        self.scale = ptx.compute("rsqrt.approx.f32", Float32, variance + part.problem.eps)
-        self._rest = rest
-        if gradients:
-            product = means["product"]
-            self.projection = self.scale * (
-                product if rest is None else product - rest * self.mean_gradient
-            )
+        for index in range(len(part.offsets)):
+            vector = values(index)
+            add("square", vector, vector)
+            if part.spec.centred:
+                add("value", vector)
+            if self._gradients:
+                gradients = self._gradients(index)
+                add("product", gradients, vector)
+                if part.spec.centred:
+                    add("gradient", gradients)
+        own = [even + odd for even, odd in terms.values()]
+        totals = dict(zip(terms, self._sums.totals(own), strict=True))
+        means = {name: total * part.problem.per_element for name, total in totals.items()}
+        if part.spec.centred:  # a true division, so that a constant row's mean is exact
+            remainder = ptx.fma(-means["value"], part.problem.width, totals["value"])
+            means["value"] = ptx.fma(remainder, part.problem.per_element, means["value"])
+        return means
 
-    def _deviations(self, index: int) -> list[Value]:
-        return [x - self._estimate if self._centred else x for x in self._values(index)]
+    def _centre(self, plain: dict[str, Value], remaining: Value) -> dict[str, Value]:
+        """Turns the means of squares and products into those of deviations."""
+        mean, square = plain["value"], plain["square"]
+        is_safe = (2 * mean * mean <= square) & (square <= ptx.FLOAT_MAX)
+        estimate, kept = Var(Float32(0)), Registers(len(plain), Float32(0))
+        kept.set(list(plain.values()))
+
+        def deviations(index: int) -> list[Value]:
+            columns = enumerate(self._values(index), self._part.offsets[index])
+            return [select(remaining > i, x - estimate.get(), 0.0) for i, x in columns]
+
+        with when(ptx.any_lane(~is_safe)):
+            # A safe row in the same warp gets the same bits again.
+            estimate.set(select(is_safe, 0.0, mean))
+            kept.set(list(self._means(deviations).values()))
+        means = dict(zip(plain, kept.get(), strict=True))
+        rest = means["value"]
+        self._mean = estimate.get() + rest
+        self._mean_error = (self._mean - estimate.get()) - rest
+        variance = ptx.fma(-rest, rest, means["square"])
+        means["square"] = select(variance < 0, 0.0, variance)
+        if self._gradients:
+            means["product"] -= rest * means["gradient"]
+        return means
 
     def normalised(self, index: int) -> list[Value]:
-        return [
-            (d - self._rest if self._centred else d) * self.scale for d in self._deviations(index)
-        ]
+        if not self._part.spec.centred:
+            return [x * self.scale for x in self._values(index)]
+        shift = self._mean_error * self.scale
+        return [ptx.fma(x - self._mean, self.scale, shift) for x in self._values(index)]

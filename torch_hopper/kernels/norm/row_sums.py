@@ -1,77 +1,104 @@
 """Sums over a row: by shuffles, then through shared memory, then across the cluster.
 
+Neighbouring lanes first deal the sums out, one to each, so that a later step serves all at once.
 Every thread adds the same numbers in the same order, so results repeat bitwise.
 """
 
-import operator
 from collections.abc import Sequence
 
 from cutlass import Float32, Int32
 
 from ...specs.norm import MAX_CLUSTER, MAX_THREADS, Geometry
 from ..common import cluster, ptx
-from ..common.control import Value, Var, when
+from ..common.control import Value, Var, select, when
 from ..common.shared import Arena
 from ..common.sync import Cursor, Ring, publish_barriers
-from ..common.wgmma import Registers
 from .rows import RowPart
 
-_ENTRY_BYTES = 16  # up to four sums at a time
-_ROUND_BYTES = _ENTRY_BYTES * (MAX_THREADS // 32 + MAX_CLUSTER)
+_MAX_SUMS, _MAX_WARPS = 4, MAX_THREADS // 32
+_INBOX_OFFSET = 4 * _MAX_SUMS * _MAX_WARPS
+_ROUND_BYTES = _INBOX_OFFSET + 4 * _MAX_SUMS * MAX_CLUSTER
 
 
 class RowSums:
     def __init__(self, arena: Arena, part: RowPart, geometry: Geometry) -> None:
         self._part, self._geometry = part, geometry
         # Rounds alternate between two buffers, as no thread can get two rounds ahead of another.
-        self._memory, self._round = arena.take(2 * _ROUND_BYTES), Var(Int32(0))
+        self._memory, self._buffer = arena.take(2 * _ROUND_BYTES), Var(Int32(0))
         self._arrivals = None
         if part.spec.wide:
             self._arrivals = Cursor(Ring(arena, 2, 1, 1))
             publish_barriers(clustered=True)
 
-    def total(self, *terms: Sequence[Value]) -> list[Value]:
-        """For each list of this thread's terms, its sum over the whole row."""
-        threads = self._geometry.row_threads
-        sums = Registers(len(terms), Float32(0))
-        sums.set([ptx.tree_reduce(operator.add, own) for own in terms])
-        for distance in (1, 2, 4, 8, 16):
-            with when(threads > distance):
-                sums.set([value + ptx.shuffle(value, distance, "bfly") for value in sums.get()])
-        with when(threads > 32):
-            entries = self._memory + (self._round.get() & 1) * _ROUND_BYTES
-            self._round.add(1)
-            own = entries + (ptx.thread_index() >> 5) * _ENTRY_BYTES
-            ptx.store("shared", own, sums.get(), ptx.lane_index() == 0)
-            ptx.instruction("bar.sync $0, $1;", self._part.row_in_block + 1, threads)
-            first = entries + self._part.row_in_block * (threads >> 5) * _ENTRY_BYTES
-            sums.set(_gather(first, threads >> 5, len(terms)))
+    def totals(self, terms: Sequence[Value]) -> list[Value]:
+        """For each of this thread's 1, 2 or 4 terms, its sum over the whole row."""
+        part, threads, count = self._part, self._geometry.row_threads, len(terms)
+        lane = part.thread & 31
+        dealt = Var(_deal(terms, lane))
+        for distance in _distances(count, 32):
+            with when(distance < part.spec.tiling.lanes or threads > distance):
+                dealt.set(_add_partner(dealt.get(), distance))
+        with when(part.spec.wide or threads > 32):
+            entries = self._memory + self._buffer.get()
+            self._buffer.set(self._buffer.get() ^ _ROUND_BYTES)
+            own = entries + 4 * ((part.thread >> 5) * count + lane)
+            ptx.store("shared", own, [dealt.get()], lane < count)
+            ptx.instruction("bar.sync $0, $1;", part.row_in_block + 1, threads)
+            first = entries + 4 * count * part.row_in_block * (threads >> 5)
+            dealt.set(_gather(first, threads >> 5, count, lane))
             if self._arrivals:
                 with when(self._geometry.cluster > 1):
-                    inbox = entries + _ENTRY_BYTES * (MAX_THREADS // 32)
-                    sums.set(self._across_cluster(self._arrivals, inbox, sums.get()))
-        return sums.get()
+                    self._exchange(self._arrivals, entries + _INBOX_OFFSET, dealt.get(), count)
+                    dealt.set(_gather(entries + _INBOX_OFFSET, self._geometry.cluster, count, lane))
+        if count == 1:
+            return [dealt.get()]
+        return [ptx.shuffle(dealt.get(), (lane & -count) + index) for index in range(count)]
 
-    def _across_cluster(self, arrivals: Cursor, inbox: Value, sums: list[Value]) -> list[Value]:
-        blocks, thread = self._geometry.cluster, ptx.thread_index()
+    def _exchange(self, arrivals: Cursor, inbox: Value, value: Value, count: int) -> None:
+        """Puts this block's sums into the inbox of every block, and waits for theirs."""
+        blocks, thread = self._geometry.cluster, self._part.thread
+        receiver, index = ptx.unsigned_divmod(thread, count)
         with when(thread == 0):
-            arrivals.full.arrive_expecting(4 * len(sums) * blocks)
-        with when(thread < blocks):
-            suffix, sources = ptx.vector_operand(2, len(sums))
+            arrivals.full.arrive_expecting(4 * count * blocks)
+        with when(receiver < blocks):
             ptx.instruction(
-                f"st.async.shared::cluster.mbarrier::complete_tx::bytes{suffix}"
-                f" [$0], {sources}, [$1];",
-                cluster.in_block(inbox + cluster.rank() * _ENTRY_BYTES, thread),
-                cluster.in_block(arrivals.full.address, thread),
-                *sums,
+                "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $2, [$1];",
+                cluster.in_block(inbox + 4 * (cluster.rank() * count + index), receiver),
+                cluster.in_block(arrivals.full.address, receiver),
+                value,
             )
         arrivals.wait_full()
         arrivals.advance()
-        return _gather(inbox, blocks, len(sums))
 
 
-def _gather(first: Value, entries: Value, count: int) -> list[Value]:
-    """Add up to 16 entries."""
-    entry = ptx.lane_index() & 15
-    values = ptx.load("shared", first + entry * _ENTRY_BYTES, Float32, count, entry < entries)
-    return [ptx.lanes_reduce(operator.add, value, 16) for value in values]
+def _distances(first: int, stop: int) -> list[int]:
+    return [distance for distance in (1, 2, 4, 8, 16) if first <= distance < stop]
+
+
+def _add_partner(value: Value, distance: int) -> Value:
+    return value + ptx.shuffle(value, distance, "bfly")
+
+
+def _deal(terms: Sequence[Value], lane: Value) -> Value:
+    """Of n neighbouring lanes with n terms each, the i-th gets the sum of their i-th terms."""
+    for distance in _distances(1, len(terms)):
+        is_odd = lane & distance != 0
+        terms = [
+            select(is_odd, odd, even) + ptx.shuffle(select(is_odd, even, odd), distance, "bfly")
+            for even, odd in zip(terms[::2], terms[1::2], strict=True)
+        ]
+    return terms[0]
+
+
+def _gather(first: Value, entries: Value, count: int, lane: Value) -> Value:
+    """Adds up to 16 entries of `count` sums each. They come out dealt."""
+    words = 16 * count
+    lane &= words - 1
+    value, *more = (
+        ptx.load("shared", first + 4 * lane, Float32, 1, lane + word < entries * count, 4 * word)[0]
+        for word in range(0, words, 32)
+    )
+    value = sum(more, value)
+    for distance in _distances(count, words):
+        value = _add_partner(value, distance)
+    return value

@@ -1,21 +1,32 @@
 """A thread's part of a row: where it lies, and its way in and out of registers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from cutlass import Float32, Int32, Int64
+from cutlass import Int32, Int64, Uint32, cute
 
 from ...specs.base import ITEM_BYTES
-from ...specs.norm import Geometry, Norm, Parameter, Problem, Rows
+from ...specs.norm import Geometry, Norm, Problem, Strides
 from ..common import cluster, ptx
-from ..common.control import Value, Var, select, when
+from ..common.control import Value, Var, either, repeat_while, select, when
+
+
+class Rows(NamedTuple):
+    address: Value
+    strides: Strides
 
 
 class RowPart:
     """A few neighbouring threads hold a run of vectors, in turns. So every offset is a constant."""
 
     def __init__(self, spec: Norm, problem: Problem, geometry: Geometry) -> None:
+        """A block is `row_threads` by `block_rows`."""
         self.spec, self.problem, self.vector, tiling = spec, problem, spec.vector, spec.tiling
-        self.row_in_block, thread = ptx.unsigned_divmod(ptx.thread_index(), geometry.row_threads)
+        thread, row_in_block, _ = cute.arch.thread_idx()
+        self.row_in_block = Int32(0) if spec.wide else row_in_block
+        self.thread = self.row_in_block * geometry.row_threads + thread
+        """In the whole block."""
         self._row_threads = geometry.row_threads
         if spec.wide:
             thread += cluster.rank() * geometry.row_threads
@@ -38,17 +49,18 @@ class RowPart:
 
     def addresses(self, row: Value, tensors: Sequence[Rows], dtypes: Sequence[str]) -> list[Value]:
         """Of this thread's first vector in each input."""
-        problem = self.problem
-        addresses = [Var(t.address + Int64(row) * t.inner_stride) for t in tensors]
-        with when(problem.inner != problem.rows):
-            rest, inner = ptx.unsigned_divmod(row, problem.inner)
+        problem, inner = self.problem, Var(row)
+        bases = [Var(tensor.address) for tensor in tensors]
+        # At most once. A plain branch would be flattened, and flat tensors would pay for it.
+        with repeat_while(lambda: inner.get() >= problem.inner):
+            rest, index = ptx.unsigned_divmod(inner.get(), problem.inner)
             outer, middle = ptx.unsigned_divmod(rest, problem.middle)
-            for address, (base, *strides) in zip(addresses, tensors, strict=True):
-                pairs = zip((outer, middle, inner), strides, strict=True)
-                address.set(sum((Int64(index) * stride for index, stride in pairs), base))
+            inner.set(index)
+            for base, (_, strides) in zip(bases, tensors, strict=True):
+                base.add(Int64(outer) * strides.outer + Int64(middle) * strides.middle)
         return [
-            self._own(address.get(), dtype)
-            for address, dtype in zip(addresses, dtypes, strict=False)
+            self._own(base.get() + Int64(Uint32(inner.get())) * tensor.strides.inner, dtype)
+            for base, tensor, dtype in zip(bases, tensors, dtypes, strict=False)
         ]
 
     def output_address(self, base: Value, row: Value, dtype: str) -> Value:
@@ -58,20 +70,18 @@ class RowPart:
 
     def load(self, address: Value, remaining: Value, index: int, dtype: str) -> list[Value]:
         """A vector's packed words; zeros outside the tensor."""
-        offset = self.offsets[index]
-        return ptx.load(
-            "global",
-            address,
-            Int32,
-            self.words(dtype),
-            remaining > offset,
-            offset * ITEM_BYTES[dtype],
-        )
+        offset, words = self.offsets[index], self.words(dtype)
+        start, exists = offset * ITEM_BYTES[dtype], remaining > offset
+        return [
+            word
+            for first in range(0, words, 4)
+            for word in ptx.load("global", address, Int32, min(words, 4), exists, start + 4 * first)
+        ]
 
     def prefetch(self, row: Value, tensors: Sequence[Rows], dtypes: Sequence[str]) -> None:
         """Brings this block's part of a row into the L2."""
         threads, remaining = self._row_threads, self.remaining(row)
-        with when((ptx.thread_index() == self.row_in_block * threads) & (remaining > 0)):
+        with when((ptx.thread_index() == 0) & (remaining > 0)):
             count = ptx.minimum((remaining + 7) & -8, threads * self.spec.tiling.elements)
             for address, dtype in zip(self.addresses(row, tensors, dtypes), dtypes, strict=True):
                 text = "cp.async.bulk.prefetch.L2.global [$0], $1;"
@@ -83,24 +93,17 @@ class RowPart:
         offset = self.offsets[index]
         ptx.store("global", address, words, remaining > offset, offset * ITEM_BYTES[dtype])
 
-    def parameter(self, source: Parameter, remaining: Value, index: int) -> list[Value]:
-        """One vector of a weight or bias; zeros where it is absent."""
-        dtype, offset = self.spec.dtype, self.offsets[index]
-        values: list[Value] = [Float32(0)] * self.vector
-        if dtype != "float32":
-            address, present = (
-                self._own(source.in_input_dtype, dtype),
-                select(source.in_input_dtype != 0, remaining, 0),
-            )
-            values = ptx.unpack(self.load(address, present, index, dtype), dtype)
-        address, guard = (
-            self._own(source.in_float32, "float32"),
-            (source.in_float32 != 0) & (remaining > offset),
+    def with_parameter_dtype(self, body: Callable[[str], None]) -> None:
+        """Each dtype gets its own code, in which no load waits for one in the other."""
+        if self.spec.dtype == "float32":
+            return body("float32")
+        return either(
+            self.problem.has_float32_parameters != 0,
+            partial(body, "float32"),
+            partial(body, self.spec.dtype),
         )
-        return [
-            value
-            for first in range(0, self.vector, 4)
-            for value in ptx.load_over(
-                "global", address, values[first : first + 4], guard, 4 * (offset + first)
-            )
-        ]
+
+    def parameter(self, base: Value, dtype: str, remaining: Value, index: int) -> list[Value]:
+        """One vector of a weight or bias; zeros where it is absent."""
+        present = select(base != 0, remaining, 0)
+        return ptx.unpack(self.load(self._own(base, dtype), present, index, dtype), dtype)
