@@ -13,9 +13,14 @@ import torch_hopper  # noqa: F401
 hopper = torch.ops.hopper
 
 
-def microseconds(call):
-    """Runs are short, so that the launch queue never fills."""
-    return min(timeit.repeat(call, torch.cuda.synchronize, repeat=20, number=15)) / 15 * 1e6
+def microseconds(calls):
+    """They take turns, as the host's speed drifts. Runs are short, so that no queue fills."""
+
+    def fastest(call):
+        return min(timeit.repeat(call, torch.cuda.synchronize, repeat=3, number=15)) / 15 * 1e6
+
+    turns = [list(map(fastest, calls)) for _ in range(50)]
+    return map(min, zip(*turns, strict=True))
 
 
 def main():
@@ -47,7 +52,7 @@ def main():
                 lambda a=a, b=b: list(map(torch.mm, a, b)),
             )
         for name, calls in pairs.items():
-            ours, theirs = map(microseconds, calls)
+            ours, theirs = microseconds(calls)
             print(
                 f"{name:12} gradient={tracked!s:5} hopper={ours:.1f} torch={theirs:.1f}",
                 f"ratio={ours / theirs:.2f}",

@@ -30,7 +30,7 @@ def _addend_gradients(ctx: Context, grad: Tensor, count: int) -> list[Tensor | N
 
 
 def _weight_dtype(ctx: Context) -> torch.dtype | None:
-    return torch.float32 if hasattr(ctx, "has_master") else None
+    return torch.float32 if ctx.has_master else None
 
 
 def _is_column_major(matrix: Tensor) -> bool:

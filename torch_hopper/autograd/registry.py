@@ -46,10 +46,13 @@ def register_gradient(
     padding = tuple(None for argument in call.op._schema.arguments if not argument.kwarg_only)
     run_on_cuda = call.run_on_cuda
 
-    def forward(ctx: Context, keys: DispatchKeySet, options: dict[str, Any], *args: Any) -> Any:
-        if "narrow_weight" in options:
-            ctx.has_master = True
-            args = args[0], options.pop("narrow_weight"), *args[2:]
+    def forward(ctx: Context, request: tuple[DispatchKeySet, dict[str, Any]], *args: Any) -> Any:
+        keys, options = request
+        if options:
+            ctx.options = options
+            if "narrow_weight" in options:
+                ctx.has_master = True
+                args = args[0], options.pop("narrow_weight"), *args[2:]
         if lists:
             length = options.pop("length")
             outputs = tuple(_run_below(call, keys, (args[:length], args[length:]), options))
@@ -57,15 +60,16 @@ def register_gradient(
             outputs = run_on_cuda(args, options)
         else:
             outputs = _run_below(call, keys, args, options)
-        ctx.options = options
         ctx.to_save = save(ctx, args + padding[len(args) :], outputs) if save else args
         return outputs
 
     def padded_backward(ctx: Context, *grads: Tensor | None) -> tuple:
-        return (None, None, *backward(ctx, *grads), *padding)[: len(ctx.needs_input_grad)]
+        return (None, *backward(ctx, *grads), *padding)[: len(ctx.needs_input_grad)]
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)}
     function: Any = type(f"Hopper{call.__name__}", (torch.autograd.Function,), methods)
+    # Most calls keep these defaults, which spares their context a dict.
+    function._backward_cls.options, function._backward_cls.has_master = {}, False
     # Its Python wrapper only serves functorch.
     bare_apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
@@ -74,8 +78,8 @@ def register_gradient(
             return _run_below(call, keys, args, options)
         apply = function.apply if _has_transforms() else bare_apply
         if lists:
-            return list(apply(keys, {"length": len(args[0]), **options}, *args[0], *args[1]))
-        return apply(keys, options, *args)
+            return list(apply((keys, {"length": len(args[0]), **options}), *args[0], *args[1]))
+        return apply((keys, options), *args)
 
     _KERNELS[call.op] = kernel
     LIBRARY.impl(call.op, kernel, "Autograd", with_keyset=True)
@@ -83,7 +87,7 @@ def register_gradient(
 
 def needs_of(ctx: Context) -> tuple[bool, ...]:
     """Whether each positional argument needs a gradient, and then more that do not."""
-    return ctx.needs_input_grad[2:] + _LEFT_OUT
+    return ctx.needs_input_grad[1:] + _LEFT_OUT
 
 
 def register_mutation(call: type[Call]) -> None:

@@ -19,7 +19,6 @@ LIBRARY = torch.library.Library("hopper", "DEF")
 _TRACED_CALL = 4
 """Tracing costs some ten calls, so it waits until a signature has come back."""
 _REMEMBERED_SIGNATURES = 4096
-_is_deterministic = torch._C._get_deterministic_algorithms
 
 
 class _Thread(threading.local):
@@ -76,17 +75,15 @@ class Call:
 
     @classmethod
     def run_on_cuda(cls, args: tuple, options: dict[str, Any]) -> Any:
-        current = torch._C._cuda_getDevice()
         # Passing on even an empty dict takes a quarter of a microsecond.
-        signature = cls.signature(*args, **options) if options else cls.signature(*args)
-        key = cls, current, _is_deterministic(), signature
+        key = cls.signature(*args, **options) if options else cls.signature(*args)
         if replay := _thread.replays.get(key):
             return replay(args)
         call = cls(*args, **options)
         index = call.device.index
         if not is_hopper(index):
             return cls.elsewhere(*args, **options)
-        if index != current:
+        if index != torch._C._cuda_getDevice():
             with torch.cuda.device(index):
                 return call.launch()
         if not _thread.calls or len(_thread.calls) > _REMEMBERED_SIGNATURES:

@@ -20,7 +20,7 @@ _ALLOCATORS = (Tensor.new_empty, torch.empty_like)
 
 
 def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
-    """Takes an op's arguments, and returns all of them that its launch may depend on.
+    """Takes an op's arguments, and returns all that its launch may depend on.
 
     It is generated, because a loop that asks each argument for its type takes twice as long.
     """
@@ -29,7 +29,8 @@ def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
         misalignment = f"{x}.data_ptr() & {ALIGNMENT - 1}"
         return f"{x}.shape, {x}.stride(), {x}.dtype, {x}.get_device(), {misalignment}"
 
-    parameters, parts = [], []
+    state = "_C._cuda_getDevice()", "_C._get_deterministic_algorithms()"
+    parameters, parts = [], [repr(schema.name), *state]
     for argument in schema.arguments:
         name, kind = argument.name, str(argument.type)
         forms = {
@@ -40,7 +41,7 @@ def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
         }
         parameters.append(f"{name}=None")
         parts.append(forms.get(kind, name))
-    return eval(f"lambda {', '.join(parameters)}: ({', '.join(parts)})", {})
+    return eval(f"lambda {', '.join(parameters)}: ({', '.join(parts)})", {"_C": torch._C})
 
 
 def run_kernel(kernel: Callable[..., None], *arguments: Any) -> None:
