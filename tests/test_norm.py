@@ -158,7 +158,7 @@ def test_layer_norm_does_not_cancel(device, width):
     torch.testing.assert_close(actual, exact, check_dtype=False, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("width", [24, 128, 1000, 40_000])
+@pytest.mark.parametrize("width", [24, 128, 1000, 4096, 40_000])
 def test_a_row_does_not_depend_on_its_neighbours(device, width):
     """The means span both sides of where LayerNorm sums a second time."""
     means = torch.tensor([0, 0.9, 1.1, 30, 0.3, -2, 0, 1e3], device=device).repeat(5)

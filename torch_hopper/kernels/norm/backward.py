@@ -9,7 +9,7 @@ traffic. A block ends by writing its sums, for `ParameterGradients` to add up.
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ...specs.base import ITEM_BYTES
 from ...specs.norm import MAX_THREADS, SUMS_BYTES, Geometry, NormBackward, Problem, Strides
@@ -102,8 +102,8 @@ class Backward:
             row, stage = block_row + part.row_in_block, current.get()
             for pending in range(spec.max_stages):
                 ptx.instruction(f"@$0 cp.async.wait_group {pending};", stages == pending + 1)
-            # Memory serves neighbouring rows faster together.
-            with when(not spec.wide and geometry.block_rows > 1):
+            # Memory serves neighbouring rows faster together. LayerNorm's meet when they vote.
+            with when(not spec.centred and part.has_neighbours):
                 ptx.instruction("bar.sync 0;")
             work.differentiate(stage, row, *outputs[:2])
             slots.fetch(stage, row + stages * step)
@@ -164,6 +164,13 @@ class _Row:
         elements = part.spec.tiling.elements
         self.totals = [Registers(elements, Float32(0)) for _ in range(1 + part.spec.centred)]
 
+    def _any_row(self, condition: Value) -> Value:
+        """Of the block. Racecheck loses its count where rows pass different numbers of barriers."""
+        result = Var(condition)
+        with when(self._part.has_neighbours):
+            result.set(ptx.compute("bar.red.or.pred", Boolean, 0, condition, pure=False))
+        return ptx.any_lane(result.get())  # shows the compiler that the warp stays together
+
     def differentiate(self, stage: Value, row: Value, gradient: Value, copy: Value) -> None:
         part, spec, read = self._part, self._part.spec, self._slots.read
         remaining = part.remaining(row)
@@ -173,6 +180,7 @@ class _Row:
             remaining,
             lambda i: read(stage, 0, i),
             lambda i: self._weighted(i, read(stage, 1, i)),
+            self._any_row,
         )
         # With eps 0, a row past the end would add 0 * inf to the sums.
         moments.scale = select(row < part.problem.rows, moments.scale, 0.0)

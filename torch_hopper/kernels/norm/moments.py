@@ -27,12 +27,16 @@ class Moments:
         remaining: Value,
         values: Vectors,
         gradients: Vectors | None = None,
+        vote: Callable[[Value], Value] = ptx.any_lane,
     ) -> None:
-        """With `gradients`, also finds their mean and their projection on the normalised row."""
+        """With `gradients`, also finds their mean and their projection on the normalised row.
+
+        `vote` tells whether any row asks for a second round, among those that take it together.
+        """
         self._part, self._sums, self._values, self._gradients = part, sums, values, gradients
         means = self._means(values)
         if part.spec.centred:
-            means = self._centre(means, remaining)
+            means = self._centre(means, remaining, vote)
         self.scale = ptx.compute("rsqrt.approx.f32", Float32, means["square"] + part.problem.eps)
         if gradients:
             self.projection = self.scale * means["product"]
@@ -68,7 +72,9 @@ class Moments:
             means["value"] = ptx.fma(remainder, part.problem.per_element, means["value"])
         return means
 
-    def _centre(self, plain: dict[str, Value], remaining: Value) -> dict[str, Value]:
+    def _centre(
+        self, plain: dict[str, Value], remaining: Value, vote: Callable[[Value], Value]
+    ) -> dict[str, Value]:
         """Turns the means of squares and products into those of deviations."""
         mean, square = plain["value"], plain["square"]
         is_safe = (2 * mean * mean <= square) & (square <= ptx.FLOAT_MAX)
@@ -79,8 +85,8 @@ class Moments:
             columns = enumerate(self._values(index), self._part.offsets[index])
             return [select(remaining > i, x - estimate.get(), 0.0) for i, x in columns]
 
-        with when(ptx.any_lane(~is_safe)):
-            # A safe row in the same warp gets the same bits again.
+        with when(vote(~is_safe)):
+            # A safe row among them gets the same bits again.
             estimate.set(select(is_safe, 0.0, mean))
             kept.set(list(self._means(deviations).values()))
         means = dict(zip(plain, kept.get(), strict=True))

@@ -28,6 +28,7 @@ class RowPart:
         self.thread = self.row_in_block * geometry.row_threads + thread
         """In the whole block."""
         self._row_threads = geometry.row_threads
+        self.has_neighbours = not spec.wide and geometry.block_rows > 1
         if spec.wide:
             thread += cluster.rank() * geometry.row_threads
         lanes = tiling.lanes
