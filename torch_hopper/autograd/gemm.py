@@ -140,9 +140,7 @@ register_gradient(Gemm, _save_operands, _gemm_backward)
 register_gradient(Linear, _save_operands, _linear_backward)
 register_gradient(LinearAct, _save_linear_act, _linear_act_backward)
 register_gradient(
-    LinearOfActivation,
-    lambda ctx, args, _: (args[1], args[3]),
-    _linear_of_activation_backward,
+    LinearOfActivation, lambda ctx, args, _: (args[1], args[3]), _linear_of_activation_backward
 )
 register_gradient(GroupedGemm, lambda ctx, args, _: args[:3], _grouped_backward)
 register_gradient(GemmList, None, _list_backward, lists=True)

@@ -22,7 +22,7 @@ _ALLOCATORS = (Tensor.new_empty, torch.empty_like)
 def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
     """Takes an op's arguments, and returns all that its launch may depend on.
 
-    It is generated, because a loop that asks each argument for its type takes twice as long.
+    It is generated, because a loop that asks each argument for its type costs more host time.
     """
 
     def tensor(x: str) -> str:

@@ -19,7 +19,7 @@ MAX_CLUSTER = 16
 SUMS_BYTES = 2048
 """The shared memory through which a row's threads add up."""
 _PREFETCHED_SECONDS, _REQUESTED_SECONDS = 0.75e-6, 2e-6
-"""Of the memory's peak rate. The same times are best on an H100 and on an H200."""
+"""Of the memory's peak rate. The same times suit an H100 and an H200."""
 
 
 class Strides(NamedTuple):

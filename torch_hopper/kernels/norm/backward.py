@@ -165,7 +165,7 @@ class _Row:
         self.totals = [Registers(elements, Float32(0)) for _ in range(1 + part.spec.centred)]
 
     def _any_row(self, condition: Value) -> Value:
-        """Of the block. Racecheck loses its count where rows pass different numbers of barriers."""
+        """Of the block. Racecheck objects where rows pass different numbers of barriers."""
         result = Var(condition)
         with when(self._part.has_neighbours):
             result.set(ptx.compute("bar.red.or.pred", Boolean, 0, condition, pure=False))
