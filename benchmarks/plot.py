@@ -16,8 +16,9 @@ if __name__ == "__main__":
     figure = Figure(figsize=(7, 0.8 + 0.24 * len(groups)), layout="tight")
     axes = figure.add_subplot(title=groups.pop("device"), xlabel="speed-up, shown up to 2")
     for name, results in reversed(groups.items()):
-        ratios = [min(rates["ratio"], 2) for rates in results.values()]
+        exact = [rates["ratio"] for rates in results.values()]
+        score, *ratios = (min(ratio, 2) for ratio in (statistics.geometric_mean(exact), *exact))
         axes.plot(ratios, [name] * len(ratios), "o", color="tab:blue", alpha=0.4, markersize=4)
-        axes.plot([statistics.geometric_mean(ratios)], [name], "|", color="black", markersize=12)
+        axes.plot([score], [name], "|", color="black", markersize=12)
     axes.axvline(1, color="grey", linewidth=0.8)
     figure.savefig(arguments.image, dpi=110)
