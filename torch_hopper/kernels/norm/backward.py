@@ -184,7 +184,8 @@ class _Row:
         )
         # With eps 0, a row past the end would add 0 * inf to the sums.
         moments.scale = select(row < part.problem.rows, moments.scale, 0.0)
-        targets = {spec.dtype: copy, spec.source_dtype: gradient}
+        targets = {spec.source_dtype: gradient}
+        targets.setdefault(spec.dtype, copy)  # stored first, it makes wide rows spill
         totals = [registers.get() for registers in self.totals]
         for index in range(len(part.offsets)):
             normalised, incoming = moments.normalised(index), read(stage, 1, index)
