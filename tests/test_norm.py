@@ -73,7 +73,7 @@ def test_the_backward_fits_the_gpu(memory_rate, centred, variant):
     dtype, residual = variant
     for width, rows in itertools.product(range(1, specs.MAX_WIDTH, 499), (1, 300, 10**6)):
         spec, geometry = specs.plan(specs.NormBackward, (dtype, dtype, centred, residual), width)
-        clusters, stages = specs.pipeline(spec, rows, width, 132, memory_rate)
+        clusters, stages = specs.pipeline(spec, geometry, rows, width, 132, memory_rate)
         assert 1 <= clusters <= min(rows, 132 // geometry.cluster)
         assert 1 <= stages <= spec.max_stages
 

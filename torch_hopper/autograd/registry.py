@@ -56,7 +56,7 @@ def register_gradient(
         if lists:
             length = options.pop("length")
             outputs = tuple(_run_below(call, keys, (args[:length], args[length:]), options))
-        elif _bits_of(keys) == _PLAIN_CUDA:
+        elif _bits_of(keys) == _PLAIN_CUDA:  # as `_run_below` would, without the time of a call
             outputs = run_on_cuda(args, options)
         else:
             outputs = _run_below(call, keys, args, options)

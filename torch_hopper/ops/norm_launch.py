@@ -112,7 +112,7 @@ def backward(
     variant = _variant(dtype, grad_out.dtype, settings.centred, source if input_dtype else None)
     spec, geometry = specs.plan(specs.NormBackward, variant, inputs.width)
     hardware = processors(source.device), memory_rate(source.device)
-    clusters, stages = specs.pipeline(spec, inputs.rows, inputs.width, *hardware)
+    clusters, stages = specs.pipeline(spec, geometry, inputs.rows, inputs.width, *hardware)
     gradient = inputs.new_output(source, source.dtype)
     copy = None if dtype == source.dtype else inputs.new_output(source, dtype)
     sums = None

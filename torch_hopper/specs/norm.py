@@ -187,13 +187,18 @@ def rows_ahead(spec: NormForward, width: int, memory_rate: float) -> int:
 
 
 def pipeline(
-    spec: NormBackward, rows: int, width: int, processors: int, memory_rate: float
+    spec: NormBackward,
+    geometry: Geometry,
+    rows: int,
+    width: int,
+    processors: int,
+    memory_rate: float,
 ) -> tuple[int, int]:
     """The backward's clusters and stages.
 
     Memory is fastest with just enough requests to keep it busy: a quarter more cost 4%.
     """
-    _, block_rows, cluster = geometry(spec.tiling, width)
+    _, block_rows, cluster = geometry
     resident = _resident_clusters(cluster, processors)
     turns = -(-rows // block_rows)
     wanted = _REQUESTED_SECONDS * memory_rate / (block_rows * width * spec.staged_bytes)

@@ -178,10 +178,17 @@ def uniform(value: Value) -> Value:
     return shuffle(value, 0)
 
 
-def lanes_reduce(combine: Callable[[Value, Value], Value], value: Value, lanes: int) -> Value:
-    """Reduce within aligned groups of `lanes` lanes; every lane gets the result."""
-    for level in range(lanes.bit_length() - 1):
-        value = combine(value, shuffle(value, 1 << level, "bfly"))
+def lane_distances(first: int, stop: int) -> list[int]:
+    """Of the steps of a butterfly."""
+    return [distance for distance in (1, 2, 4, 8, 16) if first <= distance < stop]
+
+
+def lanes_reduce(
+    combine: Callable[[Value, Value], Value], value: Value, lanes: int, stride: int = 1
+) -> Value:
+    """Reduce every `stride`-th lane within aligned groups of `lanes`; each gets its result."""
+    for distance in lane_distances(stride, lanes):
+        value = combine(value, shuffle(value, distance, "bfly"))
     return value
 
 

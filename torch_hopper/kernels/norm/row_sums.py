@@ -4,6 +4,7 @@ Neighbouring lanes first deal the sums out, one to each, so that a later step se
 Every thread adds the same numbers in the same order, so results repeat bitwise.
 """
 
+import operator
 from collections.abc import Sequence
 
 from cutlass import Float32, Int32
@@ -35,9 +36,9 @@ class RowSums:
         part, threads, count = self._part, self._geometry.row_threads, len(terms)
         lane = part.thread & 31
         dealt = Var(_deal(terms, lane))
-        for distance in _distances(count, 32):
+        for distance in ptx.lane_distances(count, 32):
             with when(distance < part.spec.tiling.lanes or threads > distance):
-                dealt.set(_add_partner(dealt.get(), distance))
+                dealt.set(ptx.lanes_reduce(operator.add, dealt.get(), 2 * distance, distance))
         with when(part.spec.wide or threads > 32):
             entries = self._memory + self._buffer.get()
             self._buffer.set(self._buffer.get() ^ _ROUND_BYTES)
@@ -71,17 +72,9 @@ class RowSums:
         arrivals.advance()
 
 
-def _distances(first: int, stop: int) -> list[int]:
-    return [distance for distance in (1, 2, 4, 8, 16) if first <= distance < stop]
-
-
-def _add_partner(value: Value, distance: int) -> Value:
-    return value + ptx.shuffle(value, distance, "bfly")
-
-
 def _deal(terms: Sequence[Value], lane: Value) -> Value:
     """Of n neighbouring lanes with n terms each, the i-th gets the sum of their i-th terms."""
-    for distance in _distances(1, len(terms)):
+    for distance in ptx.lane_distances(1, len(terms)):
         is_odd = lane & distance != 0
         terms = [
             select(is_odd, odd, even) + ptx.shuffle(select(is_odd, even, odd), distance, "bfly")
@@ -98,7 +91,4 @@ def _gather(first: Value, entries: Value, count: int, lane: Value) -> Value:
         ptx.load("shared", first + 4 * lane, Float32, 1, lane + word < entries * count, 4 * word)[0]
         for word in range(0, words, 32)
     )
-    value = sum(more, value)
-    for distance in _distances(count, words):
-        value = _add_partner(value, distance)
-    return value
+    return ptx.lanes_reduce(operator.add, sum(more, value), min(words, 32), count)
