@@ -1,4 +1,7 @@
-"""Host time of one eager call on small tensors, in microseconds, beside the matching PyTorch op."""
+"""Host time of one eager call on small tensors, in microseconds, beside the matching PyTorch op.
+
+Each of ours is timed as `torch.ops.hopper.*` and as its Python function.
+"""
 
 import timeit
 from functools import partial
@@ -8,9 +11,9 @@ import torch.nn.functional as F
 from contest import randn
 from products import small_products
 
-import torch_hopper  # noqa: F401
+import torch_hopper
 
-hopper = torch.ops.hopper
+ENTRANCES = torch.ops.hopper, torch_hopper
 
 
 def microseconds(calls):
@@ -23,39 +26,37 @@ def microseconds(calls):
     return map(min, zip(*turns, strict=True))
 
 
+def products_in_a_loop(a, b):
+    return list(map(torch.mm, a, b))
+
+
 def main():
     for tracked in (False, True):
         q, x, weight = (
             randn(*shape).requires_grad_(tracked) for shape in ((1, 64, 4, 64), (256, 256), (256,))
         )
-        heads_first = q.transpose(1, 2)
-        a, b = small_products()
-        pairs = {
-            "fmha": (
-                partial(hopper.fmha, q, q, q),
-                partial(F.scaled_dot_product_attention, *[heads_first] * 3),
-            ),
-            "gemm": (partial(hopper.gemm, x, x), partial(torch.mm, x, x)),
-            "linear": (partial(hopper.linear, x, x, weight), partial(F.linear, x, x, weight)),
-            "rms_norm": (
-                partial(hopper.rms_norm, x, weight),
-                partial(F.rms_norm, x, (256,), weight),
-            ),
-            "layer_norm": (
-                partial(hopper.layer_norm, x, weight, weight),
-                partial(F.layer_norm, x, (256,), weight, weight),
-            ),
-        }
+        sdpa = partial(F.scaled_dot_product_attention, *[q.transpose(1, 2)] * 3)
+        rms_norm = partial(F.rms_norm, x, (256,), weight)
+        layer_norm = partial(F.layer_norm, x, (256,), weight, weight)
+        cases = [
+            ("fmha", (q, q, q), {}, sdpa),
+            ("fmha", (q, q, q), {"causal": True}, partial(sdpa, is_causal=True)),
+            ("gemm", (x, x), {}, partial(torch.mm, x, x)),
+            ("linear", (x, x, weight), {}, partial(F.linear, x, x, weight)),
+            ("rms_norm", (x, weight), {}, rms_norm),
+            ("rms_norm", (x, weight), {"eps": 1e-6}, partial(rms_norm, eps=1e-6)),
+            ("layer_norm", (x, weight, weight), {}, layer_norm),
+        ]
         if not tracked:
-            pairs["gemm_list"] = (
-                partial(hopper.gemm_list, a, b),
-                lambda a=a, b=b: list(map(torch.mm, a, b)),
-            )
-        for name, calls in pairs.items():
-            ours, theirs = microseconds(calls)
+            lists = small_products()
+            cases.append(("gemm_list", lists, {}, partial(products_in_a_loop, *lists)))
+        for name, args, options, peer in cases:
+            ours = [partial(getattr(api, name), *args, **options) for api in ENTRANCES]
+            theirs, *times = microseconds([peer, *ours])
+            op, function = (f"{time:.1f} ({time / theirs:.2f})" for time in times)
             print(
-                f"{name:12} gradient={tracked!s:5} hopper={ours:.1f} torch={theirs:.1f}",
-                f"ratio={ours / theirs:.2f}",
+                f"{' '.join([name, *options]):12} gradient={tracked!s:5} torch={theirs:.1f}",
+                f"op={op} function={function}",
             )
 
 

@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -147,6 +148,18 @@ def test_flops_follow_the_filled_part_of_a_cache():
     q, cache = torch.zeros(2, 1, 4, 8), torch.zeros(2, 32, 2, 8)
     lengths = torch.tensor([3, 20], dtype=torch.int32)
     assert counted(hopper.fmha_kvcache, q, cache, cache, lengths) == 4 * 23 * 4 * 8
+
+
+def test_threads_that_record_at_once_keep_their_own_options(request):
+    def scales_seen(alpha):
+        a = torch.ones(1, 1, requires_grad=True)
+        outputs = [torch_hopper.gemm(a, a, alpha=alpha) for _ in range(300)]
+        return {out.item() for out in outputs}
+
+    request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-6)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(scales_seen, [2.0, 3.0, 4.0, 5.0])) == [{2}, {3}, {4}, {5}]
 
 
 def test_importing_patches_nothing_and_loads_no_integration():

@@ -4,6 +4,7 @@
 `register_autocast` rejects keyword-only arguments. PyTorch's private names stay in this file.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 _LEFT_OUT = (False,) * 16
 """The dispatcher leaves out the last arguments where they have their default."""
 _KERNELS: dict[Any, Callable] = {}
+_pending = threading.local()
+"""Hands keys and options to a node's forward. An input that is no tensor costs a microsecond."""
 _is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
 _has_transforms, _bits_of = torch._C._are_functorch_transforms_active, DispatchKeySet.raw_repr
 
@@ -46,8 +49,8 @@ def register_gradient(
     padding = tuple(None for argument in call.op._schema.arguments if not argument.kwarg_only)
     run_on_cuda = call.run_on_cuda
 
-    def forward(ctx: Context, request: tuple[DispatchKeySet, dict[str, Any]], *args: Any) -> Any:
-        keys, options = request
+    def forward(ctx: Context, *args: Any) -> Any:
+        keys, options = _pending.request
         if options:
             ctx.options = options
             if "narrow_weight" in options:
@@ -64,7 +67,7 @@ def register_gradient(
         return outputs
 
     def padded_backward(ctx: Context, *grads: Tensor | None) -> tuple:
-        return (None, *backward(ctx, *grads), *padding)[: len(ctx.needs_input_grad)]
+        return (*backward(ctx, *grads), *padding)[: len(ctx.needs_input_grad)]
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)}
     function: Any = type(f"Hopper{call.__name__}", (torch.autograd.Function,), methods)
@@ -77,9 +80,11 @@ def register_gradient(
         if not (_is_grad_enabled() and _any_requires_grad(*args)):
             return _run_below(call, keys, args, options)
         apply = function.apply if _has_transforms() else bare_apply
+        _pending.request = keys, options
         if lists:
-            return list(apply((keys, {"length": len(args[0]), **options}), *args[0], *args[1]))
-        return apply((keys, options), *args)
+            options["length"] = len(args[0])
+            return list(apply(*args[0], *args[1]))
+        return apply(*args)
 
     _KERNELS[call.op] = kernel
     LIBRARY.impl(call.op, kernel, "Autograd", with_keyset=True)
@@ -87,7 +92,7 @@ def register_gradient(
 
 def needs_of(ctx: Context) -> tuple[bool, ...]:
     """Whether each positional argument needs a gradient, and then more that do not."""
-    return ctx.needs_input_grad[1:] + _LEFT_OUT
+    return ctx.needs_input_grad + _LEFT_OUT
 
 
 def register_mutation(call: type[Call]) -> None:

@@ -35,16 +35,13 @@ def fmha(
 
     Returns the output, or with `return_lse` also its [batch, heads, length] log-sum-exp.
     """
-    outputs = torch.ops.hopper.fmha.default(
-        *(q, k, v, sinks, bias, alibi_slopes, _seed(q, dropout_p, dropout_seed)),
-        softmax_scale=softmax_scale,
-        causal=causal,
-        window_size=window_size,
-        align=align,
-        softcap=softcap,
-        dropout_p=dropout_p,
-        deterministic=deterministic,
-    )
+    options: dict[str, Any] = {"softmax_scale": softmax_scale, "causal": causal}
+    if window_size != (-1, -1) or align != "bottom_right":
+        options.update(window_size=window_size, align=align)
+    if softcap != 0 or dropout_p != 0 or deterministic:
+        options.update(softcap=softcap, dropout_p=dropout_p, deterministic=deterministic)
+    seed = _seed(q, dropout_p, dropout_seed)
+    outputs = torch.ops.hopper.fmha.default(q, k, v, sinks, bias, alibi_slopes, seed, **options)
     return outputs if return_lse else outputs[0]
 
 

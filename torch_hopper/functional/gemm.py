@@ -19,6 +19,8 @@ def gemm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`alpha * a @ b + beta * c + bias`, for matrices or batches of them."""
+    if alpha == beta == 1 and out_dtype is None:
+        return _ops.gemm.default(a, b, bias, c)
     return _ops.gemm.default(a, b, bias, c, alpha=alpha, beta=beta, out_dtype=out_dtype)
 
 
@@ -38,6 +40,8 @@ def linear(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`F.linear(input, weight, bias) + residual`."""
+    if out_dtype is None:
+        return _ops.linear.default(input, weight, bias, residual)
     return _ops.linear.default(input, weight, bias, residual, out_dtype=out_dtype)
 
 

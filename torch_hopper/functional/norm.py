@@ -3,6 +3,16 @@
 import torch
 from torch import Tensor
 
+_ops = torch.ops.hopper
+
+
+def _needed_options(
+    default_eps: float | None, eps: float | None, offset: float, out_dtype: torch.dtype | None
+) -> dict[str, object]:
+    if offset == 0 and out_dtype is None:
+        return {} if eps == default_eps else {"eps": eps}
+    return {"eps": eps, "weight_offset": offset, "out_dtype": out_dtype}
+
 
 def rms_norm(
     input: Tensor,
@@ -13,9 +23,8 @@ def rms_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """RMSNorm. Without `eps`, it uses fp32's epsilon."""
-    return torch.ops.hopper.rms_norm.default(
-        input, weight, eps=eps, weight_offset=weight_offset, out_dtype=out_dtype
-    )
+    options = _needed_options(None, eps, weight_offset, out_dtype)
+    return _ops.rms_norm.default(input, weight, **options)
 
 
 def layer_norm(
@@ -28,16 +37,15 @@ def layer_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """LayerNorm."""
-    return torch.ops.hopper.layer_norm.default(
-        input, weight, bias, eps=eps, weight_offset=weight_offset, out_dtype=out_dtype
-    )
+    options = _needed_options(1e-5, eps, weight_offset, out_dtype)
+    return _ops.layer_norm.default(input, weight, bias, **options)
 
 
 def add_rms_norm(
     input: Tensor, residual: Tensor, weight: Tensor | None = None, **options: object
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm` of `input + residual`, with its options, and that sum in the residual's dtype."""
-    return torch.ops.hopper.add_rms_norm.default(input, residual, weight, **options)
+    return _ops.add_rms_norm.default(input, residual, weight, **options)
 
 
 def add_layer_norm(
@@ -48,4 +56,4 @@ def add_layer_norm(
     **options: object,
 ) -> tuple[Tensor, Tensor]:
     """`layer_norm` of `input + residual`, with its options, and the sum in the residual's dtype."""
-    return torch.ops.hopper.add_layer_norm.default(input, residual, weight, bias, **options)
+    return _ops.add_layer_norm.default(input, residual, weight, bias, **options)
