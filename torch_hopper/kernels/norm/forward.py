@@ -61,6 +61,7 @@ class Forward:
             cluster=(geometry.cluster, 1, 1) if self.spec.wide else None,
             max_number_threads=(MAX_THREADS, 1, 1),
             min_blocks_per_mp=2 if fits_twice else 1,
+            preferred_smem_carveout=-1,  # the driver's choice, so that compiling asks no GPU
             smem=SUMS_BYTES,
             stream=stream,
             use_pdl=True,

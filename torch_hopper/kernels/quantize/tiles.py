@@ -58,6 +58,7 @@ class Tiles:
             block=_THREADS,
             smem=_SHARED_BYTES,
             min_blocks_per_mp=2,
+            preferred_smem_carveout=-1,  # the driver's choice, so that compiling asks no GPU
             stream=stream,
             use_pdl=True,
         )
