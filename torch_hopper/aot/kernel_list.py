@@ -4,8 +4,10 @@ Each line is a JSON object with `version`, `kind` and the spec's fields. So rank
 one file, and files can be concatenated.
 """
 
+import codecs
 import json
 import os
+import re
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -16,6 +18,8 @@ from ..specs.sets import SPEC_TYPES
 from .store import KernelError
 
 VERSION = 1
+_BETWEEN_ENTRIES = re.compile(r"(?<=})\s*(?={)")
+"""Within a line, where a list without a final newline was followed by another."""
 
 
 def encode(spec: Spec) -> dict[str, Any]:
@@ -36,11 +40,19 @@ def decode(entry: Any) -> Spec:
     return spec
 
 
+def _text_and_encoding(path: Path) -> tuple[str, str]:
+    data = path.read_bytes()
+    # Plain "utf-16" would append in this machine's byte order.
+    encoding = "utf-16-be" if data.startswith(codecs.BOM_UTF16_BE) else json.detect_encoding(data)
+    return data.decode(encoding, errors="replace").replace("\ufeff", ""), encoding
+
+
 def read(path: Path) -> list[Spec]:
     specs = []
-    for number, line in enumerate(path.read_bytes().splitlines(), 1):
+    for number, line in enumerate(_text_and_encoding(path)[0].splitlines(), 1):
         try:
-            specs += [decode(json.loads(line))] if line.strip() else []
+            entries = filter(None, _BETWEEN_ENTRIES.split(line.strip()))
+            specs += [decode(json.loads(entry)) for entry in entries]
         except (ValueError, TypeError) as error:
             raise KernelError(f"{path}, line {number}: {error}") from error
     return list(dict.fromkeys(specs))
@@ -58,5 +70,7 @@ def record(spec: Spec) -> None:
 @cache
 def _append_once(spec: Spec, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        file.write(json.dumps(encode(spec)) + "\n")
+    text, encoding = _text_and_encoding(path) if path.is_file() else ("", "utf-8")
+    start = "\n" if text and not text.endswith("\n") else ""
+    with path.open("a", encoding=encoding) as file:
+        file.write(f"{start}{json.dumps(encode(spec))}\n")
