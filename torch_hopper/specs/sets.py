@@ -1,6 +1,7 @@
 """The named sets of kernels that `build --set` compiles."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -46,6 +47,7 @@ def _norms(dtypes: Iterable[tuple[str, str, str]]) -> Iterator[Spec]:
 
 _LINEAR_LAYOUTS = (False, False), (False, True), (True, True)
 """Of a linear layer's output, its input's gradient and its weight's gradient."""
+_LAYOUTS = *_LINEAR_LAYOUTS, (True, False)
 
 
 def _products(dtype: str, out_dtype: str, layouts: Iterable[tuple[bool, bool]]) -> Iterator[Spec]:
@@ -63,10 +65,17 @@ def _activations(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
         yield gemm.ActivationGradient(dtype, name)
 
 
-def _scaled(pairs: Iterable[tuple[str, str]], out_dtype: str) -> Iterator[Spec]:
+def _activations_in_other_layouts(dtype: str) -> Iterator[Spec]:
+    """A gate's weight is copied where it is column-major."""
+    for layout, name in product(_LAYOUTS, (*gemm.UNGATED, *gemm.GATED)):
+        if not (layout[1] and name in gemm.GATED):
+            yield gemm.Gemm(dtype, dtype, dtype, *layout, activation=name)
+
+
+def _scaled(pairs: Iterable[tuple[str, str]], out_dtype: str, **options: Any) -> Iterator[Spec]:
     for pair, scaling in product(pairs, ("fast", "promoted", "blocks", "columns")):
         if pair[0] != "int8" or scaling != "promoted":
-            yield gemm.Gemm(*pair, out_dtype, scaling=scaling)
+            yield gemm.Gemm(*pair, out_dtype, scaling=scaling, **options)
 
 
 def _quantisers(dtypes: Iterable[str], out_dtypes: Iterable[str]) -> Iterator[Spec]:
@@ -86,21 +95,49 @@ def _generation(
     )
 
 
-def _closed(specs: Iterable[Spec]) -> list[Spec]:
-    return list(dict.fromkeys(relative for spec in specs for relative in spec.relatives()))
+def with_relatives(specs: Iterable[Spec]) -> list[Spec]:
+    """What their calls may choose at any size. A relative has relatives of its own.
+
+    A product stands for all its tiles, and is itself left out unless the rules choose its own.
+    """
+    found = dict.fromkeys(specs)
+    newest = list(found)
+    while newest:
+        relatives = dict.fromkeys(other for spec in newest for other in spec.relatives())
+        newest = [spec for spec in relatives if spec not in found]
+        found |= relatives
+    return [spec for spec in found if not isinstance(spec, gemm.Gemm) or spec.tile in spec.tiles]
+
+
+def for_all_sizes(recorded: Iterable[Spec]) -> list[Spec]:
+    """What a recorded run may need at other sizes.
+
+    A product whose K was split is recorded with fp32 results, and its own dtype only in the sum.
+    """
+    specs = list(recorded)
+    sums = [spec.out_dtype for spec in specs if isinstance(spec, gemm.SplitSum)]
+    unsplit = [
+        replace(spec, out_dtype=dtype)
+        for spec, dtype in product(specs, sums)
+        if isinstance(spec, gemm.Gemm) and spec.can_split and spec.out_dtype == "float32"
+        if dtype == spec.a_dtype or (dtype in HALVES and spec.a_dtype not in HALVES)
+    ]
+    return list(dict.fromkeys([*specs, *with_relatives([*specs, *unsplit])]))
 
 
 def core() -> list[Spec]:
     """What common models train with."""
     usual, capped = ((64, 64), (128, 128)), ((128, 128), (256, 256))
-    return _closed(
+    of_encoders = (32, 32), (64, 64)
+    return with_relatives(
         [
             *_attention(HALVES, attention.HEAD_DIM_BUCKETS),
             *_attention(["bfloat16"], capped, softcap=True),
             *_attention(["bfloat16"], capped, softcap=True, bias="bool"),
-            *_attention(["bfloat16"], usual, dropout=True),
+            *_attention(["bfloat16"], (*of_encoders, *usual), dropout=True),
+            *_attention(["bfloat16"], of_encoders, dropout=True, bias="bool"),
             *_attention(["bfloat16"], usual, bias="bool", bias_per_query=True),
-            *_attention(["bfloat16"], usual, bias="bool"),
+            *_attention(["bfloat16"], attention.HEAD_DIM_BUCKETS, bias="bool"),
             *_norms(
                 (half, half, residual) for half in HALVES for residual in ("none", half, "float32")
             ),
@@ -113,45 +150,47 @@ def core() -> list[Spec]:
             gemm.Gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
             *_quantisers(["bfloat16"], FLOAT8),
             *_quantisers(["float32"], FLOAT8[:1]),
-            *_generation(["bfloat16"], (*usual, (256, 256))),
+            *_generation(["bfloat16"], attention.HEAD_DIM_BUCKETS[1:]),
             *_generation(["bfloat16"], capped, softcap=True),
             *(attention.ScaledAttentionForward(FLOAT8[0], dim, dim) for dim in (64, 128, 256)),
         ]
     )
 
 
+def _attention_options(dtype: str) -> Iterator[dict[str, Any]]:
+    """Each by itself, and each beside padding."""
+    changes: list[dict[str, Any]] = [{"softcap": True}, {"alibi": True}, {"dropout": True}]
+    for change, bias in product(changes, ("none", "bool")):
+        yield {**change, "bias": bias}
+    for bias, per_query in product(("bool", dtype, "float32"), (False, True)):
+        yield {"bias": bias, "bias_per_query": per_query}
+
+
 def everything() -> list[Spec]:
-    """Adds each attention option by itself."""
-    options: list[dict[str, Any]] = [
-        {"softcap": True},
-        {"alibi": True},
-        {"dropout": True},
-        {"bias": "bool"},
-        {"bias": "bool", "bias_per_query": True},
-    ]
-    single = [_attention(HALVES, attention.HEAD_DIM_BUCKETS, **option) for option in options]
-    wide = _attention(HALVES, attention.FORWARD_BUCKETS)
-    norms = _norms(product(FLOATS, FLOATS, ("none", *FLOATS)))
-    layouts, pairs = (
-        [*_LINEAR_LAYOUTS, (True, False)],
-        [*product(FLOAT8, FLOAT8), ("int8", "int8")],
-    )
-    products = [
-        *(
-            _products(half, out_dtype, layouts)
-            for half in HALVES
-            for out_dtype in (half, "float32")
+    """Adds every option, layout and dtype, but not every combination of options."""
+    buckets, e4m3 = attention.HEAD_DIM_BUCKETS, FLOAT8[0]
+    groups: list[Iterable[Spec]] = [
+        core(),
+        _attention(HALVES, attention.FORWARD_BUCKETS),
+        *(_generation(HALVES, buckets, softcap=caps) for caps in (False, True)),
+        (
+            attention.ScaledAttentionForward(e4m3, dim, dim, result=result)
+            for dim, result in product((64, 128, 256), (*HALVES, e4m3))
         ),
-        *(_activations(half, (*gemm.UNGATED, *gemm.GATED)) for half in HALVES),
-        *(_scaled(pairs, half) for half in HALVES),
+        _norms(product(FLOATS, FLOATS, ("none", *FLOATS))),
+        _quantisers(FLOATS, (*FLOAT8, "int8")),
         (gemm.Gemm(a, b, "int32") for a, b in product(INT8, INT8)),
+        *(_scaled([(e4m3, e4m3)], "bfloat16", activation=name) for name in gemm.UNGATED),
     ]
-    single += products
-    single += [
-        _generation(HALVES, attention.HEAD_DIM_BUCKETS, softcap=caps) for caps in (False, True)
-    ]
-    single.append(_quantisers(FLOATS, (*FLOAT8, "int8")))
-    return _closed([*core(), *wide, *norms, *(spec for specs in single for spec in specs)])
+    for half in HALVES:
+        groups += [
+            *(_attention([half], buckets, **options) for options in _attention_options(half)),
+            *(_products(half, out_dtype, _LAYOUTS) for out_dtype in (half, "float32")),
+            _activations(half, (*gemm.UNGATED, *gemm.GATED)),
+            _activations_in_other_layouts(half),
+            _scaled([*product(FLOAT8, FLOAT8), ("int8", "int8")], half),
+        ]
+    return with_relatives(spec for group in groups for spec in group)
 
 
 SETS = {"core": core, "all": everything}
