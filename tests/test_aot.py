@@ -2,20 +2,25 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 import torch_hopper
-from torch_hopper.aot import kernel_list, loader, store, toolchain
+from torch_hopper.aot import builder, forecast, kernel_list, loader, on_demand, store, toolchain
 from torch_hopper.specs.attention import AttentionForward, AttentionMerge
 from torch_hopper.specs.gemm import SplitSum
+from torch_hopper.specs.norm import NormForward
 from torch_hopper.specs.sets import SETS
 
 SPEC = SplitSum("float16")
+NORM = NormForward("bfloat16", "bfloat16")
 needs_compiler = pytest.mark.compiler
 
 
@@ -27,7 +32,9 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(store, "BUNDLED", tmp_path / "bundled")
     loader.load.cache_clear()
+    on_demand.stop()
     yield store.cache_folder()
+    on_demand.stop()
     loader.load.cache_clear()
 
 
@@ -46,25 +53,111 @@ def test_a_missing_kernel_is_compiled_once_with_one_line(cache, caplog):
     assert "cutlass" not in sys.modules
 
 
-@needs_compiler
-def test_eight_processes_on_a_cold_cache_compile_once(cache, tmp_path, monkeypatch):
-    linker, calls = tmp_path / "cc", tmp_path / "calls"
-    linker.write_text(f'#!/bin/sh\necho >> {calls}\nexec cc "$@"\n')
-    linker.chmod(0o755)
-    monkeypatch.setenv("CC", str(linker))
-    program = (
-        "from torch_hopper.aot import loader, store; from torch_hopper.specs.gemm import SplitSum;"
-        f"store.BUNDLED = store.cache_folder(); loader.load({SPEC!r})"
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def are_found(specs):
+    return all(store.find(store.library_name(spec)) for spec in specs)
+
+
+@pytest.fixture
+def linker(tmp_path, monkeypatch):
+    """Notes each call's niceness and parent. A call in the background waits while `hold` exists."""
+    script, calls = tmp_path / "cc", tmp_path / "calls"
+    script.write_text(
+        f"#!/bin/sh\necho $(nice) $PPID >> {calls}\n"
+        f"while [ $(nice) != {os.nice(0)} -a -e {tmp_path}/hold ]; do sleep 0.05; done\n"
+        'exec cc "$@"\n'
     )
-    ranks = [subprocess.Popen([sys.executable, "-c", program]) for _ in range(8)]
-    assert [rank.wait() for rank in ranks] == [0] * 8
-    assert calls.read_text() == "\n"
+    script.chmod(0o755)
+    calls.touch()
+    monkeypatch.setenv("CC", str(script))
+    yield lambda: [tuple(map(int, line.split())) for line in calls.read_text().splitlines()]
+    (tmp_path / "hold").unlink(missing_ok=True)
+
+
+def rank(spec):
+    """A process that loads a kernel, says so, and ends with its input. It spares torch's import."""
+    program = f"""
+import sys
+sys.modules.update(torch=None, torch_hopper=type(sys)("torch_hopper"))
+sys.modules["torch_hopper"].__path__ = [{str(store.PACKAGE)!r}]
+from torch_hopper.aot import kernel_list, loader, store
+store.BUNDLED = store.cache_folder()
+loader.load(kernel_list.decode({kernel_list.encode(spec)}))
+print("loaded", flush=True)
+sys.stdin.read()
+"""
+    pipe = subprocess.PIPE
+    return subprocess.Popen([sys.executable, "-c", program], stdin=pipe, stdout=pipe, text=True)
+
+
+@needs_compiler
+def test_eight_processes_on_a_cold_cache_compile_once(cache, linker):
+    ranks, following = [rank(NORM) for _ in range(8)], forecast.likely_after(NORM)
+    eventually(lambda: are_found([NORM, *following]))
+    assert [process.communicate()[0] for process in ranks] == ["loaded\n"] * 8
+    assert [process.returncode for process in ranks] == [0] * 8
+    nicenesses = sorted(niceness for niceness, _ in linker())
+    assert nicenesses == [os.nice(0), *[min(os.nice(0) + 10, 19)] * len(following)]
+
+
+@needs_compiler
+@pytest.mark.parametrize("ending", [None, signal.SIGKILL], ids=["exit", "kill"])
+def test_the_background_holds_up_neither_a_call_nor_the_end(
+    cache, linker, tmp_path, monkeypatch, ending
+):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    (tmp_path / "hold").touch()
+    with rank(NORM) as process:
+        assert process.stdout.readline() == "loaded\n"
+        eventually(lambda: len(linker()) > 1)
+        if ending:
+            process.send_signal(ending)
+    assert process.returncode == -(ending or 0)
+    eventually(lambda: not any(Path(f"/proc/{fork}").exists() for _, fork in linker()))
+    eventually(lambda: not list(scratch.glob("torch_hopper*")))
+    assert [path.name for path in cache.glob("[!.]*")] == [store.library_name(NORM)]
+
+
+@needs_compiler
+def test_a_later_run_finishes_the_relatives(cache, caplog):
+    builder.build([NORM], cache)
+    loader.load(NORM)
+    eventually(lambda: are_found(NORM.relatives()))
+    assert not caplog.records
+
+
+@needs_compiler
+def test_a_call_after_an_interrupt_or_a_dead_compiler_gets_its_kernel(cache, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(builder.Compiler, "wait", interrupt)
+        loader.load(SplitSum("float32"))
+    assert callable(loader.load(SPEC))
+    on_demand._compiler._server.kill()
+    on_demand._compiler._server.wait()
+    assert callable(loader.load(SplitSum("bfloat16")))
+
+
+@needs_compiler
+def test_a_kernel_that_does_not_compile_is_named_with_its_cause(cache):
+    with pytest.raises(store.KernelError, match=r"(?s)gemm_split_sum-float64 failed.*KeyError"):
+        builder.build([SplitSum("float64"), SPEC], cache)
 
 
 @needs_compiler
 def test_a_truncated_library_is_named_or_rebuilt(cache, monkeypatch):
     library = cache / store.library_name(SPEC)
-    loader.build([SPEC], cache)
+    builder.build([SPEC], cache)
     os.truncate(library, library.stat().st_size // 2)
     with monkeypatch.context() as patch, pytest.raises(store.KernelError, match="is damaged"):
         patch.setenv("TORCH_HOPPER_JIT", "0")
@@ -133,12 +226,25 @@ def test_every_spec_survives_a_list_and_has_its_own_name():
     assert set(SETS["core"]()) < set(specs)
 
 
-def test_a_list_of_version_1_opens_however_it_was_saved(tmp_path):
-    path = tmp_path / "list"
-    path.write_bytes(
-        b'\xef\xbb\xbf{"version": 1, "kind": "fmha_merge", "dtype": "float16"}\r\n\r\n'
-    )
-    assert kernel_list.read(path) == [AttentionMerge("float16")]
+FIRST = '{"version": 1, "kind": "fmha_merge", "dtype": "float16"}'
+SECOND = FIRST.replace("float16", "bfloat16")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["bare", "marked"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\n \r\n", ""], ids=repr)
+def test_lists_read_and_grow_however_they_were_saved(tmp_path, monkeypatch, encoding, mark, end):
+    path, saved = tmp_path / "list", f"{mark}{FIRST}{end}{mark}{SECOND}{end}"
+    path.write_bytes(saved.encode(encoding))
+    specs = [AttentionMerge("float16"), AttentionMerge("bfloat16")]
+    assert kernel_list.read(path) == specs
+    monkeypatch.setenv("TORCH_HOPPER_RECORD", str(path))
+    kernel_list.record(SPEC)
+    kernel_list.record(NORM)
+    assert kernel_list.read(path) == [*specs, SPEC, NORM]
+    text = path.read_bytes().decode(encoding)
+    assert text.startswith(saved)
+    assert [kernel_list.decode(json.loads(x)) for x in text.splitlines()[-2:]] == [SPEC, NORM]
 
 
 @pytest.mark.parametrize(

@@ -2,26 +2,27 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
-from .aot import builder, kernel_list, resources, runtime, store, toolchain
+from .aot import builder, driver, kernel_list, resources, runtime, store, toolchain
 from .aot.loader import compiles_on_demand
 from .ops.hardware import is_hopper
-from .specs.sets import SETS
+from .specs.sets import SETS, for_all_sizes
 
 
 def build(arguments: argparse.Namespace) -> None:
     folder, keep_ir = arguments.out or store.cache_folder(), arguments.keep_ir
-    specs = [spec for path in arguments.lists for spec in kernel_list.read(path)]
-    specs = [relative for spec in specs for relative in spec.relatives()]
+    specs = for_all_sizes(spec for path in arguments.lists for spec in kernel_list.read(path))
     if arguments.set or not arguments.lists:
         specs += SETS[arguments.set or "core"]()
     specs = list(dict.fromkeys(specs))
-    missing = [spec for spec in specs if not builder.is_built(spec, folder, keep_ir)]
+    missing = [spec for spec in specs if not store.is_built(spec, folder, keep_ir)]
     with tqdm(total=len(missing), unit="kernel", disable=None) as bar:
         builder.build(missing, folder, jobs=arguments.jobs, keep_ir=keep_ir, advance=bar.update)
     if arguments.standalone:
@@ -32,33 +33,45 @@ def build(arguments: argparse.Namespace) -> None:
     print(f"{folder}: compiled {len(missing)} of {len(specs)} kernels; the rest were there")
 
 
+@contextmanager
+def _noting(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except store.KernelError as error:
+        problems.append(str(error))
+
+
 def info(_: argparse.Namespace) -> None:
     problems = []
-    for name in ("torch_hopper", "torch", store.COMPILER, "apache-tvm-ffi"):
+    for name in ("torch_hopper", "torch", toolchain.COMPILER, "apache-tvm-ffi"):
         versions = (found.version for found in metadata.distributions(name=name))
         print(f"{name}: {next(versions, 'not installed')}")
-    gpus = range(torch.cuda.device_count())
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     print(f"GPU: {', '.join(map(torch.cuda.get_device_name, gpus)) or 'none'}")
     if not any(map(is_hopper, gpus)):
         problems.append("there is no Hopper GPU, so the ops run their PyTorch reference")
+    cuda = driver.version()
+    print(f"driver: {f'for CUDA {cuda[0]}.{cuda[1]}' if cuda else 'none'}")
+    with _noting(problems):
+        driver.require()
     print("folders searched:")
     for folder in store.search_folders():
-        libraries = [path for path in folder.glob("*.so") if path.name != runtime.STANDALONE]
+        libraries = [path for path in folder.glob("*.so") if not path.name.startswith("runtime-")]
         print(f"  {folder}: {f'{len(libraries)} kernels' if folder.is_dir() else 'absent'}")
         problems += [f"{path} is damaged" for path in libraries if not store.is_whole(path)]
+        if any(driver.needed_by(path) == driver.CUDA_13 for path in libraries):
+            with _noting(problems):
+                driver.require(driver.CUDA_13, folder)
     for name, members in SETS.items():
         found = [bool(store.find(store.library_name(spec))) for spec in members()]
         print(f"{name} set: {sum(found)} of {len(found)} kernels found")
         if name == "core" and not all(found):
             problems.append("core kernels are missing: run `python -m torch_hopper build`")
-    can_compile = toolchain.installed_compiler_version() == store.COMPILER_VERSION
-    print(
-        f"a missing kernel is {'compiled' if can_compile and compiles_on_demand() else 'an error'}"
-    )
-    try:
+    can_compile = toolchain.has_compiler() and compiles_on_demand()
+    print(f"a missing kernel is {'compiled' if can_compile else 'an error'}")
+    with _noting(problems):
         print(f"runtime: {runtime.locate()}")
-    except store.KernelError as error:
-        problems.append(str(error))
+        runtime.load()
     for problem in problems:
         print(f"problem: {problem}")
 

@@ -1,7 +1,6 @@
 """Turns a spec into a callable, and compiles it first where it must and may."""
 
 import json
-import logging
 import os
 import shlex
 from collections.abc import Callable
@@ -11,12 +10,10 @@ from pathlib import Path
 import tvm_ffi
 
 from ..specs.base import Spec
-from . import runtime
-from .builder import build
+from ..specs.sets import with_relatives
+from . import driver, on_demand, runtime
 from .kernel_list import encode, record
 from .store import KernelError, cache_folder, damaged_copies, find, library_name, search_folders
-
-_log = logging.getLogger("torch_hopper")
 
 
 def compiles_on_demand() -> bool:
@@ -26,7 +23,11 @@ def compiles_on_demand() -> bool:
 @cache
 def load(spec: Spec) -> Callable[..., None]:
     record(spec)
+    driver.require()
     library = find(library_name(spec)) or _compile(spec)
+    driver.require(driver.needed_by(library), library)
+    if library.parent == cache_folder() and compiles_on_demand():
+        on_demand.compile_later(with_relatives([spec]))  # an earlier run may have ended too soon
     runtime.load()
     return tvm_ffi.load_module(str(library))["run"]
 
@@ -34,14 +35,13 @@ def load(spec: Spec) -> Callable[..., None]:
 def _compile(spec: Spec) -> Path:
     if not compiles_on_demand():
         raise _missing(spec, "TORCH_HOPPER_JIT is 0")
-    folder = cache_folder()
-    _log.warning("torch_hopper: compiling %s into %s, once", spec.label, folder)
     try:
-        # With its relatives, so that a later change of sizes never waits.
-        build([other for other in spec.relatives() if not find(library_name(other))], folder)
+        on_demand.compile_now(spec)
     except (KernelError, OSError) as error:
         raise _missing(spec, str(error)) from error
-    return folder / library_name(spec)
+    if not (library := find(library_name(spec))):
+        raise _missing(spec, "its sources have changed since this process started")
+    return library
 
 
 def _missing(spec: Spec, reason: str) -> KernelError:

@@ -9,19 +9,30 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from .store import COMPILER_VERSION, KernelError, damaged_copies, find
+from . import driver
+from .store import ARCHITECTURE, KernelError, damaged_copies, find
 from .toolchain import compiler_libraries, link
 
-STANDALONE = f"runtime-{COMPILER_VERSION}.so"
+STANDALONE = f"runtime-{ARCHITECTURE}.so"
 _CUDA_RUNTIME = "libcudart.so.13"
+# DSL 4.8 has this in its shared runtime, but not in the archive.
+_ERROR_REPORTER = """
+const char *cudaGetErrorName(int status);
+__attribute__((weak)) void CuteDSLRT_TVMFFISetRaisedCudaError(
+    void (*set_error)(const char *kind, const char **parts, int count), int status) {
+  const char *parts[] = {"CUDA error: ", cudaGetErrorName(status)};
+  set_error("RuntimeError", parts, 2);
+}
+"""
 
 
 def build_standalone(folder: Path) -> None:
     archive = compiler_libraries() / "libcuda_dialect_runtime_static.a"
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".", dir=folder) as scratch:
-        library = Path(scratch, STANDALONE)
-        link(library, "-Wl,--whole-archive", archive, "-Wl,--no-whole-archive")
+        library, source = Path(scratch, STANDALONE), Path(scratch, "errors.c")
+        source.write_text(_ERROR_REPORTER)
+        link(library, "-fPIC", source, "-Wl,--whole-archive", archive, "-Wl,--no-whole-archive")
         library.replace(folder / STANDALONE)
 
 
@@ -43,6 +54,7 @@ def locate() -> Path:
 def load() -> None:
     library = locate()
     if library.name == STANDALONE:
+        driver.require(driver.CUDA_13, library)
         try:
             ctypes.CDLL(_CUDA_RUNTIME, ctypes.RTLD_GLOBAL)  # the copy that torch has loaded
         except OSError as error:

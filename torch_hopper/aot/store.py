@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 import struct
 from functools import cache
 from pathlib import Path
@@ -10,9 +11,7 @@ from platformdirs import user_cache_path
 
 from ..specs.base import Spec
 
-COMPILER = "nvidia-cutlass-dsl"
-COMPILER_VERSION = "4.9.0"
-"""Stated and not looked up, because kernels must be found where the compiler is absent."""
+ARCHITECTURE = platform.machine()
 PACKAGE = Path(__file__).parent.parent
 BUNDLED = PACKAGE / "compiled"
 
@@ -22,7 +21,7 @@ class KernelError(RuntimeError):
 
 
 def cache_folder() -> Path:
-    return user_cache_path("torch_hopper")
+    return user_cache_path("torch_hopper").absolute()
 
 
 def search_folders() -> list[Path]:
@@ -32,8 +31,10 @@ def search_folders() -> list[Path]:
 
 @cache
 def _source_digest(family: str) -> bytes:
-    digest = hashlib.sha256(COMPILER_VERSION.encode())
-    for part in ("specs/base", f"specs/{family}", "kernels/common/*", f"kernels/{family}/*"):
+    """The DSL's version is left out. A wheel is built by one and run beside another, or none."""
+    digest = hashlib.sha256(ARCHITECTURE.encode())
+    shared = "aot/worker", "specs/base", "kernels/common/*"
+    for part in (*shared, f"specs/{family}", f"kernels/{family}/*"):
         for source in sorted(PACKAGE.glob(f"{part}.py")):
             digest.update(source.read_bytes())
     return digest.digest()
@@ -52,6 +53,11 @@ def is_whole(library: Path) -> bool:
         header = file.read(64).ljust(64)
     magic, table, entry_size, entries = struct.unpack("<4s36xQ10xHH2x", header)
     return magic == b"\x7fELF" and table + entry_size * entries <= library.stat().st_size
+
+
+def is_built(spec: Spec, folder: Path, keep_ir: bool = False) -> bool:
+    library = folder / library_name(spec)
+    return is_whole(library) and (not keep_ir or library.with_suffix(".cubin").exists())
 
 
 def find(name: str) -> Path | None:

@@ -1,47 +1,42 @@
-"""The compile step, run as a script: the only process that imports the DSL.
-
-It reads one job a line, and answers each with an empty line. A failure ends it.
-"""
+"""Compiles one spec with the DSL. Only the compile server imports this."""
 
 import importlib
-import json
 import os
-import sys
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+import tvm_ffi  # noqa: F401  # here, or the DSL would import it in every fork
+from cutlass import cute
+from cutlass._mlir import ir
 
-def compile_object(kernel: Any, folder: Path, keep_ir: bool) -> None:
-    from cutlass import cute
+from ..specs.base import Spec
+from .store import ARCHITECTURE
 
+_BASELINE_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+
+
+def compile_object(spec: Spec, folder: Path, keep_ir: bool) -> Path:
+    """Leave an object file in `folder`, with the PTX and the cubin if `keep_ir`."""
+    module, name = spec.kernel.split(":")
+    kernels = importlib.import_module(f"torch_hopper.kernels.{spec.family}.{module}")
+    kernel = getattr(kernels, name)(spec)
     options = "--enable-tvm-ffi --gpu-arch sm_90a"
     if keep_ir:
         options += " --keep-cubin --keep-ptx --dump-dir ."
     os.chdir(folder)
     stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    compiled = cute.compile(kernel, *kernel.arguments(), stream, options=options)
+    compiled = cute.compile(
+        kernel, *kernel.arguments(), stream, options=options, no_jit_engine=True
+    )
+    _target_baseline_cpu(compiled.ir_module)
     compiled.export_to_c("kernel.o", function_name="run")
+    return folder / "kernel.o"
 
 
-def main() -> None:
-    # Stands in for the package's `__init__`, which would import torch.
-    package = sys.modules["torch_hopper"] = ModuleType("torch_hopper")
-    package.__path__ = [str(Path(__file__).parent.parent)]
-    del sys.path[0]
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-
-    from torch_hopper.aot.kernel_list import decode
-
-    for line in sys.stdin:
-        job = json.loads(line)
-        spec = decode(job["spec"])
-        module, name = spec.kernel.split(":")
-        kernels = importlib.import_module(f"torch_hopper.kernels.{spec.family}.{module}")
-        compile_object(getattr(kernels, name)(spec), Path(job["folder"]), job["keep_ir"])
-        print(file=answers, flush=True)
-
-
-if __name__ == "__main__":
-    main()
+def _target_baseline_cpu(module: Any) -> None:
+    """The DSL compiles host code for this machine's CPU, and 4.8 has no option against it."""
+    cpu = ir.StringAttr.get(_BASELINE_CPUS[ARCHITECTURE], module.context)
+    no_extensions = ir.Attribute.parse("#llvm.target_features<[]>", module.context)
+    for function in (op for op in module.body if op.operation.name == "llvm.func"):
+        function.attributes["target_cpu"] = cpu
+        function.attributes["target_features"] = no_extensions
