@@ -58,6 +58,8 @@ def main() -> None:
     for step, batch in enumerate(starts.to(arguments.device), 1):
         losses.append(train_step(model, optimizer, windows[batch]))
         schedule.step()
+        if step == 1 and rank == 0:
+            print(f"first loss: {losses[0].item():.4f}", flush=True)
         if step % REPORT_STEPS == 0 or step == arguments.steps:
             loss = torch.stack(losses).mean().item()
             rate = (
