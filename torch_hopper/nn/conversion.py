@@ -4,6 +4,7 @@ import copy
 import inspect
 import math
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,9 +24,10 @@ _LOOKALIKES = ("Linear", "RMSNorm", "LayerNorm", "Conv1D")
 
 @dataclass
 class ConversionReport:
-    """What `convert` did, by module name."""
+    """What `convert` did, by module name. `print(report)` says it in words."""
 
     converted: list[str] = field(default_factory=list)
+    """The modules that now run our kernels."""
     skipped: dict[str, str] = field(default_factory=dict)
     """The linear layers and norms that were left alone, and why."""
     without_fp8: list[str] = field(default_factory=list)
@@ -46,7 +48,19 @@ def convert(model: nn.Module, fp8: bool = False) -> ConversionReport:
     """Makes the linear layers and norms of `model` run our kernels.
 
     Each module changes its class and stays the same object, so its parameters, its hooks and all
-    references to it survive. With `fp8`, linear layers use `fp8_linear`.
+    references to it survive. It also stays an instance of its old class, whose name it keeps.
+
+    Args:
+        model: is changed in place. It may be on the meta device, but not yet sharded or quantised.
+        fp8: makes all linear layers but the output head use `fp8_linear`.
+
+    Returns:
+        The modules that were converted, and those that were left alone, with the reasons.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.RMSNorm(64), torch.nn.Linear(64, 256))
+        >>> convert(model).converted
+        ['0', '1']
     """
     report = ConversionReport()
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
@@ -94,18 +108,47 @@ def _check_module(module: nn.Module, has_halves: bool) -> None:
 
 
 def _swap(module: Any) -> None:
-    kind = type(module)
-    if kind in _OURS.values():
+    kind: Any = type(module)
+    if kind in _OURS.values() or kind.__base__ is _AdoptedRMSNorm:
         return
     if kind in _OURS:
         _check_width(math.prod(getattr(module, "normalized_shape", ())))
         module.__class__ = _OURS[kind]
     elif kind.__module__.startswith("transformers") and kind.__name__.endswith("RMSNorm"):
-        module.eps, module.weight_offset = _rms_norm_settings(module)
-        module.normalized_shape, module.elementwise_affine = tuple(module.weight.shape), True
-        module.__class__ = RMSNorm
+        _configure(module, kind)
+        module.__class__ = _adopted(kind)
     else:
         raise _Unconvertible(f"{kind.__name__} is a class of its own, which may compute otherwise")
+
+
+class _AdoptedRMSNorm(RMSNorm):
+    """The first base of a converted norm of transformers. The second is the norm's old class."""
+
+    _original: type[nn.Module]
+
+    def __init__(self, *args: Any, **keywords: Any) -> None:
+        self._original.__init__(self, *args, **keywords)
+        _configure(self, self._original)
+
+    def __reduce__(self) -> tuple:
+        """Pickle cannot find a class that was made at run time, but it finds the old one."""
+        return _blank_norm, (self._original,), self.__getstate__()
+
+
+@cache
+def _adopted(original: type[nn.Module]) -> Any:
+    """Libraries know a norm by its class or that class's name, as when they initialise weights."""
+    return type(original.__name__, (_AdoptedRMSNorm, original), {"_original": original})
+
+
+def _blank_norm(original: Any) -> nn.Module:
+    """Users' pickles name this function."""
+    return object.__new__(_adopted(original))
+
+
+def _configure(module: Any, kind: type[nn.Module]) -> None:
+    module.eps, module.weight_offset = _rms_norm_settings(module, kind)
+    module.normalized_shape, module.elementwise_affine = tuple(module.weight.shape), True
 
 
 def _check_width(width: int) -> None:
@@ -113,7 +156,7 @@ def _check_width(width: int) -> None:
         raise _Unconvertible(f"its width is {width}, and the kernels take 1 to {MAX_WIDTH}")
 
 
-def _rms_norm_settings(module: Any) -> tuple[float, float]:
+def _rms_norm_settings(module: Any, kind: type[nn.Module]) -> tuple[float, float]:
     """The epsilon and the weight's offset.
 
     transformers has a class for each model, and their names do not tell `w` from `1 + w`, nor
@@ -123,7 +166,7 @@ def _rms_norm_settings(module: Any) -> tuple[float, float]:
     shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
     if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or not isinstance(eps, float):
         raise _Unconvertible("it does not consist of one weight vector and an epsilon")
-    if len(inspect.signature(module.forward).parameters) != 1:
+    if len(inspect.signature(kind.forward).parameters) != 2:
         raise _Unconvertible("its forward takes more than one argument")
     (width,) = shapes["weight"]
     _check_width(width)
@@ -133,7 +176,7 @@ def _rms_norm_settings(module: Any) -> tuple[float, float]:
     stand_in = copy.copy(module)
     stand_in._parameters = {"weight": ramp}
     try:
-        result = stand_in.forward(rows)
+        result = kind.forward(stand_in, rows)
     except (RuntimeError, ValueError, IndexError) as error:
         raise _Unconvertible(f"it does not take [batch, length, {width}] input") from error
     for offset in (0.0, 1.0):

@@ -14,13 +14,33 @@ from ..ops.fp8_linear import RECIPES
 
 
 class Linear(torch.nn.Linear):
-    """`torch.nn.Linear`. With an `fp8_recipe`, it runs `fp8_linear` with that recipe."""
+    """`torch.nn.Linear`: [..., in_features] -> [..., out_features].
+
+    Args:
+        in_features, out_features: the weight is [out_features, in_features].
+        bias: whether there is an [out_features] bias.
+        device, dtype: those of the parameters. On a GPU, fp32 needs autocast.
+        fp8_recipe: if given, the layer runs `fp8_linear` with this recipe.
+
+    Example:
+        >>> layer = Linear(512, 2048, device="cuda", dtype=torch.bfloat16)
+        >>> out = layer(torch.randn(8, 512, device="cuda", dtype=torch.bfloat16))
+    """
 
     fp8_recipe: str | None = None
 
-    def __init__(self, *args: Any, fp8_recipe: str | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        fp8_recipe: str | None = None,
+    ) -> None:
         check_choice("fp8_recipe", fp8_recipe, (None, *RECIPES))
-        super().__init__(*args, **options)
+        super().__init__(in_features, out_features, bias, device, dtype)
         self.fp8_recipe = fp8_recipe
 
     def forward(self, input: Tensor) -> Tensor:
@@ -33,12 +53,33 @@ class Linear(torch.nn.Linear):
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """`torch.nn.RMSNorm`, which scales by `weight + weight_offset`. That sum starts at 1."""
+    """`torch.nn.RMSNorm`: [..., *normalized_shape] -> the same shape and dtype.
+
+    Args:
+        normalized_shape: the last dimensions, which are normalised together.
+        eps: is added to the mean square; fp32's epsilon by default.
+        elementwise_affine: whether there is a weight, of `normalized_shape`.
+        device, dtype: those of the weight.
+        weight_offset: the norm scales by `weight + weight_offset`, which starts at 1.
+
+    Example:
+        >>> norm = RMSNorm(512, eps=1e-6, weight_offset=1.0, device="cuda")  # as in Gemma
+        >>> out = norm(torch.randn(8, 512, device="cuda"))
+    """
 
     weight_offset = 0.0
 
-    def __init__(self, *args: Any, weight_offset: float = 0.0, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(
+        self,
+        normalized_shape: int | list[int] | torch.Size,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        weight_offset: float = 0.0,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
         self.weight_offset = weight_offset
         self.reset_parameters()
 
@@ -56,7 +97,18 @@ class RMSNorm(torch.nn.RMSNorm):
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    """`torch.nn.LayerNorm`."""
+    """`torch.nn.LayerNorm`: [..., *normalized_shape] -> the same shape and dtype.
+
+    Args:
+        normalized_shape: the last dimensions, which are normalised together.
+        eps: is added to the variance.
+        elementwise_affine: whether there are parameters, of `normalized_shape`.
+        bias: whether a bias is among them.
+        device, dtype: those of the parameters.
+
+    Example:
+        >>> out = LayerNorm(512, device="cuda")(torch.randn(8, 512, device="cuda"))
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         shape = self.normalized_shape
