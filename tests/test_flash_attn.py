@@ -1,5 +1,6 @@
 """The functions with flash-attn's arguments."""
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -121,3 +122,139 @@ def test_refusals():
     for name in ("cache_leftpad", "alibi_slopes", "k", "v", "rotary_cos", "rotary_sin"):
         with pytest.raises(ValueError, match=rf"\b{name}\b"):
             flash_attn.flash_attn_with_kvcache(q, q, q, **{name: q})
+
+
+def test_the_order_of_flash_attention_3_is_refused():
+    qkv, ends = exact(1, 4, 3, 2, 8), int32(0, 4)
+    (q, k, v), kv, sequences = qkv.unbind(2), qkv[:, :, 1:], (ends, ends, 4, 4)
+    for function, *tensors in (
+        (flash_attn.flash_attn_func, q, k, v),
+        (flash_attn.flash_attn_qkvpacked_func, qkv),
+        (flash_attn.flash_attn_kvpacked_func, q, kv),
+        (flash_attn.flash_attn_varlen_func, q[0], k[0], v[0], *sequences),
+        (flash_attn.flash_attn_varlen_qkvpacked_func, qkv[0], ends, 4),
+        (flash_attn.flash_attn_varlen_kvpacked_func, q[0], kv[0], *sequences),
+    ):
+        for name, rest in (
+            ("softmax_scale", (0.125, True)),
+            ("softmax_scale", (0.125, False)),
+            ("dropout_p", (None,)),
+            ("dropout_p", (True,)),
+            ("dropout_p", (ends[1:], ends[1:])),
+            ("causal", (0.0, None, 0.125)),
+            ("window_size", (0.0, None, True, True)),
+            ("softcap", (0.0, None, True, (-1, -1), True)),
+        ):
+            with pytest.raises(ValueError, match=f"{name} is .*FlashAttention-3"):
+                function(*tensors, *rest)
+        assert torch.equal(function(*tensors, 0, 1, 1), function(*tensors, 0.0, 1.0, True))
+    for name in ("softmax_scale", "softcap", "cache_seqlens", "num_splits"):
+        with pytest.raises(ValueError, match=f"{name} is True"):
+            flash_attn.flash_attn_with_kvcache(q, k, v, **{name: True})
+
+
+@contextlib.contextmanager
+def no_host_sync(device):
+    if device == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if device == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("starts", [(32, 32, 32), (30, 4, 31), (2**31 - 1, 29, -2), (-1, 40, 0)])
+@pytest.mark.parametrize("layout", ["rows", "pages"])
+def test_rows_past_the_end_of_a_cache_are_dropped(device, layout, starts, count):
+    q, new = randn(3, count, 4, 64, device=device), randn(2, 3, count, 2, 64, device=device)
+    caches = randn(2, 3, 32, 2, 64, device=device)
+    filled, fitting = caches.clone(), [min(count, 32 - s) if 0 <= s < 32 else 0 for s in starts]
+    for row, (start, fit) in enumerate(zip(starts, fitting, strict=True)):
+        if fit:
+            filled[:, row, start : start + fit] = new[:, row, :fit]
+    stored, where = caches, {"cache_seqlens": int32(*starts, device=device)}
+    if layout == "pages":
+        stored = caches.view(2, 6, 16, 2, 64)
+        where["block_table"] = int32([0, 1], [2, 3], [4, 5], device=device)
+    with no_host_sync(device):
+        out, lse = flash_attn.flash_attn_with_kvcache(
+            q, *stored, *new, causal=True, return_softmax_lse=True, **where
+        )
+    assert torch.equal(caches, filled) and out.isfinite().all()
+    for row, (start, fit) in enumerate(zip(starts, fitting, strict=True)):
+        if fit:
+            rows = q[[row], :fit], *filled[:, [row], : start + fit]
+            wide, narrow = attention(*widened(rows), causal=True), attention(*rows, causal=True)
+            assert_accurate(out[[row], :fit], wide[0], narrow[0])
+            assert_close(lse[[row], :, :fit].double(), wide[1], rtol=0, atol=1e-2)
+
+
+def test_more_new_rows_than_the_cache_has_slots():
+    (q, k, v), caches = exact(3, 1, 9, 2, 8), exact(2, 1, 4, 2, 8)
+    filled = torch.cat([caches[:, :, :1], torch.stack([k, v])[:, :, :3]], 2)
+    out = flash_attn.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=int32(1), causal=True)
+    assert torch.equal(caches, filled)
+    assert_close(out[:, :3], attention(q[:, :3], *filled, causal=True)[0])
+
+
+@pytest.mark.parametrize("slots", [16, 17])
+@pytest.mark.parametrize("chosen", [(-1, 0), (1, 2), (7, -7)])
+def test_rows_for_a_page_that_does_not_exist_are_dropped(device, chosen, slots):
+    q, new = randn(2, 1, 4, 64, device=device), randn(2, 2, 1, 2, 64, device=device)
+    before, pages = randn(2, 2, slots, 2, 64, device=device), int32(*chosen, device=device)
+    filled, lengths = before.clone(), int32(5, 5, device=device)
+    for row, page in enumerate(chosen):
+        if page in (0, 1):
+            filled[:, page, 5] = new[:, row, 0]
+    ways = [{"cache_batch_idx": pages}, {"block_table": pages.unsqueeze(1)}]
+    for where in ways[: 1 if slots == 17 else 2]:
+        caches = before.clone()
+        with no_host_sync(device):
+            out = flash_attn.flash_attn_with_kvcache(
+                q, *caches, *new, cache_seqlens=lengths, **where
+            )
+        assert torch.equal(caches, filled)
+        rows = q, *filled[:, pages.clamp(0, 1), :6]
+        assert_accurate(out, attention(*widened(rows))[0], attention(*rows)[0])
+
+
+def test_rotary_positions_past_the_table_take_its_last_row(device):
+    (q, k, v), caches = randn(3, 2, 1, 2, 64, device=device), randn(2, 2, 32, 2, 64, device=device)
+    k, tables = k[:1].expand_as(k), randn(2, 8, 32, device=device)
+    lengths = int32(7, 20, device=device)
+    with no_host_sync(device):
+        flash_attn.flash_attn_with_kvcache(q, *caches, k, v, *tables, lengths)
+    assert torch.equal(caches[0, 0, 7], caches[0, 1, 20])
+    assert not torch.equal(caches[0, 0, 7], k[0, 0])
+
+
+def test_a_known_length_without_room_is_refused_before_any_write():
+    (q, k, v), caches, tables = exact(3, 2, 3, 2, 8), exact(2, 2, 16, 2, 8), exact(2, 8, 4)
+    before = caches.clone()
+    for message, rest in (
+        ("14.*16 slots", (None, None, 14)),
+        ("-1.*at least 0", (None, None, -1)),
+        ("6.*8 rows of rotary_cos", (*tables, 6)),
+        ("shape of cache_seqlens", (None, None, int32(0))),
+        ("shape of cache_batch_idx", (None, None, 0, int32(0))),
+        ("shape of block_table", (None, None, 0, None, None, int32(0, 1))),
+    ):
+        with pytest.raises(ValueError, match=message):
+            flash_attn.flash_attn_with_kvcache(q, *caches, k, v, *rest)
+    with pytest.raises(ValueError, match="shape of k_cache"):
+        flash_attn.flash_attn_with_kvcache(q, *caches[:, :1], k, v, cache_seqlens=0)
+    assert torch.equal(caches, before)
+    flash_attn.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=13)
+    assert torch.equal(caches[0, :, 13:], k)
+
+
+def test_appending_compiles_to_one_graph():
+    (q, k, v), caches = exact(3, 2, 3, 2, 8), exact(2, 2, 2, 16, 2, 8)
+    caches[1] = caches[0]
+    function = partial(flash_attn.flash_attn_with_kvcache, cache_seqlens=int32(15, 2), causal=True)
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    own = [cache.clone() for cache in caches[0]]
+    assert torch.equal(compiled(q, *own, k, v), function(q, *caches[1], k, v))
+    assert torch.equal(torch.stack(own), caches[1])

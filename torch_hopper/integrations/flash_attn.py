@@ -8,6 +8,16 @@ from torch import Tensor
 from ..functional.attention import fmha, fmha_kvcache, fmha_varlen
 from ..ops.checks import check_tensor, refuse, refuse_shape
 from ..specs.attention import PAGE_MULTIPLE
+from ._flash_attn_checks import (
+    check_flags,
+    check_needed,
+    check_numbers,
+    check_room,
+    check_scores,
+    check_training,
+    page_table,
+)
+from ._kv_cache import append, positions_from, rolled, rotated
 
 __all__ = [
     "flash_attn_func",
@@ -33,8 +43,30 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention over [batch, length, heads, head_dim] tensors."""
-    _check_probabilities(return_attn_probs, dropout_p)
+    """Attention over a dense batch.
+
+    Args:
+        q: [batch, queries, heads, head_dim].
+        k, v: [batch, keys, kv_heads, head_dim], where `kv_heads` divides `heads`.
+        dropout_p: the share of weights that is dropped.
+        softmax_scale: multiplies the scores; `head_dim ** -0.5` by default.
+        causal: the last query sees all keys, and each earlier query one fewer.
+        window_size: how many keys a query sees to its left and right; -1 is no limit.
+        softcap: if not 0, scores become `softcap * tanh(score / softcap)`.
+        alibi_slopes: fp32, [heads] or [batch, heads].
+        deterministic: makes the gradients repeat bitwise.
+        return_attn_probs: also returns the [batch, heads, queries] log-sum-exp and an empty tensor.
+            It is refused with dropout.
+
+    Returns:
+        [batch, queries, heads, head_dim].
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 128, 4, 64, device="cuda", dtype=torch.bfloat16)
+        >>> out = flash_attn_func(q, k, v, causal=True)
+    """
+    check_scores(softmax_scale, causal, window_size, softcap)
+    check_training(dropout_p, deterministic, return_attn_probs)
     out, lse = fmha(
         q,
         k,
@@ -69,8 +101,26 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """Attention within each of the sequences in [total, heads, head_dim] tensors."""
-    _check_probabilities(return_attn_probs, dropout_p)
+    """Attention within each of several packed sequences. The options are `flash_attn_func`'s.
+
+    Args:
+        q: [total queries, heads, head_dim].
+        k, v: [total keys, kv_heads, head_dim].
+        cu_seqlens_q, cu_seqlens_k: int32, [sequences + 1]: the bounds of the sequences.
+        max_seqlen_q, max_seqlen_k: any upper bounds of their lengths.
+        block_table: must be None; `flash_attn_with_kvcache` reads a paged cache.
+
+    Returns:
+        [total queries, heads, head_dim]. The log-sum-exp is [heads, total queries].
+
+    Example:
+        >>> q, k, v = torch.randn(3, 300, 4, 64, device="cuda", dtype=torch.bfloat16)
+        >>> ends = torch.tensor([0, 120, 300], device="cuda", dtype=torch.int32)
+        >>> out = flash_attn_varlen_func(q, k, v, ends, ends, 180, 180, causal=True)
+    """
+    check_numbers(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
+    check_scores(softmax_scale, causal, window_size, softcap)
+    check_training(dropout_p, deterministic, return_attn_probs)
     if block_table is not None:
         refuse("block_table", "given", "None; flash_attn_with_kvcache reads a paged cache")
     out, lse = fmha_varlen(
@@ -93,39 +143,104 @@ def flash_attn_varlen_func(
     return (out, lse, out.new_empty(0)) if return_attn_probs else out
 
 
-def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **options: Any) -> Any:
-    """`flash_attn_func` on [batch, length, 3, heads, head_dim]."""
-    return flash_attn_func(*_unpack("qkv", qkv), *args, **options)
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with q, k and v in one [batch, length, 3, heads, head_dim] tensor.
+
+    Example:
+        >>> out = flash_attn_qkvpacked_func(torch.stack([q, k, v], 2), causal=True)
+    """
+    q, k, v = _unpack("qkv", qkv)
+    scores = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    return flash_attn_func(q, k, v, *scores, deterministic, return_attn_probs)
 
 
-def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options: Any) -> Any:
-    """`flash_attn_func` with keys and values in [batch, length, 2, heads, head_dim]."""
-    return flash_attn_func(q, *_unpack("kv", kv), *args, **options)
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with k and v in one [batch, keys, 2, kv_heads, head_dim] tensor.
+
+    Example:
+        >>> out = flash_attn_kvpacked_func(q, torch.stack([k, v], 2), causal=True)
+    """
+    k, v = _unpack("kv", kv)
+    scores = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    return flash_attn_func(q, k, v, *scores, deterministic, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_func(
-    qkv: Tensor, cu_seqlens: Tensor, max_seqlen: int, *args: Any, **options: Any
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
 ) -> Any:
-    """`flash_attn_varlen_func` on [total, 3, heads, head_dim]."""
-    arguments: tuple = *_unpack("qkv", qkv), cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *args
-    return flash_attn_varlen_func(*arguments, **options)
+    """`flash_attn_varlen_func` with q, k and v in one [total, 3, heads, head_dim] tensor.
+
+    `cu_seqlens` and `max_seqlen` serve both queries and keys.
+
+    Example:
+        >>> out = flash_attn_varlen_qkvpacked_func(torch.stack([q, k, v], 1), ends, 180)
+    """
+    q, k, v = _unpack("qkv", qkv)
+    sequences = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    scores = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    arguments = *sequences, *scores, deterministic, return_attn_probs, block_table
+    return flash_attn_varlen_func(q, k, v, *arguments)
 
 
-def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *args: Any, **options: Any) -> Any:
-    """`flash_attn_varlen_func` with keys and values in [total, 2, heads, head_dim]."""
-    return flash_attn_varlen_func(q, *_unpack("kv", kv), *args, **options)
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """`flash_attn_varlen_func` with k and v in one [total keys, 2, kv_heads, head_dim] tensor.
 
-
-def _unpack(name: str, packed: Tensor) -> tuple[Any, ...]:
-    if packed.dim() < 4 or packed.shape[-3] != len(name):
-        refuse_shape(name, packed, f"[..., {len(name)}, heads, head_dim]")
-    return packed.unbind(-3)
-
-
-def _check_probabilities(return_attn_probs: bool, dropout_p: float) -> None:
-    """Without dropout, flash-attn too returns only the log-sum-exp and an empty tensor."""
-    if return_attn_probs and dropout_p > 0:
-        refuse("return_attn_probs", True, "False when dropout_p > 0: no kernel stores the mask")
+    Example:
+        >>> out = flash_attn_varlen_kvpacked_func(q, torch.stack([k, v], 1), ends, ends, 180, 180)
+    """
+    k, v = _unpack("kv", kv)
+    sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    scores = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    arguments = *sequences, *scores, deterministic, return_attn_probs, block_table
+    return flash_attn_varlen_func(q, k, v, *arguments)
 
 
 def flash_attn_with_kvcache(
@@ -149,78 +264,95 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Writes `k` and `v` into the caches at `cache_seqlens`, then attends to the caches."""
+    """Writes `k` and `v` into the caches, then attends to the caches. It has no gradient.
+
+    A new row that has no slot is dropped, and the output of its query means nothing. If
+    `cache_seqlens` is an int, that is an error instead.
+
+    Args:
+        q: [batch, queries, heads, head_dim].
+        k_cache, v_cache: [batch, slots, kv_heads, head_dim], or with a `block_table`
+            [pages, page size, kv_heads, head_dim], where the page size is a multiple of 16.
+        k, v: [batch, new rows, kv_heads, head_dim].
+        rotary_cos, rotary_sin: [positions, rotated width / 2]. They rotate `q` and `k`.
+        cache_seqlens: an int, or int32 [batch]: the slots in use before the call; all by default.
+        cache_batch_idx: int32, [batch]: the row of the caches that each sequence uses.
+        cache_leftpad, alibi_slopes: must be None.
+        block_table: int32, [batch, pages of a sequence].
+        softmax_scale, causal, window_size, softcap: as for `flash_attn_func`.
+        rotary_interleaved: rotates neighbours together, and not the two halves.
+        num_splits: into how many parts the keys are divided among the SMs; 0 chooses.
+        return_softmax_lse: also returns the [batch, heads, queries] log-sum-exp.
+
+    Returns:
+        [batch, queries, heads, head_dim].
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 1, 4, 64, device="cuda", dtype=torch.bfloat16)
+        >>> k_cache, v_cache = q.new_zeros(2, 2, 256, 4, 64)
+        >>> out = flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=0)
+    """
+    check_scores(softmax_scale, causal, window_size, softcap)
+    check_numbers(cache_seqlens=cache_seqlens, num_splits=num_splits)
+    check_flags(rotary_interleaved=rotary_interleaved, return_softmax_lse=return_softmax_lse)
     for name, tensor in (("cache_leftpad", cache_leftpad), ("alibi_slopes", alibi_slopes)):
         if tensor is not None:
             refuse(name, "given", "None: fmha_kvcache has no such option")
-    _check_needed("k", k, v=v, cache_seqlens=cache_seqlens)
-    _check_needed("v", v, k=k)
-    _check_needed("rotary_cos", rotary_cos, rotary_sin=rotary_sin, k=k)
-    _check_needed("rotary_sin", rotary_sin, rotary_cos=rotary_cos)
-    if cache_batch_idx is not None:
-        if block_table is not None:
-            refuse("cache_batch_idx", "given", "None beside a block_table")
-        block_table = cache_batch_idx.unsqueeze(1)  # each row of the cache is one page
-    if cache_seqlens is None:
-        cache_seqlens = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
-    if not isinstance(cache_seqlens, Tensor):
-        cache_seqlens = q.new_full(q.shape[:1], cache_seqlens, dtype=torch.int32)
+    check_needed("k", k, v=v, cache_seqlens=cache_seqlens)
+    check_needed("v", v, k=k)
+    check_needed("rotary_cos", rotary_cos, rotary_sin=rotary_sin, k=k)
+    check_needed("rotary_sin", rotary_sin, rotary_cos=rotary_cos)
+    table = page_table(q, k_cache, v_cache, cache_batch_idx, block_table)
+    capacity = k_cache.shape[1] * (1 if table is None else table.shape[1])
+    known = None if isinstance(cache_seqlens, Tensor) else cache_seqlens
+    if isinstance(cache_seqlens, Tensor):
+        check_tensor("cache_seqlens", cache_seqlens, q.device, (torch.int32,), q.shape[:1])
+        lengths = cache_seqlens
+    else:
+        lengths = q.new_full(q.shape[:1], capacity if known is None else known, dtype=torch.int32)
 
+    overflow = None
     if k is not None and v is not None:
+        count, is_masked = k.shape[1], causal or tuple(window_size) != (-1, -1)
         for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
-            shape = q.shape[0], k.shape[1], *cache.shape[2:]
-            check_tensor(name, new, q.device, (cache.dtype,), shape)
-        positions = _positions(cache_seqlens, k.shape[1])
+            check_tensor(name, new, q.device, (cache.dtype,), (len(q), count, *cache.shape[2:]))
+        check_room(known, count, capacity, "slots of a sequence")
         if rotary_cos is not None and rotary_sin is not None:
-            rotation = rotary_cos, rotary_sin, rotary_interleaved
             # Without a mask, flash-attn puts every query at the first new position.
-            is_masked = causal or tuple(window_size) != (-1, -1)
-            q = _rotate(q, _positions(cache_seqlens, q.shape[1] if is_masked else 1), *rotation)
-            k = _rotate(k, positions, *rotation)
-        slots = _slots(positions, block_table, k_cache.shape[1])
-        k_cache[slots], v_cache[slots] = k.detach(), v.detach()
-        cache_seqlens = cache_seqlens + k.shape[1]
+            query_count = q.shape[1] if is_masked else 1
+            check_room(known, max(count, query_count), len(rotary_cos), "rows of rotary_cos")
+            rotation = rotary_cos, rotary_sin, rotary_interleaved
+            q = rotated(q, positions_from(lengths, query_count), *rotation)
+            k = rotated(k, positions_from(lengths, count), *rotation)
+        append((k_cache, v_cache), (k, v), lengths, table)
+        lengths = lengths + count
+        if known is None and is_masked and q.shape[1] > 1:
+            # The mask ends with the cache, so the queries that fit must be the last ones.
+            overflow = (lengths - capacity).clamp(min=0)
+            q = rolled(q, overflow, 1)
 
     if cache_batch_idx is not None and k_cache.shape[1] % PAGE_MULTIPLE:
-        k_cache, v_cache, block_table = k_cache[cache_batch_idx], v_cache[cache_batch_idx], None
-    return fmha_kvcache(
+        rows = cache_batch_idx.clamp(0, len(k_cache) - 1)
+        k_cache, v_cache, table = k_cache[rows], v_cache[rows], None
+    out, lse = fmha_kvcache(
         q,
         k_cache,
         v_cache,
-        cache_seqlens,
-        block_table=block_table,
+        lengths,
+        block_table=table,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
         softcap=softcap,
         num_splits=num_splits,
-        return_lse=return_softmax_lse,
+        return_lse=True,
     )
+    if overflow is not None:
+        out, lse = rolled(out, -overflow, 1), rolled(lse, -overflow, 2)
+    return (out, lse) if return_softmax_lse else out
 
 
-def _check_needed(name: str, value: object, **needed: object) -> None:
-    for other, given in needed.items():
-        if value is not None and given is None:
-            refuse(other, None, f"given beside {name}")
-
-
-def _positions(starts: Tensor, count: int) -> Tensor:
-    return starts.unsqueeze(1) + torch.arange(count, device=starts.device)
-
-
-def _slots(positions: Tensor, block_table: Tensor | None, page_size: int) -> tuple[Tensor, Tensor]:
-    """The indices of [batch, count] positions in the first two dimensions of a cache."""
-    if block_table is None:
-        return torch.arange(len(positions), device=positions.device).unsqueeze(1), positions
-    return block_table.gather(1, positions // page_size).long(), positions % page_size
-
-
-def _rotate(rows: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    half = cos.shape[-1]
-    if cos.dim() != 2 or cos.shape != sin.shape or 2 * half > rows.shape[-1]:
-        refuse_shape("rotary_cos", cos, f"rotary_sin's: [length, at most {rows.shape[-1] // 2}]")
-    cos, sin = (table[positions].unsqueeze(2).float() for table in (cos, sin))
-    pair_shape, pair_dim = ((half, 2), -1) if interleaved else ((2, half), -2)
-    x, y = rows[..., : 2 * half].unflatten(-1, pair_shape).unbind(pair_dim)
-    rotated = torch.stack([x * cos - y * sin, x * sin + y * cos], pair_dim).flatten(-2)
-    return torch.cat([rotated.to(rows.dtype), rows[..., 2 * half :]], -1)
+def _unpack(name: str, packed: Tensor) -> tuple[Tensor, ...]:
+    if packed.dim() < 4 or packed.shape[-3] != len(name):
+        refuse_shape(name, packed, f"[..., {len(name)}, heads, head_dim]")
+    return packed.unbind(-3)
