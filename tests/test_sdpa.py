@@ -5,12 +5,11 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy import assert_follows, randn
+from accuracy import assert_accurate, assert_follows, randn, widened
 from plain_attention import attention, packed_attention
 from torch.nn import attention as registry
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
-from torch.nn.attention.varlen import varlen_attn
 
 import torch_hopper
 from torch_hopper.integrations import sdpa
@@ -101,7 +100,8 @@ def active(device):
         overrides.remove()
     else:
         sdpa.register(activate=True)
-        yield
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            yield
         registry.restore_flash_attention_impl()
 
 
@@ -144,7 +144,7 @@ def packed_inputs(device):
 def test_varlen_attn(device, active, window_size):
     options = {"window_size": window_size}
     assert_follows(
-        partial(varlen_attn, **options),
+        partial(varlen.varlen_attn, **options),
         lambda *args: packed_attention(*args, **options)[0],
         *packed_inputs(device),
     )
@@ -152,10 +152,79 @@ def test_varlen_attn(device, active, window_size):
 
 def test_the_flash_op_refuses_what_it_cannot_honour(device, active):
     args = *packed_inputs(device), 0.0, False
-    with pytest.raises(ValueError, match="seqused_k"):
-        aten._flash_attention_forward(*args, False, seqused_k=args[3][1:])
+    with pytest.raises(ValueError, match="alibi_slopes"):
+        aten._flash_attention_forward(*args, False, alibi_slopes=torch.ones(4, device=device))
     with pytest.raises(ValueError, match="return_debug_mask"):
         aten._flash_attention_forward(*args, True)
+
+
+def flash_forward(*args, causal=False, **keywords):
+    """The override itself, since the op of torch 2.11 lacks some of its keywords."""
+    return sdpa._forward(*args, 0.0, causal, False, **keywords)[:2]
+
+
+@pytest.mark.skipif(not hasattr(varlen, "varlen_attn_out"), reason="needs a newer torch")
+def test_varlen_attn_out(device, active):
+    args = [t.detach() if isinstance(t, torch.Tensor) else t for t in packed_inputs(device)]
+    out = torch.full_like(args[0], torch.nan)
+    options = {"window_size": (-1, 0), "return_aux": varlen.AuxRequest(lse=True)}
+    _, lse = varlen.varlen_attn_out(out, *args, **options)
+    expected = torch_hopper.fmha_varlen(*args, causal=True, return_lse=True)
+    assert torch.equal(out, expected[0]) and torch.equal(lse, expected[1])
+    with pytest.raises(ValueError, match="shape of out"):
+        varlen.varlen_attn_out(out[1:], *args)
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_only_the_used_keys_are_read(device, paged):
+    int32 = partial(torch.tensor, dtype=torch.int32, device=device)
+    q, (k, v) = randn(9, 4, 64, device=device), randn(2, 3, 32, 2, 64, device=device)
+    used, query_ends = [20, 32, 7], int32([0, 5, 6, 9])
+    tight = [torch.cat([t[row, :n] for row, n in enumerate(used)]) for t in (k, v)]
+    plain = q, *tight, query_ends, int32([0, 20, 52, 59]), 5, 32
+    for row, length in enumerate(used):
+        k[row, length:] = v[row, length:] = torch.nan
+    keywords = {"seqused_k": int32(used)}
+    if paged:
+        keywords["block_table"] = int32([[5, 4], [3, 2], [1, 0]])
+    k, v = (t.view(6, 16, 2, 64).flip(0) if paged else t.flatten(0, 1) for t in (k, v))
+    key_ends = None if paged else int32([0, 32, 64, 96])
+    out, lse = flash_forward(q, k, v, query_ends, key_ends, 5, 32, causal=True, **keywords)
+    exact = packed_attention(*widened(plain), causal=True)
+    assert_accurate(out, exact[0], packed_attention(*plain, causal=True)[0])
+    torch.testing.assert_close(lse.double(), exact[1], rtol=0, atol=1e-2)
+
+
+@pytest.mark.parametrize("left", [None, 700])
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_one_split_is_batch_invariant(device, head_dim, left):
+    """On a GPU, the totals would otherwise choose another tiling, or another order of the keys."""
+    rest, heads = (16384, 16) if device == "cuda" else (200, 2)
+    q, k, v = randn(3, rest + 600, heads, head_dim, device=device)
+
+    def last(*bounds):
+        ends = torch.tensor(bounds, dtype=torch.int32, device=device)
+        rows = (tensor[-bounds[-1] :] for tensor in (q, k, v))
+        options = {"causal": True, "window_size_left": left, "num_splits": 1}
+        out, lse = flash_forward(*rows, ends, ends, bounds[-1], bounds[-1], **options)
+        return out[-600:], lse[:, -600:]
+
+    alone, in_batch = last(0, 600), last(0, rest, rest + 600)
+    assert all(map(torch.equal, alone, in_batch))
+    rows = [tensor[None, -600:] for tensor in (q, k, v)]
+    expected = (attention(*args, causal=True)[0][0] for args in (widened(rows), rows))
+    assert_accurate(alone[0], *expected)
+
+
+def test_the_backward_takes_a_gradient_of_the_lse():
+    q, k, v, *sequences = widened(packed_inputs("cpu"))
+    out, lse = torch_hopper.fmha_varlen(q, k, v, *sequences, return_lse=True)
+    grads = torch.randn_like(out), torch.randn_like(lse)
+    saved = grads[0], q, k, v, out, lse, *sequences, 0.0, False, None, None
+    with torch.no_grad():
+        gradients = sdpa._backward(*saved, grad_logsumexp=grads[1])
+    expected = torch.autograd.grad(packed_attention(q, k, v, *sequences), (q, k, v), grads)
+    torch.testing.assert_close(gradients, expected)
 
 
 def reaches_us(function, *args, **options):
@@ -174,8 +243,8 @@ def test_when_pytorch_routes_to_us():
         by_default = SDPBackend(torch._fused_sdp_choice(*args))
         print(f"torch {torch.__version__} picks {by_default.name} by default")
         assert reaches_us(torch_sdpa, *args) == (by_default == SDPBackend.FLASH_ATTENTION)
-        assert reaches_us(varlen_attn, *packed_inputs("cuda"))
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+            assert reaches_us(varlen.varlen_attn, *packed_inputs("cuda"))
             assert reaches_us(torch_sdpa, *args, is_causal=True)
             assert reaches_us(torch_sdpa, *args, dropout_p=0.1)
             assert reaches_us(torch_sdpa, *qkv("cuda", kv_heads=2), enable_gqa=True)

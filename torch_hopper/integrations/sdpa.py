@@ -1,7 +1,7 @@
 """Our entry in the flash-attention registry of `torch.nn.attention`.
 
-While it is active, ATen's four flash-attention ops run our kernels. SDPA reaches them when it picks
-its flash backend, and `varlen_attn` calls them directly.
+While it is active, ATen's flash-attention ops run our kernels. SDPA, `varlen_attn` and
+`varlen_attn_out` reach those ops whenever they pick their flash backend.
 """
 
 from typing import Any
@@ -10,14 +10,27 @@ import torch
 from torch import Tensor
 from torch.nn.attention import activate_flash_attention_impl, register_flash_attention_impl
 
-from ..ops.checks import check_choice, refuse
+from ..ops.checks import check_choice, check_tensor, refuse
+from ._varlen import batch_invariant, paged_attention, used_keys_only
 
 _NAME = "hopper"
 _ops = torch.ops.hopper
 
 
 def register(activate: bool = False) -> None:
-    """Enters "hopper" in the registry, and with `activate` also makes it the current entry."""
+    """Enters "hopper" in PyTorch's registry of flash-attention implementations.
+
+    PyTorch still chooses the backend of each call, and on Hopper it may prefer cuDNN. Choose flash
+    with `sdpa_kernel` to be sure of our kernels.
+
+    Args:
+        activate: also makes it the current entry, until `restore_flash_attention_impl()`.
+
+    Example:
+        >>> register(activate=True)
+        >>> with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        ...     out = F.scaled_dot_product_attention(q, k, v)  # [batch, heads, length, head_dim]
+    """
     register_flash_attention_impl(_NAME, register_fn=_Overrides)
     if activate:
         activate_flash_attention_impl(_NAME)
@@ -28,37 +41,31 @@ class _Overrides:
         self._library = torch.library.Library("aten", "IMPL")
         for name, kernel in (
             ("_flash_attention_forward", _forward),
+            ("_flash_attention_forward_no_dropout_inplace", _forward_into),
             ("_flash_attention_backward", _backward),
             ("_scaled_dot_product_flash_attention", _heads_first_forward),
             ("_scaled_dot_product_flash_attention_backward", _heads_first_backward),
         ):
-            self._library.impl(name, kernel, dispatch_key)
+            if hasattr(torch.ops.aten, name):  # torch 2.11 lacks the in-place op
+                self._library.impl(name, kernel, dispatch_key)
 
     def remove(self) -> None:
         self._library._destroy()
 
 
 def _options(
-    dropout_p: float,
     is_causal: bool,
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
-    num_splits: int | None = None,
     **others: Any,
 ) -> dict[str, Any]:
-    check_choice("num_splits", num_splits, (None, 0, 1))
     for name, value in others.items():
         if value is not None:
             refuse(name, "given", f'None while "{_NAME}" is the flash-attention implementation')
     window = [-1 if side is None else side for side in (window_size_left, window_size_right)]
     # Unlike SDPA itself, these ops align a causal mask to the bottom right, as ours do.
-    return {
-        "softmax_scale": scale,
-        "causal": is_causal,
-        "window_size": window,
-        "dropout_p": dropout_p,
-    }
+    return {"softmax_scale": scale, "causal": is_causal, "window_size": window}
 
 
 def _laid_out_as(model: Tensor, result: Tensor) -> Tensor:
@@ -80,31 +87,55 @@ def _forward(
     dropout_p: float,
     is_causal: bool,
     return_debug_mask: bool,
+    *,
+    seqused_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+    num_splits: int | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, ...]:
     check_choice("return_debug_mask", return_debug_mask, (False,))
-    options = _options(dropout_p, is_causal, **keywords)
+    if query_ends is None or dropout_p > 0:
+        keywords.update(seqused_k=seqused_k, block_table=block_table)  # which refuses them
+    options = _options(is_causal, **keywords)
     # The seed reaches the backward in place of the state of ATen's generator.
     state = q.new_empty(2, dtype=torch.int64)
-    options["dropout_seed"] = state.random_()[0] if dropout_p > 0 else None
+    if dropout_p != 0:
+        options.update(dropout_p=dropout_p, dropout_seed=state.random_()[0])
+    if num_splits == 1 and block_table is None:
+        options = batch_invariant(q, k, options)
+
     if query_ends is None:
         out, lse = _ops.fmha(q, k, v, **options)
+    elif block_table is not None:
+        cache = k, v, seqused_k, block_table
+        out, lse = paged_attention(q, query_ends, longest_query, *cache, num_splits or 0, options)
     else:
-        out, lse = _ops.fmha_varlen(
-            q, k, v, query_ends, key_ends, longest_query, longest_key, **options
-        )
+        bounds = query_ends, key_ends
+        if seqused_k is not None:
+            bounds = used_keys_only(*bounds, seqused_k)
+        out, lse = _ops.fmha_varlen(q, k, v, *bounds, longest_query, longest_key, **options)
     unused = q.new_empty((), dtype=torch.uint64)
     return _laid_out_as(q, out), lse, state.view(torch.uint64), unused, q.new_empty(0)
 
 
-def _backward(*args: Any, **keywords: Any) -> tuple[Tensor, ...]:
+def _forward_into(target: Tensor, q: Tensor, *args: Any, **keywords: Any) -> Tensor:
+    out, lse, *_ = _forward(q, *args, **keywords)
+    check_tensor("out", target, q.device, (out.dtype,), out.shape)
+    target.copy_(out)
+    return lse
+
+
+def _backward(
+    *args: Any, grad_logsumexp: Tensor | None = None, **keywords: Any
+) -> tuple[Tensor, ...]:
     saved, sequences, (dropout_p, is_causal, state, _) = args[:6], args[6:10], args[10:]
-    options = _options(dropout_p, is_causal, **keywords)
-    options["dropout_seed"] = state.view(torch.int64)[0] if dropout_p > 0 else None
+    options = _options(is_causal, **keywords)
+    if dropout_p != 0:
+        options.update(dropout_p=dropout_p, dropout_seed=state.view(torch.int64)[0])
     if saved[1].dim() == 4:
-        gradients = _ops.fmha_backward(*saved, **options)
+        gradients = _ops.fmha_backward(*saved, grad_logsumexp, **options)
     else:
-        gradients = _ops.fmha_varlen_backward(*saved, *sequences, **options)
+        gradients = _ops.fmha_varlen_backward(*saved, *sequences, grad_logsumexp, **options)
     return tuple(map(_laid_out_as, saved[1:4], gradients))
 
 
