@@ -1,12 +1,16 @@
 """Converted transformers models with our attention, against their eager selves."""
 
 import copy
+import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
 from accuracy import assert_accurate
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import torch_hopper
+from torch_hopper.nn import conversion
 
 transformers = pytest.importorskip("transformers")
 
@@ -156,6 +160,27 @@ def test_packed_documents_do_not_see_each_other(family, told_by):
     assert called_ops(lambda: trio[0](ids, **inputs)) == {"hopper::fmha_varlen"}
 
 
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("step", [4, -1], ids=["a gap", "a repeat"])
+def test_positions_that_do_not_fall_back_act_as_in_eager_attention(step, use_cache):
+    """Beside a cache it sees one text. Without one, transformers itself starts a document."""
+    ids, positions = tokens(), torch.arange(LENGTH) + step * (torch.arange(LENGTH) > 9)
+    inputs = {"position_ids": positions[None], "use_cache": use_cache}
+    assert_trains_alike(models("llama"), lambda model: model(ids, **inputs).logits)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_packed_documents_in_an_encoder(compiles):
+    trio = models("modernbert", auto=transformers.AutoModelForMaskedLM, local_attention=8)
+    ids, positions = tokens(), packed_positions()
+
+    def run(model):
+        return model(ids, position_ids=positions).logits
+
+    ours = torch.compile(run, backend="aot_eager", fullgraph=True) if compiles else run
+    assert_trains_alike(trio, ours, run)
+
+
 @pytest.mark.parametrize("family", MAIN_FAMILIES)
 def test_compiled_training(family, device):
     ids, trio = tokens(device), models(family, device)
@@ -225,6 +250,12 @@ def test_generate_with_each_cache(family, cache):
         assert_generates_alike(trio, ids, mask, cache_implementation=cache)
 
 
+def test_compiled_generation_with_a_static_cache():
+    ids, trio = tokens(), models("llama")
+    trio[0].forward = torch.compile(trio[0].forward, backend="aot_eager", fullgraph=True)
+    assert_generates_alike(trio, ids, padding("left"), cache_implementation="static")
+
+
 def test_dropout_acts_only_in_training():
     ids, (model, *_) = tokens(), models("llama", attention_dropout=0.5)
 
@@ -270,10 +301,26 @@ def test_what_cannot_be_honoured_raises():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_convert_reaches_every_norm_and_linear_layer(family):
     ours, _, plain = models(family)
-    kinds = {type(m) for m in ours.modules() if type(m).__name__.endswith(("Norm", "Linear"))}
-    assert kinds == {torch_hopper.nn.Linear, torch_hopper.nn.RMSNorm}
+    for module, before in zip(ours.modules(), plain.modules(), strict=True):
+        name = type(before).__name__
+        assert isinstance(module, type(before)) and type(module).__name__ == name
+        assert isinstance(module, torch_hopper.nn.RMSNorm) == name.endswith("Norm")
+        assert isinstance(module, torch_hopper.nn.Linear) == name.endswith("Linear")
     assert list(ours.state_dict()) == list(plain.state_dict())
     assert ours.model.norm.weight_offset == (family == "gemma2")
+
+
+def test_a_converted_norm_survives_copies_and_pickles():
+    ids, (ours, _, _) = tokens(), models("gemma2")
+    report, kind = torch_hopper.convert(ours), type(ours.model.norm)
+    assert "model.norm" in report.converted and not report.skipped
+    stored = pickle.dumps(ours)
+    for twin in (copy.deepcopy(ours), pickle.loads(stored)):
+        assert type(twin.model.norm) is kind and torch.equal(twin(ids).logits, ours(ids).logits)
+    conversion._adopted.cache_clear()  # as in a new process
+    assert torch.equal(pickle.loads(stored)(ids).logits, ours(ids).logits)
+    fresh, x = kind(8, eps=1e-3), torch.randn(3, 8)
+    torch.testing.assert_close(fresh(x), torch.nn.functional.rms_norm(x, (8,), eps=1e-3))
 
 
 def test_convert_leaves_a_norm_that_computes_something_else():
@@ -310,3 +357,34 @@ def test_pretrained_gpt2():
     made, expected = (m.generate(**batch, **options) for m in (model, plain))
     assert torch.equal(made.sequences, expected.sequences)
     torch.testing.assert_close(made.logits, expected.logits, rtol=1e-4, atol=1e-3)
+
+
+def test_a_model_spread_over_devices(device):
+    """On a GPU the first layer stays on the CPU. Without one, meta is the second device."""
+    hooks = pytest.importorskip("accelerate.hooks")
+    ids, mask, (ours, exact, plain) = tokens(), padding("left"), models("llama")
+    second = "meta" if device == "cpu" else device
+    for module in (ours.model.layers[1], ours.model.norm, ours.lm_head):
+        hooks.add_hook_to_module(module, hooks.AlignDevicesHook(second, place_submodules=True))
+    with torch.no_grad():
+        logits = ours(ids, mask, use_cache=False).logits
+        assert logits.device.type == second
+        if device != "cpu":
+            expected = (model(ids, mask).logits[:, 9:] for model in (exact, plain))
+            assert_accurate(logits[:, 9:].cpu(), *expected)
+
+
+def test_under_mixed_precision_fsdp_only_one_layer_counts_the_documents():
+    ids, (model, *_) = tokens(), models("llama")
+    inputs = {"position_ids": packed_positions(), "use_cache": False}
+    expected = model(ids, **inputs).logits
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh, policy = dist.init_device_mesh("cpu", (1,)), MixedPrecisionPolicy(torch.bfloat16)
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh, mp_policy=policy)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            assert torch.equal(model(ids, **inputs).logits, expected)
+    finally:
+        dist.destroy_process_group()
+    assert sum(event.name == "aten::searchsorted" for event in profile.events()) == 1

@@ -11,18 +11,27 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from ..functional.attention import fmha, fmha_kvcache, fmha_varlen
 from ..ops.checks import refuse
 from ..specs.attention import MAX_HEAD_DIM
-from ._transformers_masks import HopperMask, can_read, create_mask
+from ._hopper_mask import HopperMask
+from ._transformers_documents import find_documents
+from ._transformers_masks import create_mask
+from ._transformers_models import eager_keywords, marks_causal_layers
 
 _NAME = "hopper"
-_UNSUPPORTED = ("output_attentions", "head_mask", "cache", "indices", "block_indices")
-"""Models forward all their keywords. These would change the result, and no kernel takes them."""
+_UNSUPPORTED = ("output_attentions", "head_mask", "cache", "block_table", "block_indices")
+"""Keywords that transformers' other implementations act on, and that no kernel takes."""
 
 
 def register(max_documents: int = 256) -> None:
     """Makes "hopper" an `attn_implementation`.
 
-    A compiled graph cannot count the documents that `position_ids` pack into a batch, so it has
-    room for `max_documents` beyond one a row, and fails on more. With 0 it takes the dense kernels.
+    Args:
+        max_documents: a compiled graph cannot count the documents that `position_ids` pack into a
+            batch. It has room for this many beyond one a row, and an assertion fails on more. With
+            0 it takes the dense kernels.
+
+    Example:
+        >>> register()
+        >>> model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="hopper")
     """
     if max_documents < 0:
         refuse("max_documents", max_documents, "at least 0")
@@ -40,73 +49,112 @@ def _attention(
     scaling: float | None = None,
     *,
     max_documents: int,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
-    **keywords: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
-    for name in _UNSUPPORTED:
-        if keywords.get(name) is not None and keywords[name] is not False:
+    model_file = type(module).__module__
+    # Models forward all their keywords, so an unknown one is no fault in itself.
+    for name in (*_UNSUPPORTED, *eager_keywords(model_file)):
+        if others.get(name) is not None and others[name] is not False:
             refuse(name, "given", f'left out with attn_implementation="{_NAME}"; "eager" takes it')
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    mask = _described(attention_mask, module, q.shape[1], k.shape[1], keywords)
+    if attention_mask is None and is_causal is None:
+        is_causal = marks_causal_layers(model_file) and getattr(module, "is_causal", True)
+    mask = _described(attention_mask, q, k, bool(is_causal), sliding_window)
     if mask.keys != k.shape[1]:
         k, v = k[:, : mask.keys], v[:, : mask.keys]
-    bias = _with_position_bias(mask.padding, position_bias, mask.keys)
+    bias = _both(mask.bias, None if position_bias is None else position_bias[..., : mask.keys])
+    if indices is not None:
+        bias = _both(bias, _selected(indices, mask.keys))
+
+    bounds: tuple[Tensor, Tensor] | None
+    if cu_seq_lens_q is not None:
+        if bias is not None:
+            refuse("a packed batch", "given", "without padding, a custom mask or a position bias")
+        if cu_seq_lens_k is None:
+            refuse("cu_seq_lens_k", None, "given beside cu_seq_lens_q")
+        bounds = cu_seq_lens_q.int(), cu_seq_lens_k.int()
+    else:
+        documents = find_documents(mask, q, position_ids, max_documents, bias is not None)
+        bounds = None if documents.bounds is None else (documents.bounds, documents.bounds)
+        bias = _both(bias, documents.bias)
+
     options: dict[str, Any] = {
         "softmax_scale": scaling,
         "causal": mask.causal,
         "window_size": mask.window_size,
         "softcap": softcap or 0.0,
     }
-    if (
-        bias is None
-        and dropout == 0
-        and _is_decoding(q, k, v)
-        and keywords.get("cu_seq_lens_q") is None
-    ):
+    training: dict[str, Any] = {"dropout_p": dropout, "deterministic": bool(deterministic)}
+    if sinks is not None and sinks.dim() == 1 and s_aux is None:
+        s_aux, sinks = sinks, None
+    if bounds is not None:
+        rows = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        packed = *rows, *bounds, rows[0].shape[0], rows[1].shape[0]
+        out, lse = fmha_varlen(*packed, sinks=s_aux, **options | training, return_lse=True)
+        out, lse = out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
+    elif bias is None and dropout == 0 and _is_decoding(q, k, v):
         lengths = q.new_full(q.shape[:1], k.shape[1], dtype=torch.int32)
-        return fmha_kvcache(q, k, v, lengths, s_aux, **options), None
-
-    options.update(sinks=s_aux, dropout_p=dropout, deterministic=bool(deterministic))
-    bounds = _documents(mask, q, keywords, max_documents)
-    if bounds is None:
-        return fmha(q, k, v, bias=bias, **options), None
-    if bias is not None:
-        refuse("a packed batch", "given", "without padding, a custom mask or a position bias")
-    rows = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    out = fmha_varlen(*rows, *bounds, rows[0].shape[0], rows[1].shape[0], **options)
-    return out.unflatten(0, q.shape[:2]), None
+        out, lse = fmha_kvcache(q, k, v, lengths, s_aux, **options, return_lse=True)
+    else:
+        out, lse = fmha(q, k, v, s_aux, bias, **options, **training, return_lse=True)
+    return (out if sinks is None else _with_sinks(out, lse, sinks)), None
 
 
 def _described(
-    mask: HopperMask | Tensor | None,
-    module: torch.nn.Module,
-    queries: int,
-    keys: int,
-    keywords: dict,
+    mask: HopperMask | Tensor | None, q: Tensor, k: Tensor, causal: bool, window: int | None
 ) -> HopperMask:
     """A mask says everything, as it does in eager attention. Without one, the layer does."""
     if isinstance(mask, HopperMask):
-        return mask
-    if mask is not None:
-        if mask.dim() != 4:
-            refuse("the shape of the attention mask", list(mask.shape), "of 4 dimensions")
-        return HopperMask(False, (-1, -1), keys, mask[..., :keys])
-    causal = keywords.get("is_causal")
-    causal = getattr(module, "is_causal", True) if causal is None else causal
-    reach = (keywords.get("sliding_window") or 0) - 1
-    return HopperMask(bool(causal), (reach, reach), keys)
-
-
-def _with_position_bias(mask: Tensor | None, bias: Tensor | None, keys: int) -> Tensor | None:
-    if bias is None:
-        return mask
-    bias = bias[..., :keys]
+        has_band = mask.causal or mask.window_size != (-1, -1)
+        if mask.shape[3] == k.shape[1] and (mask.shape[2] == q.shape[1] or not has_band):
+            return mask
+        mask = mask.as_tensor()  # it was made for other lengths, and may broadcast
+    like = (q.shape[0], 1, q.shape[1], k.shape[1]), q.dtype, q.device
     if mask is None:
-        return bias
-    return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else bias + mask
+        # A layer that is not causal gets no mask only where its window hides nothing.
+        left = window - 1 if window and causal else -1
+        return HopperMask(*like, causal=causal, window_size=(left, -1))
+    if mask.dim() != 4:
+        refuse("the shape of the attention mask", list(mask.shape), "of 4 dimensions")
+    return HopperMask(*like, bias=mask[..., : k.shape[1]])
+
+
+def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """Joins two biases, each of which is bool or additive."""
+    if first is None or second is None:
+        return second if first is None else first
+    if first.dtype != torch.bool:
+        first, second = second, first
+    if first.dtype != torch.bool:
+        return first + second
+    return first & second if second.dtype == torch.bool else torch.where(first, second, -math.inf)
+
+
+def _selected(indices: Tensor, keys: int) -> Tensor:
+    """Sparse attention's [batch, queries, top] choice of keys, as a bias. -1 chooses none."""
+    if indices.dim() != 3:
+        refuse("the shape of indices", list(indices.shape), "[batch, queries, chosen keys]")
+    chosen = indices.new_zeros((*indices.shape[:2], keys + 2), dtype=torch.bool)
+    return chosen.scatter(2, indices.long().clamp(-1, keys) + 1, True)[:, None, :, 1:-1]
+
+
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """Scales each row by the share that its own sink leaves. The kernels take one for each head."""
+    if sinks.dim() != 4 or sinks.shape[3] != 1:
+        refuse("the shape of sinks", list(sinks.shape), "[heads] or [batch, heads, queries, 1]")
+    share = torch.sigmoid(lse.unsqueeze(3) - sinks).transpose(1, 2)
+    return (out * share).to(out.dtype)
 
 
 def _is_decoding(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -114,38 +162,3 @@ def _is_decoding(q: Tensor, k: Tensor, v: Tensor) -> bool:
     is_one_step = q.shape[1] == 1 and k.shape[1] > 1
     fits = max(q.shape[3], v.shape[3]) <= MAX_HEAD_DIM
     return is_one_step and fits and not torch.is_grad_enabled()
-
-
-def _documents(
-    mask: HopperMask, q: Tensor, keywords: dict, max_documents: int
-) -> tuple[Tensor, Tensor] | None:
-    """The bounds of queries and keys in the flattened batch, if it is packed."""
-    if keywords.get("cu_seq_lens_q") is not None:
-        return keywords["cu_seq_lens_q"].int(), keywords["cu_seq_lens_k"].int()
-    if not mask.may_be_packed:
-        return None
-    bounds = mask.bounds
-    if bounds is None:
-        starts, positions = mask.starts, keywords.get("position_ids")
-        # Some models keep their positions from the mask function, and all do beside a cache.
-        if starts is None and positions is not None and positions.shape[1:] == q.shape[1:2]:
-            starts = (positions.diff() != 1).expand(q.shape[0], -1)
-        if starts is None:
-            return None
-        bounds = _bounds(starts, max_documents)
-        if can_read(bounds):
-            mask.bounds = bounds  # so that only the first layer waits for the device
-    return (bounds, bounds) if bounds.shape[0] > q.shape[0] + 1 else None
-
-
-def _bounds(starts: Tensor, max_documents: int) -> Tensor:
-    numbers = torch.nn.functional.pad(starts, (1, 0), value=True).flatten().cumsum(0)
-    if can_read(numbers):
-        count = int(numbers[-1])
-    else:
-        count = starts.shape[0] + max_documents
-        message = "torch_hopper: the batch packs more documents than max_documents"
-        torch._assert_async(numbers[-1] <= count, message)
-    # A number that no document has is found at the end, which makes an empty sequence.
-    wanted = torch.arange(1, count + 2, device=numbers.device)
-    return torch.searchsorted(numbers, wanted, out_int32=True)

@@ -1,0 +1,35 @@
+"""What a model's source file tells about its attention calls."""
+
+import inspect
+import sys
+from functools import cache
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+
+@torch.compiler.assume_constant_result
+def eager_keywords(model_file: str) -> tuple[str, ...]:
+    """The arguments that the model's own eager attention acts on."""
+    return _parameters(getattr(sys.modules.get(model_file), "eager_attention_forward", None))
+
+
+@torch.compiler.assume_constant_result
+def marks_causal_layers(model_file: str) -> bool:
+    """Whether `is_causal` can be trusted. In a model that is only run eagerly, nothing reads it."""
+    return _has_fused_attention(model_file)
+
+
+# Dynamo would trace through a cache on the functions above.
+@cache
+def _parameters(function: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters) if function else ()
+
+
+@cache
+def _has_fused_attention(model_file: str) -> bool:
+    members = getattr(sys.modules.get(model_file), "__dict__", {}).values()
+    classes = [m for m in members if isinstance(m, type) and m.__module__ == model_file]
+    models = [kind for kind in classes if issubclass(kind, PreTrainedModel)]
+    return not models or any(m._supports_sdpa or m._supports_flash_attn for m in models)
