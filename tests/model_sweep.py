@@ -1,0 +1,196 @@
+"""Compares "hopper" with eager attention, for every model type of the installed transformers.
+
+    python tests/model_sweep.py [--device cuda] [MODEL_TYPE ...]
+
+It fails if any model gives another result, or raises an error that does not name the cause.
+"""
+
+import argparse
+import copy
+import inspect
+import sys
+import warnings
+from collections import Counter
+
+import huggingface_hub
+import torch
+import transformers
+from tiny_models import LENGTH, PADDING, build, model_classes, tiny_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import torch_hopper
+from torch_hopper.integrations.transformers import register
+
+MATCHES, NOT_OURS, REFUSED = "matches", "matches without our attention", "refused"
+UNTRIED, WRONG, CRASHES = "has no tiny model", "WRONG", "CRASHES"
+STEPS = 3
+
+
+class _AttentionCalls(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op.name().startswith("hopper::fmha")
+        return op(*args, **kwargs or {})
+
+
+def _forward(model, inputs):
+    torch.manual_seed(0)
+    output = model(**_on(model, inputs))
+    values = output.values() if isinstance(output, dict) else tree_leaves(output)
+    floats = [v for v in values if isinstance(v, torch.Tensor) and v.is_floating_point()]
+    return (floats or [v for v in tree_leaves(output) if isinstance(v, torch.Tensor)])[0]
+
+
+def _unpadded(model, inputs):
+    out, real = _forward(model, inputs), inputs["attention_mask"].bool()
+    if out.shape[1:2] != real.shape[1:2]:
+        return out
+    return out[real] if len(out) == len(real) else out[:, real.all(0)]
+
+
+def _generate(model, inputs):
+    def same_text(tokens, scores):
+        return torch.zeros_like(scores).index_fill(1, tokens.new_tensor([tokens.shape[1]]), 1)
+
+    made = model.generate(
+        **_on(model, {key: value for key, value in inputs.items() if key != "decoder_input_ids"}),
+        max_new_tokens=STEPS,
+        do_sample=False,
+        num_beams=1,
+        logits_processor=[same_text],
+        disable_compile=True,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    return torch.stack(made.logits)
+
+
+def _on(model, inputs):
+    def moved(tensor):
+        return tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
+
+    return {key: moved(v) if isinstance(v, torch.Tensor) else v for key, v in inputs.items()}
+
+
+def _cases(model, inputs):
+    """Names, functions, inputs, and for left padding also inputs whose padded tokens differ.
+
+    A padded token may see no key. Eager attention then averages all values, later ones too, and
+    SDPA gives zeros. So what depends on those tokens is not defined.
+    """
+    yield "plain", _forward, inputs, None
+    accepted = inspect.signature(model.forward).parameters
+    main = next((name for name in inputs if name.startswith("input")), None)
+    if main is None:
+        return
+    whole = torch.ones(inputs[main].shape[:2], dtype=torch.long)
+    right, padded = whole.clone(), whole.shape[1] * PADDING // LENGTH
+    right[0, whole.shape[1] - padded :] = 0
+    left = inputs | {"attention_mask": right.flip(1)}
+    other = left | {main: inputs[main].clone()}
+    other[main][0, :padded] += 1
+    if "attention_mask" in accepted:
+        yield "right padding", _unpadded, inputs | {"attention_mask": right}, None
+        yield "left padding", _unpadded, left, other
+    if "position_ids" in accepted:
+        positions = torch.arange(LENGTH).repeat(2, 1)
+        gap = {"position_ids": positions + 3 * (positions > 9)}
+        yield "a gap in the positions", _forward, inputs | gap, None
+    for cache in (None, "static") if model.can_generate() else ():
+        name, option = f"generation, {cache or 'default'} cache", {"cache_implementation": cache}
+        yield name, _generate, inputs | option | {"attention_mask": whole}, None
+        yield f"padded {name}", _generate, left | option, other | option
+
+
+def _error(actual, expected, defined):
+    if actual.shape != expected.shape:
+        return float("inf")
+    actual, expected = (tensor[defined].double() for tensor in (actual, expected))
+    return ((actual - expected).norm() / expected.norm().clamp(min=1e-30)).item()
+
+
+def _initialised(model, converts):
+    with torch.device("meta"):
+        blank = build(type(model), model.config, "eager")
+        if converts:
+            torch_hopper.convert(blank)
+    for tensor in blank.to_empty(device="cpu").state_dict().values():
+        tensor.zero_()
+    torch.manual_seed(0)
+    blank.init_weights()
+    return blank.state_dict()
+
+
+def _describe(fault):
+    return f"{type(fault).__name__}: {' '.join(str(fault).split())[:160]}"
+
+
+@torch.no_grad()
+def verdict(class_name, device="cpu"):
+    """One of the verdicts above, and the details."""
+    try:
+        exact, inputs = tiny_model(class_name)
+    except Exception as fault:
+        return UNTRIED, _describe(fault)
+    try:
+        ours = build(type(exact), exact.config, "hopper")
+    except KeyError as fault:  # the model looks the name up in a table of its own classes
+        return REFUSED if fault.args == ("hopper",) else CRASHES, _describe(fault)
+    ours.load_state_dict(exact.state_dict())
+    plain = exact.to(device)
+    if device != "cpu":  # the kernels take 16 bits, so eager attention in those sets the limit
+        plain = copy.deepcopy(exact).bfloat16()
+        ours.to(device, torch.bfloat16)
+    torch_hopper.convert(ours)
+
+    found, calls = {}, _AttentionCalls()
+    expected, actual = (_initialised(exact, converts) for converts in (False, True))
+    if not all(torch.equal(actual[key].nan_to_num(), expected[key].nan_to_num()) for key in actual):
+        found[WRONG] = "init_weights after convert"
+    for name, run, case, other in _cases(exact, inputs):
+        try:
+            expected = run(exact, case)
+            defined = expected.abs() < 1e30
+            if other is not None:
+                same = torch.isclose(run(exact, other), expected, rtol=1e-4, atol=1e-5)
+                defined &= same.all(-1, keepdim=True)
+            rounding = 0 if plain is exact else _error(run(plain, case), expected, defined)
+        except Exception as fault:  # eager attention cannot do it either
+            if name == "plain":
+                return UNTRIED, _describe(fault)
+            continue
+        try:
+            with calls:
+                error = _error(run(ours, case), expected, defined)
+        except Exception as fault:
+            is_named = isinstance(fault, ValueError) and str(fault).startswith("torch_hopper:")
+            found.setdefault(REFUSED if is_named else CRASHES, f"{name}: {_describe(fault)}")
+            continue
+        if not error <= (1e-3 if plain is exact else 0.01 + 3 * rounding):
+            found[WRONG] = found.get(WRONG, "") + f"{name}: {error:.2%} off; "
+    worst = next((kind for kind in (WRONG, CRASHES, REFUSED) if kind in found), None)
+    return (worst, found[worst]) if worst else (MATCHES if calls.count else NOT_OURS, "")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model_types", nargs="*", help="all by default")
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # some configs name a backbone on the hub
+    register()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    classes, counts = model_classes(), Counter()
+    for model_type in arguments.model_types or classes:
+        kind, details = verdict(classes[model_type], arguments.device)
+        counts[kind] += 1
+        print(f"{model_type:36} {kind}  {details}", flush=True)
+    print(f"transformers {transformers.__version__}: {dict(counts)}")
+    sys.exit(bool(counts[WRONG] or counts[CRASHES]))
+
+
+if __name__ == "__main__":
+    main()
