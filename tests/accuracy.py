@@ -1,4 +1,7 @@
-"""The accuracy rule: against fp64, at most twice plain PyTorch's error, plus one rounding."""
+"""The accuracy rule: against fp64, at most twice plain PyTorch's error, plus one rounding.
+
+It also holds row by row, or a few small rows could be wholly wrong.
+"""
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -18,6 +21,15 @@ def assert_accurate(actual, exact, plain, factor=2, name="result", floor=0.0):
     rounding = torch.finfo(actual.dtype).eps * exact[finite].abs().max()
     limit = factor * plain_error.nan_to_num(0, 0, 0).max() + rounding + floor
     assert error.max() <= limit, f"{name}: error {error.max():.3g}, limit {limit:.3g}"
+
+    def row_norms(values):
+        return values.masked_fill(~finite, 0).norm(dim=-1)
+
+    sizes, errors = row_norms(exact), row_norms(actual.double() - exact)
+    limits = 2 * factor * row_norms((plain.double() - exact).nan_to_num(0, 0, 0))
+    limits += 4 * torch.finfo(actual.dtype).eps * (sizes + sizes.mean())
+    worst = (errors / (limits + floor * exact.shape[-1] ** 0.5)).nan_to_num(0).max()
+    assert worst <= 1, f"{name}: a row's error is {worst:.3g} times its limit"
 
 
 def run_with_gradients(function, args, grads=None):

@@ -1,15 +1,26 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
+from emulator import emulating
+from replaying import always_replaying
 
 from torch_hopper.ops.registry import forget_calls
 
 HAS_GPU = torch.cuda.is_available()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--emulate", action="store_true", help="all tests on the CPU run the kernels")
+    parser.addoption("--replay", action="store_true", help="every call of a kernel is a replay")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "huge: needs most of a GPU's memory")
     config.addinivalue_line("markers", "compiler: needs the CuTe DSL")
+    config.addinivalue_line("markers", "emulated: runs kernels on the CPU")
+    config.addinivalue_line("markers", "counts_calls: would be misled by --replay's extra call")
 
 
 def pytest_runtest_setup(item):
@@ -17,18 +28,33 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-@pytest.fixture(
-    scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=str
-)
+ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(scope="session", params=["cpu", ON_GPU], ids=str)
 def device(request):
+    """On the CPU, ops run their reference."""
     return request.param
 
 
+@pytest.fixture(params=[pytest.param("emulated", marks=pytest.mark.emulated), ON_GPU], ids=str)
+def kernel_device(request):
+    """On the CPU too, ops run their kernels."""
+    with nullcontext() if request.param == "cuda" else emulating():
+        yield "cuda" if request.param == "cuda" else "cpu"
+
+
 @pytest.fixture(autouse=True)
-def _fresh_state():
+def _fresh_state(request):
     torch.manual_seed(0)
     torch.compiler.reset()
     forget_calls()
-    yield
+    emulates, replays = map(request.config.getoption, ("--emulate", "--replay"))
+    replays = replays and not request.node.get_closest_marker("counts_calls")
+    with (
+        emulating() if emulates else nullcontext(),
+        always_replaying() if replays else nullcontext(),
+    ):
+        yield
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from accuracy import assert_accurate, randn, run_with_gradients, widened
+from accuracy import assert_accurate, assert_follows, randn, run_with_gradients, widened
 from attention_cases import check, hopper, qkv
 from plain_attention import attention
 
@@ -30,6 +30,16 @@ SHAPES = {
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])
 def test_masks(device, dim, mask, shape):
     check(*qkv(device, *SHAPES[shape], (dim, dim)), **MASKS[mask])
+
+
+def test_the_rule_catches_a_causal_backward_that_drops_its_last_keys():
+    def faulty(q, k, v):
+        k, v = (torch.cat([t[:, :-64], t[:, -64:].detach()], 1) for t in (k, v))
+        return hopper.fmha(q, k, v, causal=True)[0]
+
+    inputs = qkv("cpu", 2048, 2048, (1, 1), batch=(1,))
+    with pytest.raises(AssertionError, match="gradient 1: a row's error"):
+        assert_follows(faulty, lambda *args: attention(*args, causal=True)[0], *inputs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -199,6 +209,7 @@ def test_the_backward_takes_a_merged_output(device):
         assert_accurate(*triple, factor=3)
 
 
+@pytest.mark.counts_calls
 @pytest.mark.parametrize("layout", ["fused", "heads_first", "shared_batch"])
 def test_views(device, layout):
     q, k, v = qkv(device, 197, 197, (4, 4), grad=False)

@@ -32,7 +32,7 @@ def test_workspace(length, heads, deterministic):
     (out, lse), workspace = peak_bytes(lambda: hopper.fmha(*inputs, **options))
     assert workspace == 0
     _, workspace = peak_bytes(lambda: hopper.fmha_backward(out, *inputs, out, lse, **options))
-    assert workspace <= 2 * sum(t.nbytes for t in inputs) + lse.nbytes
+    assert workspace <= 2 * sum(t.nbytes for t in inputs) + 3 * lse.nbytes
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,7 @@ def every_plan(monkeypatch, run):
     for index in itertools.count():
         forget_calls()
         yield run()
+        assert plans, "no kernel ran"
         if index + 1 >= len(plans):
             return
 
@@ -99,7 +100,25 @@ def test_c_is_not_read_with_beta_zero(device):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("addend", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("sizes", [(392, 520, 1000), (2600, 2824, 136)], ids=str)
-def test_every_plan(device, monkeypatch, layout, addend, sizes):
+@pytest.mark.gpu
+def test_every_plan_of_many_tiles(monkeypatch, layout, addend, sizes):
+    check_every_plan("cuda", monkeypatch, layout, addend, sizes)
+
+
+@pytest.mark.parametrize(
+    ("layout", "addend", "sizes"),
+    [
+        ("nt", torch.bfloat16, (72, 136, 520)),
+        ("nn", torch.float32, (264, 520, 72)),
+        ("tn", torch.bfloat16, (520, 264, 8)),
+    ],
+    ids=str,
+)
+def test_every_plan(kernel_device, monkeypatch, layout, addend, sizes):
+    check_every_plan(kernel_device, monkeypatch, layout, addend, sizes)
+
+
+def check_every_plan(device, monkeypatch, layout, addend, sizes):
     """Small integers make every sum exact."""
     a, b = (x.mul(2).round() for x in operands(*sizes, layout, device=device))
     bias, c = (
@@ -111,8 +130,9 @@ def test_every_plan(device, monkeypatch, layout, addend, sizes):
 
 
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])
-def test_every_plan_of_an_activation(device, monkeypatch, activation):
-    args = [randn(*shape, device=device) for shape in ((2100, 72), (2320, 72), (2320,))]
+def test_every_plan_of_an_activation(kernel_device, monkeypatch, activation):
+    m, n = (2100, 2320) if kernel_device == "cuda" else (140, 272)
+    args = [randn(*shape, device=kernel_device) for shape in ((m, 72), (n, 72), (n,))]
     sums = F.linear(*(x.double() for x in args))
     expected = ACTIVATIONS[activation](sums), sums
     for outputs in every_plan(
@@ -208,8 +228,9 @@ def test_double_backward_under_autocast(device):
 
 
 @pytest.mark.parametrize("dtypes", [(torch.int8, torch.int8), (torch.uint8, torch.int8)], ids=str)
-@pytest.mark.parametrize("sizes", [(300, 520, 1040), (17, 9, 4099)], ids=str)
-def test_integers_are_exact(device, monkeypatch, dtypes, sizes):
+@pytest.mark.parametrize("sizes", [(140, 264, 144), (17, 9, 1027)], ids=str)
+def test_integers_are_exact(kernel_device, monkeypatch, dtypes, sizes):
+    device = kernel_device
     (m, n, k), low = sizes, [torch.iinfo(dtype).min for dtype in dtypes]
     a = torch.randint(low[0], low[0] + 256, (m, k), dtype=dtypes[0], device=device)
     b = torch.randint(low[1], low[1] + 256, (k, n), dtype=dtypes[1], device=device)
@@ -235,6 +256,7 @@ def test_a_weight_that_the_kernel_before_writes():
 
 
 @pytest.mark.gpu
+@pytest.mark.counts_calls
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_aligned_views_are_not_copied(layout):
     a, b = (x[8:, 8:] for x in operands(2056, 2056, 136, layout, device="cuda"))

@@ -51,12 +51,13 @@ def test_groups_of_the_summed_dimension(device, layout):
 
 
 @pytest.mark.parametrize("by_rows", [True, False])
-def test_every_plan_keeps_groups_apart(device, monkeypatch, by_rows):
+def test_every_plan_keeps_groups_apart(kernel_device, monkeypatch, by_rows):
     """Small integers make every sum exact. One group, and the rows past the last, hold NaN."""
-    sizes = [5 * size for size in SIZES]
-    x, ends = randn(sum(sizes) + 99, 520, device=device).round(), ends_of(sizes, device)
-    x[650:655] = x[-99:] = math.nan
-    args = (x, randn(7, 776, 520, device=device).round().mT) if by_rows else (x.T, x.flip(1))
+    device, (times, n, k) = kernel_device, (5, 776, 520) if kernel_device == "cuda" else (1, 72, 72)
+    sizes = [times * size for size in SIZES]
+    x, ends = randn(sum(sizes) + 99, k, device=device).round(), ends_of(sizes, device)
+    x[130 * times : 131 * times] = x[-99:] = math.nan
+    args = (x, randn(7, n, k, device=device).round().mT) if by_rows else (x.T, x.flip(1))
     expected = plain_grouped(*(t.float() for t in args), ends).bfloat16()
     for out in every_plan(monkeypatch, partial(hopper.grouped_gemm, *args, ends)):
         torch.testing.assert_close(out, expected, atol=0, rtol=0, equal_nan=True)

@@ -42,10 +42,13 @@ def test_few_rows_or_columns(device, rows, hidden):
 
 
 @pytest.mark.parametrize("activation", ["gelu", "swiglu"])
-def test_every_plan(device, monkeypatch, activation):
-    halves = 1 + (activation == "swiglu")
+def test_every_plan(kernel_device, monkeypatch, activation):
+    halves, (m, n) = (
+        1 + (activation == "swiglu"),
+        (4200, 2120) if kernel_device == "cuda" else (140, 200),
+    )
     grad, weight, saved = (
-        randn(*shape, device=device) for shape in ((4200, 136), (136, 2120), (4200, halves * 2120))
+        randn(*shape, device=kernel_device) for shape in ((m, 136), (136, n), (m, halves * n))
     )
     out, (gradient,), _ = run_with_gradients(
         ACTIVATIONS[activation],

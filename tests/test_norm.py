@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from accuracy import assert_accurate, assert_follows, randn, run_with_gradients
 
 import torch_hopper
-from torch_hopper.ops.registry import forget_calls
+from torch_hopper.ops import hardware
 from torch_hopper.specs import norm as specs
 
 KINDS = ["rms_norm", "layer_norm"]
@@ -55,15 +55,33 @@ def test_widths(device, kind, dtype, rows, width):
     )
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("stages", [1, 2, 3, 4])
-@pytest.mark.parametrize(("rows", "width"), [(2000, 72), (150, 1280), (31, 5120), (31, 20_000)])
-def test_every_depth_of_the_backward(monkeypatch, kind, stages, rows, width):
+@pytest.mark.parametrize(("rows", "width"), [(1000, 72), (80, 1280), (15, 5120), (15, 20_000)])
+def test_every_depth_of_the_backward(kernel_device, monkeypatch, kind, stages, rows, width):
     monkeypatch.setattr(specs, "pipeline", lambda spec, *_: (3, min(stages, spec.max_stages)))
-    forget_calls()
-    check(kind, randn(rows, width, device="cuda", grad=True), *parameters(kind, width, "cuda"))
-    forget_calls()
+    x = randn(rows, width, device=kernel_device, grad=True)
+    check(kind, x, *parameters(kind, width, kernel_device))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cluster_of_sixteen(kernel_device, kind):
+    x = randn(2, 140_000, device=kernel_device, grad=True)
+    check(kind, x, *parameters(kind, 140_000, kernel_device))
+
+
+def test_a_gpu_without_such_clusters_refuses_the_width(kernel_device, monkeypatch):
+    monkeypatch.setattr("torch_hopper.ops.norm.launch.fits_cluster", lambda _, size: size <= 8)
+    with pytest.raises(ValueError, match=r"width of input is 140000.* cluster of 16 SMs"):
+        torch_hopper.rms_norm(randn(2, 140_000, device=kernel_device))
+
+
+@pytest.mark.gpu
+def test_the_driver_tells_the_largest_cluster():
+    hardware._empty_kernel.cache_clear()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        fits = [hardware.fits_cluster(torch.device("cuda", 0), size) for size in (16, 32)]
+    assert fits == [True, False]
 
 
 @pytest.mark.parametrize("memory_rate", [2e12, 3.35e12, 4.8e12])

@@ -1,15 +1,30 @@
 """The shape of the package, its example and its manual."""
 
 import ast
+import doctest
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+import torch_hopper
 
 ROOT = Path(__file__).parent.parent
-LAYERS = ["specs", "aot", "reference", "ops", "autograd", "functional", "nn", "integrations"]
+LAYERS = [
+    "specs",
+    "aot",
+    "_torch_internals",
+    "reference",
+    "ops",
+    "autograd",
+    "functional",
+    "nn",
+    "integrations",
+]
 
 
 def imports_of(path):
@@ -23,14 +38,38 @@ def imports_of(path):
             yield from ([*filter(None, module), alias.name] for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", [*LAYERS, "kernels"])
+@pytest.mark.parametrize("layer", [*LAYERS[:2], *LAYERS[3:], "kernels"])
 def test_imports_run_one_way(layer):
     allowed = ["specs", "kernels"] if layer == "kernels" else LAYERS[: LAYERS.index(layer) + 1]
     for path in (ROOT / "torch_hopper" / layer).rglob("*.py"):
         for first, *rest in imports_of(path):
-            assert first != "torch_hopper" or rest[0] in allowed, path
+            assert first != "torch_hopper" or rest[0] in allowed or path.name == "worker.py", path
             assert first != "torch" or layer not in ("specs", "kernels", "aot"), path
-            assert first != "cutlass" or layer == "kernels" or path.name == "worker.py", path
+            assert first != "cutlass" or path.name in ("dsl.py", "entry.py", "worker.py"), path
+
+
+def test_one_module_holds_the_private_names_of_torch():
+    private = re.compile(
+        r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import _"
+        r"|\._schema\b|\._destroy\b|threading\.local"
+    )
+    found = [
+        path.name
+        for path in (ROOT / "torch_hopper").rglob("*.py")
+        if private.search(path.read_text())
+    ]
+    assert found == ["_torch_internals.py"]
+
+
+@pytest.mark.parametrize("name", sorted(set(torch_hopper.__all__) - {"nn"}))
+def test_a_public_function_has_a_real_signature_and_an_example_that_runs(device, name):
+    function = getattr(torch_hopper, name)
+    kinds = {parameter.kind.name for parameter in inspect.signature(function).parameters.values()}
+    assert not kinds & {"VAR_POSITIONAL", "VAR_KEYWORD"}
+    scope = {"torch": torch, "torch_hopper": torch_hopper, "device": device}
+    (examples,) = doctest.DocTestFinder().find(function, globs=scope)
+    failed, attempted = doctest.DocTestRunner().run(examples)
+    assert attempted and not failed
 
 
 def test_importing_starts_neither_cuda_nor_the_compiler():

@@ -2,19 +2,23 @@
 
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
 import tvm_ffi
-from accuracy import run_with_gradients
+from accuracy import randn, run_with_gradients
+from emulator import emulating
+from replaying import always_replaying
 from samples import SAMPLES
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_hopper.aot import loader
 from torch_hopper.ops import registry
-from torch_hopper.ops.gemm import Gemm
-from torch_hopper.ops.replay import Trace
+from torch_hopper.ops.gemm.gemm import Gemm
+from torch_hopper.ops.replay import Trace, run_kernel
 
+pytestmark = pytest.mark.counts_calls
 LOWEST_ADDRESS = 2**40
 
 
@@ -39,7 +43,7 @@ def moved(tensor):
 def test_a_replay_launches_the_same_on_its_own_tensors(monkeypatch, sample, size):
     launched, checked = [], []
     monkeypatch.setattr(
-        loader, "load", lambda spec: lambda *a: launched.extend(flattened((spec, a)))
+        loader, "load", lambda spec: lambda *a: launched.extend(flattened((spec, a[1:])))
     )
 
     def observe(function, *args):
@@ -76,6 +80,60 @@ def test_a_trace_frees_its_tensors_without_the_garbage_collector(monkeypatch, re
     assert replay and all(reference() is None for reference in references)
 
 
+@pytest.mark.parametrize(
+    ("use", "is_replayed"),
+    [
+        (lambda x: x.data_ptr() + 16, True),
+        (lambda x: x.data_ptr() % 16, True),
+        (lambda x: x.numel(), True),
+        (lambda x: x[0].item(), False),
+        (lambda x: int(x[0]), False),
+        (lambda x: x.tolist()[0], False),
+        (lambda x: int(bool(x[0])), False),
+        (lambda x: x.storage_offset(), False),
+        (lambda x: x.data_ptr() - 16, False),
+        (lambda x: 4 * x.data_ptr(), False),
+        (lambda x: x.data_ptr() % 128, False),
+        (lambda x: x.data_ptr() & -256, False),
+        (lambda x: x.data_ptr() + x.data_ptr(), False),
+        (lambda x: int(x.data_ptr() == x[1:].data_ptr()), False),
+        (lambda x: int(x.data_ptr()), False),
+    ],
+)
+def test_a_launch_that_depends_on_more_than_its_signature_is_not_replayed(use, is_replayed):
+    first, second, seen = torch.tensor([1, 2]), torch.tensor([3, 4]), []
+    with Trace([first]) as trace:
+        run_kernel(lambda _, value: seen.append(value), trace.inputs[0], use(trace.inputs[0]))
+    replay = trace.finish(None)
+    assert seen == [use(first)] and bool(replay) == is_replayed
+    if replay:
+        replay([second])
+        assert seen[1] == use(second)
+
+
+@pytest.mark.parametrize("switch", ["0", "1"])
+def test_users_can_switch_it_off(monkeypatch, switch):
+    monkeypatch.setenv("TORCH_HOPPER_REPLAY", switch)
+    x = randn(2, 8, device="cpu")
+    with emulating():
+        first, *later = (torch.ops.hopper.rms_norm(x) for _ in range(6))
+        assert any(registry._replays.values()) == (switch == "1")
+    assert all(torch.equal(out, first) for out in later)
+
+
+@pytest.mark.parametrize("sample", SAMPLES)
+def test_every_op_gives_the_same_both_ways(kernel_device, monkeypatch, sample):
+    op, args, options = sample(kernel_device, torch.bfloat16, 24)
+    monkeypatch.setenv("TORCH_HOPPER_REPLAY", "0")
+    *expected, grads = run_with_gradients(partial(op, **options), args)
+    monkeypatch.delenv("TORCH_HOPPER_REPLAY")
+    registry.forget_calls()
+    with always_replaying():
+        actual = run_with_gradients(partial(op, **options), args, grads)[:2]
+    assert registry._replays and all(registry._replays.values())
+    assert all(map(torch.equal, tree_leaves(actual), tree_leaves(expected)))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_repeated_calls_follow_their_inputs(sample):
@@ -89,7 +147,7 @@ def test_repeated_calls_follow_their_inputs(sample):
     *expected, grads = run(second)
     for _ in range(5):
         run(first)
-    assert any(registry._thread.replays.values())
+    assert any(registry._replays.values())
     assert all(map(torch.equal, tree_leaves(run(second, grads)[:2]), tree_leaves(expected)))
 
 

@@ -9,6 +9,10 @@ from test_gemm import ACTIVATIONS, every_plan
 
 hopper = torch.ops.hopper
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+PLANNED_SIZES = {
+    "cuda": [(520, 392, 1200), (2600, 2100, 272)],
+    "cpu": [(20, 72, 1040), (264, 136, 144)],
+}
 BLOCKS = {"tensor": (2**20, 2**20), "row": (1, 2**20), "1x128": (1, 128), "128x128": (128, 128)}
 
 
@@ -29,7 +33,7 @@ def assert_close(out, a, b, bias=0.0, activation=lambda x: x, fast=False):
     assert ((out - exact).abs() <= limit).all()
 
 
-@pytest.mark.parametrize("sizes", [(520, 392, 1200), (2600, 2100, 272)], ids=str)
+@pytest.mark.parametrize("form", [0, 1], ids=["long", "wide"])
 @pytest.mark.parametrize(
     ("recipe_a", "recipe_b", "fast"),
     [
@@ -39,7 +43,8 @@ def assert_close(out, a, b, bias=0.0, activation=lambda x: x, fast=False):
         ("1x128", "1x128", False),
     ],
 )
-def test_every_plan(device, monkeypatch, recipe_a, recipe_b, fast, sizes):
+def test_every_plan(kernel_device, monkeypatch, recipe_a, recipe_b, fast, form):
+    device, sizes = kernel_device, PLANNED_SIZES[kernel_device][form]
     a, scale_a, exact_a = operand(sizes[0], sizes[2], E4M3, recipe_a, device)
     b, scale_b, exact_b = operand(sizes[1], sizes[2], E4M3, recipe_b, device)
     bias = randn(sizes[1], device=device)

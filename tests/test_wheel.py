@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 SMALL_CORE = """
 def core():
-    return [attention.AttentionDelta("bfloat16", 64), attention.AttentionRounding("bfloat16", 64)]
+    return [attention.AttentionMerge("bfloat16"), attention.AttentionRounding("bfloat16", 64)]
 """
 FINDS_KERNELS = """
 from torch_hopper.aot import store
@@ -31,7 +31,7 @@ def sources(tmp_path):
     folder = tmp_path / "sources"
     unwanted = shutil.ignore_patterns("__pycache__", "compiled")
     shutil.copytree(ROOT / "torch_hopper", folder / "torch_hopper", ignore=unwanted)
-    for name in ("setup.py", "pyproject.toml", "README.md"):
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     with (folder / "torch_hopper/specs/sets.py").open("a") as sets:
         sets.write(SMALL_CORE)
@@ -59,6 +59,8 @@ def test_the_wheel_holds_the_core_kernels_and_no_other_library(sources, tmp_path
     zipfile.ZipFile(wheel).extractall(site)
     found = set(map(Path, python(FINDS_KERNELS, site).split()))
     assert len(found) == 2
+    assert (site / "torch_hopper/py.typed").exists()
+    assert not list(site.rglob("emulator"))
     assert found == set(site.rglob("*.so*")) == set((site / "torch_hopper/compiled").iterdir())
 
 

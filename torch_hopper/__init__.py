@@ -16,6 +16,7 @@ from .functional.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .functional.sdpa import scaled_dot_product_attention
 from .nn import convert
 
+__version__ = "0.2.0"
 __all__ = [
     "add_layer_norm",
     "add_rms_norm",

@@ -3,10 +3,11 @@
 A wrong guess costs only idle cores, and a kernel that was not guessed compiles at its first call.
 """
 
-from dataclasses import asdict, replace
+from functools import partial
 
-from ..specs import attention, gemm, norm
+from ..specs import attention, gemm_parts, norm, variants
 from ..specs.base import HALVES, Spec
+from ..specs.gemm import ActivationGradient, Gemm
 from ..specs.sets import with_relatives
 
 
@@ -17,25 +18,29 @@ def likely_after(spec: Spec) -> list[Spec]:
 
 def _companions(spec: Spec) -> list[Spec]:
     if isinstance(spec, attention.AttentionForward) and spec.head_dim <= attention.MAX_HEAD_DIM:
-        options = {name: value for name, value in asdict(spec).items() if name != "tall"}
-        return [attention.AttentionBackward(**options, gradients="q")]
+        dims = spec.head_dim, spec.value_dim
+        parts = spec.score_changes, spec.dropout
+        return [attention.AttentionBackward(spec.dtype, *dims, *parts, gradients="q")]
     if isinstance(spec, norm.NormForward):
-        return [norm.NormBackward(**asdict(spec))]
-    if isinstance(spec, gemm.Gemm) and spec.a_dtype in HALVES:
-        return _layer(spec) if not spec.a_transposed and spec.gradient_of == "none" else []
+        return [norm.NormBackward(spec.dtype, spec.out_dtype, spec.centred, spec.residual)]
+    if isinstance(spec, Gemm) and spec.a.dtype in HALVES:
+        is_forward = isinstance(spec.output, gemm_parts.Store) and not spec.a.transposed
+        return _layer(spec) if is_forward else []
     return []
 
 
-def _layer(forward: gemm.Gemm) -> list[Spec]:
-    """A product whose K was split gives fp32, while its layer most likely gives 16 bits."""
-    dtype, activation = forward.a_dtype, forward.activation
-    plain = replace(forward, out_dtype=dtype, activation="none")
-    by_weight = "depth" if plain.grouping == "rows" else plain.grouping
+def _layer(forward: Gemm) -> list[Spec]:
+    """A GEMM whose K was split gives fp32, while its layer most likely gives 16 bits."""
+    dtype, transposed = forward.a.dtype, forward.b.transposed
+    grouping = variants.grouping_of(forward)
+    layer = partial(variants.gemm, dtype, dtype, dtype)
     specs: list[Spec] = [
-        replace(plain, b_transposed=not plain.b_transposed),
-        replace(plain, a_transposed=True, b_transposed=True, grouping=by_weight),
+        layer(False, transposed, grouping),
+        layer(False, not transposed, grouping),
+        layer(True, True, "depth" if grouping == "rows" else grouping),
     ]
-    if activation == "none":
-        return [plain, *specs]
-    through = replace(plain, b_transposed=True, gradient_of=activation)
-    return [through, gemm.ActivationGradient(dtype, activation), plain, *specs]
+    for step in forward.epilogue:
+        if isinstance(step, gemm_parts.Activation):
+            through = layer(False, True, gradient_of=step.name)
+            specs[:0] = through, ActivationGradient(dtype, step.name)
+    return specs

@@ -1,43 +1,72 @@
 """Lists of specs: `TORCH_HOPPER_RECORD` writes one, and `build --from` reads it.
 
-Each line is a JSON object with `version`, `kind` and the spec's fields. So ranks can append to
-one file, and files can be concatenated.
+Each line is a JSON object with `version`, `kind` and the spec's fields, in which a part is an
+object with its name under `part`. So ranks can append to one file, and files can be concatenated.
 """
 
 import codecs
 import json
 import os
 import re
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..specs.base import Spec
-from ..specs.sets import SPEC_TYPES
+from ..specs.base import Part, Spec
+from ..specs.sets import PART_TYPES, SPEC_TYPES
+from ..specs.variants import from_version_1
 from .store import KernelError
 
-VERSION = 1
+VERSION = 2
 _BETWEEN_ENTRIES = re.compile(r"(?<=})\s*(?={)")
 """Within a line, where a list without a final newline was followed by another."""
 
 
 def encode(spec: Spec) -> dict[str, Any]:
-    return {"version": VERSION, "kind": spec.kind, **asdict(spec)}
+    return {"version": VERSION, "kind": spec.kind, **_fields_of(spec)}
 
 
-def decode(entry: Any) -> Spec:
+def _fields_of(part: Part) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Part):
+            return {"part": type(value).__name__, **_fields_of(value)}
+        return list(map(plain, value)) if isinstance(value, tuple) else value
+
+    return {field.name: plain(getattr(part, field.name)) for field in part.static_fields()}
+
+
+def _part_of(kind: Any, fields: dict[str, Any], family: str) -> Any:
+    def built(value: Any) -> Any:
+        if isinstance(value, dict):
+            own = dict(value)
+            name = own.pop("part", None)
+            if name not in (known := PART_TYPES.get(family, {})):
+                raise ValueError(f"part is {name!r}, but must be one of {', '.join(known)}")
+            return _part_of(known[name], own, family)
+        return tuple(map(built, value)) if isinstance(value, list) else value
+
+    return kind(**{name: built(value) for name, value in fields.items()})
+
+
+def decode(entry: Any) -> list[Spec]:
+    """An entry of an earlier version may have become several."""
     if not isinstance(entry, dict):
         raise ValueError("an entry must be a JSON object")
     fields = dict(entry)
     version, kind = fields.pop("version", None), fields.pop("kind", None)
-    if version != VERSION:
-        raise ValueError(f"version is {version!r}, but this torch_hopper reads version {VERSION}")
+    if version not in (1, VERSION):
+        raise ValueError(f"version is {version!r}, but this torch_hopper reads 1 and {VERSION}")
     if kind not in SPEC_TYPES:
         raise ValueError(f"kind is {kind!r}, but must be one of {', '.join(SPEC_TYPES)}")
-    spec = SPEC_TYPES[kind](**fields)
-    spec.validate()
-    return spec
+    spec_type = SPEC_TYPES[kind]
+    specs = (
+        from_version_1(spec_type, fields)
+        if version == 1
+        else [_part_of(spec_type, fields, spec_type.family)]
+    )
+    for spec in specs:
+        spec.validate()
+    return specs
 
 
 def _text_and_encoding(path: Path) -> tuple[str, str]:
@@ -52,7 +81,7 @@ def read(path: Path) -> list[Spec]:
     for number, line in enumerate(_text_and_encoding(path)[0].splitlines(), 1):
         try:
             entries = filter(None, _BETWEEN_ENTRIES.split(line.strip()))
-            specs += [decode(json.loads(entry)) for entry in entries]
+            specs += [spec for entry in entries for spec in decode(json.loads(entry))]
         except (ValueError, TypeError) as error:
             raise KernelError(f"{path}, line {number}: {error}") from error
     return list(dict.fromkeys(specs))

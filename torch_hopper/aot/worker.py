@@ -1,6 +1,5 @@
 """Compiles one spec with the DSL. Only the compile server imports this."""
 
-import importlib
 import os
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import tvm_ffi  # noqa: F401  # here, or the DSL would import it in every fork
 from cutlass import cute
 from cutlass._mlir import ir
 
+from ..kernels.common.entry import entry_point
 from ..specs.base import Spec
 from .store import ARCHITECTURE
 
@@ -17,17 +17,11 @@ _BASELINE_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 
 def compile_object(spec: Spec, folder: Path, keep_ir: bool) -> Path:
     """Leave an object file in `folder`, with the PTX and the cubin if `keep_ir`."""
-    module, name = spec.kernel.split(":")
-    kernels = importlib.import_module(f"torch_hopper.kernels.{spec.family}.{module}")
-    kernel = getattr(kernels, name)(spec)
     options = "--enable-tvm-ffi --gpu-arch sm_90a"
     if keep_ir:
         options += " --keep-cubin --keep-ptx --dump-dir ."
     os.chdir(folder)
-    stream = cute.runtime.make_fake_stream(use_tvm_ffi_env_stream=True)
-    compiled = cute.compile(
-        kernel, *kernel.arguments(), stream, options=options, no_jit_engine=True
-    )
+    compiled = cute.compile(*entry_point(spec), options=options, no_jit_engine=True)
     _target_baseline_cpu(compiled.ir_module)
     compiled.export_to_c("kernel.o", function_name="run")
     return folder / "kernel.o"

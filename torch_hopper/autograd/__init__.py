@@ -1,5 +1,8 @@
-"""Gradients and autocast rules of the ops. Importing registers them."""
+"""Gradients, autocast rules and `vmap` of the ops. Importing registers them."""
 
 from . import attention, fp8_linear, gemm, norm
+from .vmap import register_vmap
 
 __all__ = ["attention", "fp8_linear", "gemm", "norm"]
+
+register_vmap()

@@ -6,11 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.attention import BackwardWithDelta, Fmha, FmhaBackward, FmhaVarlen, FmhaVarlenBackward
-from ..ops.attention_inputs import check_differentiable
+from ..ops.attention.fmha import (
+    BackwardWithDelta,
+    Fmha,
+    FmhaBackward,
+    FmhaVarlen,
+    FmhaVarlenBackward,
+)
+from ..ops.attention.inputs import check_differentiable
+from ..ops.attention.kvcache import FmhaKvcache
 from ..ops.checks import refuse
-from ..ops.kvcache import FmhaKvcache
-from .registry import Context, needs_of, register_autocast, register_gradient, register_no_gradient
+from .autocast import register_autocast
+from .registry import Context, needs_of, register_gradient, register_no_gradient
 
 
 def _save(ctx: Context, *tensors: Any) -> tuple:

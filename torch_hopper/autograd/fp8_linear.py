@@ -5,17 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.fp8_linear import RECIPES, Fp8Linear, operands_of
-from ..ops.quantize import PublicQuantize, QuantizeBoth
-from ..ops.scaled_attention import ScaledFmha
-from ..ops.scaled_gemm import ScaledGemm
-from .registry import Context, needs_of, register_autocast, register_gradient, register_no_gradient
+from ..ops.attention.scaled import ScaledFmha
+from ..ops.gemm.fp8_linear import RECIPES, Fp8Linear, operands_of
+from ..ops.gemm.scaled import ScaledGemm
+from ..ops.quantize.quantize import PublicQuantize, QuantizeBoth
+from .autocast import register_autocast
+from .registry import Context, needs_of, register_gradient, register_no_gradient
 
 
 def _save(ctx: Context, args: tuple, outputs: Any) -> tuple:
     source, weight, _, recipe = args[:4]
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*(tensor for tensor in outputs[1:] if tensor is not None))
+    # The saved scales stay in the graph, so that a double backward reaches them, and raises.
+    ctx.mark_non_differentiable(*(data for data in outputs[1::2] if data is not None))
     ctx.shape, ctx.weight_dtype, ctx.recipe = source.shape, weight.dtype, RECIPES[recipe]
     return outputs[1:]
 
@@ -25,6 +27,13 @@ def _backward(ctx: Context, grad: Tensor | None, *_: Tensor | None) -> tuple:
         return ()
     saved, recipe = ctx.saved_tensors, ctx.recipe
     source, weight = saved[:2], saved[2:]
+    if any(
+        needs and other[0] is None
+        for needs, other in zip(needs_of(ctx), (weight, source), strict=False)
+    ):
+        raise RuntimeError(
+            "torch_hopper: this fp8_linear was traced without gradients, and saved nothing"
+        )
     narrow = QuantizeBoth.op(grad, recipe.gradient_dtype, recipe.activations, source[0] is not None)
 
     def product(left: Any, right: Any, right_recipe: str, dtype: torch.dtype) -> Tensor:

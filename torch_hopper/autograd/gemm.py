@@ -1,19 +1,19 @@
-"""Gradients and autocast of the matrix products."""
+"""Gradients and autocast of the GEMMs."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops.gemm import Gemm, GemmAccumulate, GemmList, GroupedGemm
-from ..ops.gemm_launch import as_matrix
-from ..ops.linear import ActivationBackward, Linear, LinearAct
-from ..ops.mlp import BackwardThroughActivation, LinearOfActivation
-from ..specs.gemm import GATED
+from ..ops.gemm.gemm import Gemm, GemmAccumulate, GemmList, GroupedGemm
+from ..ops.gemm.linear import ActivationBackward, Linear, LinearAct
+from ..ops.gemm.mlp import BackwardThroughActivation, LinearOfActivation
+from ..ops.launching import as_matrix
+from ..specs.gemm_parts import GATED
+from .autocast import register_autocast
 from .registry import (
     Context,
     needs_of,
-    register_autocast,
     register_gradient,
     register_mutation,
     register_no_gradient,

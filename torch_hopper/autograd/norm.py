@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.norm import AddLayerNorm, AddRmsNorm, LayerNorm, Norm, NormBackward, RmsNorm, settings_of
+from ..ops.norm.norm import (
+    AddLayerNorm,
+    AddRmsNorm,
+    LayerNorm,
+    Norm,
+    NormBackward,
+    RmsNorm,
+    settings_of,
+)
 from .registry import Context, needs_of, register_gradient, register_no_gradient
 
 

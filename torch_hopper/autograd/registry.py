@@ -1,38 +1,43 @@
-"""Registers gradients and autocast rules directly at their dispatch keys.
+"""Registers gradients directly at the dispatch key.
 
-`torch.library.register_autograd` costs three times the host time on ops with many arguments, and
-`register_autocast` rejects keyword-only arguments. PyTorch's private names stay in this file.
+`torch.library.register_autograd` costs three times the host time on ops with many arguments.
 """
 
-import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import DispatchKey, DispatchKeySet, Tensor
+from torch import DispatchKey, DispatchKeySet, Tensor, is_grad_enabled
+from torch.autograd.forward_ad import unpack_dual
 
+from .. import _torch_internals as internals
+from .._torch_internals import any_requires_grad, are_transforms_active, in_dual_level
 from ..ops.registry import LIBRARY, Call
 
 Context = Any
 Save = Callable[[Context, tuple, Any], tuple]
 Backward = Callable[..., Sequence[Tensor | None]]
+Recorder = Callable[[DispatchKeySet, tuple, dict[str, Any], Tensor | None], Any]
+"""Takes the keys, the arguments, the options, and perhaps a copy to use for the second argument."""
 _PLAIN_CUDA = DispatchKeySet(DispatchKey.CUDA).add(DispatchKey.AutogradCUDA).raw_repr()
-_CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 _LEFT_OUT = (False,) * 16
 """The dispatcher leaves out the last arguments where they have their default."""
-_KERNELS: dict[Any, Callable] = {}
-_pending = threading.local()
-"""Hands keys and options to a node's forward. An input that is no tensor costs a microsecond."""
-_is_grad_enabled, _any_requires_grad = torch.is_grad_enabled, torch._C._any_requires_grad
-_has_transforms, _bits_of = torch._C._are_functorch_transforms_active, DispatchKeySet.raw_repr
+_bits_of = DispatchKeySet.raw_repr
+RECORDERS: dict[Any, Recorder] = {}
+"""For each op, what runs it under a node of the autograd graph."""
 
 
 def _run_below(call: type[Call], keys: DispatchKeySet, args: tuple, options: dict[str, Any]) -> Any:
     # No tensor needs a gradient here, so plain ones can skip a second trip through the dispatcher.
     if _bits_of(keys) == _PLAIN_CUDA:
-        return call.run_on_cuda(args, options)
-    with torch._C._AutoDispatchBelowAutograd():
-        return call.op.redispatch(keys & torch._C._after_autograd_keyset, *args, **options)
+        return call.run_kernels(args, options)
+    return internals.redispatch_below_autograd(call.op, keys, args, options)
+
+
+def _refuse_tangents(op: Any, args: tuple) -> None:
+    tensors = filter(torch.is_tensor, internals.tree_leaves(args))
+    if any(unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise NotImplementedError(f"torch_hopper: {op} has no gradient in forward mode (jvp)")
 
 
 def register_gradient(
@@ -46,47 +51,60 @@ def register_gradient(
 
     Each step of `save` adds to a call's host time, so it leaves what it can to `backward`.
     """
-    padding = tuple(None for argument in call.op._schema.arguments if not argument.kwarg_only)
-    run_on_cuda = call.run_on_cuda
+    padding = tuple(None for a in internals.schema_of(call.op).arguments if not a.kwarg_only)
 
-    def forward(ctx: Context, *args: Any) -> Any:
-        keys, options = _pending.request
-        if options:
-            ctx.options = options
-            if "narrow_weight" in options:
-                ctx.has_master = True
-                args = args[0], options.pop("narrow_weight"), *args[2:]
-        if lists:
-            length = options.pop("length")
-            outputs = tuple(_run_below(call, keys, (args[:length], args[length:]), options))
-        elif _bits_of(keys) == _PLAIN_CUDA:  # as `_run_below` would, without the time of a call
-            outputs = run_on_cuda(args, options)
+    def plain_forward(ctx: Context, *args: Any) -> Any:
+        """For plain CUDA tensors and no options, as an input that is no tensor costs host time."""
+        outputs = call.run_kernels(args, {})
+        ctx.to_save = save(ctx, args + padding[len(args) :], outputs) if save else args
+        return outputs
+
+    def forward(ctx: Context, *inputs: Any) -> Any:
+        keys, args, ctx.options, narrow_weight = inputs[-1]
+        if narrow_weight is not None:
+            ctx.has_master, args = True, (args[0], narrow_weight, *args[2:])
+        if _bits_of(keys) == _PLAIN_CUDA:  # as `_run_below` would, without the time of a call
+            outputs = call.run_kernels(args, ctx.options)
+        elif are_transforms_active():
+            with internals.outer_transforms_recording():
+                outputs = _run_below(call, keys, args, ctx.options)
         else:
-            outputs = _run_below(call, keys, args, options)
+            outputs = _run_below(call, keys, args, ctx.options)
+        if lists:
+            args, outputs = inputs[:-1], tuple(outputs)
         ctx.to_save = save(ctx, args + padding[len(args) :], outputs) if save else args
         return outputs
 
     def padded_backward(ctx: Context, *grads: Tensor | None) -> tuple:
-        return (*backward(ctx, *grads), *padding)[: len(ctx.needs_input_grad)]
+        return (*backward(ctx, *grads), *padding, None)[: len(ctx.needs_input_grad)]
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(padded_backward)}
-    function: Any = type(f"Hopper{call.__name__}", (torch.autograd.Function,), methods)
-    # Most calls keep these defaults, which spares their context a dict.
-    function._backward_cls.options, function._backward_cls.has_master = {}, False
-    # Its Python wrapper only serves functorch.
-    bare_apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    def apply_of(body: Callable) -> Callable:
+        methods = {"forward": staticmethod(body), "backward": staticmethod(padded_backward)}
+        function = type(f"Hopper{call.__name__}", (torch.autograd.Function,), methods)
+        # Most calls keep these defaults, which spares their context a dict.
+        return internals.bare_apply(function, options={}, has_master=False)
+
+    plain_apply, apply = apply_of(plain_forward), apply_of(forward)
+
+    def record(keys: DispatchKeySet, args: tuple, options: dict, narrow: Tensor | None) -> Any:
+        inputs = (*args[0], *args[1]) if lists else args
+        if are_transforms_active():
+            with internals.enable_single_level_autograd_function():
+                outputs = apply(*inputs, (keys, args, options, narrow))
+        else:
+            outputs = apply(*inputs, (keys, args, options, narrow))
+        return list(outputs) if lists else outputs
 
     def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> Any:
-        if not (_is_grad_enabled() and _any_requires_grad(*args)):
+        if in_dual_level():
+            _refuse_tangents(call.op, args)
+        if not (is_grad_enabled() and any_requires_grad(*args)):
             return _run_below(call, keys, args, options)
-        apply = function.apply if _has_transforms() else bare_apply
-        _pending.request = keys, options
-        if lists:
-            options["length"] = len(args[0])
-            return list(apply(*args[0], *args[1]))
-        return apply(*args)
+        if lists or _bits_of(keys) != _PLAIN_CUDA:
+            return record(keys, args, options, None)
+        return apply(*args, (keys, args, options, None)) if options else plain_apply(*args)
 
-    _KERNELS[call.op] = kernel
+    RECORDERS[call.op] = record
     LIBRARY.impl(call.op, kernel, "Autograd", with_keyset=True)
 
 
@@ -99,7 +117,9 @@ def register_mutation(call: type[Call]) -> None:
     """For an op that writes its first argument, and has no gradient."""
 
     def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> None:
-        if _is_grad_enabled() and _any_requires_grad(*args):
+        if in_dual_level():
+            _refuse_tangents(call.op, args)
+        if is_grad_enabled() and any_requires_grad(*args):
             raise ValueError(f"torch_hopper: {call.op} has no gradient, so call it under no_grad")
         _run_below(call, keys, args, options)
         torch.autograd.graph.increment_version(args[0])
@@ -107,45 +127,26 @@ def register_mutation(call: type[Call]) -> None:
     LIBRARY.impl(call.op, kernel, "Autograd", with_keyset=True)
 
 
+def _refuse_gradient(name: object) -> NoReturn:
+    raise NotImplementedError(f"torch_hopper: {name} has no gradient")
+
+
 def register_no_gradient(call: type[Call]) -> None:
     """The op may run on tensors that require a gradient, but a backward through it raises."""
-
-    def backward(ctx: Context, *grads: Tensor | None) -> Sequence[Tensor | None]:
-        raise NotImplementedError(f"torch_hopper: {call.op} has no gradient")
-
-    register_gradient(call, lambda *_: (), backward)
+    register_gradient(call, lambda *_: (), lambda *_: _refuse_gradient(call.op))
 
 
-def _is_master(weight: Tensor, narrow: Tensor) -> bool:
-    return weight.dtype == torch.float32 != narrow.dtype and narrow.requires_grad
+class WithoutGradient(torch.autograd.Function):
+    """`apply(name, compute, *inputs)` gives `compute()`, whose gradient for `inputs` raises.
 
-
-def register_autocast(op: Any, cast: Sequence[int], takes_master: bool = False) -> None:
-    """Under autocast, the positional arguments at `cast` take its dtype, as those of `F.linear`.
-
-    With `takes_master`, an fp32 weight in second place stays the input of the autograd node, which
-    sets `ctx.has_master`, so that its gradient needs no cast. The narrow copy is what is multiplied
-    and saved. It keeps its own history, for a double backward.
+    `once_differentiable` forgets a backward's saved tensors, and so drops their terms silently.
     """
 
-    def register(device: str, key: DispatchKey) -> None:
-        def convert(value: Any) -> Any:
-            if isinstance(value, list):
-                return list(map(convert, value))
-            eligible = (
-                value is not None and value.dtype in _CASTABLE and value.device.type == device
-            )
-            return value.to(torch.get_autocast_dtype(device)) if eligible else value
+    @staticmethod
+    def forward(ctx: Context, name: str, compute: Callable[[], Any], *inputs: Any) -> Any:
+        ctx.refused = name
+        return compute()
 
-        def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> Any:
-            with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(key)):
-                converted = [convert(arg) if i in cast else arg for i, arg in enumerate(args)]
-                if takes_master and _is_master(args[1], converted[1]):
-                    options["narrow_weight"], converted[1] = converted[1], args[1]
-                    return _KERNELS[op](keys.remove(key), *converted, **options)
-                return op(*converted, **options)
-
-        LIBRARY.impl(op, kernel, key.name, with_keyset=True)
-
-    register("cuda", DispatchKey.AutocastCUDA)
-    register("cpu", DispatchKey.AutocastCPU)
+    @staticmethod
+    def backward(ctx: Context, *grads: Any) -> NoReturn:
+        _refuse_gradient(ctx.refused)

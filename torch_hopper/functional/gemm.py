@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""16-bit GEMMs. Operands are fp16 or bf16, row- or column-major, and are summed in fp32."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,23 @@ def gemm(
     beta: float = 1.0,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`alpha * a @ b + beta * c + bias`, for matrices or batches of them."""
+    """`alpha * a @ b + beta * c + bias`.
+
+    Args:
+        a: [M, K] or [B, M, K]. int8 or uint8 operands give exact int32, and take nothing else.
+        b: [K, N] or [B, K, N].
+        bias: [N].
+        c: broadcasts to the result. It is not read if `beta` is 0.
+        out_dtype: that of the operands (the default), or fp32.
+
+    Returns:
+        [M, N] or [B, M, N].
+
+    Example:
+        >>> a, b = torch.randn(2, 64, 64, dtype=torch.bfloat16, device=device)
+        >>> torch_hopper.gemm(a, b.T, out_dtype=torch.float32).dtype
+        torch.float32
+    """
     if alpha == beta == 1 and out_dtype is None:
         return _ops.gemm.default(a, b, bias, c)
     return _ops.gemm.default(a, b, bias, c, alpha=alpha, beta=beta, out_dtype=out_dtype)
@@ -27,7 +43,16 @@ def gemm(
 def gemm_accumulate_(
     c: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1.0, beta: float = 1.0
 ) -> None:
-    """`c = alpha * a @ b + beta * c`, in place."""
+    """`c = alpha * a @ b + beta * c`, in place. It has no gradient.
+
+    Args:
+        c: [M, N] or [B, M, N], of the operands' dtype or fp32.
+        a: as in `gemm`, and so is `b`.
+
+    Example:
+        >>> a, b = torch.randn(2, 64, 64, dtype=torch.bfloat16, device=device)
+        >>> torch_hopper.gemm_accumulate_(torch.zeros(64, 64, device=device), a, b)
+    """
     _ops.gemm_accumulate_.default(c, a, b, alpha=alpha, beta=beta)
 
 
@@ -39,7 +64,24 @@ def linear(
     *,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`F.linear(input, weight, bias) + residual`."""
+    """`F.linear(input, weight, bias) + residual`.
+
+    Args:
+        input: [..., K].
+        weight: [N, K].
+        bias: [N].
+        residual: [..., N].
+        out_dtype: that of the operands (the default), or fp32.
+
+    Returns:
+        [..., N].
+
+    Example:
+        >>> x = torch.randn(2, 5, 64, dtype=torch.bfloat16, device=device)
+        >>> weight = torch.randn(128, 64, dtype=torch.bfloat16, device=device)
+        >>> torch_hopper.linear(x, weight).shape
+        torch.Size([2, 5, 128])
+    """
     if out_dtype is None:
         return _ops.linear.default(input, weight, bias, residual)
     return _ops.linear.default(input, weight, bias, residual, out_dtype=out_dtype)
@@ -48,7 +90,23 @@ def linear(
 def linear_act(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str
 ) -> Tensor:
-    """The activation of `F.linear`. Its input is stored only where a gradient will need it."""
+    """The activation of `F.linear`. Its input is stored only where a gradient will need it.
+
+    Args:
+        input: [..., K].
+        weight: [N, K]. The gate of a gated activation is the first half of its rows.
+        bias: [N].
+        activation: "relu", "relu2", "gelu", "gelu_tanh" or "silu"; or, gated, "swiglu" or "geglu".
+
+    Returns:
+        [..., N], or [..., N / 2] under a gate.
+
+    Example:
+        >>> x = torch.randn(2, 5, 64, dtype=torch.bfloat16, device=device)
+        >>> weight = torch.randn(128, 64, dtype=torch.bfloat16, device=device)
+        >>> torch_hopper.linear_act(x, weight, activation="swiglu").shape
+        torch.Size([2, 5, 64])
+    """
     return _linear_act(input, weight, bias, activation)[0]
 
 
@@ -71,7 +129,23 @@ def mlp(
     *,
     activation: str,
 ) -> Tensor:
-    """`linear` of `linear_act`, with a faster backward that keeps no output of the activation."""
+    """`linear` of `linear_act`, with a faster backward that keeps no output of the activation.
+
+    Args:
+        input: [..., K].
+        weight_in: [H, K], or [2 H, K] under a gate, and `bias_in` as long.
+        weight_out: [N, H], and `bias_out` [N].
+        activation: as in `linear_act`.
+
+    Returns:
+        [..., N].
+
+    Example:
+        >>> x = torch.randn(2, 5, 64, dtype=torch.bfloat16, device=device)
+        >>> weight = torch.randn(128, 64, dtype=torch.bfloat16, device=device)
+        >>> torch_hopper.mlp(x, weight, weight.T, activation="gelu").shape
+        torch.Size([2, 5, 64])
+    """
     hidden, saved = _linear_act(input, weight_in, bias_in, activation)
     if saved is None:
         return linear(hidden, weight_out, bias_out)
@@ -88,9 +162,21 @@ def grouped_gemm(
     *,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """[R, K] x [G, K, N] -> [R, N], or [K, R] x [R, N] -> [G, K, N].
+    """A GEMM for each group of R: [R, K] x [G, K, N] -> [R, N], or [K, R] x [R, N] -> [G, K, N].
 
-    `offs` ends each group in R.
+    Args:
+        a: [R, K] or [K, R].
+        b: [G, K, N] or [R, N].
+        offs: [G], int32: where each group ends in R. Rows past the last group become zeros.
+        bias: [G, N], in the first form.
+        out_dtype: that of the operands (the default), or fp32.
+
+    Example:
+        >>> x = torch.randn(100, 64, dtype=torch.bfloat16, device=device)
+        >>> experts = torch.randn(2, 64, 32, dtype=torch.bfloat16, device=device)
+        >>> offs = torch.tensor([10, 100], dtype=torch.int32, device=device)
+        >>> torch_hopper.grouped_gemm(x, experts, offs).shape
+        torch.Size([100, 32])
     """
     return _ops.grouped_gemm.default(a, b, offs, bias, out_dtype=out_dtype)
 
@@ -98,6 +184,20 @@ def grouped_gemm(
 def gemm_list(
     a: Sequence[Tensor], b: Sequence[Tensor], *, out_dtype: torch.dtype | None = None
 ) -> list[Tensor]:
-    """The products of unrelated pairs, in one launch."""
+    """The products of unrelated pairs of matrices, in one launch.
+
+    Args:
+        a: matrices of any [M, K].
+        b: as many, each [K, N].
+        out_dtype: that of the operands (the default), or fp32.
+
+    Returns:
+        Each pair's [M, N].
+
+    Example:
+        >>> a, b = torch.randn(2, 64, 64, dtype=torch.bfloat16, device=device)
+        >>> [len(out) for out in torch_hopper.gemm_list([a, a[:8]], [b, b])]
+        [64, 8]
+    """
     # Without a tensor, the dispatcher could not tell the device.
     return _ops.gemm_list.default(list(a), list(b), out_dtype=out_dtype) if a or b else []

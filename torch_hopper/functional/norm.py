@@ -22,7 +22,23 @@ def rms_norm(
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """RMSNorm. Without `eps`, it uses fp32's epsilon."""
+    """RMSNorm of the last dimension, computed in fp32.
+
+    Args:
+        input: [..., W], fp16, bf16 or fp32. W is at most 262,144.
+        weight: [W].
+        eps: fp32's epsilon by default.
+        weight_offset: is added to `weight`. 1 gives Gemma's `1 + w`.
+        out_dtype: that of `input` by default.
+
+    Returns:
+        [..., W].
+
+    Example:
+        >>> x = torch.randn(8, 64, dtype=torch.bfloat16, device=device)
+        >>> torch_hopper.rms_norm(x, torch.ones(64, device=device), eps=1e-6).dtype
+        torch.bfloat16
+    """
     options = _needed_options(None, eps, weight_offset, out_dtype)
     return _ops.rms_norm.default(input, weight, **options)
 
@@ -36,15 +52,50 @@ def layer_norm(
     weight_offset: float = 0.0,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """LayerNorm."""
+    """LayerNorm of the last dimension, computed in fp32.
+
+    Args:
+        input: [..., W].
+        bias: [W].
+
+    The others, and the result, are those of `rms_norm`.
+
+    Example:
+        >>> x = torch.randn(8, 64, dtype=torch.bfloat16, device=device)
+        >>> torch_hopper.layer_norm(x, out_dtype=torch.float32).dtype
+        torch.float32
+    """
     options = _needed_options(1e-5, eps, weight_offset, out_dtype)
     return _ops.layer_norm.default(input, weight, bias, **options)
 
 
 def add_rms_norm(
-    input: Tensor, residual: Tensor, weight: Tensor | None = None, **options: object
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float | None = None,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`rms_norm` of `input + residual`, with its options, and that sum in the residual's dtype."""
+    """`rms_norm` of `input + residual`.
+
+    Args:
+        input: [..., W].
+        residual: [..., W]; it may be fp32 beside a 16-bit input.
+
+    The others are those of `rms_norm`.
+
+    Returns:
+        The norm, and the sum in the dtype of `residual`.
+
+    Example:
+        >>> x = torch.randn(8, 64, dtype=torch.bfloat16, device=device)
+        >>> out, residual = torch_hopper.add_rms_norm(x, x.float())
+        >>> out.dtype, residual.dtype
+        (torch.bfloat16, torch.float32)
+    """
+    options = _needed_options(None, eps, weight_offset, out_dtype)
     return _ops.add_rms_norm.default(input, residual, weight, **options)
 
 
@@ -53,7 +104,27 @@ def add_layer_norm(
     residual: Tensor,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
-    **options: object,
+    *,
+    eps: float = 1e-5,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`layer_norm` of `input + residual`, with its options, and the sum in the residual's dtype."""
+    """`layer_norm` of `input + residual`.
+
+    Args:
+        input: [..., W].
+        residual: [..., W]; it may be fp32 beside a 16-bit input.
+
+    The others are those of `layer_norm`.
+
+    Returns:
+        The norm, and the sum in the dtype of `residual`.
+
+    Example:
+        >>> x = torch.randn(8, 64, dtype=torch.bfloat16, device=device)
+        >>> out, residual = torch_hopper.add_layer_norm(x, x.float())
+        >>> out.dtype, residual.dtype
+        (torch.bfloat16, torch.float32)
+    """
+    options = _needed_options(1e-5, eps, weight_offset, out_dtype)
     return _ops.add_layer_norm.default(input, residual, weight, bias, **options)

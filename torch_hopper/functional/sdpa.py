@@ -20,7 +20,25 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`F.scaled_dot_product_attention`, over [..., heads, length, head_dim] tensors."""
+    """`F.scaled_dot_product_attention` on our kernels.
+
+    Args:
+        query: [..., Hq, Sq, D], fp16 or bf16.
+        key: [..., Hkv, Sk, D].
+        value: [..., Hkv, Sk, Dv].
+        attn_mask: broadcasts to [..., Hq, Sq, Sk]; bool or additive, without a gradient.
+        is_causal: a causal mask, aligned to the top left.
+        scale: `D ** -0.5` by default.
+        enable_gqa: lets Hkv be any divisor of Hq.
+
+    Returns:
+        [..., Hq, Sq, Dv].
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 8, 128, 64, dtype=torch.bfloat16, device=device)
+        >>> torch_hopper.scaled_dot_product_attention(q, k, v, is_causal=True).shape
+        torch.Size([2, 8, 128, 64])
+    """
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if tensor.is_nested:
             refuse(name, "a nested tensor", "dense; fmha_varlen takes packed sequences")

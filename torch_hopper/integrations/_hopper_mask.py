@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from .._torch_internals import tree_map_only
 
 
 class HopperMask:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from ..ops.checks import refuse
-from ..ops.fp8_linear import _fp8_linear
+from ..ops.gemm.fp8_linear import fp8_linear as local_fp8_linear
 
 
 def fp8_linear(
@@ -20,7 +20,7 @@ def fp8_linear(
     tensors: list[Any] = [source, weight] if bias is None else [source, weight, bias]
     sharded = [isinstance(tensor, DTensor) for tensor in tensors]
     if not any(sharded):
-        return _fp8_linear(*tensors, **options)
+        return local_fp8_linear(*tensors, **options)
     if not all(sharded):
         refuse("one operand of fp8_linear", "a plain tensor", "a DTensor like the others")
     mesh, last = tensors[0].device_mesh, source.dim() - 1
@@ -38,7 +38,7 @@ def fp8_linear(
         if bias is not None and placement.is_partial():
             local[2] = local[2] / mesh.size(dim)
     like = torch.empty(*source.shape[:-1], weight.shape[0], device="meta")
-    out = _fp8_linear(*local, **options)
+    out = local_fp8_linear(*local, **options)
     return DTensor.from_local(out, mesh, out_placements, shape=like.shape, stride=like.stride())
 
 

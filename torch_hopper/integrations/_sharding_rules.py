@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..ops.checks import refuse
-from ..specs.gemm import GATED
+from ..specs.gemm_parts import GATED
 
 Arguments = dict[str, Any]
 

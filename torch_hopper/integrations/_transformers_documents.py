@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._torch_internals import assert_async
 from ._hopper_mask import HopperMask, same_document
 from ._transformers_masks import can_read
 
@@ -37,7 +38,7 @@ def find_documents(
     else:
         # Room for every token would be right, but the backward keeps a tile for each document.
         message = "torch_hopper: the batch packs more documents than max_documents"
-        torch._assert_async(starts.sum() <= max_documents, message)
+        assert_async(starts.sum() <= max_documents, message)
         bounds = _bounds(starts, max_documents)
     if not _is_packed(bounds, q):
         return Documents()

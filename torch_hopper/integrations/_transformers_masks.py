@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import prepare_padding_mask, sdpa_mask
 
+from .._torch_internals import assert_async
 from ._hopper_mask import HopperMask
 
 
@@ -92,7 +93,7 @@ def _any(sees_ahead: Tensor) -> bool:
     if can_read(sees_ahead):
         return bool(sees_ahead.any())
     message = "torch_hopper: in a compiled graph, blocks of tokens that see each other need an"
-    torch._assert_async(~sees_ahead.any(), f"{message} attention_mask")
+    assert_async(~sees_ahead.any(), f"{message} attention_mask")
     return False
 
 

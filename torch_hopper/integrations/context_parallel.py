@@ -6,14 +6,15 @@ same: half of the pairs of its queries and the visiting keys.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from ..ops.attention_inputs import check_differentiable
+from ..autograd.registry import WithoutGradient
+from ..ops.attention.inputs import check_differentiable
 from ..ops.checks import refuse, refuse_shape
 
 Group = dist.ProcessGroup | None
@@ -21,7 +22,18 @@ _ops = torch.ops.hopper
 
 
 def shard(tensor: Tensor, group: Group = None, dim: int = 1) -> Tensor:
-    """This rank's part of a whole sequence: of tokens, labels or positions alike."""
+    """This rank's part of a whole sequence: of tokens, labels or positions alike.
+
+    Args:
+        tensor: whose length along `dim` is a multiple of twice the group's size.
+        group: the default process group if None.
+
+    Returns:
+        Of `2 * ranks` chunks, this rank's from the start and its from the end.
+
+    Example:
+        >>> local_tokens = context_parallel.shard(tokens)  # doctest: +SKIP
+    """
     rank, count = dist.get_rank(group), 2 * dist.get_world_size(group)
     if tensor.shape[dim] % count:
         refuse("the length", tensor.shape[dim], f"a multiple of {count}, twice the group's size")
@@ -30,7 +42,15 @@ def shard(tensor: Tensor, group: Group = None, dim: int = 1) -> Tensor:
 
 
 def unshard(tensor: Tensor, group: Group = None, dim: int = 1) -> Tensor:
-    """The whole sequence, on every rank and without a gradient."""
+    """The whole sequence, on every rank and without a gradient.
+
+    Args:
+        tensor: this rank's part along `dim`, as `shard` cuts it.
+        group: the default process group if None.
+
+    Example:
+        >>> tokens = context_parallel.unshard(local_tokens)  # doctest: +SKIP
+    """
     tensor = tensor.detach().contiguous()
     parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
     dist.all_gather(parts, tensor, group)
@@ -51,9 +71,20 @@ def attention(
     softcap: float = 0.0,
     deterministic: bool = False,
 ) -> Tensor:
-    """`fmha` of this rank's queries over the keys of all ranks, each cut as by `shard`.
+    """`fmha` of this rank's queries over the keys of all ranks.
 
-    The gradient of `sinks` covers this rank's queries, as that of any replicated parameter does.
+    Args:
+        q: [B, S / ranks, Hq, D], cut as by `shard`; and likewise `k` and `v`.
+        sinks: [Hq]. Its gradient covers this rank's queries, as that of any replicated parameter.
+        group: the default process group if None.
+
+    The others are those of `fmha`.
+
+    Returns:
+        This rank's part of the output.
+
+    Example:
+        >>> out = context_parallel.attention(q, k, v, causal=True)  # doctest: +SKIP
     """
     if q.dim() != 4:
         refuse_shape("q", q, "[batch, length, heads, head_dim]")
@@ -139,9 +170,18 @@ class _RingAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks, out, lse = ctx.saved_tensors
+        inputs = grad_out, *ctx.saved_tensors
+        compute = partial(_RingAttention.gradients, ctx, *inputs)
+        return (
+            *WithoutGradient.apply("the backward of ring attention", compute, *inputs),
+            None,
+            None,
+        )
+
+    @staticmethod
+    def gradients(ctx: Any, grad_out: Tensor, *saved: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks, out, lse = saved
         grad_q, *totals = (tensor.new_zeros(tensor.shape, dtype=lse.dtype) for tensor in (q, k, v))
         # The sums for k and v follow them round the ring, and one more hop brings them home.
         wait = None
@@ -167,4 +207,4 @@ class _RingAttention(torch.autograd.Function):
         if ctx.needs_input_grad[3]:
             delta = (grad_out.to(lse.dtype) * out).sum(-1).mT
             grad_sinks = -((sinks.unsqueeze(1) - lse).exp() * delta).sum((0, 2)).to(sinks.dtype)
-        return *gradients, grad_sinks, None, None
+        return *gradients, grad_sinks

@@ -12,14 +12,13 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
-from torch.distributed.tensor._op_schema import OpSchema, OpSpec, OpStrategy, RuntimeSchemaInfo
-from torch.distributed.tensor._ops.utils import generate_redistribute_costs
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
+from .._torch_internals import dtensor, schema_of
 from ._sharded_fp8 import fp8_linear
 from ._sharding_rules import LISTED_PRODUCT, RULES, Arguments, Rule
 
+_internals = dtensor()
 _OVERRIDES = torch.library.Library("hopper", "IMPL")
 
 
@@ -29,9 +28,9 @@ def register() -> None:
     strategies: dict[str, Callable] = {name: partial(_strategy, RULES[name]) for name in RULES}
     for name, strategy in {**strategies, "gemm_list": _list_strategy}.items():
         op = getattr(torch.ops.hopper, name).default
-        options = [argument.name for argument in op._schema.arguments if argument.kwarg_only]
-        cache_key = RuntimeSchemaInfo(0, options, needs_pytree=name == "gemm_list")
-        DTensor._op_dispatcher.sharding_propagator.register_op_strategy(op, strategy, cache_key)
+        options = [argument.name for argument in schema_of(op).arguments if argument.kwarg_only]
+        cache_key = _internals.RuntimeSchemaInfo(0, options, needs_pytree=name == "gemm_list")
+        _internals.register_strategy(op, strategy, cache_key)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch warns of any override, also of our own op
         _OVERRIDES.impl("fp8_linear", fp8_linear, "CompositeImplicitAutograd", allow_override=True)
@@ -39,12 +38,12 @@ def register() -> None:
 
 class _Input(NamedTuple):
     name: str
-    strategy: OpStrategy
+    strategy: Any
     letters: str
 
 
-def _strategy(describe: Callable[[Arguments], Rule], call: OpSchema) -> OpStrategy:
-    schema = call.op._schema.arguments
+def _strategy(describe: Callable[[Arguments], Rule], call: Any) -> Any:
+    schema = schema_of(call.op).arguments
     given = dict(zip((argument.name for argument in schema), call.args_schema, strict=False))
     arguments = {argument.name: argument.default_value for argument in schema}
     arguments.update({name: _as_spec(value) for name, value in given.items()}, **call.kwargs_schema)
@@ -52,11 +51,11 @@ def _strategy(describe: Callable[[Arguments], Rule], call: OpSchema) -> OpStrate
     options = _options(rule, given)
     if len(rule.outputs) == 1:
         for option in options:
-            option.output_specs = option.output_specs[0]  # type: ignore[index]
-    return OpStrategy(options)
+            option.output_specs = option.output_specs[0]
+    return _internals.OpStrategy(options)
 
 
-def _list_strategy(call: Any) -> OpStrategy:
+def _list_strategy(call: Any) -> Any:
     """The pairs of `gemm_list` are unrelated, so each takes its own cheapest split."""
     chosen: list[Any] = []
     for a, b in zip(*(operands.children for operands in call.args_schema), strict=True):
@@ -65,18 +64,18 @@ def _list_strategy(call: Any) -> OpStrategy:
     outputs = tuple(option.output_specs[0] for option in chosen)
     wanted = [option.input_specs[side] for side in (0, 1) for option in chosen]
     costs = [option.redistribute_cost[side] for side in (0, 1) for option in chosen]
-    return OpStrategy([OpSpec(outputs, wanted, costs)])
+    return _internals.OpStrategy([_internals.OpSpec(outputs, wanted, costs)])
 
 
 def _as_spec(value: Any) -> Any:
-    return value.strategies[0].output_spec if isinstance(value, OpStrategy) else value
+    return value.strategies[0].output_spec if isinstance(value, _internals.OpStrategy) else value
 
 
-def _options(rule: Rule, arguments: Arguments) -> list[OpSpec]:
+def _options(rule: Rule, arguments: Arguments) -> list[Any]:
     inputs = [
         _Input(name, value, rule.inputs.get(name, ""))
         for name, value in arguments.items()
-        if isinstance(value, OpStrategy)
+        if isinstance(value, _internals.OpStrategy)
     ]
     # Splitting a letter that no input is split along would only spread the results.
     choices = [[None, *_split_letters(inputs, dim)] for dim in range(inputs[0].strategy.mesh.ndim)]
@@ -103,7 +102,7 @@ def _lines_up(rule: Rule, inputs: list[_Input], split: Sequence[str | None]) -> 
     return True
 
 
-def _option(rule: Rule, inputs: list[_Input], split: Sequence[str | None]) -> OpSpec:
+def _option(rule: Rule, inputs: list[_Input], split: Sequence[str | None]) -> Any:
     mesh = inputs[0].strategy.mesh
 
     def placements(letters: str, summed_like: str | None) -> tuple[Placement, ...]:
@@ -117,16 +116,16 @@ def _option(rule: Rule, inputs: list[_Input], split: Sequence[str | None]) -> Op
         return tuple(map(place, split))
 
     outputs = tuple(
-        None if letters is None else DTensorSpec(mesh, placements(letters, letters))
+        None if letters is None else _internals.DTensorSpec(mesh, placements(letters, letters))
         for letters in rule.outputs
     )
     wanted = [
-        DTensorSpec(
+        _internals.DTensorSpec(
             mesh,
             placements(tensor.letters, rule.outputs[0] if tensor.name in rule.addends else None),
             _as_spec(tensor.strategy).tensor_meta,
         )
         for tensor in inputs
     ]
-    costs = list(map(generate_redistribute_costs, (tensor.strategy for tensor in inputs), wanted))
-    return OpSpec(outputs, wanted, costs)
+    costs = list(map(_internals.redistribute_costs, (tensor.strategy for tensor in inputs), wanted))
+    return _internals.OpSpec(outputs, wanted, costs)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import activate_flash_attention_impl, register_flash_attention_impl
 
+from .._torch_internals import remove_library
 from ..ops.checks import check_choice, check_tensor, refuse
 from ._varlen import batch_invariant, paged_attention, used_keys_only
 
@@ -50,7 +51,7 @@ class _Overrides:
                 self._library.impl(name, kernel, dispatch_key)
 
     def remove(self) -> None:
-        self._library._destroy()
+        remove_library(self._library)
 
 
 def _options(

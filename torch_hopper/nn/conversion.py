@@ -1,6 +1,5 @@
 """Turns the linear layers and norms of an existing model into ours."""
 
-import copy
 import inspect
 import math
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._torch_internals import with_parameters
 from ..ops.checks import FLOATS, HALVES
 from ..specs.norm import MAX_WIDTH
 from .modules import LayerNorm, Linear, RMSNorm
@@ -59,7 +59,7 @@ def convert(model: nn.Module, fp8: bool = False) -> ConversionReport:
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.RMSNorm(64), torch.nn.Linear(64, 256))
-        >>> convert(model).converted
+        >>> torch_hopper.convert(model).converted
         ['0', '1']
     """
     report = ConversionReport()
@@ -173,8 +173,7 @@ def _rms_norm_settings(module: Any, kind: type[nn.Module]) -> tuple[float, float
 
     ramp = torch.linspace(0.5, 2, width, dtype=torch.float32, device="cpu")
     rows = torch.stack([ramp, -100 * ramp.flip(0), ramp * eps**0.5]).unsqueeze(0)
-    stand_in = copy.copy(module)
-    stand_in._parameters = {"weight": ramp}
+    stand_in = with_parameters(module, weight=ramp)
     try:
         result = kind.forward(stand_in, rows)
     except (RuntimeError, ValueError, IndexError) as error:

@@ -10,7 +10,7 @@ from ..functional.eight_bit import fp8_linear
 from ..functional.gemm import linear
 from ..functional.norm import layer_norm, rms_norm
 from ..ops.checks import check_choice, refuse_shape
-from ..ops.fp8_linear import RECIPES
+from ..ops.gemm.fp8_linear import RECIPES
 
 
 class Linear(torch.nn.Linear):

@@ -7,8 +7,11 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from ..specs.gemm import MAX_SIZE
+
 HALVES = (torch.bfloat16, torch.float16)
 FLOATS = (*HALVES, torch.float32)
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _REFERENCE_FLOATS = (*FLOATS, torch.float64)
 
 
@@ -31,6 +34,12 @@ def check_finite(name: str, value: float, at_least: float = -math.inf) -> None:
         refuse(
             name, value, "finite" if at_least == -math.inf else f"finite and at least {at_least}"
         )
+
+
+def check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if size > MAX_SIZE:
+            refuse(name, size, f"at most {MAX_SIZE}")
 
 
 def check_tensor(

@@ -1,5 +1,6 @@
 """Brings tensors into the form that kernels take, and launches."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..aot import kernel_list, loader
+from ..specs.arguments import packer
 from ..specs.base import ITEM_BYTES, Spec
 from .registry import NoKernel
 from .replay import ALIGNMENT, run_kernel
@@ -20,23 +22,29 @@ def dtype_name(dtype: torch.dtype, accepted: Any = _KERNEL_DTYPES) -> str:
     return _KERNEL_DTYPES[dtype]
 
 
-def launch(spec: Spec, *arguments: Any) -> None:
-    """The first argument is a tensor, which gives the device and the stream."""
-    if arguments[0].is_meta:
+def launch(spec: Spec, device: torch.device) -> None:
+    """With the arguments in its run-time fields, on the device's current stream."""
+    if device.type == "meta":
         kernel_list.record(spec)
     else:
-        run_kernel(loader.load(spec), *arguments)
+        run_kernel(loader.load(spec), _anchor(device), *packer(spec)(spec))
 
 
 @cache
-def anchor(device: torch.device) -> Tensor:
-    """Tells a launch that passes only addresses its device and stream. It holds no memory."""
+def _anchor(device: torch.device) -> Tensor:
+    """Tells a kernel its device and stream. It holds no memory."""
     return torch.empty(0, dtype=torch.float32, device=device)
 
 
 def address(tensor: Tensor | None) -> int:
     """The caller keeps the tensor alive until the launch."""
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    if tensor.dim() == 2:
+        return tensor
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -49,7 +57,7 @@ def is_aligned(tensor: Tensor) -> bool:
     bits = 0
     for stride in strides:
         bits |= stride
-    return last == 1 and (bits * tensor.itemsize | tensor.data_ptr()) % ALIGNMENT == 0
+    return last == 1 and bits * tensor.itemsize % ALIGNMENT == tensor.data_ptr() % ALIGNMENT == 0
 
 
 def aligned(tensor: Tensor, width: int) -> Tensor:

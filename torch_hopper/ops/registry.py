@@ -4,36 +4,29 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from .._torch_internals import current_gpu, schema_of, tree_map_only
 from ..aot.kernel_list import recording
+from . import replay
 from .hardware import is_hopper
-from .replay import Trace, signature_function
 
 LIBRARY = torch.library.Library("hopper", "DEF")
 _TRACED_CALL = 4
 """Tracing costs some ten calls, so it waits until a signature has come back."""
 _REMEMBERED_SIGNATURES = 4096
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.calls: Counter[tuple] = Counter()
-        self.replays: dict[tuple, Callable | None] = {}
-
-
-_thread = _Thread()
+_calls: Counter[tuple] = Counter()
+_replays: dict[tuple, Callable | None] = {}
 
 
 def forget_calls() -> None:
-    """Makes this thread's next calls choose their kernels again."""
-    _thread.calls.clear()
-    _thread.replays.clear()
+    """Makes the next calls choose their kernels again."""
+    _calls.clear()
+    _replays.clear()
 
 
 class Call:
@@ -43,6 +36,8 @@ class Call:
     leaves out arguments that have their default, so the constructor repeats the defaults.
     """
 
+    ops: ClassVar[list[Any]] = []
+    """Of all subclasses."""
     op: ClassVar[Any]
     signature: ClassVar[Callable[..., tuple]]
     device: torch.device
@@ -52,9 +47,10 @@ class Call:
             return
         name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         cls.op = getattr(torch.ops.hopper, name).default
-        cls.signature = signature_function(cls.op._schema)
+        Call.ops.append(cls.op)
+        cls.signature = replay.signature_function(schema_of(cls.op))
         LIBRARY.impl(name, cls.on_cuda, "CUDA")
-        LIBRARY.impl(name, cls.elsewhere, "CompositeExplicitAutograd")
+        LIBRARY.impl(name, cls.on_other_devices, "CompositeExplicitAutograd")
         torch.library.register_fake(cls.op, cls.fake, lib=LIBRARY)
 
     def allocate(self) -> Any:
@@ -71,35 +67,39 @@ class Call:
 
     @classmethod
     def on_cuda(cls, *args: Any, **options: Any) -> Any:
-        return cls.run_on_cuda(args, options)
+        return cls.run_kernels(args, options)
 
     @classmethod
-    def run_on_cuda(cls, args: tuple, options: dict[str, Any]) -> Any:
+    def on_other_devices(cls, *args: Any, **options: Any) -> Any:
+        return cls.run_reference(args, options)
+
+    @classmethod
+    def run_kernels(cls, args: tuple, options: dict[str, Any]) -> Any:
         # Passing on even an empty dict takes a quarter of a microsecond.
         key = cls.signature(*args, **options) if options else cls.signature(*args)
-        if replay := _thread.replays.get(key):
-            return replay(args)
+        if replayed := _replays.get(key):
+            return replayed(args)
         call = cls(*args, **options)
-        index = call.device.index
-        if not is_hopper(index):
-            return cls.elsewhere(*args, **options)
-        if index != torch._C._cuda_getDevice():
-            with torch.cuda.device(index):
-                return call.launch()
-        if not _thread.calls or len(_thread.calls) > _REMEMBERED_SIGNATURES:
+        if call.device.type == "cuda":
+            index = call.device.index
+            if not is_hopper(index):
+                return cls.run_reference(args, options)
+            if index != current_gpu():
+                with torch.cuda.device(index):
+                    return call.launch()
+            _bind_context(threading.current_thread(), index)
+        if len(_calls) > _REMEMBERED_SIGNATURES:
             forget_calls()
-            # Encoding a TMA descriptor needs a context, which a new thread does not have yet.
-            torch.cuda.set_device(index)
-        _thread.calls[key] += 1
-        if _thread.calls[key] != _TRACED_CALL:
+        _calls[key] += 1
+        if _calls[key] != _TRACED_CALL or not replay.is_enabled():
             return call.launch()
-        with Trace(args) as trace:
+        with replay.Trace(args) as trace:
             outputs = cls(*trace.inputs, **options).launch()
-        _thread.replays[key] = trace.finish(outputs)
+        _replays[key] = trace.finish(outputs)
         return outputs
 
     @classmethod
-    def elsewhere(cls, *args: Any, **options: Any) -> Any:
+    def run_reference(cls, args: tuple, options: dict[str, Any]) -> Any:
         call = cls(*args, **options)
         if call.device.type != "cpu":
             _warn_once(call.device)
@@ -128,6 +128,12 @@ def _record(call_type: Callable[..., Call], args: tuple, options: dict[str, Any]
             call_type(*tree_map_only(Tensor, on_meta, args), **options).launch()
         except NoKernel:
             return
+
+
+@lru_cache(maxsize=256)
+def _bind_context(_thread: threading.Thread, index: int) -> None:
+    """Encoding a TMA descriptor needs a context, which a new thread does not have yet."""
+    torch.cuda.set_device(index)
 
 
 @cache

@@ -2,21 +2,37 @@
 
 Checks, tile choices and kernel arguments depend only on a call's signature. So one launch is
 traced into straight-line Python, which keeps the tensor operations and the kernel calls alone.
+A launch that reads a value, or computes with an address, depends on more, and is never replayed.
 """
 
+import operator
+import os
+import threading
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import tvm_ffi
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .. import _torch_internals as internals
+from .._torch_internals import tree_leaves, tree_map_only
 
 ALIGNMENT = 16
 """In bytes: what TMA and vector accesses demand of addresses and strides."""
-_METADATA = (int, torch.Size, tuple, torch.dtype, torch.device)
-_ALLOCATORS = (Tensor.new_empty, torch.empty_like)
+_PROPERTIES: Any = Tensor.shape, Tensor.dtype, Tensor.device, Tensor.itemsize, Tensor.is_meta
+_IN_SIGNATURE = {
+    *(Tensor.stride, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_contiguous),
+    *(descriptor.__get__ for descriptor in _PROPERTIES),
+}
+_ALLOCATORS = Tensor.new_empty, torch.empty_like
+_CONVERSIONS = Tensor.contiguous, Tensor.float
+
+
+def is_enabled() -> bool:
+    return os.environ.get("TORCH_HOPPER_REPLAY") != "0"
 
 
 def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
@@ -29,8 +45,10 @@ def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
         misalignment = f"{x}.data_ptr() & {ALIGNMENT - 1}"
         return f"{x}.shape, {x}.stride(), {x}.dtype, {x}.get_device(), {misalignment}"
 
-    state = "_C._cuda_getDevice()", "_C._get_deterministic_algorithms()"
-    parameters, parts = [], [repr(schema.name), *state]
+    # A thread has replays of its own, as its first calls give it a CUDA context.
+    state = threading.current_thread, internals.current_gpu, internals.is_deterministic
+    scope = {f"_state{index}": read for index, read in enumerate(state)}
+    parameters, parts = [], [repr(schema.name), *(f"{name}()" for name in scope)]
     for argument in schema.arguments:
         name, kind = argument.name, str(argument.type)
         forms = {
@@ -41,29 +59,55 @@ def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
         }
         parameters.append(f"{name}=None")
         parts.append(forms.get(kind, name))
-    return eval(f"lambda {', '.join(parameters)}: ({', '.join(parts)})", {"_C": torch._C})
+    return eval(f"lambda {', '.join(parameters)}: ({', '.join(parts)})", scope)
 
 
-def run_kernel(kernel: Callable[..., None], *arguments: Any) -> None:
+def run_kernel(kernel: Callable[..., None], anchor: Tensor, *arguments: Any) -> None:
     """Calls it where a `Trace` can see."""
-    if has_torch_function_unary(arguments[0]):
-        return handle_torch_function(run_kernel, arguments[:1], kernel, *arguments)
-    return kernel(*arguments)
+    if has_torch_function_unary(anchor):
+        return handle_torch_function(run_kernel, (anchor,), kernel, anchor, *arguments)
+    return kernel(anchor, *arguments)
 
 
-class _Address(int):
-    """Remembers its origin through additions. Other arithmetic may only test its alignment."""
+def _revealing(operation: Callable) -> tuple[Callable, Callable]:
+    """An operator of `_Address` and its reflection, which compute with the plain number."""
+    return lambda a, b: operation(int(a), b), lambda a, b: operation(b, int(a))
 
-    source: str
 
-    @classmethod
-    def of(cls, value: int, source: str) -> "_Address":
-        address = cls(value)
-        address.source = source
-        return address
+class _Address:
+    """Remembers its origin through additions. Any other use but a test of its alignment reveals
+    the number, which makes the trace opaque."""
+
+    def __init__(self, value: int, source: str, verdict: SimpleNamespace) -> None:
+        self.value, self.source, self._verdict = value, source, verdict
+
+    def __index__(self) -> int:
+        self._verdict.is_opaque = True
+        return self.value
+
+    def __bool__(self) -> bool:
+        return self.value != 0
 
     def __add__(self, offset: int) -> "_Address":
-        return _Address.of(int(self) + offset, f"{self.source} + {offset}")
+        return _Address(self.value + int(offset), f"{self.source} + {int(offset)}", self._verdict)
+
+    def __mod__(self, divisor: int) -> int:
+        return (self.value if ALIGNMENT % divisor == 0 else int(self)) % divisor
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    __radd__ = __add__
+    __sub__, __rsub__ = _revealing(operator.sub)
+    __mul__, __rmul__ = _revealing(operator.mul)
+    __floordiv__, __rfloordiv__ = _revealing(operator.floordiv)
+    __and__, __rand__ = _revealing(operator.and_)
+    __or__, __ror__ = _revealing(operator.or_)
+    __xor__, __rxor__ = _revealing(operator.xor)
+    __lshift__, __rshift__ = _revealing(operator.lshift)[0], _revealing(operator.rshift)[0]
+    __lt__, __gt__ = _revealing(operator.lt)
+    __le__, __ge__ = _revealing(operator.le)
+    __eq__ = _revealing(operator.eq)[0]
 
 
 class Trace(TorchFunctionMode):
@@ -78,35 +122,35 @@ class Trace(TorchFunctionMode):
         # By index, because the last arguments may be left out where they have their default.
         targets = enumerate(map(self._targets, self.inputs))
         self.lines = [f"{target} = args[{index}]" for index, target in targets if target != "_"]
-        self._has_launched = self._is_opaque = False
+        # Apart from the trace, as addresses outlive it in caches, and must keep no tensor alive.
+        self._verdict, self._has_launched = SimpleNamespace(is_opaque=False), False
 
     def __torch_function__(
         self, function: Any, types: Any, args: tuple = (), kwargs: Any = None
     ) -> Any:
-        result = function(*args, **(kwargs or {}))
-        name = function.__name__
         if function is run_kernel:
             self._has_launched = True
             arguments = ", ".join(self._source(value, tvm_ffi.convert) for value in args[1:])
             self.lines.append(f"{self._constant(args[0])}({arguments})")
-        elif name == "data_ptr":
-            return _Address.of(result, f"{self._source(args[0])}.data_ptr()")
-        elif function in _ALLOCATORS and result.is_cuda:
-            # As in Inductor's code, which takes a third of the time.
+            return function(*tree_map_only(_Address, operator.attrgetter("value"), args))
+        result = function(*args, **(kwargs or {}))
+        if function is Tensor.data_ptr:
+            return _Address(result, f"{self._source(args[0])}.data_ptr()", self._verdict)
+        if function in _IN_SIGNATURE or (function in _CONVERSIONS and result is args[0]):
+            return result
+        if function in _ALLOCATORS and result.is_cuda:
             layout = tuple(result.shape), result.stride(), result.dtype
-            allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-            self._assign(result, allocate, layout, {})
-        elif name == "__setitem__" or any(isinstance(x, Tensor) for x in tree_leaves(result)):
-            if result is not args[0] or name.endswith("_"):
-                self._assign(result, function, args, kwargs or {})
-        elif not isinstance(result, _METADATA):
-            self._is_opaque = True
+            self._assign(result, internals.empty_strided_cuda(), layout, {})
+        elif function is Tensor.__setitem__ or all(map(torch.is_tensor, tree_leaves(result))):
+            self._assign(result, function, args, kwargs or {})
+        else:
+            self._verdict.is_opaque = True
         return result
 
     def finish(self, outputs: Any) -> Callable[[Sequence[Any]], Any] | None:
         """The launch as a function of its arguments, unless it depended on more."""
         self.lines.append(f"return {self._source(outputs)}")
-        if self._is_opaque or not self._has_launched:
+        if self._verdict.is_opaque or not self._has_launched:
             return None
         exec("\n    ".join(["def replay(args):", *self.lines]), self.constants)
         return self.constants.pop("replay")
@@ -129,7 +173,7 @@ class Trace(TorchFunctionMode):
         if isinstance(value, Tensor):
             if id(value) in self._named:
                 return self._named[id(value)][1]
-            self._is_opaque |= value.numel() > 0
+            self._verdict.is_opaque |= value.numel() > 0
             return self._constant(value)
         if any(isinstance(leaf, (Tensor, _Address)) for leaf in tree_leaves(value)):
             items = "".join(f"{self._source(item, convert)}, " for item in value)

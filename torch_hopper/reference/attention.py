@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..specs.attention import keep_scale
+from ..specs.attention import COARSE_LSE
+from ..specs.attention_parts import keep_scale
 from .dropout import kept
 
 
@@ -87,7 +88,7 @@ class _Scores:
         scale = options.scale(self.q.shape[-1])
         logits = self.q @ self.k.mT * scale
         self.slope: Tensor | float = scale
-        """The derivative of a logit by its product."""
+        """The derivative of a logit by its score."""
         if options.softcap:
             capped = torch.tanh(logits / options.softcap)
             logits, self.slope = capped * options.softcap, scale * (1 - capped.square())
@@ -111,8 +112,15 @@ class _Scores:
             mask = kept(operands.seed, options.dropout_p, logits.shape, part.sequence or 0)
             self.dropout = mask.to(wide) * keep_scale(options.dropout_p)
 
-    def weights(self, reference: Tensor) -> Tensor:
-        return (self.logits - reference.masked_fill(reference == -math.inf, 0)).exp()
+    def exponentials(self, lse: Tensor) -> Tensor:
+        return (self.logits - lse.masked_fill(lse == -math.inf, 0)).exp()
+
+    def probabilities(self, lse: Tensor) -> Tensor:
+        """A coarse log-sum-exp gives way to that of these logits, if it counts no other keys."""
+        excess = lse - self.logits.logsumexp(-1, keepdim=True)
+        is_own = excess <= lse.abs() * (2 * torch.finfo(lse.dtype).eps)
+        is_coarse = (lse.abs() >= COARSE_LSE) & lse.isfinite()
+        return torch.where(is_coarse & is_own, self.logits.softmax(-1), self.exponentials(lse))
 
 
 def forward(
@@ -130,13 +138,13 @@ def forward(
         total = scores.logits.logsumexp(-1, keepdim=True)
         if sinks is not None:
             total = torch.logaddexp(total, sinks.to(total.dtype)[:, None, None])
-        # Far from zero, `total` is too coarse for the weights to sum to 1 by themselves.
-        weights = scores.weights(total)
-        mass = weights.sum(-1, keepdim=True)
+        # Far from zero, `total` is too coarse for the probabilities to sum to 1 by themselves.
+        probabilities = scores.exponentials(total)
+        mass = probabilities.sum(-1, keepdim=True)
         if sinks is not None:
             mass += (sinks[:, None, None] - total).exp().nan_to_num(0)
-        weights = weights / mass.masked_fill(mass == 0, 1) * scores.dropout
-        part.queries(out).copy_(weights @ scores.v)
+        probabilities = probabilities / mass.masked_fill(mass == 0, 1) * scores.dropout
+        part.queries(out).copy_(probabilities @ scores.v)
         part.statistic(lse).copy_(total)
 
 
@@ -155,12 +163,12 @@ def backward(
         if saved.grad_lse is not None:
             own_delta -= part.statistic(saved.grad_lse)
         part.statistic(delta).copy_(own_delta.masked_fill_(lse == -math.inf, 0))
-        weights = scores.weights(lse)
-        grad_products = weights * (grad_out @ scores.v.mT * scores.dropout - own_delta)
-        grad_products *= scores.slope
-        part.queries(grad_q).copy_(grad_products @ scores.k)
+        probabilities = scores.probabilities(lse)
+        grad_scores = probabilities * (grad_out @ scores.v.mT * scores.dropout - own_delta)
+        grad_scores *= scores.slope
+        part.queries(grad_q).copy_(grad_scores @ scores.k)
         for target, by_query_head in (
-            (grad_k, grad_products.mT @ scores.q),
-            (grad_v, (weights * scores.dropout).mT @ grad_out),
+            (grad_k, grad_scores.mT @ scores.q),
+            (grad_v, (probabilities * scores.dropout).mT @ grad_out),
         ):
             part.keys(target).copy_(by_query_head.unflatten(1, (-1, scores.group)).sum(2))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..specs.attention import PHILOX_MULTIPLIER, PHILOX_ROUNDS, PHILOX_WEYL, drop_threshold
+from ..specs.attention_parts import PHILOX_MULTIPLIER, PHILOX_ROUNDS, PHILOX_WEYL, drop_threshold
 
 _WORD = 2**32 - 1
 
@@ -18,7 +18,7 @@ def _philox(first: Tensor, second: Tensor, key: Tensor) -> tuple[Tensor, Tensor]
 
 
 def kept(seed: Tensor, probability: float, shape: torch.Size, first_sequence: int) -> Tensor:
-    """Which of [sequences, heads, queries, keys] weights survive."""
+    """Which of [sequences, heads, queries, keys] probabilities survive."""
     sequences, heads, queries, keys = shape
     seed = seed.reshape(())
     streams = torch.arange(sequences * heads, device=seed.device) + first_sequence * heads

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..specs.gemm import GATED
+from ..specs.gemm_parts import GATED
 
 _UNGATED = {
     "none": lambda x: x,

@@ -1,94 +1,72 @@
-"""Attention kernels: their variants, tilings and run-time arguments."""
+"""Attention kernels. Each is a main loop with the parts in `attention_parts.py`, and a tiling."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from .base import FLOAT8, FLOATS, HALVES, SHARED_BYTES, Long, Spec
+from .attention_parts import (
+    Band,
+    BlockIterator,
+    CacheTiles,
+    ConsecutiveBlocks,
+    Dropout,
+    GroupedBand,
+    Mask,
+    PairedTiles,
+    Scheduler,
+    ScoreChange,
+    SplitBlocks,
+)
+from .base import FLOAT8, HALVES, SHARED_BYTES, Address, Long, Spec, runtime
 
 MAX_HEAD_DIM = 256
 MAX_FORWARD_HEAD_DIM = 512
-MAX_LENGTH = 2**29
-"""Keeps sums of positions and windows within 32 bits. As a window, it means no limit."""
 HEAD_DIM_BUCKETS = ((32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
 FORWARD_BUCKETS = (*HEAD_DIM_BUCKETS, (384, 256), (512, 256))
 """Wider values take a launch for each 256 columns."""
 CHUNK_ROWS = 16
 """Rows that one warp holds, and so the unit in which the fp32 copy of dQ is laid out."""
 PAGE_MULTIPLE = 16
-PHILOX_MULTIPLIER = 0xD256D193
-PHILOX_WEYL = 0x9E3779B9
-PHILOX_ROUNDS = 7
-_CHOICES = MappingProxyType(
-    {
-        "dtype": HALVES,
-        "head_dim": sorted({head_dim for head_dim, _ in FORWARD_BUCKETS}),
-        "value_dim": sorted({value_dim for _, value_dim in FORWARD_BUCKETS}),
-        "bias": ("none", "bool", *FLOATS),
-        "gradients": ("qkv", "q", "kv", "k", "v"),
-    }
-)
+COARSE_LSE = 2.0**14
+"""From this magnitude on, an fp32 log-sum-exp is too coarse to give the probabilities again."""
+LSE_ROUNDING = 2.0**-22
+"""Relative: two log-sum-exps that differ by less may be of the same logits."""
 _SPARE_SHARED_BYTES = 3072
 """For barriers, the work queue and the epilogue."""
 
 
-def drop_threshold(probability: float) -> int:
-    """A weight is dropped where its 16 random bits are below this."""
-    return min(round(probability * 2**16), 2**16 - 1)
-
-
-def keep_scale(probability: float) -> float:
-    return 1 / (1 - probability) if probability < 1 else 0.0
-
-
 class Problem(NamedTuple):
-    """The run-time scalars of the forward and backward kernels. An absent tensor has address 0."""
-
-    processors: int
-    sequences: int
-    left: int
-    right: int
-    top_left: int
-    scale: float
-    softcap: float
-    query_bounds: Long = 0
-    key_bounds: Long = 0
-    sinks: Long = 0
-    slopes: Long = 0
-    seed: Long = 0
-    bias: Long = 0
-    slopes_stride: int = 0
-    drop_threshold: int = 0
-    keep_scale: float = 1.0
-    bias_batch_stride: Long = 0
-    bias_head_stride: Long = 0
-    bias_query_stride: int = 0
-    bias_key_stride: int = 0
+    batches: int = 0
+    """1 for packed sequences, whose `queries` and `keys` are totals."""
+    sequences: int = 0
+    queries: int = 0
+    keys: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    query_bounds: Address = 0
+    key_bounds: Address = 0
 
 
-class Cache(NamedTuple):
-    lengths: Long
-    capacity: int
-    table: Long
-    """0 for a contiguous cache, which is one page for each sequence."""
-    table_stride: Long
-    page_size: int
-    pages: int
-    splits: int
-    group: int
-    """The query heads of a K/V head."""
+class Heads(NamedTuple):
+    """A [batch, length, heads, width] tensor. Strides are in bytes, and the width in 16 bits."""
+
+    address: Address = 0
+    batch_stride: Long = 0
+    row_stride: Long = 0
+    head_stride: Long = 0
+    width: int = 0
 
 
 class Tiling(NamedTuple):
-    """A block keeps 64 rows for each of its warpgroups, and streams `block` columns at a time."""
+    """A CTA keeps 64 rows for each of its warpgroups, and streams `block` columns at a time."""
 
-    groups: int
+    warpgroups: int
     block: int
     stages: int
     row_stages: int
     turns: int = 1
-    """How often in a step the warpgroups take turns to start their products."""
+    """How often in a step the warpgroups take turns to start their MMAs."""
     stages_output: bool = True
     """Whether results leave by TMA, where there is room for it."""
     early_values: bool = False
@@ -98,24 +76,32 @@ class Tiling(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return 64 * self.groups
+        return 64 * self.warpgroups
 
 
 @dataclass(frozen=True)
 class Attention(Spec):
     family = "attention"
-    choices = _CHOICES
+    choices = MappingProxyType({"dtype": HALVES})
+    buckets: ClassVar[tuple[tuple[int, int], ...]] = HEAD_DIM_BUCKETS
 
     dtype: str
     head_dim: int
     value_dim: int
-    softcap: bool = False
-    alibi: bool = False
-    dropout: bool = False
-    bias: str = "none"
-    """The bias's dtype."""
-    bias_per_query: bool = False
-    """False where all queries share one row of bias, as in a padding mask."""
+    score_changes: tuple[ScoreChange, ...] = ()
+    dropout: Dropout | None = None
+    mask: Mask = Band()
+    iterator: BlockIterator = ConsecutiveBlocks()
+    scheduler: Scheduler = PairedTiles()
+    problem: Problem = runtime(Problem())
+    scale: float = runtime(1.0)
+    """Above 0."""
+    q: Heads = runtime(Heads())
+    k: Heads = runtime(Heads())
+    v: Heads = runtime(Heads())
+    out: Heads = runtime(Heads())
+    lse: Address = runtime(0)
+    """Contiguous, [batch, heads, queries]."""
 
     @property
     def tiling(self) -> Tiling:
@@ -126,12 +112,28 @@ class Attention(Spec):
         return self.dtype
 
     @property
+    def is_plain(self) -> bool:
+        return not (self.score_changes or self.dropout)
+
+    @property
     def _paired_tiles(self) -> int:
         return 16 if self.head_dim > 128 else 0
 
     @property
-    def _option_registers(self) -> int:
-        return 16 * self.dropout + 8 * self.alibi + 8 * (self.bias != "none")
+    def has_derivative(self) -> bool:
+        return any(change.has_derivative for change in self.score_changes)
+
+    def _part_registers(self, block: int) -> float:
+        changes = (c.registers + c.registers_per_column * block for c in self.score_changes)
+        return sum(changes) + 16 * bool(self.dropout)
+
+    def validate(self) -> None:
+        super().validate()
+        self.require((self.head_dim, self.value_dim) in self.buckets, f"heads are {self.buckets}")
+        usual = type(self)(self.dtype, self.head_dim, self.value_dim)
+        for name in ("mask", "iterator", "scheduler"):
+            part = getattr(usual, name)
+            self.require(getattr(self, name) == part, f"its {name} must be {part.label}")
 
 
 def _widest_block(limit: int, fits: Callable[[int], bool]) -> int:
@@ -142,16 +144,22 @@ def _widest_block(limit: int, fits: Callable[[int], bool]) -> int:
 class AttentionForward(Attention):
     kind = "fmha_forward"
     kernel = "forward:Forward"
+    buckets = FORWARD_BUCKETS
 
     tall: bool = False
     """Narrow heads spend most time on the softmax, and four warpgroups hide it better than two."""
+    sinks: Address = runtime(0)
 
     @property
     def can_be_tall(self) -> bool:
-        return self.head_dim <= 64 and not (self._option_registers or self.softcap)
+        return self.head_dim <= 64 and self.is_plain
 
     def relatives(self) -> list[Spec]:
         return [replace(self, tall=tall) for tall in (False, True)[: 1 + self.can_be_tall]]
+
+    def validate(self) -> None:
+        super().validate()
+        self.require(self.can_be_tall or not self.tall, "only plain narrow heads are tall")
 
     @property
     def tiling(self) -> Tiling:
@@ -160,8 +168,8 @@ class AttentionForward(Attention):
         row_stages = 2 if self.head_dim <= 128 else 1
 
         def fits(block: int) -> bool:
-            per_column = 0.75 + 0.75 * self.bias_per_query + 0.25 * (self.softcap and self.dropout)
-            registers = self.value_dim // 2 + per_column * block + self._option_registers
+            per_column = 0.75 + 0.25 * bool(self.has_derivative and self.dropout)
+            registers = self.value_dim // 2 + per_column * block + self._part_registers(block)
             elements = 128 * self.head_dim * row_stages
             elements += 2 * block * (self.head_dim + self.value_dim)
             return registers <= 196 and 2 * elements + _SPARE_SHARED_BYTES <= SHARED_BYTES
@@ -173,42 +181,62 @@ class AttentionForward(Attention):
 
 
 @dataclass(frozen=True)
-class AttentionBackward(Attention):
+class AttentionGradient(Attention):
+    """What the kernels of the backward share. Statistics are laid out as `lse` is."""
+
+    grad_out: Heads = runtime(Heads())
+    grad_lse: Address = runtime(0)
+    delta: Address = runtime(0)
+    corrections: Address = runtime(0)
+    """Two floats for each query, which take the place of a coarse log-sum-exp."""
+    grad_q: Heads = runtime(Heads())
+    """Or its fp32 copy, whose rows are chunks."""
+
+
+@dataclass(frozen=True)
+class AttentionBackward(AttentionGradient):
     kind = "fmha_backward"
     kernel = "backward:Backward"
+    choices = MappingProxyType({"dtype": HALVES, "gradients": ("qkv", "q", "kv", "k", "v")})
 
     gradients: str = "qkv"
     """Which of q, k and v get their gradient from this kernel."""
+    grad_k: Heads = runtime(Heads())
+    """With `scheduler.heads`, as `grad_v`. Each of those sums `members` query heads."""
+    grad_v: Heads = runtime(Heads())
+    members: int = runtime(1)
 
     @property
     def transposed(self) -> bool:
-        """Whether a block keeps keys and streams queries."""
+        """Whether a CTA keeps keys and streams queries."""
         return self.gradients != "q"
 
     @property
     def has_one_pass(self) -> bool:
         """Whether "qkv" exists. Its block is fixed, so it has no registers for any option."""
-        return self.head_dim in (64, 128) and not (self._option_registers or self.softcap)
+        return self.head_dim in (64, 128) and self.is_plain
 
     @property
     def folds_statistics(self) -> bool:
-        """Whether the products subtract the log-sum-exp and delta themselves."""
-        return (
-            self.transposed
-            and self.head_dim < MAX_HEAD_DIM
-            and not (self._option_registers or self.softcap)
-        )
+        """Whether the MMAs subtract the log-sum-exp and delta themselves."""
+        return self.transposed and self.head_dim < MAX_HEAD_DIM and self.is_plain
 
-    def passes(self, one_pass: bool) -> list["AttentionBackward"]:
-        """The kernels that together give all three gradients."""
+    def passes(self, one_pass: bool) -> tuple[str, ...]:
+        """The `gradients` of the kernels that together give all three."""
         split = ("q", "kv") if self.head_dim < MAX_HEAD_DIM else ("q", "k", "v")
-        forms = ("qkv",) if one_pass and self.has_one_pass else split
-        return [replace(self, gradients=gradients) for gradients in forms]
+        return ("qkv",) if one_pass and self.has_one_pass else split
 
     def relatives(self) -> list[Spec]:
-        helpers = [kind(self.dtype, self.head_dim) for kind in (AttentionDelta, AttentionRounding)]
-        one_pass = [*self.passes(True), *helpers] if self.has_one_pass else []
-        return list(dict.fromkeys([self, *self.passes(False), *one_pass]))
+        forms = dict.fromkeys(self.passes(False) + self.passes(True))
+        kernels: list[Spec] = [replace(self, gradients=gradients) for gradients in forms]
+        if self.has_one_pass:
+            kernels.append(AttentionDelta(self.dtype, self.head_dim, self.value_dim))
+            kernels.append(AttentionRounding(self.dtype, self.head_dim))
+        return kernels
+
+    def validate(self) -> None:
+        super().validate()
+        self.require(self in self.relatives(), "these gradients do not share a pass")
 
     @property
     def tiling(self) -> Tiling:
@@ -219,13 +247,13 @@ class AttentionBackward(Attention):
             )
         both = self.head_dim + self.value_dim
         kept = self.head_dim if self.gradients == "v" else both
-        sums = {"kv": both, "v": self.value_dim}.get(self.gradients, self.head_dim) // 2
+        accumulated = {"kv": both, "v": self.value_dim}.get(self.gradients, self.head_dim) // 2
         per_column = 0.5 if self.gradients == "v" else 1.0
-        per_column += 0.75 * self.bias_per_query + 0.25 * (self.softcap + self.dropout)
+        per_column += 0.25 * (self.has_derivative + bool(self.dropout))
         per_column += 0.5 * (self.transposed and not self.folds_statistics)
 
         def fits(block: int) -> bool:
-            registers = sums + per_column * block + self._option_registers
+            registers = accumulated + per_column * block + self._part_registers(block)
             size = 2 * 128 * kept + 2 * block * (2 * both + 8)
             return (
                 registers <= (208 if self.head_dim > 128 else 200) and size + 2048 <= SHARED_BYTES
@@ -239,37 +267,120 @@ class AttentionBackward(Attention):
 
 
 @dataclass(frozen=True)
+class AttentionDelta(AttentionGradient):
+    """Runs before the one-pass backward: each query's statistics, and a cleared copy of dQ."""
+
+    kind = "fmha_delta"
+    kernel = "row_passes:Delta"
+    buckets = (64, 64), (128, 128)
+
+    chunks: int = runtime(0)
+
+
+@dataclass(frozen=True)
+class AttentionRounding(Spec):
+    """Runs after the one-pass backward: scales and rounds the fp32 copy of dQ."""
+
+    kind = "fmha_rounding"
+    family = "attention"
+    kernel = "row_passes:Rounding"
+    choices = MappingProxyType({"dtype": HALVES, "head_dim": (64, 128)})
+
+    dtype: str
+    head_dim: int
+    problem: Problem = runtime(Problem())
+    scale: float = runtime(1.0)
+    copy: Heads = runtime(Heads())
+    chunks: int = runtime(0)
+    grad_q: Heads = runtime(Heads())
+
+
+class Pages(NamedTuple):
+    table: Address = 0
+    """0 for a contiguous cache, which is one page for each sequence."""
+    table_stride: Long = 0
+    size: int = 0
+    pages: int = 0
+
+
+class PageStrides(NamedTuple):
+    """Of pages and slots, in a `unit` of bytes that divides both."""
+
+    unit: Long = 0
+    page: int = 0
+    slot: int = 0
+
+
+@dataclass(frozen=True)
 class AttentionOverCache(Attention):
+    """Its heads are K/V heads. Each split of the keys writes a batch of `out` and of `lse`.
+
+    A log-sum-exp is two terms there, as their sum may be too coarse for `AttentionMerge`.
+    """
+
     kind = "fmha_kvcache"
     kernel = "cached:Cached"
 
+    mask: Mask = GroupedBand()
+    iterator: SplitBlocks = SplitBlocks()
+    scheduler: Scheduler = CacheTiles()
+    pages: Pages = runtime(Pages())
+    k_strides: PageStrides = runtime(PageStrides())
+    v_strides: PageStrides = runtime(PageStrides())
+
     @property
     def tiling(self) -> Tiling:
-        return Tiling(
-            1, 128 if self.head_dim <= 128 else 64, 3, 2 if self.head_dim <= 128 else 1, turns=0
-        )
+        block, row_stages = (128, 2) if self.head_dim <= 128 else (64, 1)
+        return Tiling(1, block, 3, row_stages, turns=0, stages_output=False)
 
     def relatives(self) -> list[Spec]:
         return [self, AttentionMerge(self.dtype)]
+
+    def validate(self) -> None:
+        super().validate()
+        is_positional = any(change.registers for change in self.score_changes) or self.dropout
+        self.require(not is_positional, "its rows are not positions, which these parts need")
 
 
 @dataclass(frozen=True)
 class AttentionMerge(Spec):
     kind = "fmha_merge"
     family = "attention"
-    choices = _CHOICES
     kernel = "merge:Merge"
+    choices = Attention.choices
 
     dtype: str
+    problem: Problem = runtime(Problem())
+    splits: int = runtime(1)
+    part_outs: Heads = runtime(Heads())
+    part_lses: Address = runtime(0)
+    sinks: Address = runtime(0)
+    out: Heads = runtime(Heads())
+    lse: Address = runtime(0)
+
+
+class HeadScales(NamedTuple):
+    """fp32, for each batch and K/V head. Strides count elements. An absent scale is 1."""
+
+    address: Address = 0
+    batch_stride: int = 0
+    head_stride: int = 0
 
 
 @dataclass(frozen=True)
 class ScaledAttentionForward(Attention):
+    """Its `scale` may have any sign."""
+
     kind = "scaled_fmha"
     kernel = "scaled:Scaled"
-    choices = MappingProxyType({**_CHOICES, "dtype": FLOAT8[:1], "result": (*HALVES, FLOAT8[0])})
+    choices = MappingProxyType({"dtype": FLOAT8[:1], "result": (*HALVES, FLOAT8[0])})
+    buckets = (64, 64), (128, 128), (256, 256)
 
     result: str = "bfloat16"
+    scale_q: HeadScales = runtime(HeadScales())
+    scale_k: HeadScales = runtime(HeadScales())
+    scale_v: HeadScales = runtime(HeadScales())
+    scale_out: HeadScales = runtime(HeadScales())
 
     @property
     def out_dtype(self) -> str:
@@ -277,32 +388,9 @@ class ScaledAttentionForward(Attention):
 
     @property
     def tiling(self) -> Tiling:
-        return {64: Tiling(3, 128, 3, 2), 128: Tiling(3, 96, 3, 2), 256: Tiling(2, 96, 2, 1)}[
-            self.head_dim
-        ]
+        sizes = {64: (3, 128, 3, 2), 128: (3, 96, 3, 2), 256: (2, 96, 2, 1)}[self.head_dim]
+        return Tiling(*sizes, stages_output=False)
 
-
-@dataclass(frozen=True)
-class AttentionDelta(Spec):
-    """Runs before the one-pass backward kernel: each query's `grad_out . out - grad_lse`."""
-
-    kind = "fmha_delta"
-    family = "attention"
-    choices = _CHOICES
-    kernel = "row_passes:Delta"
-
-    dtype: str
-    head_dim: int
-
-
-@dataclass(frozen=True)
-class AttentionRounding(Spec):
-    """Runs after the one-pass backward kernel: rounds the fp32 copy of dQ."""
-
-    kind = "fmha_rounding"
-    family = "attention"
-    choices = _CHOICES
-    kernel = "row_passes:Rounding"
-
-    dtype: str
-    head_dim: int
+    def validate(self) -> None:
+        super().validate()
+        self.require(not self._part_registers(1), "it has no registers for these parts")

@@ -1,11 +1,12 @@
-"""What every spec has in common."""
+"""What every spec, and every part of one, has in common."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import MISSING, dataclass, fields
-from typing import Annotated, ClassVar
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import MISSING, Field, dataclass, field, fields
+from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin
 
 SHARED_BYTES = 227 * 1024
-"""The most shared memory that a block may use on Hopper."""
+"""The most shared memory that a CTA may use on Hopper."""
 
 HALVES = ("bfloat16", "float16")
 FLOATS = (*HALVES, "float32")
@@ -18,48 +19,107 @@ ITEM_BYTES = {
     **dict.fromkeys(FLOAT8 + INT8, 1),
 }
 
-Long = Annotated[int, 64]
-"""A run-time argument that takes 64 bits, such as an address or a stride."""
+Long = Annotated[int, "64 bits"]
+Address = Annotated[int, "address"]
+"""Of global memory. 0 stands for an absent tensor."""
+_T = TypeVar("_T")
+
+
+def runtime(default: _T) -> _T:
+    """Declares a field as a kernel's run-time argument, which is no part of its identity.
+
+    Its type is `int`, `Long`, `Address`, `float`, a NamedTuple of those, or a tuple of `Long`.
+    """
+    return field(default=default, compare=False, repr=False, kw_only=True)
+
+
+def ceil_div(size: int, part: int) -> int:
+    return -(-size // part)
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
 
 
 @dataclass(frozen=True)
-class Spec:
-    """A kernel's only constructor argument, and its whole cache key.
+class Part:
+    """A piece of a kernel. The class of the same name under `kernels` implements it.
 
-    Users store specs in kernel lists. So fields say what a kernel computes, while tile sizes are
-    derived from them, and a field that is added later needs a default.
+    Its plain fields shape the code, and users store them in kernel lists. So they say what is
+    computed, and one that is added later needs a default. Its `runtime` fields are arguments.
     """
 
-    kind: ClassVar[str]
-    """The name in kernel lists and file names."""
-    family: ClassVar[str]
-    """The package under `kernels`, and the module under `specs`, that define the kernel."""
-    kernel: ClassVar[str]
-    """The class that implements it, as "module:Class" within the family."""
     choices: ClassVar[Mapping[str, Collection]] = {}
     """The values that a field may take."""
+    is_abstract: ClassVar[bool] = True
+    """Set by a class that only names a kind of part. It is not inherited."""
+
+    @classmethod
+    def static_fields(cls) -> list[Field]:
+        return [declared for declared in fields(cls) if declared.compare]
+
+    def parts(self) -> Iterator["Part"]:
+        """Those that it is made of."""
+        for declared in self.static_fields():
+            value = getattr(self, declared.name)
+            members = value if isinstance(value, tuple) else (value,)
+            yield from (member for member in members if isinstance(member, Part))
 
     @property
     def label(self) -> str:
         """A readable name, which leaves out the fields that have their default."""
-        parts = [self.kind]
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.default is MISSING and not isinstance(value, bool):
-                parts.append(str(value))
-            elif value != field.default:
-                parts.append(field.name if value is True else f"{field.name}_{value}")
-        return "-".join(parts)
+        return "_".join([snake_case(type(self).__name__), *self._words()])
 
-    def relatives(self) -> Sequence["Spec"]:
-        """What the same call may choose at other sizes, this spec included."""
-        return [self]
+    def _words(self) -> Iterator[str]:
+        for declared in self.static_fields():
+            value = getattr(self, declared.name)
+            if value == declared.default:
+                continue
+            if isinstance(value, Part | tuple):
+                yield from (part.label for part in ([value] if isinstance(value, Part) else value))
+            elif value is True:
+                yield declared.name
+            else:
+                yield str(value) if declared.default is MISSING else f"{declared.name}_{value}"
 
     def validate(self) -> None:
-        """Refuse a spec from a kernel list that names no kernel."""
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if type(value) is not field.type:
-                raise ValueError(f"{field.name} is {value!r}, but must be a {field.type}")
-            if value not in (choices := self.choices.get(field.name, [value])):
-                raise ValueError(f"{field.name} is {value!r}, but must be one of {list(choices)}")
+        """Raises `ValueError` for values, or a combination of parts, that no kernel supports."""
+        self.require(not vars(type(self)).get("is_abstract"), "that only names a kind of part")
+        for declared in self.static_fields():
+            name, value = declared.name, getattr(self, declared.name)
+            if not _is_a(value, declared.type):
+                raise ValueError(f"{name} is {value!r}, but must be a {declared.type}")
+            if value not in (choices := self.choices.get(name, [value])):
+                raise ValueError(f"{name} is {value!r}, but must be one of {list(choices)}")
+        for part in self.parts():
+            part.validate()
+
+    def require(self, holds: object, rule: str) -> None:
+        if not holds:
+            raise ValueError(f"no kernel is {self.label}: {rule}")
+
+
+def _is_a(value: object, hint: Any) -> bool:
+    if get_origin(hint) is tuple:
+        return isinstance(value, tuple) and all(_is_a(item, get_args(hint)[0]) for item in value)
+    return isinstance(value, hint) and isinstance(value, bool) == (hint is bool)
+
+
+@dataclass(frozen=True)
+class Spec(Part):
+    """A whole kernel: its only constructor argument, and its cache key."""
+
+    kind: ClassVar[str]
+    """The name in kernel lists, file names and profiles."""
+    family: ClassVar[str]
+    """The package under `kernels`, and the module under `specs`, that define the kernel."""
+    kernel: ClassVar[str]
+    """The class that implements it, as "module:Class" within the family."""
+
+    @property
+    def label(self) -> str:
+        return "-".join([self.kind, *self._words()])
+
+    def relatives(self) -> Sequence["Spec"]:
+        """What the same call may launch at any size."""
+        return [self]

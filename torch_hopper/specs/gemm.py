@@ -1,54 +1,37 @@
-"""Matrix products: their variants, tilings and run-time arguments."""
+"""GEMM kernels. One is a composition of the parts in `gemm_parts.py`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .base import FLOAT8, FLOATS, HALVES, INT8, ITEM_BYTES, SHARED_BYTES, Long, Spec
+from .base import FLOAT8, FLOATS, HALVES, INT8, ITEM_BYTES, SHARED_BYTES, Spec, runtime
+from .gemm_parts import GATED, UNGATED, Batched, Loader, MainLoop, Matrix, Output, Scheduler, Step
 
 MAX_SIZE = 2**30 - 2**20
 BLOCK_BYTES = 128
-"""How much of K a stage holds. For 8-bit operands, that is also one block of scales."""
-LIST_CAPACITY = 64
-"""The products of one launch of `gemm_list`."""
-LIST_WORKSPACE_BYTES = 4 * 3 * 128
-"""For each block: three TMA descriptors for each slot of its work queue."""
-UNGATED = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
-GATED = {"swiglu": "silu", "geglu": "gelu_tanh"}
-"""Each with the function of its gate."""
-
-
-class Matrix(NamedTuple):
-    """A batch of matrices with one dense dimension.
-
-    Strides are in bytes; address 0 means absent.
-    """
-
-    address: Long = 0
-    stride: Long = 0
-    batch_stride: Long = 0
+"""How much of K a stage holds. For 8-bit operands, that is also one scale block."""
 
 
 class Problem(NamedTuple):
-    m: int
-    n: int
+    m: int = 0
+    n: int = 0
     """Under a gate, the width of each half."""
-    k: int
-    batches: int
-    """Or groups, or products of a list."""
+    k: int = 0
+    batches: int = 1
+    """Or groups, or GEMMs of a list."""
 
 
 class Raster(NamedTuple):
-    """How tiles are dealt to blocks."""
+    """How tiles are dealt to CTAs."""
 
-    clusters: int
-    cluster_rows: int
+    clusters: int = 0
+    cluster_rows: int = 1
     """Tiles of a cluster, one above the other. They share B."""
-    cluster_columns: int
-    band: int
+    cluster_columns: int = 1
+    band: int = 8
     """Clusters sweep the output in bands of this many of their tiles, to reuse the L2."""
-    bands_of_columns: int
-    splits: int
+    bands_of_columns: int = 0
+    splits: int = 1
     """The parts of K, each of which gives one batch of the output."""
     streams_a: int = 0
     """Whether the L2 gives up A first, as nothing reads it again. Likewise for B."""
@@ -57,43 +40,22 @@ class Raster(NamedTuple):
     """Whether B's first blocks go to the L2 while the kernel before still runs."""
 
 
-class Fusion(NamedTuple):
-    alpha: float = 1.0
-    beta: float = 0.0
-    addend_is_float32: int = 0
-    bias_is_float32: int = 0
-    offsets: Long = 0
-    """The ends of the groups, or the workspace of a list."""
-
-
-class Scales(NamedTuple):
-    """fp32 factors of one 8-bit operand.
-
-    Strides count elements, and are 0 where it does not vary. Where each block of K has a factor for
-    each row or column, those are dense, aligned, and padded to whole vectors.
-    """
-
-    address: Long = 0
-    stride: int = 0
-    depth_stride: int = 0
-
-
 class Tiling(NamedTuple):
-    """Each warpgroup sums `strips` products of 64 rows by `columns`."""
+    """Each warpgroup accumulates `strips` MMAs of 64 rows by `columns`."""
 
-    groups: int
+    warpgroups: int
     strips: int
     columns: int
     ping_pong: bool = False
     """Warpgroups take whole tiles in turns, which hides their epilogues, and do not share one."""
 
     @property
-    def sharing_groups(self) -> int:
-        return 1 if self.ping_pong else self.groups
+    def sharing_warpgroups(self) -> int:
+        return 1 if self.ping_pong else self.warpgroups
 
     @property
     def rows(self) -> int:
-        return 64 * self.strips * self.sharing_groups
+        return 64 * self.strips * self.sharing_warpgroups
 
 
 TILINGS = {
@@ -107,139 +69,137 @@ TILINGS = {
     "64x128p": Tiling(2, 1, 128, ping_pong=True),
     "64x64p": Tiling(2, 1, 64, ping_pong=True),
 }
-_OPERAND_DTYPES = (*HALVES, *FLOAT8, *INT8)
 
 
 @dataclass(frozen=True)
 class Gemm(Spec):
     kind = "gemm"
     family = "gemm"
-    kernel = "product:Product"
-    choices = MappingProxyType(
-        {
-            "a_dtype": _OPERAND_DTYPES,
-            "b_dtype": _OPERAND_DTYPES,
-            "out_dtype": (*FLOATS, "int32"),
-            "tile": TILINGS,
-            "grouping": ("none", "rows", "depth", "list"),
-            "activation": ("none", *UNGATED, *GATED),
-            "gradient_of": ("none", *UNGATED, *GATED),
-            "scaling": ("none", "fast", "promoted", "blocks", "columns"),
-        }
-    )
+    kernel = "gemm:GemmKernel"
 
-    a_dtype: str
-    b_dtype: str
-    out_dtype: str
-    a_transposed: bool = False
-    """Its dense dimension is M, and not K."""
-    b_transposed: bool = False
-    """Its dense dimension is N, and not K."""
-    grouping: str = "none"
-    activation: str = "none"
-    scaling: str = "none"
-    """"fast" and "promoted" scale the finished sums. "blocks" scales each block of K, with one
-    factor for 128 columns, and "columns" with one for each."""
-    gradient_of: str = "none"
-    """The activation of whose output the sums are the gradient. The product then reads that
-    activation's input, and writes the input's gradient and the output as its batches."""
-    tile: str = "128x128"
+    a: Loader
+    b: Loader
+    epilogue: tuple[Step, ...]
+    scheduler: Scheduler = Batched()
+    main_loop: MainLoop = MainLoop()
+    tile: str = ""
+    """One of `tiles`, once `gemm_rules` has chosen."""
+    problem: Problem = runtime(Problem())
+    raster: Raster = runtime(Raster())
+
+    def parts(self) -> Any:
+        return self.a, self.b, *self.epilogue, self.scheduler, self.main_loop
+
+    @property
+    def output(self) -> Output:
+        last = self.epilogue[-1]
+        assert isinstance(last, Output)
+        return last
+
+    @property
+    def out_dtype(self) -> str:
+        return self.output.dtype
 
     @property
     def tiling(self) -> Tiling:
         return TILINGS[self.tile]
 
     @property
-    def is_gated(self) -> bool:
-        return self.activation in GATED
+    def tile_width(self) -> int:
+        """The columns of the output that a tile covers."""
+        return self.tiling.columns // self.b.halves
 
     @property
-    def is_fused(self) -> bool:
-        """Whether the epilogue runs an activation, forward or backward."""
-        return self.activation != "none" or self.gradient_of != "none"
-
-    @property
-    def gradient_parts(self) -> int:
-        """With `gradient_of`: one for each half of the activation's input, and its output."""
-        return 2 + (self.gradient_of in GATED)
-
-    @property
-    def promotes(self) -> bool:
-        """Whether each block of K is added to a second accumulator."""
-        return self.scaling not in ("none", "fast")
-
-    @property
-    def scales_blocks(self) -> bool:
-        return self.scaling in ("blocks", "columns")
-
-    @property
-    def scale_bytes(self) -> int:
-        """In each stage: the factors of the rows, and then those of the columns."""
-        columns = self.tiling.columns if self.scaling == "columns" else 4
-        return 4 * (self.tiling.rows + columns) * self.scales_blocks
-
-    @property
-    def block_depth(self) -> int:
-        return BLOCK_BYTES // ITEM_BYTES[self.a_dtype]
+    def block_k(self) -> int:
+        return BLOCK_BYTES // ITEM_BYTES[self.a.dtype]
 
     @property
     def stages(self) -> int:
-        """As many as leave each warp two slots for its results, or one where stages are scarce."""
+        """As many as leave each warp the slots that it would like, unless stages are scarce."""
         tiling = self.tiling
-        stage = BLOCK_BYTES * (tiling.rows + tiling.columns) + self.scale_bytes
-        room = SHARED_BYTES - (6144 if self.grouping == "list" else 1024)
-        needed = (1, 2) if self.gradient_of == "none" else (3, 3)
-        most, fewest = ((room - slots * 8192 * tiling.groups) // stage for slots in needed)
-        # Taking turns hides the wait for a slot, while the stores delay the other's loads.
-        # Groups of rows measure faster with the slots.
-        enough = 5 if tiling.ping_pong and self.grouping != "rows" else 4
+        stage = BLOCK_BYTES * (tiling.rows + tiling.columns) + self.main_loop.stage_bytes(tiling)
+        room = SHARED_BYTES - 1024 - sum(part.shared_bytes for part in self.parts())
+        most, fewest = ((room - n * 8192 * tiling.warpgroups) // stage for n in self.output.slots)
+        enough = self.scheduler.ping_pong_stages if tiling.ping_pong else 4
         return min(fewest if fewest >= enough else most, 8)
 
     @property
     def tiles(self) -> tuple[str, ...]:
-        """The tilings among which this product chooses."""
-        if self.grouping == "list":
-            return ("128x128",)
-        if self.gradient_of != "none":
-            return "128x192p", "128x128p", "64x128p"
-        if self.promotes:
-            return "256x128", "128x128", "64x128p"
-        if self.grouping != "none" or self.activation != "none" or self.a_dtype not in HALVES:
-            return "128x256", "128x192p", "128x128p", "64x128p"
-        return "128x256", "192x192", "128x64", "128x192p", "128x128p", "64x128p", "64x64p"
+        """The tilings that all its parts can use."""
+        tiles = self.main_loop.tiles(self.a.dtype)
+        for part in self.parts():
+            tiles = part.usable(tiles)
+        return tiles
+
+    @property
+    def is_linear(self) -> bool:
+        return all(step.is_linear for step in self.epilogue)
 
     @property
     def can_split(self) -> bool:
-        return self.grouping == "none" and not self.is_fused
+        return self.scheduler.can_split and self.is_linear
 
-    def for_partial_sums(self) -> "Gemm":
-        return replace(self, out_dtype="int32" if self.out_dtype == "int32" else "float32")
+    @property
+    def partial_dtype(self) -> str:
+        """Of the parts of a split K."""
+        return "int32" if self.out_dtype == "int32" else "float32"
+
+    def with_output(self, **changes: Any) -> "Gemm":
+        return replace(self, epilogue=(*self.epilogue[:-1], replace(self.output, **changes)))
 
     def relatives(self) -> list[Spec]:
-        forms = [self, self.for_partial_sums()] if self.can_split else [self]
-        products = [replace(form, tile=tile) for form in forms for tile in self.tiles]
-        sums = [SplitSum(self.out_dtype)] * self.can_split
-        return list(dict.fromkeys([self, *products, *sums]))
+        forms = [self, self.with_output(dtype=self.partial_dtype)] if self.can_split else [self]
+        tiled = [replace(form, tile=tile) for form in forms for tile in self.tiles]
+        return list(dict.fromkeys([*tiled, *[SplitSum(self.out_dtype)] * self.can_split]))
+
+    def validate(self) -> None:
+        super().validate()
+        steps, dtypes = self.epilogue, {self.a.dtype, self.b.dtype}
+        outputs = [isinstance(step, Output) for step in steps]
+        self.require(
+            outputs[-1:] == [True] and sum(outputs) == 1, "only the last step is an output"
+        )
+        self.require(len(set(map(type, steps))) == len(steps), "a step is listed twice")
+        is_pair = len(dtypes) == 1 or dtypes <= {*FLOAT8} or dtypes <= {*INT8}
+        self.require(is_pair, "the tensor cores take no such pair of operands")
+        is_exact = self.a.dtype in INT8 and len(steps) == 1
+        self.require(is_exact or self.out_dtype != "int32", "int32 holds only plain integer sums")
+        for part in self.parts():
+            part.check(self)
+        self.require(self.tile in self.tiles, f"its tile must be one of {list(self.tiles)}")
 
 
 @dataclass(frozen=True)
-class SplitSum(Spec):
-    """Adds the parts of a product whose K was split, in a fixed order."""
+class Elementwise(Spec):
+    """Over matrices of `problem.m` by `problem.n`, whose rows are padded to whole vectors."""
+
+    family = "gemm"
+
+    _: KW_ONLY
+    problem: Problem = runtime(Problem())
+    out: Matrix = runtime(Matrix())
+
+
+@dataclass(frozen=True)
+class SplitSum(Elementwise):
+    """Adds the parts of a GEMM whose K was split, in a fixed order."""
 
     kind = "gemm_split_sum"
-    family = "gemm"
     kernel = "elementwise:SplitSumKernel"
-    choices = Gemm.choices
+    choices = MappingProxyType({"out_dtype": (*FLOATS, "int32")})
 
     out_dtype: str
+    partials: Matrix = runtime(Matrix())
+    splits: int = runtime(0)
 
 
 @dataclass(frozen=True)
-class ActivationGradient(Spec):
+class ActivationGradient(Elementwise):
     kind = "activation_gradient"
-    family = "gemm"
     kernel = "elementwise:ActivationGradientKernel"
     choices = MappingProxyType({"dtype": HALVES, "activation": (*UNGATED, *GATED)})
 
     dtype: str
     activation: str
+    grad_out: Matrix = runtime(Matrix())
+    preact: Matrix = runtime(Matrix())

@@ -9,7 +9,7 @@ from functools import cache
 from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
-from .base import FLOATS, ITEM_BYTES, SHARED_BYTES, Long, Spec
+from .base import FLOATS, ITEM_BYTES, SHARED_BYTES, Address, Long, Spec, runtime
 
 _Norm = TypeVar("_Norm", bound="Norm")
 MAX_WIDTH = 262_144
@@ -22,40 +22,41 @@ _PREFETCHED_SECONDS, _REQUESTED_SECONDS = 0.75e-6, 2e-6
 """Of the memory's peak rate. The same times suit an H100 and an H200."""
 
 
-class Strides(NamedTuple):
-    """Of an [outer, middle, inner, width] tensor, in bytes."""
+class Rows(NamedTuple):
+    """An [outer, middle, inner, width] tensor, with strides in bytes."""
 
+    address: Address = 0
     outer: Long = 0
     middle: Long = 0
     inner: Long = 0
 
 
 class Geometry(NamedTuple):
-    row_threads: int
-    """The threads of a block that share a row: a power of two, or a multiple of 32."""
-    block_rows: int
-    cluster: int
-    """The blocks that share a row."""
+    row_threads: int = 0
+    """The threads of a CTA that share a row: a power of two, or a multiple of 32."""
+    cta_rows: int = 0
+    cluster: int = 0
+    """The CTAs that share a row."""
 
 
 class Problem(NamedTuple):
-    rows: int
-    middle: int
-    inner: int
-    width: int
-    per_element: float
+    rows: int = 0
+    middle: int = 0
+    inner: int = 0
+    width: int = 0
+    per_element: float = 0.0
     """1 over the width."""
-    eps: float
-    weight_offset: float
-    has_float32_parameters: int
+    eps: float = 0.0
+    weight_offset: float = 0.0
+    has_float32_parameters: int = 0
     """Otherwise weight and bias have the input's dtype."""
 
 
 class Tiling(NamedTuple):
     elements: int
     """Of a row, for each thread."""
-    block_threads: int
-    """What a block is filled up to with further rows."""
+    cta_threads: int
+    """What a CTA is filled up to with further rows."""
     lanes: int = 8
     """The threads whose vectors are neighbours. A row has at least so many."""
 
@@ -75,6 +76,10 @@ class Norm(Spec):
     """The residual's dtype."""
     wide: bool = False
     """For rows that may span a cluster."""
+    problem: Problem = runtime(Problem())
+    geometry: Geometry = runtime(Geometry())
+    source: Rows = runtime(Rows())
+    weight: Address = runtime(0)
 
     @property
     def source_dtype(self) -> str:
@@ -99,6 +104,13 @@ class NormForward(Norm):
     kind = "norm_forward"
     kernel = "forward:Forward"
 
+    addend: Rows = runtime(Rows())
+    """The residual."""
+    bias: Address = runtime(0)
+    out: Address = runtime(0)
+    residual_out: Address = runtime(0)
+    rows_ahead: int = runtime(0)
+
     @property
     def input_dtypes(self) -> list[str]:
         return [self.dtype, self.residual][: 1 + (self.residual != "none")]
@@ -117,6 +129,16 @@ class NormBackward(Norm):
     kind = "norm_backward"
     kernel = "backward:Backward"
 
+    grad_out: Rows = runtime(Rows())
+    grad_residual_out: Rows = runtime(Rows())
+    grad_source: Address = runtime(0)
+    grad_input: Address = runtime(0)
+    """The same in the input's dtype, where that differs."""
+    sums: Address = runtime(0)
+    """[clusters, 1 or 2, width]: each cluster's part of the parameters' gradients."""
+    clusters: int = runtime(0)
+    stages: int = runtime(0)
+
     @property
     def staged_dtypes(self) -> list[str]:
         """Of the normalised values, the output's gradient, and the residual output's gradient."""
@@ -133,7 +155,7 @@ class NormBackward(Norm):
 
     @property
     def _room(self) -> int:
-        """The bytes of shared memory for each element of a block."""
+        """The bytes of shared memory for each element of a CTA."""
         return (SHARED_BYTES - SUMS_BYTES) // (MAX_THREADS * self.tiling.elements)
 
     @property
@@ -151,13 +173,26 @@ class NormBackward(Norm):
         return [*super().relatives(), NormParameterGradients()]
 
 
+class Target(NamedTuple):
+    address: Address = 0
+    dtype: int = 0
+    """An index into `FLOATS`."""
+
+
 @dataclass(frozen=True)
 class NormParameterGradients(Spec):
-    """Adds up the blocks' sums."""
+    """Adds up the CTAs' sums."""
 
     kind = "norm_parameter_gradients"
     family = "norm"
     kernel = "parameter_gradients:ParameterGradients"
+
+    sums: Address = runtime(0)
+    clusters: int = runtime(0)
+    parameters: int = runtime(0)
+    width: int = runtime(0)
+    grad_weight: Target = runtime(Target())
+    grad_bias: Target = runtime(Target())
 
 
 @cache
@@ -176,7 +211,7 @@ def geometry(tiling: Tiling, width: int) -> Geometry:
     threads = (
         1 << (threads - 1).bit_length() if threads <= 32 else -(-threads // (32 * cluster)) * 32
     )
-    rows = min(max(round(tiling.block_threads / threads), 1), MAX_THREADS // threads)
+    rows = min(max(round(tiling.cta_threads / threads), 1), MAX_THREADS // threads)
     return Geometry(threads, 1 if cluster > 1 else rows, cluster)
 
 
@@ -198,13 +233,13 @@ def pipeline(
 
     Memory is fastest with just enough requests to keep it busy: a quarter more cost 4%.
     """
-    _, block_rows, cluster = geometry
+    _, cta_rows, cluster = geometry
     resident = _resident_clusters(cluster, processors)
-    turns = -(-rows // block_rows)
-    wanted = _REQUESTED_SECONDS * memory_rate / (block_rows * width * spec.staged_bytes)
+    turns = -(-rows // cta_rows)
+    wanted = _REQUESTED_SECONDS * memory_rate / (cta_rows * width * spec.staged_bytes)
     stages = 1 if spec.wide and wanted < 1.05 * resident else max(round(wanted / resident), 2)
     stages = min(stages, spec.max_stages)
-    # Fewer blocks must keep up with the arithmetic, and gain nothing on what fits the L2.
+    # Fewer CTAs must keep up with the arithmetic, and gain nothing on what fits the L2.
     if stages > 1 and 0.72 * resident < wanted / stages < resident and turns > 6 * wanted:
         return round(wanted / stages), stages
     return min(resident, turns), stages

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
-from .base import FLOAT8, FLOATS, Long, Spec
+from .base import FLOAT8, FLOATS, Address, Long, Spec, runtime
 
 LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
 SMALLEST_SCALE = 2.0**-60
@@ -14,12 +14,12 @@ SMALLEST_SCALE = 2.0**-60
 class Side(NamedTuple):
     """The data as it lies, or transposed, with one scale for each of its rows or blocks."""
 
-    data: Long = 0
+    data: Address = 0
     stride: Long = 0
-    scales: Long = 0
+    scales: Address = 0
     scale_stride: int = 0
     scale_block_stride: int = 0
-    peaks: Long = 0
+    amax: Address = 0
     """The largest magnitudes, for scales that span more than a tile."""
 
 
@@ -32,6 +32,14 @@ class Quantize(Spec):
 
     dtype: str
     out_dtype: str
-    """"none" only finds the peaks."""
-    has_peaks: bool = False
-    """Whether an earlier launch has found them."""
+    """"none" only finds the amax."""
+    has_amax: bool = False
+    """Whether an earlier launch has found it."""
+    source: Address = runtime(0)
+    """A matrix whose rows are padded to a multiple of 8."""
+    source_stride: Long = runtime(0)
+    rows: int = runtime(0)
+    columns: int = runtime(0)
+    plain: Side = runtime(Side())
+    transposed: Side = runtime(Side())
+    rows_share_scale: int = runtime(0)

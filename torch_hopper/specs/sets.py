@@ -1,12 +1,12 @@
 """The named sets of kernels that `build --set` compiles."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from . import attention, gemm, norm, quantize
-from .base import FLOAT8, FLOATS, HALVES, INT8, Spec
+from . import attention, attention_parts, gemm, gemm_parts, norm, quantize, variants
+from .base import FLOAT8, FLOATS, HALVES, INT8, Part, Spec
+from .gemm_parts import GATED, UNGATED
 
 SPEC_TYPES: dict[str, type[Spec]] = {
     spec_type.kind: spec_type
@@ -27,15 +27,27 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         gemm.ActivationGradient,
     )
 }
+PART_TYPES: dict[str, dict[str, type[Part]]] = {
+    family: {
+        name: value
+        for name, value in vars(module).items()
+        if isinstance(value, type)
+        and issubclass(value, Part)
+        and not vars(value).get("is_abstract")
+    }
+    for family, module in (("attention", attention_parts), ("gemm", gemm_parts))
+}
 
 
 def _attention(
     dtypes: Iterable[str], buckets: Iterable[tuple[int, int]], **options: Any
 ) -> Iterator[Spec]:
     for dtype, (head_dim, value_dim) in product(dtypes, buckets):
-        yield attention.AttentionForward(dtype, head_dim, value_dim, **options)
+        yield variants.attention(attention.AttentionForward, dtype, head_dim, value_dim, **options)
         if head_dim <= attention.MAX_HEAD_DIM:
-            yield attention.AttentionBackward(dtype, head_dim, value_dim, gradients="q", **options)
+            yield variants.attention(
+                attention.AttentionBackward, dtype, head_dim, value_dim, gradients="q", **options
+            )
 
 
 def _norms(dtypes: Iterable[tuple[str, str, str]]) -> Iterator[Spec]:
@@ -50,39 +62,39 @@ _LINEAR_LAYOUTS = (False, False), (False, True), (True, True)
 _LAYOUTS = *_LINEAR_LAYOUTS, (True, False)
 
 
-def _products(dtype: str, out_dtype: str, layouts: Iterable[tuple[bool, bool]]) -> Iterator[Spec]:
+def _gemms(dtype: str, out_dtype: str, layouts: Iterable[tuple[bool, bool]]) -> Iterator[Spec]:
     for layout in layouts:
-        yield gemm.Gemm(dtype, dtype, out_dtype, *layout)
-        yield gemm.Gemm(dtype, dtype, out_dtype, *layout, "list")
+        yield variants.gemm(dtype, dtype, out_dtype, *layout)
+        yield variants.gemm(dtype, dtype, out_dtype, *layout, "list")
         if layout != (True, False):
-            yield gemm.Gemm(dtype, dtype, out_dtype, *layout, "depth" if layout[0] else "rows")
+            yield variants.gemm(dtype, dtype, out_dtype, *layout, "depth" if layout[0] else "rows")
 
 
 def _activations(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
     for name in names:
-        yield gemm.Gemm(dtype, dtype, dtype, activation=name)
-        yield gemm.Gemm(dtype, dtype, dtype, b_transposed=True, gradient_of=name)
+        yield variants.gemm(dtype, dtype, dtype, activation=name)
+        yield variants.gemm(dtype, dtype, dtype, b_transposed=True, gradient_of=name)
         yield gemm.ActivationGradient(dtype, name)
 
 
 def _activations_in_other_layouts(dtype: str) -> Iterator[Spec]:
     """A gate's weight is copied where it is column-major."""
-    for layout, name in product(_LAYOUTS, (*gemm.UNGATED, *gemm.GATED)):
-        if not (layout[1] and name in gemm.GATED):
-            yield gemm.Gemm(dtype, dtype, dtype, *layout, activation=name)
+    for layout, name in product(_LAYOUTS, (*UNGATED, *GATED)):
+        if not (layout[1] and name in GATED):
+            yield variants.gemm(dtype, dtype, dtype, *layout, activation=name)
 
 
 def _scaled(pairs: Iterable[tuple[str, str]], out_dtype: str, **options: Any) -> Iterator[Spec]:
     for pair, scaling in product(pairs, ("fast", "promoted", "blocks", "columns")):
         if pair[0] != "int8" or scaling != "promoted":
-            yield gemm.Gemm(*pair, out_dtype, scaling=scaling, **options)
+            yield variants.gemm(*pair, out_dtype, scaling=scaling, **options)
 
 
 def _quantisers(dtypes: Iterable[str], out_dtypes: Iterable[str]) -> Iterator[Spec]:
-    for dtype, out_dtype, has_peaks in product(dtypes, out_dtypes, (False, True)):
+    for dtype, out_dtype, has_amax in product(dtypes, out_dtypes, (False, True)):
         yield from (
             quantize.Quantize(dtype, "none"),
-            quantize.Quantize(dtype, out_dtype, has_peaks),
+            quantize.Quantize(dtype, out_dtype, has_amax),
         )
 
 
@@ -90,39 +102,36 @@ def _generation(
     dtypes: Iterable[str], buckets: Iterable[tuple[int, int]], **options: Any
 ) -> Iterator[Spec]:
     return (
-        attention.AttentionOverCache(dtype, *dims, **options)
+        variants.attention(attention.AttentionOverCache, dtype, *dims, **options)
         for dtype, dims in product(dtypes, buckets)
     )
 
 
 def with_relatives(specs: Iterable[Spec]) -> list[Spec]:
-    """What their calls may choose at any size. A relative has relatives of its own.
-
-    A product stands for all its tiles, and is itself left out unless the rules choose its own.
-    """
+    """What their calls may choose at any size. A relative has relatives of its own."""
     found = dict.fromkeys(specs)
     newest = list(found)
     while newest:
         relatives = dict.fromkeys(other for spec in newest for other in spec.relatives())
         newest = [spec for spec in relatives if spec not in found]
         found |= relatives
-    return [spec for spec in found if not isinstance(spec, gemm.Gemm) or spec.tile in spec.tiles]
+    return list(found)
 
 
 def for_all_sizes(recorded: Iterable[Spec]) -> list[Spec]:
     """What a recorded run may need at other sizes.
 
-    A product whose K was split is recorded with fp32 results, and its own dtype only in the sum.
+    A GEMM whose K was split is recorded with fp32 results, and its own dtype only in the sum.
     """
     specs = list(recorded)
     sums = [spec.out_dtype for spec in specs if isinstance(spec, gemm.SplitSum)]
     unsplit = [
-        replace(spec, out_dtype=dtype)
+        spec.with_output(dtype=dtype)
         for spec, dtype in product(specs, sums)
         if isinstance(spec, gemm.Gemm) and spec.can_split and spec.out_dtype == "float32"
-        if dtype == spec.a_dtype or (dtype in HALVES and spec.a_dtype not in HALVES)
+        if dtype == spec.a.dtype or (dtype in HALVES and spec.a.dtype not in HALVES)
     ]
-    return list(dict.fromkeys([*specs, *with_relatives([*specs, *unsplit])]))
+    return with_relatives([*specs, *unsplit])
 
 
 def core() -> list[Spec]:
@@ -142,12 +151,12 @@ def core() -> list[Spec]:
                 (half, half, residual) for half in HALVES for residual in ("none", half, "float32")
             ),
             *_norms(("float32", out_dtype, "none") for out_dtype in ("float32", "bfloat16")),
-            *(spec for half in HALVES for spec in _products(half, half, _LINEAR_LAYOUTS)),
-            *(gemm.Gemm(half, half, "float32", True, True, "depth") for half in HALVES),
+            *(spec for half in HALVES for spec in _gemms(half, half, _LINEAR_LAYOUTS)),
+            *(variants.gemm(half, half, "float32", True, True, "depth") for half in HALVES),
             *_activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu")),
             *_scaled([(FLOAT8[0], FLOAT8[0])], "bfloat16"),
-            gemm.Gemm("int8", "int8", "int32"),
-            gemm.Gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
+            variants.gemm("int8", "int8", "int32"),
+            variants.gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
             *_quantisers(["bfloat16"], FLOAT8),
             *_quantisers(["float32"], FLOAT8[:1]),
             *_generation(["bfloat16"], attention.HEAD_DIM_BUCKETS[1:]),
@@ -179,14 +188,14 @@ def everything() -> list[Spec]:
         ),
         _norms(product(FLOATS, FLOATS, ("none", *FLOATS))),
         _quantisers(FLOATS, (*FLOAT8, "int8")),
-        (gemm.Gemm(a, b, "int32") for a, b in product(INT8, INT8)),
-        *(_scaled([(e4m3, e4m3)], "bfloat16", activation=name) for name in gemm.UNGATED),
+        (variants.gemm(a, b, "int32") for a, b in product(INT8, INT8)),
+        *(_scaled([(e4m3, e4m3)], "bfloat16", activation=name) for name in UNGATED),
     ]
     for half in HALVES:
         groups += [
             *(_attention([half], buckets, **options) for options in _attention_options(half)),
-            *(_products(half, out_dtype, _LAYOUTS) for out_dtype in (half, "float32")),
-            _activations(half, (*gemm.UNGATED, *gemm.GATED)),
+            *(_gemms(half, out_dtype, _LAYOUTS) for out_dtype in (half, "float32")),
+            _activations(half, (*UNGATED, *GATED)),
             _activations_in_other_layouts(half),
             _scaled([*product(FLOAT8, FLOAT8), ("int8", "int8")], half),
         ]

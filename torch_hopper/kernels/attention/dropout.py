@@ -7,33 +7,32 @@ scores whether rows are queries or keys, so neither direction exchanges or waste
 
 from collections.abc import Iterator
 
-from cutlass import Int32, Int64, Uint32
-
-from ...specs.attention import PHILOX_MULTIPLIER, PHILOX_ROUNDS, PHILOX_WEYL, Problem
+from ...specs import attention_parts
+from ...specs.attention_parts import PHILOX_MULTIPLIER, PHILOX_ROUNDS, PHILOX_WEYL
 from ..common import ptx
-from ..common.control import Value
-from .scores import Block
+from ..common.dsl import Int32, Int64, Uint32, Value, instruction
+from .work import Block
 
 
 def _philox(first: Value, second: Value, key: Value) -> tuple[Value, Value]:
     text = f"{{ .reg .b64 t; mul.wide.u32 t, $2, {PHILOX_MULTIPLIER}; mov.b64 {{$0, $1}}, t; }}"
     for _ in range(PHILOX_ROUNDS):
-        low, high = ptx.instruction(text, first, outputs=[Int32] * 2, pure=True)
+        low, high = instruction(text, first, outputs=[Int32] * 2, pure=True)
         first, second, key = high ^ key ^ second, low, key + (PHILOX_WEYL - 2**32)
     return first, second
 
 
 class Dropout:
-    def __init__(self, problem: Problem, query_heads: Value, block: Block) -> None:
-        self._block, self._threshold = block, Uint32(problem.drop_threshold << 16)
+    def __init__(self, part: attention_parts.Dropout, query_heads: Value, block: Block) -> None:
+        self._block, self._threshold = block, Uint32(part.threshold << 16)
         self._stream = block.work.sequence * query_heads + block.query_head
-        self._seed = [ptx.load("global", problem.seed + Int64(i), Int32)[0] for i in (0, 4)]
+        self._seed = [ptx.load("global", part.seed + Int64(i), Int32)[0] for i in (0, 4)]
 
     def kept(self) -> Iterator[Value]:
         """For each of this thread's scores in turn, whether it is kept."""
         block, order = self._block, -1 if self._block.transposed else 1
         key, salt = _philox(self._stream, self._seed[1], self._seed[0])
-        row = block.work.thread_rows(block.warp)[0]
+        row = block.thread_rows[0]
         for group in range(0, block.width, 16):
             draws = []
             for column in (group, group + 1):

@@ -1,105 +1,121 @@
 """The attention forward kernel.
 
-    warp 0         plans tiles; loads Q  --work queue-->  every other warp
-    warps 1, 2     stream K and V        --rings------->  consumers
+    warp 0         schedules tiles; loads Q  --work queue-->  every other warp
+    warps 1, 2     stream K and V            --pipelines--->  consumers
     warpgroups 1+  64 queries each: S = Q K^T, P = softmax(S), O += P V
 
-Shared memory holds the rings of Q, K and V; O goes out from registers.
+Shared memory holds the stages of Q, K and V; O goes out from registers.
 
 A step starts the next S and the previous P V together. Warpgroups start their steps in turns, so
-one's softmax hides behind another's products. The steps run on across tiles: a tile's last P V
-shares its step with the next tile's first S.
+one's softmax hides behind another's MMAs. The steps run on across tiles: a tile's last P V shares
+its step with the next tile's first S.
 """
 
-from typing import Any
+from typing import TypeVar
 
-from cutlass import Int32, cute
-
-from ...specs.attention import AttentionForward, Problem
-from ..common import tma
-from ..common.control import Value
-from ..common.launch import (
-    Strided,
-    device,
-    host,
-    launch_specialised,
-    run_roles,
-    scalar_arguments,
-    tensor_argument,
-)
+from ...specs.attention import CHUNK_ROWS, Attention, AttentionForward
+from ...specs.base import ITEM_BYTES
+from ..common import ptx, tma
+from ..common.dsl import Float32, Value, when
+from ..common.kernel import Maps
+from ..common.pipeline import initialise_pipelines
 from ..common.queue import WorkQueue
-from ..common.shared import Arena
-from ..common.tma import MapArgument
-from .forward_steps import ForwardSteps, Results
-from .loading import Stream, producer_roles, sequence_map
-from .schedule import Schedule
-from .storing import Output, Storer, output_map
+from ..common.roles import Role, run_roles
+from ..common.shared import Arena, Tile
+from ..common.wgmma import Registers, row_of
+from .composition import AttentionKernel
+from .forward_steps import ForwardSteps
+from .loading import Buffers, Stream, producer_roles
+from .softmax import Normaliser, add_sink
+from .storing import Output, Storer
+from .tensors import query_index
 from .work import Work
 
+_Spec = TypeVar("_Spec", bound=Attention)
 
-class Forward:
-    def __init__(self, spec: AttentionForward) -> None:
-        self.spec, self.tiling = spec, spec.tiling
 
-    def arguments(self) -> tuple:
-        tensors = [tensor_argument(self.spec.dtype, 4) for _ in ("q", "k", "v", "out")]
-        return *tensors, tensor_argument("float32", 3, alignment=4), scalar_arguments(Problem)
+class ForwardKernel(AttentionKernel[_Spec]):
+    """What the forward shares with its forms for a cache and for e4m3."""
 
-    @host
-    def __call__(
-        self,
-        q: cute.Tensor,
-        k: cute.Tensor,
-        v: cute.Tensor,
-        out: cute.Tensor,
-        lse: cute.Tensor,
-        problem: tuple,
-        stream: Any,
-    ) -> None:
-        spec, tiling, problem = self.spec, self.tiling, Problem(*problem)
-        schedule = Schedule.create(problem, q, k, q.shape[2], tiling, transposed=False)
-        kernel = self.fmha_forward(
-            sequence_map(q, problem, tiling.rows, spec.head_dim),
-            sequence_map(k, problem, tiling.block, spec.head_dim),
-            sequence_map(v, problem, tiling.block, spec.value_dim),
-            output_map(out, problem, spec.value_dim),
-            Strided.of(out),
-            out.shape[3],
-            Strided.of(lse),
-            problem,
-            schedule,
-        )
-        launch_specialised(kernel, schedule.blocks, tiling.groups, stream)
+    steps: type[ForwardSteps] = ForwardSteps
+    has_busy_producers = False
 
-    @device
-    def fmha_forward(
-        self,
-        q_map: MapArgument,
-        k_map: MapArgument,
-        v_map: MapArgument,
-        out_map: MapArgument,
-        out: Strided,
-        out_width: Int32,
-        lse: Strided,
-        problem: Problem,
-        schedule: Schedule,
-    ) -> None:
+    def __init__(self, spec: _Spec) -> None:
+        super().__init__(spec)
+        sizes = (dim * ITEM_BYTES[spec.dtype] // 2 for dim in (spec.head_dim, spec.value_dim))
+        self.key_units, self.value_units = sizes
+
+    def tensor_maps(self) -> Maps:
+        spec, tiling = self.spec, self.tiling
+        maps = {
+            "q": self.query_map(spec.q, tiling.rows, self.key_units),
+            "k": self.key_map(spec.k, tiling.block, self.key_units),
+            "v": self.key_map(spec.v, tiling.block, self.value_units),
+        }
+        if tiling.stages_output:
+            maps["out"] = self.query_map(spec.out, CHUNK_ROWS, spec.value_dim)
+        return maps
+
+    def run(self, maps: Maps) -> None:
         spec, tiling, arena = self.spec, self.tiling, Arena()
-        warps = 4 * tiling.groups
-        q_tile = arena.tiles(tiling.rows, spec.head_dim, tiling.row_stages)
-        k_tile = arena.tiles(tiling.block, spec.head_dim, tiling.stages)
-        v_tile = arena.tiles(tiling.block, spec.value_dim, tiling.stages)
-        q = Stream(arena, q_map, q_tile, tiling.row_stages, warps, is_query_side=True)
-        k = Stream(arena, k_map, k_tile, tiling.stages, warps, is_query_side=False)
-        v = Stream(arena, v_map, v_tile, tiling.stages, warps, is_query_side=False)
-        queue = WorkQueue(arena, Work, readers=warps + 2, slots=4)
-        storer = Storer(arena, warps, schedule.rows.packed, tiling.stages_output)
+        q_tile = arena.tiles(tiling.rows, self.key_units, tiling.row_stages)
+        k_tile = arena.tiles(tiling.block, self.key_units, tiling.stages)
+        v_tile = arena.tiles(tiling.block, self.value_units, tiling.stages)
+        self.queue = WorkQueue(arena, Work, slots=4).add_readers(self.warps)
+        q = Stream(arena, q_tile, tiling.row_stages, maps["q"], spec.problem, is_query_side=True)
+        k, v = self.kv_stream(arena, k_tile, maps, "k"), self.kv_stream(arena, v_tile, maps, "v")
+        producers, values = self.producers(arena, q, k, v)
+        self.buffers = q, k, values
+        for buffers in self.buffers:
+            buffers.pipeline.add_consumers(self.warps)
+        self.storer = Storer(arena, self.warps, self.packed, tiling.stages_output)
+        self.output, self.arena = Output(spec.out, maps.get("out")), arena
+        initialise_pipelines(arena)
+        run_roles(
+            producers, self.consume, tiling.warpgroups, busy_producers=self.has_busy_producers
+        )
 
-        def consume(warp: Value) -> None:
-            results = Results(spec, problem, storer, warp, Output(out_map, out, out_width), lse)
-            ForwardSteps(
-                spec, problem, schedule.band, schedule.heads, queue, (q, k, v), results, warp
-            ).run()
-            tma.wait_sources_read()
+    def kv_stream(self, arena: Arena, tile: Tile, maps: Maps, name: str) -> Stream:
+        return Stream(arena, tile, self.tiling.stages, maps[name], self.spec.problem)
 
-        run_roles(producer_roles(schedule, tiling, queue, [q], [[k], [v]]), consume, tiling.groups)
+    def producers(
+        self, arena: Arena, q: Stream, k: Stream, v: Stream
+    ) -> tuple[list[Role], Buffers]:
+        """Their roles, and where the consumers find V."""
+        return producer_roles(self.scheduler, self.queue, [q], [[k], [v]]), v
+
+    def consume(self, warp: Value) -> None:
+        self.steps(self, warp).run()
+        tma.wait_sources_read()
+
+    def write(self, work: Work, warp: Value, output: list[Value], rows: list[Normaliser]) -> None:
+        """A finished tile."""
+        raise NotImplementedError
+
+    def write_output(
+        self, work: Work, warp: Value, output: list[Value], factors: list[Value]
+    ) -> None:
+        values = [value * factors[row_of(i)] for i, value in enumerate(output)]
+        self.storer.write(work, warp, [(self.output, ptx.pack(values, self.spec.out_dtype))])
+
+    def write_lse(self, work: Work, warp: Value, terms: list[list[Value]]) -> None:
+        """One or two for each row."""
+        for row, own in zip(work.thread_rows(warp), terms, strict=True):
+            index = query_index(self.spec.problem, work.batch, work.head, work.row_origin + row)
+            is_stored = (row < work.rows) & (ptx.lane_index() & 3 == 0)
+            ptx.store("global", self.spec.lse + 4 * len(own) * index, own, is_stored)
+
+
+class Forward(ForwardKernel[AttentionForward]):
+    def write(self, work: Work, warp: Value, output: list[Value], rows: list[Normaliser]) -> None:
+        spec, factors, lses = self.spec, Registers(2, Float32(0)), Registers(2, Float32(0))
+        factors.set([row.factor for row in rows])
+        lses.set([row.base + row.rest for row in rows])
+        with when((spec.sinks != 0) & (work.sequence >= 0)):
+            sink = ptx.load("global", ptx.advanced(spec.sinks, (work.head, 4)), Float32)[0]
+            results = [add_sink(*row, sink) for row in zip(factors.get(), lses.get(), strict=True)]
+            factors.set([factor for factor, _ in results])
+            lses.set([lse for _, lse in results])
+        keep_scale = spec.dropout.keep_scale if spec.dropout else 1.0
+        self.write_output(work, warp, output, [factor * keep_scale for factor in factors.get()])
+        self.write_lse(work, warp, [[lse] for lse in lses.get()])

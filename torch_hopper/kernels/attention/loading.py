@@ -1,157 +1,117 @@
-"""The producer warps: one plans tiles and loads their rows, and two stream the columns."""
+"""The producer warps: one schedules tiles and loads their rows, and others stream the columns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from cutlass import Float32, Int64, cute
-from cutlass.experimental.cuda import TensorMap
-
-from ...specs.attention import Problem, Tiling
+from ...specs.attention import Problem
 from ..common import ptx, tma
-from ..common.control import Value, loop, select, when
-from ..common.launch import Strided
+from ..common.dsl import Float32, TensorMap, Value, loop, select, when
+from ..common.pipeline import Pipeline, PipelineState
 from ..common.queue import WorkQueue
-from ..common.segments import FAR, WRAP
+from ..common.roles import Role
 from ..common.shared import Arena, Tile
-from ..common.sync import Cursor, Ring
-from .schedule import Planner, Schedule
+from .schedulers.scheduler import Scheduler
+from .tensors import Place, query_index
 from .work import Work
-
-
-def sequence_map(tensor: cute.Tensor, problem: Problem, rows: int, columns: int) -> TensorMap:
-    """The TMA descriptor of a [batch, length, heads, dim] tensor, dense or packed."""
-    batches, length, heads, dim = tensor.shape
-    # DLPack may give a dimension of size 1 any stride.
-    batch_stride, row_stride, head_stride = (
-        select(tensor.shape[axis] > 1, Int64(tensor.stride[axis]), 0) for axis in range(3)
-    )
-    packed = problem.query_bounds != 0
-    return tma.tile_map(
-        tensor.iterator.toint(),
-        [dim, select(packed, FAR, length), heads, select(packed, length + 1, batches), FAR + 1],
-        [
-            row_stride,
-            head_stride,
-            select(packed, row_stride, batch_stride),
-            select(packed, WRAP - row_stride, 0),
-        ],
-        rows,
-        columns,
-    )
 
 
 @dataclass(frozen=True)
 class Statistic:
-    """One float for each query, from a [batch, heads, length] tensor."""
+    """One float for each query."""
 
-    source: Strided
+    address: Value
     write: Callable[[Value, list[Value], list[Value]], None]
     """Takes a stage, and each lane's queries and their values."""
 
 
-class Stream:
-    """A tensor's way into shared memory, with an optional statistic beside each tile."""
+class Buffers:
+    """The stages of one tensor in shared memory, and their pipeline."""
+
+    def __init__(self, arena: Arena, tile: Tile, stages: int) -> None:
+        self.tile, self.pipeline = tile, Pipeline(arena, stages)
+
+
+class Stream(Buffers):
+    """A tensor's way into its buffers, with an optional statistic beside each tile."""
 
     def __init__(
         self,
         arena: Arena,
-        tensor_map: TensorMap,
         tile: Tile,
         stages: int,
-        readers: int,
-        is_query_side: bool,
+        descriptor: TensorMap,
+        problem: Problem,
+        is_query_side: bool = False,
         statistic: Statistic | None = None,
-        writers: int = 1,
     ) -> None:
-        self.tile, self.tensor_map = tile, tensor_map
-        self.ring = Ring(arena, stages, 2 if statistic else writers, readers)
+        super().__init__(arena, tile, stages)
+        self.descriptor, self._problem = descriptor, problem
         self.is_query_side, self._statistic = is_query_side, statistic
+        self.pipeline.add_producers(2 if statistic else 1)
 
-    def load(
-        self,
-        cursor: Cursor,
-        work: Work,
-        query_head: Value,
-        place: tuple[Value, Value, Value],
-        packed: Value,
-        policy: int | None = None,
-    ) -> None:
-        """Load the tile at `place`: its position, and its sequence's origin and length."""
-        position, origin, length = place
-        head = query_head if self.is_query_side else work.kv_head
-        rows = [ptx.lane_index() + first for first in range(0, self.tile.rows, 32)]
-        values = []
+    def load(self, state: PipelineState, place: Place, policy: int | None = None) -> None:
+        rows, values = [ptx.lane_index() + first for first in range(0, self.tile.rows, 32)], []
         if self._statistic:
-            first = self._statistic.source.at(work.batch, head) + Int64(origin + position) * 4
-            for row in rows:
-                values += ptx.load(
-                    "global", first + 4 * row, Float32, guard=position + row < length
-                )
-        stage = cursor.wait_empty()
-        with when(ptx.elected()):
-            cursor.full.arrive_expecting(self.tile.size)
-            outer = coordinates(work, head, place, packed)
-            tma.load_tile(
-                self.tensor_map, self.tile.stage(stage), outer, cursor.full, policy=policy
+            index = query_index(
+                self._problem, place.batch, place.head, place.origin + place.position
             )
+            for row in rows:
+                address = self._statistic.address + 4 * index + 4 * row
+                values += ptx.load(
+                    "global", address, Float32, guard=place.position + row < place.length
+                )
+        stage = state.wait_empty()
+        with when(ptx.elected()):
+            state.full.arrive_expecting(self.tile.size)
+            outer = place.coordinates(self._problem.query_bounds != 0)
+            tma.load_tile(self.descriptor, self.tile.stage(stage), outer, state.full, policy=policy)
         if self._statistic:
             self._statistic.write(stage, rows, values)
             ptx.sync_warp()
-            cursor.full.arrive()
-        cursor.advance()
-
-
-def coordinates(
-    work: Work, head: Value, place: tuple[Value, Value, Value], packed: Value
-) -> list[Value]:
-    position, origin, length = place
-    return [
-        position + select(packed, FAR - length, 0),
-        head,
-        select(packed, origin + length, work.batch),
-        select(packed, FAR, 0),
-    ]
+            state.full.arrive()
+        state.advance()
 
 
 def producer_roles(
-    schedule: Schedule,
-    tiling: Tiling,
+    scheduler: Scheduler,
     queue: WorkQueue[Work],
     rows: Sequence[Stream],
     columns: Sequence[Sequence[Stream]],
     members: Value = 1,
-) -> list[Callable[[], None]]:
-    """Each of `columns` takes a warp.
+) -> list[Role]:
+    """Each of `columns` takes a warp. A block is visited for each of a tile's `members` heads."""
 
-    A block is visited for each of a tile's `members` query heads.
-    """
-    packed = schedule.rows.packed
-
-    def plan() -> None:
-        outbox, cursors = Cursor(queue.ring), [Cursor(stream.ring) for stream in rows]
+    def schedule() -> None:
+        outbox, states = PipelineState(queue.pipeline), [PipelineState(s.pipeline) for s in rows]
 
         def start(work: Work) -> None:
             queue.publish(outbox, work)
             # Rows that see nothing may hold anything, so they read as zeros too.
             position = select(work.first_column < work.columns, work.row, work.rows)
-            place = position, work.row_origin, work.rows
-            for stream, cursor in zip(rows, cursors, strict=True):
-                stream.load(cursor, work, work.head, place, packed, policy=tma.EVICT_FIRST)
+            for stream, state in zip(rows, states, strict=True):
+                head = work.head if stream.is_query_side else work.kv_head
+                place = Place(work.batch, head, position, work.row_origin, work.rows)
+                stream.load(state, place, policy=tma.EVICT_FIRST)
 
-        Planner(schedule, tiling, rotates=columns[0][0].is_query_side).run(start)
+        scheduler.run(start)
         queue.publish(outbox, Work())
 
-    def streamer(streams: Sequence[Stream]) -> Callable[[], None]:
-        def run() -> None:
-            cursors = [Cursor(stream.ring) for stream in streams]
-            with queue.each() as slot:
-                work = queue.read(slot)
-                for index in loop(0, work.blocks):
-                    place = work.column(index), work.column_origin, work.columns
-                    for member in loop(0, members):
-                        for stream, cursor in zip(streams, cursors, strict=True):
-                            stream.load(cursor, work, work.head * members + member, place, packed)
+    def stream_columns(streams: Sequence[Stream]) -> None:
+        states = [PipelineState(stream.pipeline) for stream in streams]
+        with queue.each() as slot:
+            work = queue.read(slot)
+            for index in loop(0, work.blocks):
+                position = scheduler.iterator.column(work, index)
+                for member in loop(0, members):
+                    for stream, state in zip(streams, states, strict=True):
+                        head = (
+                            work.head * members + member if stream.is_query_side else work.kv_head
+                        )
+                        stream.load(
+                            state,
+                            Place(work.batch, head, position, work.column_origin, work.columns),
+                        )
 
-        return run
-
-    return [plan, *map(streamer, columns)]
+    queue.add_readers(len(columns))
+    return [schedule, *(partial(stream_columns, streams) for streams in columns)]

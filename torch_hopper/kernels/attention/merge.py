@@ -4,94 +4,80 @@ A warp takes one output row.
 """
 
 import math
-from typing import Any
-
-from cutlass import Float32, Int32, Int64, cute
 
 from ...specs.attention import AttentionMerge
 from ..common import ptx
-from ..common.control import Value, Var, loop, select, when
-from ..common.launch import Strided, await_earlier_kernels, device, host, tensor_argument
+from ..common.dsl import Float32, Int32, Int64, Value, Var, cta_index, loop, select, when
+from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.wgmma import Registers
+from .tensors import query_index, row_address
 
 _WARPS, _LOADS = 4, 8
 
 
-class Merge:
-    def __init__(self, spec: AttentionMerge) -> None:
-        self.dtype = spec.dtype
+class Merge(Kernel[AttentionMerge]):
+    def launch(self) -> Launch:
+        problem = self.spec.problem
+        rows = problem.batches * problem.queries * problem.heads
+        return Launch(ptx.ceil_div(rows, _WARPS), 32 * _WARPS)
 
-    def arguments(self) -> tuple:
-        """The splits' out and lse, the merged ones, and the address of the sinks."""
-        pairs = (
-            (tensor_argument(self.dtype, 4), tensor_argument("float32", 3, alignment=4))
-            for _ in range(2)
+    def run(self, maps: Maps) -> None:
+        spec, problem, splits, lane = (
+            self.spec,
+            self.spec.problem,
+            self.spec.splits,
+            ptx.lane_index(),
         )
-        return *(tensor for pair in pairs for tensor in pair), Int64(0)
-
-    @host
-    def __call__(
-        self,
-        parts: cute.Tensor,
-        part_lses: cute.Tensor,
-        out: cute.Tensor,
-        lse: cute.Tensor,
-        sinks: Int64,
-        stream: Any,
-    ) -> None:
-        batches, queries, heads, _ = out.shape
-        splits, group = parts.shape[0] // batches, heads // parts.shape[2]
-        tensors = tuple(map(Strided.of, (parts, part_lses, out, lse)))
-        self.fmha_merge(tensors, sinks, tuple(out.shape), splits, group).launch(
-            grid=ptx.ceil_div(batches * queries * heads, _WARPS),
-            block=32 * _WARPS,
-            stream=stream,
-            use_pdl=True,
-        )
-
-    @device
-    def fmha_merge(
-        self, tensors: tuple, sinks: Int64, shape: tuple, splits: Int32, group: Int32
-    ) -> None:
-        (parts, part_lses, out, lse), (batches, queries, heads, width) = tensors, shape
-        rest, head = ptx.unsigned_divmod(
-            cute.arch.block_idx()[0] * _WARPS + ptx.warp_index(), heads
-        )
-        batch, query = ptx.unsigned_divmod(rest, queries)
+        rest, head = ptx.unsigned_divmod(cta_index() * _WARPS + ptx.warp_index(), problem.heads)
+        batch, query = ptx.unsigned_divmod(rest, problem.queries)
+        group = ptx.unsigned_divmod(problem.heads, problem.kv_heads)[0]
         kv_head, member = ptx.unsigned_divmod(head, group)
-        row, lane = query * group + member, ptx.lane_index()
+        of_parts = problem._replace(queries=problem.queries * group, heads=problem.kv_heads)
+        row, in_width = query * group + member, 8 * lane < spec.out.width
         await_earlier_kernels()
 
-        def lse_of(split: Value) -> Value:
-            address = part_lses.at(batch * splits + split, kv_head) + Int64(row) * 4
-            return ptx.load_over("global", address, [Float32(-math.inf)], split < splits)[0]
+        def lse_terms(split: Value) -> list[Value]:
+            address = spec.part_lses + 8 * query_index(
+                of_parts, batch * splits + split, kv_head, row
+            )
+            return ptx.load_over(
+                "global", address, [Float32(0), Float32(-math.inf)], split < splits
+            )
 
         def values_of(split: Value) -> list[Value]:
-            address = parts.at(batch * splits + split, row, kv_head) + Int64(16 * lane)
-            return ptx.load("global", address, Int32, 4, (split < splits) & (8 * lane < width))
+            address = row_address(spec.part_outs, batch * splits + split, row, kv_head)
+            return ptx.load(
+                "global", address + Int64(16 * lane), Int32, 4, (split < splits) & in_width
+            )
 
-        with when(batch < batches):
-            sink = ptx.load_over(
-                "global", sinks + Int64(head) * 4, [Float32(-math.inf)], sinks != 0
-            )[0]
-            peak = Var(ptx.fmax(sink, -ptx.FLOAT_MAX))
+        with when(batch < problem.batches):
+            sink_address = ptx.advanced(spec.sinks, (head, 4))
+            sink = ptx.load_over("global", sink_address, [Float32(-math.inf)], spec.sinks != 0)[0]
+            own_max = Var(ptx.fmax(sink, -ptx.FLOAT_MAX))
             for split in loop(lane, splits, 32):
-                peak.set(ptx.fmax(peak.get(), lse_of(split)))
-            reference = ptx.lanes_reduce(ptx.fmax, peak.get(), 32)
-            total, sums = Var(ptx.exp2((sink - reference) * ptx.LOG2_E)), Registers(8, Float32(0))
+                own_max.set(ptx.fmax(own_max.get(), sum(lse_terms(split))))
+            row_max = ptx.lanes_reduce(ptx.fmax, own_max.get(), 32)
+            total, sums = Var(ptx.exp2((sink - row_max) * ptx.LOG2_E)), Registers(8, Float32(0))
             for first in loop(0, splits, _LOADS):
-                for own, words in [
-                    (lse_of(first + i), values_of(first + i)) for i in range(_LOADS)
-                ]:
-                    weight = ptx.exp2((own - reference) * ptx.LOG2_E)
-                    total.add(weight)
+                loaded = [(lse_terms(first + i), values_of(first + i)) for i in range(_LOADS)]
+                for (base, rest), words in loaded:
+                    share = ptx.exp2(((base - row_max) + rest) * ptx.LOG2_E)
+                    total.add(share)
                     sums.set(
-                        list(map(ptx.fma, ptx.unpack(words, self.dtype), [weight] * 8, sums.get()))
+                        list(map(ptx.fma, ptx.unpack(words, spec.dtype), [share] * 8, sums.get()))
                     )
             factor = select(total.get() == 0, 0.0, ptx.reciprocal(total.get()))
-            words = ptx.pack([value * factor for value in sums.get()], self.dtype)
+            words = ptx.pack([value * factor for value in sums.get()], spec.dtype)
             ptx.store(
-                "global", out.at(batch, query, head) + Int64(16 * lane), words, 8 * lane < width
+                "global",
+                row_address(spec.out, batch, query, head) + Int64(16 * lane),
+                words,
+                in_width,
             )
-            merged = ptx.fma(ptx.log2(total.get()), math.log(2), reference)
-            ptx.store("global", lse.at(batch, head) + Int64(query) * 4, [merged], lane == 0)
+            merged = ptx.fma(ptx.log2(total.get()), math.log(2), row_max)
+            ptx.store(
+                "global",
+                spec.lse + 4 * query_index(problem, batch, head, query),
+                [merged],
+                lane == 0,
+            )

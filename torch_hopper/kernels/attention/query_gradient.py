@@ -4,20 +4,22 @@ The copy is [batch, heads, chunks, 16 * head_dim]. A chunk is 16 queries, kept i
 warp's registers ([column // 8, lane, 4]), so that nothing needs regrouping on the way in. Packed
 segment s starts at chunk `origin // 16 + s`, so that no two segments share one.
 
-The product needs the dS of both warpgroups. It runs a step late, so that neither waits for it.
+The MMA needs the dS of both warpgroups. It runs a step late, so that neither waits for it.
 """
 
-from cutlass import Int32, Int64
+from functools import partial
 
 from ...specs.attention import CHUNK_ROWS, AttentionBackward
 from ..common import ptx, tma, wgmma
-from ..common.control import Value, Var, loop, select, when
-from ..common.launch import Strided
+from ..common.dsl import Int32, Int64, Value, Var, loop, select, when
+from ..common.pipeline import Pipeline, PipelineState
 from ..common.queue import WorkQueue
+from ..common.roles import Role
 from ..common.shared import Arena, Tile
-from ..common.sync import Cursor, Ring, fence_async_proxy
 from ..common.wgmma import by_columns
+from .iterators.consecutive_blocks import ConsecutiveBlocks
 from .loading import Stream
+from .tensors import row_address
 from .work import Work
 
 
@@ -29,23 +31,30 @@ class QueryGradientMemory:
     """Two buffers for dS, and each warp's outgoing part of dQ."""
 
     def __init__(self, arena: Arena, spec: AttentionBackward) -> None:
-        tiling = spec.tiling
+        self._spec, tiling = spec, spec.tiling
         # The warpgroups divide dQ by queries where a block has enough, and otherwise by columns.
         self.split_queries = tiling.block == tiling.rows
-        self.columns = spec.head_dim // (1 if self.split_queries else tiling.groups)
+        self.columns = spec.head_dim // (1 if self.split_queries else tiling.warpgroups)
         self.part_bytes = 4 * CHUNK_ROWS * self.columns
         self.score_gradients = arena.tiles(tiling.rows, tiling.block, 2)
-        self.outgoing = arena.take(4 * tiling.groups * self.part_bytes, 1024)
-        # Only its full barriers are used. Once dS is complete, every warp has finished the product
+        self.outgoing = arena.take(4 * tiling.warpgroups * self.part_bytes, 1024)
+        # Only its full barriers are used. Once dS is complete, every warp has finished the MMA
         # on the other buffer.
-        self.ring = Ring(arena, 2, 4 * tiling.groups, 1)
-        self.outboxes = [Ring(arena, 1, 4, 1) for _ in range(tiling.groups)]
+        self.pipeline = Pipeline(arena, 2).add_producers(4 * tiling.warpgroups)
+        self.outboxes = [Pipeline(arena, 1).add_producers(4) for _ in range(tiling.warpgroups)]
 
-    def add_to_copy(
-        self, queue: WorkQueue[Work], keys: Stream, copy: Strided, members: Value, packed: Value
+    def role(self, queue: WorkQueue[Work], keys: Stream, iterator: ConsecutiveBlocks) -> Role:
+        """Of the producer warp that adds to the copy. It also releases K, after the last MMA."""
+        queue.add_readers()
+        for pipeline in (keys.pipeline, *self.outboxes):
+            pipeline.add_consumers()
+        return partial(self._add_to_copy, queue, keys, iterator)
+
+    def _add_to_copy(
+        self, queue: WorkQueue[Work], keys: Stream, iterator: ConsecutiveBlocks
     ) -> None:
-        """The role of a producer warp. It also releases K, whose last use is the last product."""
-        outboxes, key_cursor = list(map(Cursor, self.outboxes)), Cursor(keys.ring)
+        members, packed = self._spec.members, self._spec.problem.query_bounds != 0
+        outboxes, key_state = list(map(PipelineState, self.outboxes)), PipelineState(keys.pipeline)
 
         def send(group: int, target: Value, queries: Value) -> None:
             outboxes[group].wait_full()
@@ -67,12 +76,17 @@ class QueryGradientMemory:
             for index in loop(0, queue.read(slot).blocks):
                 for member in loop(0, members):
                     work = queue.read(slot)
-                    start = work.column(index)
+                    start = iterator.column(work, index)
                     chunk = first_chunk(work.column_origin, select(packed, work.sequence + 1, 0))
-                    target = copy.at(work.batch, work.head * members + member, chunk + (start >> 4))
+                    target = row_address(
+                        self._spec.grad_q,
+                        work.batch,
+                        chunk + (start >> 4),
+                        work.head * members + member,
+                    )
                     for group in range(len(outboxes)):
                         send(group, target, work.columns - start)
-            key_cursor.release()
+            key_state.release()
 
 
 class QueryGradient:
@@ -80,19 +94,19 @@ class QueryGradient:
 
     def __init__(self, memory: QueryGradientMemory, dtype: str, keys: Tile, warp: Value) -> None:
         self._memory, self._dtype, self._keys, self._warp = memory, dtype, keys, warp
-        self._cursor = Cursor(memory.ring)
-        self._outbox = Cursor(Ring.one_of(memory.outboxes, warp >> 2))
+        self._state = PipelineState(memory.pipeline)
+        self._outbox = PipelineState(Pipeline.one_of(memory.outboxes, warp >> 2))
         self._part = wgmma.accumulator(memory.columns)
         self.key_stage = Var(Int32(0))
-        """Of the product that is owed. The first one is of nothing, and goes nowhere."""
-        self._cursor.full.arrive()
+        """Of the MMA that is owed. The first one is of nothing, and goes nowhere."""
+        self._state.full.arrive()
 
     def exchange(self, score_gradients: list[Value] | None) -> None:
         """Wait until the previous step's dS is complete, and write this step's."""
-        self._stage = self._cursor.wait_full()
-        self._cursor.advance()
+        self._stage = self._state.wait_full()
+        self._state.advance()
         if score_gradients:
-            tile = self._memory.score_gradients.stage(self._cursor.stage)
+            tile = self._memory.score_gradients.stage(self._state.stage)
             tile.from_row(16 * self._warp).write_operand(score_gradients)
 
     def start(self) -> None:
@@ -103,14 +117,14 @@ class QueryGradient:
         else:
             keys = keys.from_panel(group)
         operands = by_columns(tile), by_columns(keys)
-        wgmma.start_product(self._part, *operands, self._dtype, accumulate=False)
+        wgmma.start_mma(self._part, *operands, self._dtype, accumulate=False)
 
     def wait_outbox_free(self) -> None:
         """The tile's own gradients leave through the same memory."""
         self._outbox.wait_empty()
 
     def finish(self, pending: int) -> None:
-        """Send the previous step's product on its way, and announce this step's dS."""
+        """Send the previous step's MMA on its way, and announce this step's dS."""
         self.wait_outbox_free()
         tma.wait_sources_read()
         wgmma.finish(self._part, pending=pending)
@@ -119,9 +133,9 @@ class QueryGradient:
         for index in range(0, len(values), 4):
             piece = values[index : index + 4]
             ptx.store("shared", address + 16 * ptx.lane_index(), piece, offset=128 * index)
-        fence_async_proxy()
+        ptx.fence_async_proxy()
         ptx.sync_warp()
-        self._cursor.full.arrive()
+        self._state.full.arrive()
         self._outbox.full.arrive()
         self._outbox.advance()
 

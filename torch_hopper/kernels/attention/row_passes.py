@@ -3,118 +3,96 @@
 A warp takes 16 queries of one head.
 """
 
-from typing import Any
-
-from cutlass import Float32, Int32, Int64, cute
-
-from ...specs.attention import CHUNK_ROWS, AttentionDelta, AttentionRounding
+from ...specs.attention import CHUNK_ROWS, AttentionDelta, AttentionRounding, Problem
 from ..common import ptx
-from ..common.control import Value, Var, repeat_while, select, when
-from ..common.launch import Strided, await_earlier_kernels, device, host, tensor_argument
+from ..common.dsl import (
+    Float32,
+    Int32,
+    Int64,
+    Value,
+    Var,
+    cta_index,
+    loop,
+    maximum,
+    minimum,
+    repeat_while,
+    select,
+    when,
+)
+from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.segments import Extent
-from .delta import DeltaTensors, delta_arguments
+from .composition import build
+from .corrections import is_coarse, write_corrections
+from .delta import start_row
 from .query_gradient import first_chunk
+from .tensors import extents, row_address
+from .work import Work
 
 _WARPS = 4
 
 
-def _launch(kernel: Any, grid: tuple[Value, Value, Value], stream: Any) -> None:
-    blocks = ptx.ceil_div(grid[0] * grid[1] * grid[2], _WARPS)
-    kernel.launch(grid=blocks, block=32 * _WARPS, stream=stream, use_pdl=True)
+def _launch(problem: Problem, chunks: Value, ctas_per_sm: int = 0) -> Launch:
+    ctas = ptx.ceil_div(problem.batches * chunks * problem.heads, _WARPS)
+    return Launch(ctas, 32 * _WARPS, ctas_per_sm=ctas_per_sm)
 
 
-def _locate(grid: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
+def _locate(problem: Problem, chunks: Value) -> tuple[Value, Value, Value]:
     """This warp's batch, chunk and head. Neighbours take neighbouring heads."""
     await_earlier_kernels()
-    rest, head = ptx.unsigned_divmod(cute.arch.block_idx()[0] * _WARPS + ptx.warp_index(), grid[2])
-    return *ptx.unsigned_divmod(rest, grid[1]), head
+    rest, head = ptx.unsigned_divmod(cta_index() * _WARPS + ptx.warp_index(), problem.heads)
+    return *ptx.unsigned_divmod(rest, chunks), head
 
 
-class Delta:
-    """Also clears the fp32 copy of dQ."""
+class Delta(Kernel[AttentionDelta]):
+    def launch(self) -> Launch:
+        # The rare corrections must not cost the occupancy that the loads need.
+        return _launch(self.spec.problem, self.spec.chunks, ctas_per_sm=6)
 
-    def __init__(self, spec: AttentionDelta) -> None:
-        self.spec = spec
-
-    def arguments(self) -> tuple:
-        return *delta_arguments(self.spec.dtype), tensor_argument("float32", 4)
-
-    @host
-    def __call__(
-        self,
-        grad_out: cute.Tensor,
-        out: cute.Tensor,
-        lse: cute.Tensor,
-        delta: cute.Tensor,
-        grad_lse: Int64,
-        copy: cute.Tensor,
-        stream: Any,
-    ) -> None:
-        batches, length, heads, _ = out.shape
-        grid = batches, copy.shape[2], heads
-        tensors = DeltaTensors.of((grad_out, out, lse, delta), grad_lse)
-        _launch(self.fmha_delta(tensors, Strided.of(copy), grid, length), grid, stream)
-
-    @device
-    def fmha_delta(self, tensors: DeltaTensors, copy: Strided, grid: tuple, length: Int32) -> None:
-        spec, lane = self.spec, ptx.lane_index()
-        batch, chunk, head = _locate(grid)
-        with when(batch < grid[0]):
+    def run(self, maps: Maps) -> None:
+        spec, problem, lane = self.spec, self.spec.problem, ptx.lane_index()
+        batch, chunk, head = _locate(problem, spec.chunks)
+        with when(batch < problem.batches):
             rows = [chunk * CHUNK_ROWS + (lane >> 2) + half for half in (0, 8)]
-            started = [
-                tensors.start(spec.dtype, spec.head_dim, batch, head, row, row < length)
-                for row in rows
-            ]
-            address = copy.at(batch, head, chunk) + Int64(16 * lane)
+            started = [start_row(spec, batch, head, row, row < problem.queries) for row in rows]
+            address = row_address(spec.grad_q, batch, chunk, head) + Int64(16 * lane)
             for offset in range(0, 4 * CHUNK_ROWS * spec.head_dim, 512):
                 ptx.store("global", address, [0] * 4, offset=offset)
-            for finish in started:
-                finish()
+            upper, lower = (finish()[0] for finish in started)
+            with when(ptx.any_lane(is_coarse(upper) | is_coarse(lower))):
+                self._correct(batch, head, chunk * CHUNK_ROWS)
+
+    def _correct(self, batch: Value, head: Value, first: Value) -> None:
+        """The 16 rows from `first` on, which may belong to several packed sequences."""
+        spec, problem, mask = self.spec, self.spec.problem, build("masks", self.spec.mask, False)
+        kv_head = ptx.unsigned_divmod(
+            head, ptx.unsigned_divmod(problem.heads, problem.kv_heads)[0]
+        )[0]
+        for sequence in loop(0, select(problem.query_bounds != 0, problem.sequences, 1)):
+            (row_origin, rows), (column_origin, columns) = (
+                e.sequence(sequence) for e in extents(problem)
+            )
+            row, stop = maximum(first - row_origin, 0), first + CHUNK_ROWS - row_origin
+            with when(row < minimum(rows, stop)):
+                work = Work(
+                    row=row, rows=rows, columns=columns, head=head, kv_head=kv_head, batch=batch
+                )
+                work = work._replace(row_origin=row_origin, column_origin=column_origin)
+                write_corrections(spec, mask, mask.aligned(work), stop)
 
 
-class Rounding:
-    def __init__(self, spec: AttentionRounding) -> None:
-        self.spec = spec
+class Rounding(Kernel[AttentionRounding]):
+    def launch(self) -> Launch:
+        return _launch(self.spec.problem, self.spec.chunks)
 
-    def arguments(self) -> tuple:
-        tensors = tensor_argument("float32", 4), tensor_argument(self.spec.dtype, 4)
-        return *tensors, Int64(0), Int32(0), Float32(0)
-
-    @host
-    def __call__(
-        self,
-        copy: cute.Tensor,
-        grad_q: cute.Tensor,
-        bounds: Int64,
-        sequences: Int32,
-        scale: Float32,
-        stream: Any,
-    ) -> None:
-        batches, length, heads, width = grad_q.shape
-        grid, extent = (batches, copy.shape[2], heads), Extent(length, bounds, sequences)
-        kernel = self.fmha_rounding(
-            Strided.of(copy), Strided.of(grad_q), grid, extent, width, scale
-        )
-        _launch(kernel, grid, stream)
-
-    @device
-    def fmha_rounding(
-        self,
-        copy: Strided,
-        grad_q: Strided,
-        grid: tuple,
-        extent: Extent,
-        width: Int32,
-        scale: Float32,
-    ) -> None:
-        batch, chunk, head = _locate(grid)
-        pieces = self.spec.head_dim // 8
-        with when(batch < grid[0]):
+    def run(self, maps: Maps) -> None:
+        spec, pieces = self.spec, self.spec.head_dim // 8
+        batch, chunk, head = _locate(spec.problem, spec.chunks)
+        with when(batch < spec.problem.batches):
             # A lane takes the registers of four lanes: eight columns of two rows.
             places = [
                 ptx.unsigned_divmod(ptx.lane_index() + i, pieces) for i in range(0, 8 * pieces, 32)
             ]
-            source = copy.at(batch, head, chunk)
+            source = row_address(spec.copy, batch, chunk, head)
             quads = [
                 [
                     ptx.load("global", source + Int64(512 * piece + 64 * row + 16 * i), Float32, 4)
@@ -122,13 +100,15 @@ class Rounding:
                 ]
                 for row, piece in places
             ]
-            first_row, end = _chunk_rows(extent, chunk)
+            first_row, end = _chunk_rows(extents(spec.problem)[0], chunk)
             for (row, piece), quad in zip(places, quads, strict=True):
                 for half in range(2):
-                    values = [x * scale for four in quad for x in four[2 * half : 2 * half + 2]]
+                    values = [
+                        x * spec.scale for four in quad for x in four[2 * half : 2 * half + 2]
+                    ]
                     target_row = first_row + row + 8 * half
-                    address = grad_q.at(batch, target_row, head) + Int64(16 * piece)
-                    exists = (target_row < end) & (8 * piece < width)
+                    address = row_address(spec.grad_q, batch, target_row, head) + Int64(16 * piece)
+                    exists = (target_row < end) & (8 * piece < spec.grad_q.width)
                     ptx.store("global", address, ptx.pack(values, self.spec.dtype), exists)
 
 

@@ -1,71 +1,131 @@
 """The online softmax of a thread's two rows.
 
-Only a row's first block looks for its maximum. Later ones keep that reference, and learn from their
-sums whether it was too low. That is rare, and only then are the weights computed a second time.
+Only a row's first block looks for its max. Later ones keep that, and learn from their sums whether
+it was too low. That is rare, and only then are the probabilities computed a second time.
+
+A probability is `2 ** (score * factor - offset)`, one FMA, whose offset is the rounded product of
+the row max. Far from zero that rounding would overflow the power, so a *far* row subtracts its max
+from the scores first. Between blocks it keeps the offset -inf, which always asks for a second time.
 """
 
 import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import NamedTuple
 
-from cutlass import Float32
-
+from ...specs.base import HALVES
 from ..common import ptx
-from ..common.control import Value, select, when
+from ..common.dsl import Float32, Value, select, when
 from ..common.wgmma import Registers, row_of, row_values
-from .scores import Units
 
 Keep = Callable[[list[Value]], None]
-"""Takes a block's weights. A second call replaces those of the first."""
+"""Takes a block's probabilities. A second call replaces those of the first."""
+_FAR = 2.0**12
+
+
+class Normaliser(NamedTuple):
+    """Of a finished row. Its log-sum-exp is `base + rest`, where only a far row has a base."""
+
+    factor: Value
+    base: Value
+    rest: Value
+
+
+class _Origin(NamedTuple):
+    """From which a row's powers count."""
+
+    is_far: Value
+    shift: Value
+    offset: Value
+
+    @property
+    def kept_offset(self) -> Value:
+        return select(self.is_far, -math.inf, self.offset)
 
 
 class OnlineSoftmax:
-    def __init__(self, units: Units) -> None:
-        self.units = units
-        self._references = Registers(2, Float32(0))
+    scale: Value
+    """Of the current block's scores."""
+
+    def __init__(self, dtype: str) -> None:
+        # In e4m3, the largest probability starts at 2 ** lift, to use that type's short range.
+        self._lift = 0.0 if dtype in HALVES else 6.0
+        self._terms, self._limit = (32, 2.0**15) if dtype in HALVES else (6, 448.0)
+        """A row max stays while no sum of so many terms passes the limit. Equal ones do not."""
+        self._maxima, self._offsets = Registers(2, Float32(0)), Registers(2, Float32(0))
         self._sums = Registers(2, Float32(0))  # of this thread's columns only
 
-    def _peaks(self, scores: Sequence[Value]) -> list[Value]:
-        peaks = (ptx.tree_reduce(ptx.fmax, row_values(scores, row)) for row in range(2))
-        return [ptx.lanes_reduce(ptx.fmax, self.units.reference(peak), 4) for peak in peaks]
+    def _origin(self, row_max: Value, scale: Value) -> _Origin:
+        """The offset stays finite, so hidden scores always give 0."""
+        scaled = ptx.rounded_mul(row_max, scale * ptx.LOG2_E)
+        is_far = (ptx.fabs(scaled) >= _FAR) & (row_max != -math.inf)
+        offset = ptx.fmax(select(is_far, 0.0, scaled) - self._lift, -ptx.FLOAT_MAX)
+        return _Origin(is_far, select(is_far, row_max, 0.0), offset)
 
-    def restart(self, scores: Sequence[Value]) -> None:
-        """Begin new rows. The reference stays finite, so hidden scores always weigh 0."""
-        self._references.set([ptx.fmax(peak, -ptx.FLOAT_MAX) for peak in self._peaks(scores)])
-
-    def _weigh(self, scores: Sequence[Value], keep: Keep) -> list[list[Value]]:
-        """For each row, the sums of runs of its weights."""
-        references, terms = self._references.get(), self.units.terms
-        weights = [self.units.weight(s, references[row_of(i)]) for i, s in enumerate(scores)]
-        rows = [row_values(weights, row) for row in range(2)]
-        keep(weights)
+    def _run_sums(
+        self, scores: Sequence[Value], offsets: list[Value], keep: Keep
+    ) -> list[list[Value]]:
+        """For each row, the sums of runs of its probabilities."""
+        factor, terms = self.scale * ptx.LOG2_E, self._terms
+        powers = [ptx.exp2(ptx.fma(s, factor, -offsets[row_of(i)])) for i, s in enumerate(scores)]
+        rows = [row_values(powers, row) for row in range(2)]
+        keep(powers)
         return [[_total(row[i : i + terms]) for i in range(0, len(row), terms)] for row in rows]
 
-    def add_first(self, scores: Sequence[Value], keep: Keep) -> None:
-        """The block that `restart` has seen."""
-        self._sums.set(list(map(_total, self._weigh(scores, keep))))
+    def restart(self, scores: Registers) -> None:
+        """Begin new rows with their first block, which `add_first` must get next."""
+        self._maxima.set(_row_maxima(scores.get()))
+        self._first = [self._origin(row_max, self.scale) for row_max in self._maxima.get()]
+        with when(ptx.any_lane(self._first[0].is_far | self._first[1].is_far)):
+            scores.set(_shifted(scores.get(), self._first))
 
-    def add(self, scores: Sequence[Value], keep: Keep, output: Registers) -> None:
-        """A further block. `output` is rescaled if the references rise."""
-        old, sums, runs = self._references.get(), self._sums.get(), self._weigh(scores, keep)
+    def add_first(self, scores: Sequence[Value], keep: Keep) -> None:
+        offsets = [origin.offset for origin in self._first]
+        self._sums.set(list(map(_total, self._run_sums(scores, offsets, keep))))
+        self._offsets.set([origin.kept_offset for origin in self._first])
+
+    def add(
+        self, scores: Sequence[Value], keep: Keep, rescale: Callable[[list[Value]], None]
+    ) -> None:
+        """A further block. If the row max rises, `rescale` gets each row's factor for its past."""
+        sums, runs = self._sums.get(), self._run_sums(scores, self._offsets.get(), keep)
         self._sums.set(list(map(sum, runs, sums)))
-        with when(ptx.any_lane(reduce(ptx.fmax, runs[0] + runs[1]) > self.units.limit)):
-            new = list(map(ptx.fmax, self._peaks(scores), old))
-            factors = [ptx.exp2((old[row] - new[row]) * self.units.outer) for row in range(2)]
-            output.set([value * factors[row_of(i)] for i, value in enumerate(output.get())])
-            self._references.set(new)
-            rescaled = map(operator.mul, sums, factors)
-            self._sums.set(list(map(sum, self._weigh(scores, keep), rescaled)))
+        with when(ptx.any_lane(~(reduce(ptx.fmax_nan, runs[0] + runs[1]) <= self._limit))):
+            before = self._maxima.get()
+            self._maxima.set(list(map(ptx.fmax, _row_maxima(scores), before)))
+            old, new = (
+                [self._origin(m, self.scale) for m in x] for x in (before, self._maxima.get())
+            )
+            factors = list(map(self._decay, old, new))
+            rescale(factors)
+            runs = self._run_sums(_shifted(scores, new), [origin.offset for origin in new], keep)
+            self._sums.set(list(map(sum, runs, map(operator.mul, sums, factors))))
+            self._offsets.set([origin.kept_offset for origin in new])
+
+    def _decay(self, old: _Origin, new: _Origin) -> Value:
+        """A row that has seen nothing yet must not get an infinite one."""
+        power = ptx.fma(old.shift - new.shift, self.scale * ptx.LOG2_E, old.offset - new.offset)
+        return ptx.exp2(ptx.fmin(power, 0.0))
 
     def state(self) -> list[tuple[Value, Value]]:
-        return list(zip(self._references.get(), self._sums.get(), strict=True))
+        return list(zip(self._maxima.get(), self._sums.get(), strict=True))
 
-    def normaliser(self, state: tuple[Value, Value]) -> tuple[Value, Value]:
-        """For a finished row, the factor of its output and its log-sum-exp."""
-        reference, total = state[0], ptx.lanes_reduce(operator.add, state[1], 4)
-        lse = ptx.fma(ptx.log2(total), math.log(2), reference * self.units.to_natural)
-        return select(total == 0, 0.0, ptx.reciprocal(total)), lse
+    def normaliser(self, state: tuple[Value, Value], scale: Value) -> Normaliser:
+        origin, total = self._origin(state[0], scale), ptx.lanes_reduce(operator.add, state[1], 4)
+        factor = select(total == 0, 0.0, ptx.reciprocal(total))
+        return Normaliser(
+            factor, origin.shift * scale, (ptx.log2(total) + origin.offset) * math.log(2)
+        )
+
+
+def _row_maxima(scores: Sequence[Value]) -> list[Value]:
+    own = (ptx.tree_reduce(ptx.fmax, row_values(scores, row)) for row in range(2))
+    return [ptx.lanes_reduce(ptx.fmax, row_max, 4) for row_max in own]
+
+
+def _shifted(scores: Sequence[Value], origins: list[_Origin]) -> list[Value]:
+    return [score - origins[row_of(i)].shift for i, score in enumerate(scores)]
 
 
 def _total(values: Sequence[Value]) -> Value:
@@ -73,7 +133,7 @@ def _total(values: Sequence[Value]) -> Value:
 
 
 def add_sink(factor: Value, lse: Value, sink: Value) -> tuple[Value, Value]:
-    """`normaliser`'s results with one more logit in the denominator."""
+    """A row's factor and log-sum-exp with one more logit in the denominator."""
     larger = ptx.fmax(ptx.fmax(lse, sink), -ptx.FLOAT_MAX)
     keys = ptx.exp2((lse - larger) * ptx.LOG2_E)
     total = keys + ptx.exp2((sink - larger) * ptx.LOG2_E)

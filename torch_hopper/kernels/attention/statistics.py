@@ -1,101 +1,204 @@
-"""How each query's log-sum-exp (0) and delta (1) reach a kernel whose columns are queries.
+"""How each query's log-sum-exp and delta reach the main loop of a backward kernel.
 
-Each travels with its stream, Q or dO, and both stay until the end of their step.
+Where queries are columns, each statistic travels with its stream, Q or dO, and both stay until the
+end of their step. A coarse log-sum-exp travels as 0, and flags its stage.
 """
 
-from cutlass import Float32, Int32
+import math
+import operator
+from functools import reduce
+from typing import NamedTuple
 
-from ...specs.attention import AttentionBackward, Problem
+from ...specs.attention import AttentionBackward
 from ..common import ptx
-from ..common.control import Value, select, when
+from ..common.dsl import Float32, Int32, Value, select, thread_index, when
 from ..common.shared import Arena
-from ..common.sync import fence_async_proxy
-from ..common.wgmma import column_of
-from .scores import Units
+from ..common.wgmma import Registers, column_of, row_of
+from .corrections import is_coarse, load_corrections, write_corrections
+from .delta import start_row
+from .masks.band import Band
+from .work import Block, Work
 
 
-class LoadedStatistics:
-    """Every thread loads those of its columns."""
+class BlockStatistics(NamedTuple):
+    offsets: list[Value]
+    """What each of this thread's scores has yet to lose from its base-2 power."""
+    deltas: list[Value]
+    has_coarse: Value
 
-    def __init__(self, arena: Arena, spec: AttentionBackward, problem: Problem) -> None:
-        self._units, self._block, self._stages = (
-            Units(spec, problem),
-            spec.tiling.block,
-            spec.tiling.stages,
+
+def _offset(lse: Value) -> Value:
+    """It is finite, as in the forward."""
+    return ptx.fmax(lse * ptx.LOG2_E, -ptx.FLOAT_MAX)
+
+
+class Statistics:
+    def open_tile(self, work: Work, warp: Value) -> None:
+        pass
+
+    def read(self, stage: Value) -> BlockStatistics:
+        raise NotImplementedError
+
+    def corrected(self, scores: list[Value], block: Block, factor: Value) -> list[Value]:
+        """For a block that has coarse queries. `factor` turns a score into a power of 2."""
+        raise NotImplementedError
+
+    def operands(self, which: int, stage: Value) -> tuple[Value, Value] | None:
+        """One more slice for the MMA of S (0) or of dP (1)."""
+        return None
+
+
+class RowStatistics(Statistics):
+    """The kernel for dQ runs first. It computes them, and leaves them for the others."""
+
+    def __init__(self, spec: AttentionBackward, mask: Band) -> None:
+        self._spec, self._mask = spec, mask
+
+    def open_tile(self, work: Work, warp: Value) -> None:
+        started = [
+            start_row(self._spec, work.batch, work.head, work.row_origin + row, row < work.rows)
+            for row in work.thread_rows(warp)
+        ]
+        lses, deltas = zip(*(finish() for finish in started), strict=True)
+        has_coarse = ptx.any_lane(is_coarse(lses[0]) | is_coarse(lses[1]))
+        self._shifts, offsets = Registers(2, Float32(0)), Registers(2, Float32(0))
+        offsets.set([_offset(select(is_coarse(lse), 0.0, lse)) for lse in lses])
+        with when(has_coarse):
+            own = work._replace(row=work.row + 16 * warp)
+            write_corrections(self._spec, self._mask, own, work.rows)
+            loaded = [
+                load_corrections(
+                    self._spec, work.batch, work.head, work.row_origin + row, row < work.rows
+                )
+                for row in work.thread_rows(warp)
+            ]
+            self._shifts.set([row_max for row_max, _ in loaded])
+            offsets.set([own + row[1] for own, row in zip(offsets.get(), loaded, strict=True)])
+        rows = list(map(row_of, range(self._spec.tiling.block // 2)))
+        self._tile = BlockStatistics(
+            [offsets.get()[i] for i in rows], [deltas[i] for i in rows], has_coarse
         )
+
+    def read(self, stage: Value) -> BlockStatistics:
+        return self._tile
+
+    def corrected(self, scores: list[Value], block: Block, factor: Value) -> list[Value]:
+        shifts = self._shifts.get()
+        return [score - shifts[row_of(i)] for i, score in enumerate(scores)]
+
+
+class ColumnStatistics(Statistics):
+    def __init__(self, spec: AttentionBackward) -> None:
+        self._spec, self.block, self.stages = spec, spec.tiling.block, spec.tiling.stages
+
+    def corrected(self, scores: list[Value], block: Block, factor: Value) -> list[Value]:
+        work, first, results = block.work, block.thread_column, list(scores)
+        place, unit = (
+            (work.batch, block.query_head, work.column_origin + first),
+            ptx.reciprocal(-factor),
+        )
+        for index in (index for index in range(len(scores)) if row_of(index) == 0):
+            exists = column_of(index) < work.columns - first
+            row_max, log_sum = load_corrections(self._spec, *place, exists, column_of(index))
+            for own in (index, index + 2):
+                results[own] = ptx.fma(log_sum, unit, scores[own] - row_max)
+        return results
+
+    def write_lse(self, stage: Value, queries: list[Value], values: list[Value]) -> None:
+        flag = Int32(ptx.any_lane(reduce(operator.or_, map(is_coarse, values))))
+        self.write(0, stage, queries, [select(is_coarse(lse), 0.0, lse) for lse in values], flag)
+
+    def write_delta(self, stage: Value, queries: list[Value], values: list[Value]) -> None:
+        self.write(1, stage, queries, values, 0)
+
+    def write(
+        self, which: int, stage: Value, queries: list[Value], values: list[Value], flag: Value
+    ) -> None:
+        raise NotImplementedError
+
+
+class LoadedStatistics(ColumnStatistics):
+    """Every thread loads those of its columns. The last bit of each offset is the stage's flag."""
+
+    def __init__(self, arena: Arena, spec: AttentionBackward) -> None:
+        super().__init__(spec)
         self._count = 1 if spec.gradients == "v" else 2
-        self._memory = arena.take(4 * self._block * self._stages * self._count)
+        self._memory = arena.take(4 * self.block * self.stages * self._count)
 
     def _address(self, which: int, stage: Value) -> Value:
-        return self._memory + (which * self._stages + stage) * (4 * self._block)
+        return self._memory + (which * self.stages + stage) * (4 * self.block)
 
-    def write(self, which: int, stage: Value, queries: list[Value], values: list[Value]) -> None:
+    def write(
+        self, which: int, stage: Value, queries: list[Value], values: list[Value], flag: Value
+    ) -> None:
         for query, value in zip(queries, values, strict=True):
-            stored = value if which else self._units.from_lse(value)
+            stored = value if which else ptx.as_bits(_offset(value)) & -2 | flag
             ptx.store(
-                "shared", self._address(which, stage) + 4 * query, [stored], query < self._block
+                "shared", self._address(which, stage) + 4 * query, [stored], query < self.block
             )
 
-    def read(self, stage: Value) -> list[list[Value]]:
-        """The softmax reference, and the delta, of each of this thread's scores."""
-        indices, results = range(self._block // 2), [[], []]  # type: ignore[var-annotated]
-        for which in range(self._count):
-            address = self._address(which, stage) + 8 * (ptx.lane_index() & 3)
+    def read(self, stage: Value) -> BlockStatistics:
+        def spread(which: int) -> list[Value]:
+            address, indices = (
+                self._address(which, stage) + 8 * (ptx.lane_index() & 3),
+                range(self.block // 2),
+            )
             pairs = [
                 ptx.load("shared", address, Float32, 2, offset=4 * column_of(i))
                 for i in indices[::4]
             ]
-            results[which] = [pairs[i >> 2][i & 1] for i in indices]
-        return results
+            return [pairs[i >> 2][i & 1] for i in indices]
+
+        offsets, deltas = spread(0), spread(1) if self._count == 2 else []
+        return BlockStatistics(offsets, deltas, ptx.any_lane(ptx.as_bits(offsets[0]) & 1 != 0))
 
 
-class FoldedStatistics:
-    """One more slice of each product subtracts them, which takes less of shared memory's time.
+class FoldedStatistics(ColumnStatistics):
+    """One more slice of each MMA subtracts them, which takes less of shared memory's time.
 
-    A query's 16 bytes hold both, each as three bf16 terms that sum to it exactly. The constant left
-    operand picks one of them with halves, as the product reads those bytes twice.
+    A query's 16 bytes hold both, each as three bf16 terms that sum to it exactly, and the stage's
+    flag. The constant left operand picks one of them with halves, as the MMA reads them twice.
     """
 
-    def __init__(self, arena: Arena, spec: AttentionBackward, problem: Problem) -> None:
-        self._block = spec.tiling.block
-        self._terms = arena.take(16 * self._block * spec.tiling.stages, 128)
-        self._pickers = arena.take(256, 128)
-        # The log-sum-exp is divided by the scale. A tiny one gives the same weights as 0.
-        self._scale = select(ptx.fabs(problem.scale) < 1e-20, 1e-20, problem.scale)
-        thread = ptx.thread_index()
+    def __init__(self, arena: Arena, spec: AttentionBackward) -> None:
+        super().__init__(spec)
+        self._terms = arena.take(16 * self.block * self.stages, 128)
+        self._pickers, self._scale = arena.take(256, 128), spec.scale
+        thread = thread_index()
         with when(thread < 16):
             halves = ptx.pack(list(map(Float32, (0.5, 0.5, 0.5, 0))), "bfloat16")
             words = [
                 select(thread >> 3 == which, word, Int32(0)) for which in (0, 1) for word in halves
             ]
             ptx.store("shared", self._pickers + 16 * thread, words)
-            fence_async_proxy()
+            ptx.fence_async_proxy()
 
-    def write(self, which: int, stage: Value, queries: list[Value], values: list[Value]) -> None:
+    def write(
+        self, which: int, stage: Value, queries: list[Value], values: list[Value], flag: Value
+    ) -> None:
         for query, value in zip(queries, values, strict=True):
             # All scores of a query that sees nothing are hidden, so any finite number will do.
             rest = (
                 -value
                 if which
-                else select(value == float("-inf"), 0.0, value * ptx.reciprocal(-self._scale))
+                else select(value == -math.inf, 0.0, value * ptx.reciprocal(-self._scale))
             )
             terms = []
             for _ in range(3):
                 terms.append(ptx.as_float(ptx.as_bits(rest) & -65536))
                 rest -= terms[-1]
             address, words = (
-                self._terms + 16 * (stage * self._block + query),
-                ptx.pack([*terms, Float32(0)], "bfloat16"),
+                self._terms + 16 * (stage * self.block + query),
+                [*terms, Float32(flag)],
             )
-            ptx.store("shared", address, words, query < self._block, 8 * which)
-        fence_async_proxy()
+            ptx.store("shared", address, ptx.pack(words, "bfloat16"), query < self.block, 8 * which)
+        ptx.fence_async_proxy()
 
     def operands(self, which: int, stage: Value) -> tuple[Value, Value]:
-        return self._pickers + 128 * which, self._terms + 16 * self._block * stage
+        return self._pickers + 128 * which, self._terms + 16 * self.block * stage
 
-    def read(self, stage: Value) -> list[list[Value]]:
+    def read(self, stage: Value) -> BlockStatistics:
         """Nothing is left to subtract."""
-        return [[0.0] * (self._block // 2)] * 2
-
-    def weight(self, score: Value) -> Value:
-        return ptx.exp2(score * (self._scale * ptx.LOG2_E))
+        word = ptx.load("shared", self.operands(0, stage)[1], Int32, offset=4)[0]
+        zeros = [0.0] * (self.block // 2)
+        return BlockStatistics(zeros, zeros, ptx.any_lane(word & -65536 != 0))

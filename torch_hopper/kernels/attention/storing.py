@@ -3,26 +3,28 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cutlass import cute
-from cutlass.experimental.cuda import TensorMap
-
-from ...specs.attention import CHUNK_ROWS, Problem
-from ..common.control import Value
-from ..common.epilogue import Panel, PanelWriter, RowWriter
-from ..common.launch import Strided
+from ...specs.attention import CHUNK_ROWS, Heads
+from ..common.dsl import TensorMap, Value
 from ..common.shared import Arena, panel_columns
-from .loading import coordinates, sequence_map
+from ..common.writers import Panel, PanelWriter, RowWriter
+from .tensors import Place, row_address
 from .work import Work
 
 
 class Output(NamedTuple):
-    tensor_map: TensorMap | None
-    memory: Strided
-    width: Value
+    tensor: Heads
+    descriptor: TensorMap | None = None
+    """With a box of `CHUNK_ROWS`."""
 
-
-def output_map(tensor: cute.Tensor, problem: Problem, columns: int) -> TensorMap:
-    return sequence_map(tensor, problem, CHUNK_ROWS, columns)
+    def thread_rows(self, work: Work, warp: Value) -> list[tuple[Value, Value]]:
+        """The address of each of the thread's rows, and whether that row exists."""
+        return [
+            (
+                row_address(self.tensor, work.batch, work.row_origin + row, work.head),
+                row < work.rows,
+            )
+            for row in work.thread_rows(warp)
+        ]
 
 
 class Storer:
@@ -40,16 +42,16 @@ class Storer:
 
     def write(self, work: Work, warp: Value, results: Sequence[tuple[Output, list[Value]]]) -> None:
         if self._panels:
-            place = work.row + CHUNK_ROWS * warp, work.row_origin, work.rows
-            outer = coordinates(work, work.head, place, self._packed)
-            panels = []
+            position = work.row + CHUNK_ROWS * warp
+            place = Place(work.batch, work.head, position, work.row_origin, work.rows)
+            outer, panels = place.coordinates(self._packed), []
             for output, words in results:
                 count = panel_columns(4 * len(words)) // 4
                 for first in range(0, len(words), count):
                     panels.append(
-                        Panel(output.tensor_map, [4 * first, *outer], words[first : first + count])
+                        Panel(output.descriptor, [4 * first, *outer], words[first : first + count])
                     )
             self._panels.write_panels(warp, len(panels), iter(panels))
         elif self._rows:
             for output, words in results:
-                self._rows.write(warp, words, work.targets(output.memory, warp), output.width)
+                self._rows.write(warp, words, output.thread_rows(work, warp), output.tensor.width)

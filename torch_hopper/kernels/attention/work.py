@@ -1,10 +1,14 @@
-"""One tile of work."""
+"""One tile of work, and one block of its scores.
 
+A CTA keeps a tile of *rows* and streams *columns* past it. Rows are queries and columns keys, or,
+for the gradients of K and V, the other way round.
+"""
+
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..common import ptx
-from ..common.control import Value, select
-from ..common.launch import Strided
+from ..common.dsl import Value
 
 
 class Work(NamedTuple):
@@ -19,6 +23,7 @@ class Work(NamedTuple):
     rows: Value = 1
     columns: Value = 1
     shift: Value = 0
+    """Row 0 stands at this column."""
     head: Value = 0
     """The head of the output."""
     kv_head: Value = 0
@@ -28,19 +33,30 @@ class Work(NamedTuple):
     """The index for options. It is -1 for the rows outside all packed sequences."""
     row_origin: Value = 0
     column_origin: Value = 0
-
-    def column(self, index: Value) -> Value:
-        index += self.rotation
-        index -= select(index >= self.blocks, self.blocks, 0)
-        return self.first_column + index * self.column_step
+    split: Value = 0
+    """Which part of the columns, where several tiles divide them."""
 
     def thread_rows(self, warp: Value) -> list[Value]:
         first = self.row + 16 * warp + (ptx.lane_index() >> 2)
         return [first, first + 8]
 
-    def targets(self, output: Strided, warp: Value) -> list[tuple[Value, Value]]:
-        """The address of each of the thread's rows in `output`, and whether that row exists."""
-        return [
-            (output.at(self.batch, self.row_origin + row, self.head), row < self.rows)
-            for row in self.thread_rows(warp)
-        ]
+
+@dataclass(frozen=True)
+class Block:
+    """One warp's part of a block of scores."""
+
+    work: Work
+    warp: Value
+    start: Value
+    width: int
+    query_head: Value
+    transposed: bool = False
+    """Rows are keys and columns queries."""
+
+    @property
+    def thread_rows(self) -> list[Value]:
+        return self.work.thread_rows(self.warp)
+
+    @property
+    def thread_column(self) -> Value:
+        return self.start + 2 * (ptx.lane_index() & 3)

@@ -1,9 +1,7 @@
-"""The other blocks of a cluster."""
+"""The other CTAs of a cluster."""
 
-from cutlass import Int32
-
-from .control import Value
-from .ptx import compute, instruction
+from .dsl import Int32, Value, instruction
+from .ptx import compute
 
 
 def _special_register(name: str) -> Value:
@@ -22,9 +20,9 @@ def count() -> Value:
     return _special_register("nclusterid.x")
 
 
-def in_block(address: Value, block_rank: Value) -> Value:
-    """The same place in another block's shared memory."""
-    return compute("mapa.shared::cluster.u32", Int32, address, block_rank)
+def in_cta(address: Value, cta_rank: Value) -> Value:
+    """The same place in another CTA's shared memory."""
+    return compute("mapa.shared::cluster.u32", Int32, address, cta_rank)
 
 
 def synchronise() -> None:

@@ -3,11 +3,18 @@
 import math
 from collections.abc import Callable, Sequence
 
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
-from cutlass._mlir.dialects import arith, llvm
-from cutlass.cutlass_dsl import as_numeric
-
-from .control import Value
+from .dsl import (
+    Boolean,
+    Float32,
+    Int32,
+    Int64,
+    Uint32,
+    Value,
+    instruction,
+    maximum,
+    minimum,
+    thread_index,
+)
 
 LOG2_E = math.log2(math.e)
 FLOAT_MAX = 3.4028234663852886e38
@@ -30,37 +37,6 @@ _QUAD_TEXTS = {
     " cvt.rni.s32.f32 c, $3; cvt.rni.s32.f32 d, $4; cvt.pack.sat.s8.s32.b32 c, d, c, 0;"
     " cvt.pack.sat.s8.s32.b32 $0, b, a, c; }",
 }
-_CONSTRAINTS = {Float32: "f", Int32: "r", Uint32: "r", Int64: "l", Boolean: "b"}
-
-
-def instruction(
-    text: str,
-    *inputs: Value,
-    outputs: Sequence[type] = (),
-    updated: Sequence[Value] = (),
-    pure: bool = False,
-) -> list[Value]:
-    """Emit `text`, whose operands `$0`, `$1`, ... are the outputs, then `updated`, then the inputs.
-
-    Returns the outputs and the updated values. Unless `pure`, it keeps its place in the program.
-    """
-    tied = [as_numeric(value) for value in updated]
-    operands = [as_numeric(value) for value in inputs]
-    types: list[Value] = [*outputs, *map(type, tied)]
-    constraints = [f"={_CONSTRAINTS[dtype]}" for dtype in types]
-    constraints += [_CONSTRAINTS[type(value)] for value in operands]
-    constraints += map(str, range(len(outputs), len(types)))
-    fields = [dtype.mlir_type for dtype in types]
-    result = llvm.inline_asm(
-        llvm.StructType.get_literal(fields) if len(fields) > 1 else next(iter(fields), None),
-        [value.ir_value() for value in operands + tied],
-        text,
-        ",".join(constraints),
-        has_side_effects=not pure,
-    )
-    if len(types) == 1:
-        return [types[0](result)]
-    return [t(llvm.extractvalue(t.mlir_type, result, [i])) for i, t in enumerate(types)]
 
 
 def compute(opcode: str, dtype: type, *inputs: Value, pure: bool = True) -> Value:
@@ -83,6 +59,9 @@ def _int_op(opcode: str) -> Callable[..., Value]:
 
 fma = _float_op("fma.rn.f32")
 fmax = _float_op("max.f32")
+fmin = _float_op("min.f32")
+fmax_nan = _float_op("max.NaN.f32")  # NaN if either is, where `fmax` gives the other
+fmin_nan = _float_op("min.NaN.f32")
 fabs = _float_op("abs.f32")
 rounded_mul = _float_op("mul.rn.f32")  # never fused into a later addition
 exp2 = _float_op("ex2.approx.ftz.f32")
@@ -107,12 +86,9 @@ def clamp(value: Value, low: Value, high: Value) -> Value:
     return minimum(maximum(value, low), high)
 
 
-def minimum(a: Value, b: Value) -> Value:
-    return Int32(arith.minsi(Int32(a).ir_value(), Int32(b).ir_value()))
-
-
-def maximum(a: Value, b: Value) -> Value:
-    return Int32(arith.maxsi(Int32(a).ir_value(), Int32(b).ir_value()))
+def advanced(address: Value, *steps: tuple[Value, Value]) -> Value:
+    """`address` plus each index times its stride, in 64 bits."""
+    return sum((Int64(index) * Int64(stride) for index, stride in steps), address)
 
 
 def as_float(bits: Value) -> Value:
@@ -154,10 +130,6 @@ def tree_reduce(combine: Callable[[Value, Value], Value], values: Sequence[Value
     while len(chains) > 1:
         chains = [*chains[2:], combine(chains[0], chains[1])]
     return chains[0]
-
-
-def thread_index() -> Value:
-    return cute.arch.thread_idx()[0]
 
 
 def lane_index() -> Value:
@@ -207,6 +179,15 @@ def elected() -> Value:
 
 def sync_warp() -> None:
     instruction("bar.warp.sync -1;")
+
+
+def sync_threads() -> None:
+    instruction("bar.sync 0;")
+
+
+def fence_async_proxy() -> None:
+    """Make this thread's writes to shared memory visible to WGMMA and TMA."""
+    instruction("fence.proxy.async.shared::cta;")
 
 
 def vector_operand(first: int, count: int) -> tuple[str, str]:

@@ -1,15 +1,13 @@
-"""The queue that takes each tile of work from the planning warp to all the others."""
+"""The queue that takes each tile of work from the scheduler's warp to all the others."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
-from cutlass import Int32
-
 from . import ptx
-from .control import Value, repeat_while, when
+from .dsl import Int32, Value, repeat_while, when
+from .pipeline import Pipeline, PipelineState
 from .shared import Arena
-from .sync import Cursor, Ring
 
 _SLOT_BYTES = 64
 Item = TypeVar("Item", bound=tuple)
@@ -18,34 +16,43 @@ Item = TypeVar("Item", bound=tuple)
 class WorkQueue(Generic[Item]):
     """Of a NamedTuple of integers, in which `blocks` is 0 only at the end."""
 
-    def __init__(self, arena: Arena, item_type: type[Item], readers: int, slots: int) -> None:
-        self.ring = Ring(arena, slots, 1, readers)
+    def __init__(self, arena: Arena, item_type: type[Item], slots: int) -> None:
+        self.pipeline = Pipeline(arena, slots).add_producers()
         self._type: Any = item_type
+        assert 4 * len(item_type()) <= _SLOT_BYTES
         self._address = arena.take(slots * _SLOT_BYTES)
 
-    def publish(self, cursor: Cursor, item: Item) -> None:
-        address = self._address + cursor.wait_empty() * _SLOT_BYTES
+    def add_readers(self, warps: int = 1) -> "WorkQueue[Item]":
+        """Each of them must release every item."""
+        self.pipeline.add_consumers(warps)
+        return self
+
+    def publish(self, state: PipelineState, item: Item) -> None:
+        address = self._address + state.wait_empty() * _SLOT_BYTES
         with when(ptx.elected()):
             for index, value in enumerate(item):
                 ptx.store("shared", address, [value], offset=4 * index)
-        cursor.full.arrive()
-        cursor.advance()
+        state.full.arrive()
+        state.advance()
 
     def read(self, slot: Value) -> Item:
         """Reading again where a field is used keeps it out of the main loop's registers."""
         address, fields = self._address + slot * _SLOT_BYTES, range(len(self._type._fields))
         return self._type(*(ptx.load("shared", address, Int32, offset=4 * i)[0] for i in fields))
 
+    def read_uniform(self, slot: Value) -> Item:
+        return self._type(*map(ptx.uniform, self.read(slot)))
+
     @contextmanager
     def each(self) -> Iterator[Value]:
         """Run the body on the slot of every item in turn."""
-        cursor = Cursor(self.ring)
+        state = PipelineState(self.pipeline)
 
         def has_next() -> Value:
-            item: Any = self.read(cursor.wait_full())
+            item: Any = self.read(state.wait_full())
             return ptx.uniform(item.blocks) > 0
 
         with repeat_while(has_next):
-            yield cursor.stage
+            yield state.stage
             ptx.sync_warp()
-            cursor.release()
+            state.release()

@@ -3,17 +3,15 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from cutlass import Int32, Int64
-
 from . import ptx
-from .control import Value, Var, repeat_while, select
+from .dsl import Int32, Int64, Value, Var, maximum, repeat_while, select, when
 
 # TMA must clip a segment at its own end, or a NaN in the next one would leak in. So the row
 # dimension is declared FAR long, and every segment is addressed as if it ended there. One more
 # dimension adds the segment's true end. Another takes FAR rows off again: at index FAR, the stride
-# `WRAP - row stride`, in 16-bit elements, overflows 64 bits.
+# `WRAP - row stride`, in bytes, overflows 64 bits.
 FAR = 2**30
-WRAP = 2**33
+WRAP = 2**34
 
 
 class TicketSearch:
@@ -60,7 +58,15 @@ class Extent(NamedTuple):
         stored = ptx.load("global", address, Int32, guard=is_stored)[0]
         return select(segment < self.segments, ptx.clamp(stored, 0, self.length), self.length)
 
+    def sequence(self, index: Value) -> tuple[Value, Value]:
+        """The origin and length of a packed sequence, or else of the whole tensor."""
+        origin, length = Var(Int32(0)), Var(self.length)
+        with when(self.packed):
+            for var, value in zip((origin, length), self.segment(index + 1), strict=True):
+                var.set(value)
+        return origin.get(), length.get()
+
     def segment(self, segment: Value) -> tuple[Value, Value]:
         """Its origin and length, which lie inside the tensor whatever the boundaries hold."""
         origin = self.origin(segment)
-        return origin, ptx.maximum(self.origin(segment + 1) - origin, 0)
+        return origin, maximum(self.origin(segment + 1) - origin, 0)

@@ -2,32 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-
-from cutlass import Int8, Int32, cute
+from typing import Any
 
 from ...specs.base import SHARED_BYTES
-from .control import Value, when
-from .ptx import instruction, lane_index, load, store, uniform
+from .dsl import Int32, Value, instruction, shared_base, when
+from .ptx import lane_index, load, store, uniform
 
 # Dynamic shared memory follows the reserved kilobyte. With the address known, descriptors become
 # constants, where main loops would otherwise reread a special register.
 _FIRST_ADDRESS = 1024
-_WITHIN_BLOCK = 2**24 - 1  # the bits above hold the block's rank in its cluster
+_WITHIN_CTA = 2**24 - 1  # the bits above hold the CTA's rank in its cluster
 
 
 class Arena:
-    """Hands out the block's shared memory. Take the most aligned pieces first."""
+    """Hands out the CTA's shared memory. Take the most aligned pieces first."""
 
     def __init__(self, clustered: bool = False, size: int = SHARED_BYTES) -> None:
-        self._base = Int32(cute.arch.get_dyn_smem(Int8, 1024).toint())
-        with when(self._base & _WITHIN_BLOCK != _FIRST_ADDRESS):
+        self._base = shared_base()
+        with when(self._base & _WITHIN_CTA != _FIRST_ADDRESS):
             instruction("trap;")
         # The shuffle keeps the compiler from reading the rank again wherever it needs an address.
         self._base = uniform(self._base) if clustered else Int32(_FIRST_ADDRESS)
-        self._size, self._used = size, 0
+        self._size, self._used, self.clustered = size, 0, clustered
+        self.pipelines: list[Any] = []
 
     def unranked(self, address: Value) -> Value:
-        """Without the block's rank in its cluster, which WGMMA ignores. That makes it constant."""
+        """Without the CTA's rank in its cluster, which WGMMA ignores. That makes it constant."""
         return address - self._base + _FIRST_ADDRESS
 
     @property

@@ -1,18 +1,16 @@
-"""Warpgroup matrix products, and the register layout of their results.
+"""Warpgroup MMAs, and the register layout of their results.
 
-A product covers 64 rows, 16 for each warp. Of an n-column result, a thread holds n / 2 values:
+An MMA covers 64 rows, 16 for each warp. Of an n-column result, a thread holds n / 2 values:
 value i is in row `lane // 4 + 8 * row_of(i)` and column `2 * (lane % 4) + column_of(i)`.
-Packed in pairs, the same values are the left operand of a further product.
+Packed in pairs, the same values are the left operand of a further MMA.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cutlass import Float32, Int32
-
 from ...specs.base import INT8, ITEM_BYTES
-from .control import Value, Var
-from .ptx import PTX_TYPES, instruction, operand_list
+from .dsl import Float32, Int32, Value, Var, instruction
+from .ptx import PTX_TYPES, operand_list
 from .shared import Tile
 
 
@@ -58,44 +56,45 @@ def accumulator(columns: int) -> Registers:
 
 @dataclass(frozen=True)
 class Operand:
-    """A shared tile as one side of a product."""
+    """A shared tile as one side of an MMA."""
 
     tile: Tile
-    sums_over_rows: bool
+    k_is_rows: bool
+    """Whether the tile is MN-major: K runs down its rows."""
     prepared: Value = None
     """Its `descriptor`, where that was computed ahead of time."""
 
     @property
-    def depth(self) -> int:
-        return self.tile.rows if self.sums_over_rows else self.tile.columns
+    def k_extent(self) -> int:
+        return self.tile.rows if self.k_is_rows else self.tile.columns
 
     @property
     def descriptor(self) -> Value:
         """The low half of the matrix descriptor: the address, and the step between panels."""
         if self.prepared is not None:
             return self.prepared
-        panel_step = self.tile.rows * self.tile.pitch if self.sums_over_rows else 16
+        panel_step = self.tile.rows * self.tile.pitch if self.k_is_rows else 16
         return ((self.tile.address >> 4) & 0x3FFF) + (panel_step >> 4 << 16)
 
-    def describe(self, name: str, low_half: str, depth: int) -> str:
-        """PTX that leaves in `name` the descriptor of the 16-deep slice at `depth`."""
+    def describe(self, name: str, low_half: str, k: int) -> str:
+        """PTX that leaves in `name` the descriptor of the 16 of K at `k`."""
         tile = self.tile
-        offset = tile.offset(depth, 0) if self.sums_over_rows else tile.offset(0, depth)
+        offset = tile.offset(k, 0) if self.k_is_rows else tile.offset(0, k)
         high_half = tile.pitch // 2 | {128: 1, 64: 2, 32: 3}[tile.pitch] << 30
         return f"add.u32 low, {low_half}, {offset >> 4}; mov.b64 {name}, {{low, {high_half}}};"
 
 
 def by_rows(tile: Tile) -> Operand:
     """Each row of the tile gives a row (left operand) or a column (right) of the result."""
-    return Operand(tile, sums_over_rows=False)
+    return Operand(tile, k_is_rows=False)
 
 
 def by_columns(tile: Tile) -> Operand:
     """Each column of the tile gives a row (left operand) or a column (right) of the result."""
-    return Operand(tile, sums_over_rows=True)
+    return Operand(tile, k_is_rows=True)
 
 
-def start_product(
+def start_mma(
     result: Registers,
     left: Operand | Registers,
     right: Operand,
@@ -116,16 +115,16 @@ def start_product(
     opcode = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k{32 // ITEM_BYTES[dtype]}.{types}"
     shared = [operand for operand in (left, right) if isinstance(operand, Operand)]
     options = [] if is_integer else [1, 1]
-    options += [int(operand.sums_over_rows) for operand in shared if ITEM_BYTES[dtype] == 2]
+    options += [int(operand.k_is_rows) for operand in shared if ITEM_BYTES[dtype] == 2]
     lines = ["{ .reg .b32 low; .reg .b64 a, b;", "wgmma.fence.sync.aligned;"]
-    for depth in range(0, right.depth, 16):
-        lines.append(right.describe("b", f"${count}", depth))
+    for k in range(0, right.k_extent, 16):
+        lines.append(right.describe("b", f"${count}", k))
         if isinstance(left, Operand):
-            lines.append(left.describe("a", f"${count + 1}", depth))
+            lines.append(left.describe("a", f"${count + 1}", k))
             source = "a"
         else:
-            source = "{" + operand_list(count + 1 + depth // 4, 4) + "}"
-        flags = ", ".join(map(str, [int(accumulate or depth > 0), *options]))
+            source = "{" + operand_list(count + 1 + k // 4, 4) + "}"
+        flags = ", ".join(map(str, [int(accumulate or k > 0), *options]))
         lines.append(f"{opcode} {{{operand_list(0, count)}}}, {source}, b, {flags};")
     if plus:
         lines.append(f"mov.b64 a, {{${count + 2}, 0}}; mov.b64 b, {{${count + 3}, 8}};")
@@ -141,7 +140,7 @@ def start_product(
 
 
 def finish(*results: Registers, pending: int = 0) -> None:
-    """Wait for all but the last `pending` products, which makes `results` valid."""
+    """Wait for all but the last `pending` groups of MMAs, which makes `results` valid."""
     instruction(f"wgmma.wait_group.sync.aligned {pending};")
     for result in results:
         result.pin()

@@ -1,1 +1,1 @@
-"""Matrix products: one main loop, with schedulers and epilogues plugged into it."""
+"""GEMM: operand loaders, a tile scheduler, a main loop and a list of epilogue steps."""

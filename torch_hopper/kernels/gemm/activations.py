@@ -2,11 +2,9 @@
 
 import math
 
-from cutlass import Float32
-
-from ...specs.gemm import GATED
+from ...specs.gemm_parts import GATED
 from ..common import ptx
-from ..common.control import Value, select
+from ..common.dsl import Float32, Value, select
 
 # A least-squares fit of log2(Phi(-t)) + 1, in powers of t from the first up. It falls for all
 # t >= 0, and GELU is off by under 3e-6.
@@ -28,7 +26,7 @@ def _sigmoid(x: Value, factor: Value) -> Value:
 
 
 def _positive_part(x: Value) -> Value:
-    return ptx.compute("max.NaN.f32", Float32, x, Float32(0))
+    return ptx.fmax_nan(x, 0.0)
 
 
 def _gate(name: str, x: Value) -> Value:

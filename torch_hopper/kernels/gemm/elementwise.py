@@ -1,112 +1,80 @@
-"""The memory-bound kernels around the products. A thread takes one vector of a matrix."""
+"""The memory-bound kernels around the GEMMs. A thread takes one vector of a matrix."""
 
-from typing import Any
-
-from cutlass import Float32, Int32, Int64, cute
+from typing import NamedTuple, TypeVar
 
 from ...specs.base import ITEM_BYTES
-from ...specs.gemm import GATED, ActivationGradient, Matrix, Problem, SplitSum
+from ...specs.gemm import ActivationGradient, Elementwise, SplitSum
+from ...specs.gemm_parts import GATED, Matrix
 from ..common import ptx
-from ..common.control import Value, loop, when
-from ..common.launch import (
-    await_earlier_kernels,
-    device,
-    host,
-    release_later_kernels,
-    scalar_arguments,
-    stream_anchor,
-)
+from ..common.dsl import Float32, Int32, Int64, Value, cta_index, loop, thread_index, when
+from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels, release_later_kernels
 from ..common.wgmma import Registers
 from .activations import differentiate
 
 _THREADS = 256
+_Spec = TypeVar("_Spec", bound=Elementwise)
 
 
-class _Elementwise:
-    """Takes `matrices` of `Problem.m` by `Problem.n`, with rows padded to whole vectors."""
+class _Place(NamedTuple):
+    batch: Value
+    row: Value
+    column: Value
 
-    matrices: int
+    def address(self, matrix: Matrix, dtype: str, half: int = 0) -> Value:
+        strides = matrix.batch_stride, matrix.stride, ITEM_BYTES[dtype], matrix.half_stride
+        return ptx.advanced(matrix.address, *zip((*self, half), strides, strict=True))
+
+
+class _ElementwiseKernel(Kernel[_Spec]):
     vector: int
 
-    def arguments(self) -> tuple:
-        matrices = tuple(scalar_arguments(Matrix) for _ in range(self.matrices))
-        return stream_anchor(), matrices, scalar_arguments(Problem)
+    def launch(self) -> Launch:
+        m, n, _, batches = self.spec.problem
+        vectors = Int64(batches) * Int64(m) * Int64(ptx.ceil_div(n, self.vector))
+        return Launch(Int32((vectors + (_THREADS - 1)) // _THREADS), _THREADS)
 
-    @host
-    def __call__(self, anchor: cute.Tensor, matrices: tuple, sizes: tuple, stream: Any) -> None:
-        problem = Problem(*sizes)
-        vectors = (
-            Int64(problem.batches) * Int64(problem.m) * Int64(ptx.ceil_div(problem.n, self.vector))
-        )
-        self.elementwise(tuple(Matrix(*fields) for fields in matrices), problem).launch(
-            grid=Int32((vectors + (_THREADS - 1)) // _THREADS),
-            block=_THREADS,
-            stream=stream,
-            use_pdl=True,
-        )
-
-    @device
-    def elementwise(self, matrices: tuple, problem: Problem) -> None:
-        index = cute.arch.block_idx()[0] * _THREADS + ptx.thread_index()
+    def run(self, maps: Maps) -> None:
+        problem, index = self.spec.problem, cta_index() * _THREADS + thread_index()
         rest, vector = ptx.unsigned_divmod(index, ptx.ceil_div(problem.n, self.vector))
         batch, row = ptx.unsigned_divmod(rest, problem.m)
-        release_later_kernels()  # so that the next product prefetches meanwhile
+        release_later_kernels()  # so that the next GEMM prefetches meanwhile
         await_earlier_kernels()
-
-        def address(matrix: Matrix, batch: Value, dtype: str) -> Value:
-            within = Int64(row) * matrix.stride + Int64(vector) * (self.vector * ITEM_BYTES[dtype])
-            return matrix.address + Int64(batch) * matrix.batch_stride + within
-
         with when(batch < problem.batches):
-            self.compute(matrices, problem, batch, address)
+            self.compute(_Place(batch, row, vector * self.vector))
 
-    def compute(self, matrices: tuple, problem: Problem, batch: Value, address: Any) -> None:
+    def compute(self, place: _Place) -> None:
         raise NotImplementedError
 
 
-class SplitSumKernel(_Elementwise):
-    """The parts, and the output. `Problem.k` counts the parts."""
+class SplitSumKernel(_ElementwiseKernel[SplitSum]):
+    vector, _LOADS = 4, 4
 
-    matrices, vector = 2, 4
-    _LOADS = 4
-
-    def __init__(self, spec: SplitSum) -> None:
-        self.dtype = spec.out_dtype
-
-    def compute(self, matrices: tuple, problem: Problem, batch: Value, address: Any) -> None:
-        (parts, out), kind = matrices, Int32 if self.dtype == "int32" else Float32
+    def compute(self, place: _Place) -> None:
+        spec, dtype = self.spec, self.spec.out_dtype
+        kind = Int32 if dtype == "int32" else Float32
         totals = Registers(self.vector, kind(0))
-        for first in loop(0, problem.k, self._LOADS):
-            loaded = [
-                ptx.load(
-                    "global",
-                    address(parts, batch * problem.k + part, "float32"),
-                    kind,
-                    4,
-                    part < problem.k,
-                )
-                for part in (first + i for i in range(self._LOADS))
-            ]
-            totals.set(
-                [sum(terms[1:], terms[0]) for terms in zip(totals.get(), *loaded, strict=True)]
-            )
-        words = totals.get() if kind is Int32 else ptx.pack(totals.get(), self.dtype)
-        ptx.store("global", address(out, batch, self.dtype), words)
+
+        def load(split: Value) -> list[Value]:
+            own = place._replace(batch=place.batch * spec.splits + split)
+            address = own.address(spec.partials, "float32")
+            return ptx.load("global", address, kind, self.vector, split < spec.splits)
+
+        for first in loop(0, spec.splits, self._LOADS):
+            columns = zip(totals.get(), *[load(first + i) for i in range(self._LOADS)], strict=True)
+            totals.set([sum(terms[1:], terms[0]) for terms in columns])
+        words = totals.get() if kind is Int32 else ptx.pack(totals.get(), dtype)
+        ptx.store("global", place.address(spec.out, dtype), words)
 
 
-class ActivationGradientKernel(_Elementwise):
-    """The output's gradient, the saved input, and its gradient. A gate's halves are two batches."""
+class ActivationGradientKernel(_ElementwiseKernel[ActivationGradient]):
+    vector = 8
 
-    matrices, vector = 3, 8
-
-    def __init__(self, spec: ActivationGradient) -> None:
-        self.spec = spec
-
-    def compute(self, matrices: tuple, problem: Problem, batch: Value, address: Any) -> None:
-        (grad_out, saved, gradient), dtype, name = matrices, self.spec.dtype, self.spec.activation
-        sources = [(grad_out, 0), (saved, 0), *[(saved, 1)] * (name in GATED)]
-        loaded = [ptx.load("global", address(*source, dtype), Int32, 4) for source in sources]
+    def compute(self, place: _Place) -> None:
+        spec, dtype, name = self.spec, self.spec.dtype, self.spec.activation
+        halves = (place.address(spec.preact, dtype, half) for half in range(1 + (name in GATED)))
+        sources = place.address(spec.grad_out, dtype), *halves
+        loaded = [ptx.load("global", source, Int32, 4) for source in sources]
         elements = zip(*(ptx.unpack(words, dtype) for words in loaded), strict=True)
         results = (differentiate(name, *element)[:-1] for element in elements)
         for half, values in enumerate(zip(*results, strict=True)):
-            ptx.store("global", address(gradient, half, dtype), ptx.pack(values, dtype))
+            ptx.store("global", place.address(spec.out, dtype, half), ptx.pack(values, dtype))

@@ -1,129 +1,94 @@
-"""The norm backward kernel: persistent blocks, at most one for each SM.
+"""The norm backward kernel: persistent CTAs, at most one for each SM.
 
 Each thread copies its own vectors of the next rows into its own slots of shared memory, so the
 pipeline needs no barrier, and reads them there in each pass. That leaves its registers to its
 columns of the weight and bias gradients. The row's moments are computed again, which costs no
-traffic. A block ends by writing its sums, for `ParameterGradients` to add up.
+traffic. A CTA ends by writing its sums, for `ParameterGradients` to add up.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
-from cutlass import Boolean, Float32, Int32, Int64, cute
-
 from ...specs.base import ITEM_BYTES
-from ...specs.norm import MAX_THREADS, SUMS_BYTES, Geometry, NormBackward, Problem, Strides
+from ...specs.norm import MAX_THREADS, SUMS_BYTES, Geometry, NormBackward
 from ..common import cluster, ptx
-from ..common.control import Value, Var, loop, repeat_while, select, when
-from ..common.launch import await_earlier_kernels, device, host, scalar_arguments, tensor_argument
+from ..common.dsl import (
+    Boolean,
+    Float32,
+    Int32,
+    Value,
+    Var,
+    cta_count,
+    cta_index,
+    instruction,
+    loop,
+    repeat_while,
+    select,
+    when,
+)
+from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.shared import Arena
 from ..common.wgmma import Registers
 from .moments import Moments
 from .row_sums import RowSums
-from .rows import RowPart, Rows
+from .rows import RowPart
 from .weights import Weights
 
-_LAYOUT = Strides, Strides, Strides, Problem, Geometry
 
-
-class Backward:
+class Backward(Kernel[NormBackward]):
     def __init__(self, spec: NormBackward) -> None:
-        self.spec, elements = spec, MAX_THREADS * spec.tiling.elements
+        super().__init__(spec)
+        elements = MAX_THREADS * spec.tiling.elements
         self.stage_bytes = elements * spec.staged_bytes
         self.weight_bytes = elements * 4 * (spec.weight_home == "shared")
         self.shared_bytes = spec.max_stages * self.stage_bytes + self.weight_bytes + SUMS_BYTES
 
-    def arguments(self) -> tuple:
-        gradient = tensor_argument(self.spec.source_dtype, 2)
-        layout: tuple = tuple(map(scalar_arguments, _LAYOUT))
-        return gradient, *map(Int64, [0] * 6), Int32(0), Int32(0), layout
-
-    @host
-    def __call__(
-        self,
-        gradient: cute.Tensor,
-        copy: Int64,
-        sums: Int64,
-        source: Int64,
-        grad_out: Int64,
-        grad_residual_out: Int64,
-        weight: Int64,
-        clusters: Int32,
-        stages: Int32,
-        layout: tuple,
-        stream: Any,
-    ) -> None:
-        """`copy` is the gradient in the input's dtype. `sums` is [clusters, 1 or 2, width]."""
-        named: list[Any] = [kind(*values) for kind, values in zip(_LAYOUT, layout, strict=True)]
-        *strides, problem, geometry = named
-        self.norm_backward(
-            (Int64(gradient.iterator.toint()), copy, sums),
-            tuple(map(Rows, (source, grad_out, grad_residual_out), strides)),
-            weight,
-            problem,
-            geometry,
-            stages,
-        ).launch(
-            grid=clusters * geometry.cluster,
-            block=(geometry.row_threads, geometry.block_rows),
-            cluster=(geometry.cluster, 1, 1) if self.spec.wide else None,
-            max_number_threads=(MAX_THREADS, 1, 1),
-            min_blocks_per_mp=1,
-            smem=self.shared_bytes,
-            stream=stream,
-            use_pdl=True,
+    def launch(self) -> Launch:
+        spec, geometry = self.spec, self.spec.geometry
+        return Launch(
+            grid=spec.clusters * geometry.cluster,
+            threads=(geometry.row_threads, geometry.cta_rows),
+            shared_bytes=self.shared_bytes,
+            cluster=geometry.cluster if spec.wide else None,
+            ctas_per_sm=1,
+            max_threads=MAX_THREADS,
         )
 
-    @device
-    def norm_backward(
-        self,
-        outputs: tuple,
-        staged: tuple,
-        weight: Int64,
-        problem: Problem,
-        geometry: Geometry,
-        stages: Int32,
-    ) -> None:
-        spec, part = self.spec, RowPart(self.spec, problem, geometry)
+    def run(self, maps: Maps) -> None:
+        spec, part = self.spec, RowPart(self.spec)
+        problem, geometry, stages = spec.problem, spec.geometry, spec.stages
         arena = Arena(clustered=spec.wide, size=self.shared_bytes)
         memory = arena.take(spec.max_stages * self.stage_bytes)
-        slots = _Slots(part, memory, self.stage_bytes, staged)
-        row_sums = RowSums(arena, part, geometry)
-        block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+        slots = _Slots(spec, part, memory, self.stage_bytes)
+        row_sums = RowSums(arena, part)
+        cta, ctas = cta_index(), cta_count()
         if spec.wide:
-            block, blocks = cluster.index(), cluster.count()
-        first, step = block * geometry.block_rows, blocks * geometry.block_rows
+            cta, ctas = cluster.index(), cluster.count()
+        first, step = cta * geometry.cta_rows, ctas * geometry.cta_rows
         await_earlier_kernels()
         for ahead in loop(0, stages):
-            slots.fetch(ahead, first + part.row_in_block + ahead * step)
-        weights = Weights(part, weight, spec.weight_home, arena.take(self.weight_bytes))
+            slots.fetch(ahead, first + part.row_in_cta + ahead * step)
+        weights = Weights(part, spec.weight, spec.weight_home, arena.take(self.weight_bytes))
         work, current = _Row(part, slots, row_sums, weights), Var(Int32(0))
-        for block_row in loop(first, problem.rows, step):
-            row, stage = block_row + part.row_in_block, current.get()
+        for cta_row in loop(first, problem.rows, step):
+            row, stage = cta_row + part.row_in_cta, current.get()
             for pending in range(spec.max_stages):
-                ptx.instruction(f"@$0 cp.async.wait_group {pending};", stages == pending + 1)
+                instruction(f"@$0 cp.async.wait_group {pending};", stages == pending + 1)
             # Memory serves neighbouring rows faster together. LayerNorm's meet when they vote.
             with when(not spec.centred and part.has_neighbours):
-                ptx.instruction("bar.sync 0;")
-            work.differentiate(stage, row, *outputs[:2])
+                ptx.sync_threads()
+            work.differentiate(stage, row, spec.grad_source, spec.grad_input)
             slots.fetch(stage, row + stages * step)
             current.set(select(stage + 1 == stages, 0, stage + 1))
-        ptx.instruction("cp.async.wait_all;")
-        with when(outputs[2] != 0):
+        instruction("cp.async.wait_all;")
+        with when(spec.sums != 0):
             for index, totals in enumerate(work.totals):
-                target = part.output_address(
-                    outputs[2], block * len(work.totals) + index, "float32"
-                )
-                _write_block_sum(part, geometry, memory, totals.get(), target)
+                target = part.output_address(spec.sums, cta * len(work.totals) + index, "float32")
+                _write_cta_sum(part, geometry, memory, totals.get(), target)
 
 
 class _Slots:
-    def __init__(
-        self, part: RowPart, memory: Value, stage_bytes: int, tensors: Sequence[Rows]
-    ) -> None:
+    def __init__(self, spec: NormBackward, part: RowPart, memory: Value, stage_bytes: int) -> None:
         self._part, self._memory, self._stage_bytes = part, memory, stage_bytes
-        self._dtypes = NormBackward(**vars(part.spec)).staged_dtypes
-        self._tensors = tensors[: len(self._dtypes)]
+        self._dtypes = spec.staged_dtypes
+        self._tensors = (spec.source, spec.grad_out, spec.grad_residual_out)[: len(self._dtypes)]
 
     def _place(self, stage: Value, tensor: int, vector: int) -> tuple[Value, int]:
         sizes = [4 * self._part.words(dtype) for dtype in self._dtypes]
@@ -143,14 +108,14 @@ class _Slots:
                 remaining = select(self._tensors[tensor].address != 0, remaining, 0)
             for vector, column in enumerate(part.offsets):
                 slot, offset = self._place(stage, tensor, vector)
-                ptx.instruction(
+                instruction(
                     f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{prefetch}"
                     f" [$0+{offset}], [$1+{column * ITEM_BYTES[dtype]}], {size}, $2;",
                     slot,
                     address,
                     remaining <= column,
                 )
-        ptx.instruction("cp.async.commit_group;")
+        instruction("cp.async.commit_group;")
 
     def read(self, stage: Value, tensor: int, vector: int) -> list[Value]:
         (slot, offset), dtype = self._place(stage, tensor, vector), self._dtypes[tensor]
@@ -165,7 +130,7 @@ class _Row:
         self.totals = [Registers(elements, Float32(0)) for _ in range(1 + part.spec.centred)]
 
     def _any_row(self, condition: Value) -> Value:
-        """Of the block. Racecheck objects where rows pass different numbers of barriers."""
+        """Of the CTA. Racecheck objects where rows pass different numbers of barriers."""
         result = Var(condition)
         with when(self._part.has_neighbours):
             result.set(ptx.compute("bar.red.or.pred", Boolean, 0, condition, pure=False))
@@ -216,11 +181,11 @@ class _Row:
             registers.set(values)
 
 
-def _write_block_sum(
+def _write_cta_sum(
     part: RowPart, geometry: Geometry, memory: Value, values: list[Value], target: Value
 ) -> None:
-    """Add up the block's rows through shared memory, halving their number each time."""
-    sums, rows = Registers(len(values), Float32(0)), Var(geometry.block_rows)
+    """Add up the CTA's rows through shared memory, halving their number each time."""
+    sums, rows = Registers(len(values), Float32(0)), Var(geometry.cta_rows)
     sums.set(values)
     own, offsets = (
         memory + 16 * part.thread,
@@ -228,13 +193,13 @@ def _write_block_sum(
     )
     with repeat_while(lambda: rows.get() > 1):
         half = (rows.get() + 1) >> 1
-        ptx.instruction("bar.sync 0;")
+        ptx.sync_threads()
         for first, offset in zip(range(0, len(values), 4), offsets, strict=True):
             ptx.store("shared", own, sums.get()[first : first + 4], offset=offset)
-        ptx.instruction("bar.sync 0;")
+        ptx.sync_threads()
         other, exists = (
             own + 16 * half * geometry.row_threads,
-            part.row_in_block + half < rows.get(),
+            part.row_in_cta + half < rows.get(),
         )
         terms = [
             x for offset in offsets for x in ptx.load("shared", other, Float32, 4, exists, offset)
@@ -243,5 +208,5 @@ def _write_block_sum(
         rows.set(half)
     for first in range(0, len(values), 4):
         column = part.offsets[first // part.vector] + first % part.vector
-        exists = (part.row_in_block == 0) & (column < part.remaining(0))
+        exists = (part.row_in_cta == 0) & (column < part.remaining(0))
         ptx.store("global", target, sums.get()[first : first + 4], exists, 4 * column)

@@ -7,10 +7,8 @@ rounding: neither a large mean nor a constant row loses anything.
 
 from collections.abc import Callable, Sequence
 
-from cutlass import Float32
-
 from ..common import ptx
-from ..common.control import Value, Var, select, when
+from ..common.dsl import Float32, Value, Var, select, when
 from ..common.wgmma import Registers
 from .row_sums import RowSums
 from .rows import RowPart

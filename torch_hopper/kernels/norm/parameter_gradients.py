@@ -1,18 +1,25 @@
 """Adds the backward kernel's sums, in a fixed order, and rounds them.
 
-A block takes 32 columns of one parameter. Its threads divide the sums into 32 interleaved parts.
+A CTA takes 32 columns of one parameter. Its threads divide the sums into 32 interleaved parts.
 """
 
 import operator
-from typing import Any
-
-from cutlass import Float32, Int32, Int64, cute
 
 from ...specs.base import FLOATS, ITEM_BYTES
 from ...specs.norm import NormParameterGradients
 from ..common import ptx
-from ..common.control import Value, loop, select, when
-from ..common.launch import Strided, await_earlier_kernels, device, host, tensor_argument
+from ..common.dsl import (
+    Float32,
+    Int64,
+    Value,
+    cta_index,
+    instruction,
+    loop,
+    select,
+    thread_index,
+    when,
+)
+from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.shared import Arena
 from ..common.wgmma import Registers
 
@@ -20,39 +27,26 @@ _COLUMNS, _PARTS, _LOADS = 32, 32, 5
 _SHARED_BYTES = 4 * _COLUMNS * _PARTS
 
 
-class ParameterGradients:
-    def __init__(self, spec: NormParameterGradients) -> None:
-        self.spec = spec
+class ParameterGradients(Kernel[NormParameterGradients]):
+    def launch(self) -> Launch:
+        grid = ptx.ceil_div(self.spec.width, _COLUMNS), self.spec.parameters
+        return Launch(grid, _COLUMNS // 4 * _PARTS, _SHARED_BYTES)
 
-    def arguments(self) -> tuple:
-        """The sums, the width, and for weight and bias an address or 0 and an index in FLOATS."""
-        return tensor_argument("float32", 3), Int32(0), ((Int64(0), Int32(0)), (Int64(0), Int32(0)))
-
-    @host
-    def __call__(self, sums: cute.Tensor, width: Int32, targets: tuple, stream: Any) -> None:
-        self.norm_parameter_gradients(Strided.of(sums), sums.shape[0], width, targets).launch(
-            grid=(ptx.ceil_div(width, _COLUMNS), sums.shape[1]),
-            block=_COLUMNS // 4 * _PARTS,
-            smem=_SHARED_BYTES,
-            stream=stream,
-            use_pdl=True,
-        )
-
-    @device
-    def norm_parameter_gradients(
-        self, sums: Strided, count: Int32, width: Int32, targets: tuple
-    ) -> None:
-        memory = Arena(size=_SHARED_BYTES).take(_SHARED_BYTES)
-        (block, parameter, _), thread = cute.arch.block_idx(), ptx.thread_index()
+    def run(self, maps: Maps) -> None:
+        spec, memory = self.spec, Arena(size=_SHARED_BYTES).take(_SHARED_BYTES)
+        count, width, pitch = spec.clusters, spec.width, 4 * ((spec.width + 7) & -8)
+        cta, parameter, thread = cta_index(), cta_index(1), thread_index()
         part, piece = ptx.unsigned_divmod(thread, _COLUMNS // 4)
-        column, totals = block * _COLUMNS + 4 * piece, Registers(4, Float32(0))
+        column, totals = cta * _COLUMNS + 4 * piece, Registers(4, Float32(0))
         await_earlier_kernels()
         for first in loop(part, count, _PARTS * _LOADS):
             rows = [first + index * _PARTS for index in range(_LOADS)]
             loaded = [
                 ptx.load(
                     "global",
-                    sums.at(row, parameter) + Int64(4 * column),
+                    ptx.advanced(
+                        spec.sums, (row * spec.parameters + parameter, pitch), (column, 4)
+                    ),
                     Float32,
                     4,
                     (row < count) & (column < width),
@@ -63,11 +57,12 @@ class ParameterGradients:
                 [sum(terms[1:], terms[0]) for terms in zip(totals.get(), *loaded, strict=True)]
             )
         ptx.store("shared", memory + 16 * thread, totals.get())
-        ptx.instruction("bar.sync 0;")
+        ptx.sync_threads()
         address, dtype_index = (
-            select(parameter == 0, *pair) for pair in zip(*targets, strict=True)
+            select(parameter == 0, *pair)
+            for pair in zip(spec.grad_weight, spec.grad_bias, strict=True)
         )
-        column = block * _COLUMNS + thread
+        column = cta * _COLUMNS + thread
         with when((thread < _COLUMNS) & (column < width) & (address != 0)):
             own = memory + 4 * thread
             terms = [
@@ -80,7 +75,7 @@ def _store_rounded(address: Value, column: Value, value: Value, dtype_index: Val
     for index, dtype in enumerate(FLOATS):
         with when(dtype_index == index):
             text = f"st.global.b{8 * ITEM_BYTES[dtype]} [$0], $1;"
-            ptx.instruction(
+            instruction(
                 text,
                 address + Int64(column * ITEM_BYTES[dtype]),
                 ptx.pack([value, value], dtype)[0],

@@ -7,13 +7,11 @@ Every thread adds the same numbers in the same order, so results repeat bitwise.
 import operator
 from collections.abc import Sequence
 
-from cutlass import Float32, Int32
-
-from ...specs.norm import MAX_CLUSTER, MAX_THREADS, Geometry
+from ...specs.norm import MAX_CLUSTER, MAX_THREADS
 from ..common import cluster, ptx
-from ..common.control import Value, Var, select, when
+from ..common.dsl import Float32, Int32, Value, Var, instruction, select, when
+from ..common.pipeline import Pipeline, PipelineState, initialise_pipelines
 from ..common.shared import Arena
-from ..common.sync import Cursor, Ring, publish_barriers
 from .rows import RowPart
 
 _MAX_SUMS, _MAX_WARPS = 4, MAX_THREADS // 32
@@ -22,14 +20,14 @@ _ROUND_BYTES = _INBOX_OFFSET + 4 * _MAX_SUMS * MAX_CLUSTER
 
 
 class RowSums:
-    def __init__(self, arena: Arena, part: RowPart, geometry: Geometry) -> None:
-        self._part, self._geometry = part, geometry
+    def __init__(self, arena: Arena, part: RowPart) -> None:
+        self._part, self._geometry = part, part.spec.geometry
         # Rounds alternate between two buffers, as no thread can get two rounds ahead of another.
         self._memory, self._buffer = arena.take(2 * _ROUND_BYTES), Var(Int32(0))
         self._arrivals = None
         if part.spec.wide:
-            self._arrivals = Cursor(Ring(arena, 2, 1, 1))
-            publish_barriers(clustered=True)
+            self._arrivals = PipelineState(Pipeline(arena, 2).add_producers())
+            initialise_pipelines(arena)
 
     def totals(self, terms: Sequence[Value]) -> list[Value]:
         """For each of this thread's 1, 2 or 4 terms, its sum over the whole row."""
@@ -44,8 +42,8 @@ class RowSums:
             self._buffer.set(self._buffer.get() ^ _ROUND_BYTES)
             own = entries + 4 * ((part.thread >> 5) * count + lane)
             ptx.store("shared", own, [dealt.get()], lane < count)
-            ptx.instruction("bar.sync $0, $1;", part.row_in_block + 1, threads)
-            first = entries + 4 * count * part.row_in_block * (threads >> 5)
+            instruction("bar.sync $0, $1;", part.row_in_cta + 1, threads)
+            first = entries + 4 * count * part.row_in_cta * (threads >> 5)
             dealt.set(_gather(first, threads >> 5, count, lane))
             if self._arrivals:
                 with when(self._geometry.cluster > 1):
@@ -55,17 +53,17 @@ class RowSums:
             return [dealt.get()]
         return [ptx.shuffle(dealt.get(), (lane & -count) + index) for index in range(count)]
 
-    def _exchange(self, arrivals: Cursor, inbox: Value, value: Value, count: int) -> None:
-        """Puts this block's sums into the inbox of every block, and waits for theirs."""
-        blocks, thread = self._geometry.cluster, self._part.thread
+    def _exchange(self, arrivals: PipelineState, inbox: Value, value: Value, count: int) -> None:
+        """Puts this CTA's sums into the inbox of every CTA, and waits for theirs."""
+        ctas, thread = self._geometry.cluster, self._part.thread
         receiver, index = ptx.unsigned_divmod(thread, count)
         with when(thread == 0):
-            arrivals.full.arrive_expecting(4 * count * blocks)
-        with when(receiver < blocks):
-            ptx.instruction(
+            arrivals.full.arrive_expecting(4 * count * ctas)
+        with when(receiver < ctas):
+            instruction(
                 "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $2, [$1];",
-                cluster.in_block(inbox + 4 * (cluster.rank() * count + index), receiver),
-                cluster.in_block(arrivals.full.address, receiver),
+                cluster.in_cta(inbox + 4 * (cluster.rank() * count + index), receiver),
+                cluster.in_cta(arrivals.full.address, receiver),
                 value,
             )
         arrivals.wait_full()

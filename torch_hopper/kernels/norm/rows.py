@@ -2,33 +2,38 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
-
-from cutlass import Int32, Int64, Uint32, cute
 
 from ...specs.base import ITEM_BYTES
-from ...specs.norm import Geometry, Norm, Problem, Strides
+from ...specs.norm import Norm, Rows
 from ..common import cluster, ptx
-from ..common.control import Value, Var, either, repeat_while, select, when
-
-
-class Rows(NamedTuple):
-    address: Value
-    strides: Strides
+from ..common.dsl import (
+    Int32,
+    Int64,
+    Uint32,
+    Value,
+    Var,
+    either,
+    instruction,
+    minimum,
+    repeat_while,
+    select,
+    thread_index,
+    when,
+)
 
 
 class RowPart:
     """A few neighbouring threads hold a run of vectors, in turns. So every offset is a constant."""
 
-    def __init__(self, spec: Norm, problem: Problem, geometry: Geometry) -> None:
-        """A block is `row_threads` by `block_rows`."""
-        self.spec, self.problem, self.vector, tiling = spec, problem, spec.vector, spec.tiling
-        thread, row_in_block, _ = cute.arch.thread_idx()
-        self.row_in_block = Int32(0) if spec.wide else row_in_block
-        self.thread = self.row_in_block * geometry.row_threads + thread
-        """In the whole block."""
+    def __init__(self, spec: Norm) -> None:
+        """A CTA is `row_threads` by `cta_rows`."""
+        self.spec, self.problem, self.vector, tiling = spec, spec.problem, spec.vector, spec.tiling
+        geometry, thread, row_in_cta = spec.geometry, thread_index(), thread_index(1)
+        self.row_in_cta = Int32(0) if spec.wide else row_in_cta
+        self.thread = self.row_in_cta * geometry.row_threads + thread
+        """In the whole CTA."""
         self._row_threads = geometry.row_threads
-        self.has_neighbours = not spec.wide and geometry.block_rows > 1
+        self.has_neighbours = not spec.wide and geometry.cta_rows > 1
         if spec.wide:
             thread += cluster.rank() * geometry.row_threads
         lanes = tiling.lanes
@@ -57,10 +62,10 @@ class RowPart:
             rest, index = ptx.unsigned_divmod(inner.get(), problem.inner)
             outer, middle = ptx.unsigned_divmod(rest, problem.middle)
             inner.set(index)
-            for base, (_, strides) in zip(bases, tensors, strict=True):
+            for base, strides in zip(bases, tensors, strict=True):
                 base.add(Int64(outer) * strides.outer + Int64(middle) * strides.middle)
         return [
-            self._own(base.get() + Int64(Uint32(inner.get())) * tensor.strides.inner, dtype)
+            self._own(base.get() + Int64(Uint32(inner.get())) * tensor.inner, dtype)
             for base, tensor, dtype in zip(bases, tensors, dtypes, strict=False)
         ]
 
@@ -80,13 +85,13 @@ class RowPart:
         ]
 
     def prefetch(self, row: Value, tensors: Sequence[Rows], dtypes: Sequence[str]) -> None:
-        """Brings this block's part of a row into the L2."""
+        """Brings this CTA's part of a row into the L2."""
         threads, remaining = self._row_threads, self.remaining(row)
-        with when((ptx.thread_index() == 0) & (remaining > 0)):
-            count = ptx.minimum((remaining + 7) & -8, threads * self.spec.tiling.elements)
+        with when((thread_index() == 0) & (remaining > 0)):
+            count = minimum((remaining + 7) & -8, threads * self.spec.tiling.elements)
             for address, dtype in zip(self.addresses(row, tensors, dtypes), dtypes, strict=True):
                 text = "cp.async.bulk.prefetch.L2.global [$0], $1;"
-                ptx.instruction(text, address, count * ITEM_BYTES[dtype])
+                instruction(text, address, count * ITEM_BYTES[dtype])
 
     def store(
         self, address: Value, remaining: Value, index: int, words: Sequence[Value], dtype: str

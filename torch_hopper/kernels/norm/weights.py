@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from cutlass import Float32
-
 from ...specs.norm import MAX_THREADS
 from ..common import ptx
-from ..common.control import Value
+from ..common.dsl import Float32, Value
 from ..common.wgmma import Registers
 from .rows import RowPart
 

@@ -1,0 +1,52 @@
+"""A CPU back end for the kernels: it runs them, through their real launch code, on NumPy.
+
+    dsl.py           stands in for `kernels/common/dsl.py`, and traces a kernel into a generator
+    assembler.py     turns inline PTX into calls of the instructions in:
+    arithmetic.py, lanes.py, accesses.py, barriers.py, tma.py, mma.py
+    memory.py        global and shared memory, and the hazards on them
+    machine.py       runs each warp as a coroutine
+
+Warps run in a seeded random order, and asynchronous work completes only when nothing else can go
+on. So a missing wait shows. A `Fault` names the kernel's line.
+"""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from torch_hopper.aot import loader
+from torch_hopper.ops import hardware, registry
+
+from .faults import Fault
+from .machine import Machine
+
+__all__ = ["Fault", "Machine", "emulating"]
+
+
+@contextmanager
+def emulating(**options):
+    """Ops on CPU tensors run their kernels on a `Machine` with these options."""
+    machine, run_reference = Machine(**options), registry.Call.run_reference.__func__
+
+    def run(call, args, options):
+        try:
+            with machine.memory.watching():
+                outputs = call.run_kernels(args, options)
+        except registry.NoKernel:
+            return run_reference(call, args, options)
+        machine.memory.check_written(outputs)
+        return outputs
+
+    def reset():
+        hardware.gpu_of.cache_clear()
+        registry.forget_calls()
+
+    with (
+        patch.object(registry.Call, "run_reference", classmethod(run)),
+        patch.object(loader, "load", machine.load),
+        patch.object(hardware, "H100", hardware.H100._replace(processors=machine.processors)),
+    ):
+        reset()
+        try:
+            yield machine
+        finally:
+            reset()

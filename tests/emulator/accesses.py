@@ -1,0 +1,116 @@
+"""A thread's loads, stores, reductions and `cp.async`."""
+
+import numpy as np
+
+from .assembler import models
+from .values import ALL, require_converged, spread, stacked, uniform
+
+
+def _active(value, mask):
+    """One entry stands for all lanes where they agree."""
+    return (value if mask is ALL else value[mask]) if value.ndim else value.reshape(1)
+
+
+def _registers(rows, mask, is_uniform):
+    """The inverse of `_active`, for each column."""
+    if is_uniform:
+        return tuple(rows[0])
+    if mask is not ALL:
+        rows, active = np.zeros((32, rows.shape[1]), rows.dtype), rows
+        rows[mask] = active
+    return tuple(rows.T.copy())
+
+
+def _read(warp, space, addresses, size):
+    """A row of bytes for each address."""
+    if space == "shared":
+        return warp.cta.shared.read(warp.cta.shared.locate(addresses, size)).view(np.uint8)
+    allocation, offsets = warp.memory.locate(warp, addresses, size)
+    return allocation.bytes[offsets]
+
+
+@models(r"ld(?:\.volatile)?\.(shared|global)(?:\.v(\d))?\.b32", "u:*")
+def load_words(warp, mask, space, count, address):
+    rows = _read(warp, space, _active(address, mask), 4 * int(count or 1))
+    return _registers(rows.view(np.uint32), mask, not address.ndim)
+
+
+@models(r"ld\.shared\.v2\.b64", "l:*")
+def load_longs(warp, mask, address):
+    rows = _read(warp, "shared", _active(address, mask), 16)
+    return _registers(rows.view(np.int64), mask, not address.ndim)
+
+
+@models(r"ld(?:\.global\.nc)?\.[ub](8|16|32)", "u:*")
+def load_element(warp, mask, bits, address):
+    rows = _read(warp, "global", _active(address, mask), int(bits) // 8).view(f"uint{bits}")
+    return _registers(rows.astype(np.uint32), mask, not address.ndim)[0]
+
+
+@models(r"st\.(shared|global)(?:\.v\d)?\.b(16|32|64)", ":*u")
+def store(warp, mask, space, bits, address, values):
+    values = values if isinstance(values, tuple) else (values,)
+    rows = stacked(values, f"uint{max(int(bits), 32)}").T[mask].astype(f"uint{bits}", order="C")
+    addresses, size = spread(address)[mask], rows.itemsize * len(values)
+    if space == "shared":
+        warp.cta.shared.write(warp, warp.cta.shared.locate(addresses, size), rows.view(np.uint32))
+    else:
+        allocation, offsets = warp.memory.locate(warp, addresses, size)
+        allocation.bytes[offsets] = rows.view(np.uint8)
+        allocation.note_store(warp, offsets)
+
+
+@models(r"red\.(shared|global)\.max\.s32", ":*i")
+def reduce_max(warp, mask, space, address, value):
+    addresses = spread(address)[mask]
+    if space == "shared":
+        words, indices = warp.cta.shared.words, warp.cta.shared.locate(addresses, 4)
+    else:
+        allocation, offsets = warp.memory.locate(warp, addresses, 4)
+        words, indices = allocation.bytes, offsets // 4
+    np.maximum.at(words.view(np.int32), indices[:, 0], spread(value)[mask])
+
+
+@models(r"ldmatrix\.sync\.aligned\.m8n8\.x(\d)(\.trans)?\.shared\.b16", "u:*")
+def load_matrices(warp, mask, count, transposes, address):
+    require_converged(mask)
+    matrices = (
+        _read(warp, "shared", address[: 8 * int(count)], 16).view(np.uint16).reshape(-1, 8, 8)
+    )
+    matrices = matrices.transpose(0, 2, 1).copy() if transposes else matrices
+    return tuple(matrices.view(np.uint32).reshape(-1, 32))
+
+
+@models(r"stmatrix\.sync\.aligned\.m8n8\.x\d\.shared\.b16", ":*u")
+def store_matrices(warp, mask, address, values):
+    require_converged(mask)
+    shared, rows = warp.cta.shared, stacked(values, np.uint32).reshape(-1, 4)
+    shared.write(warp, shared.locate(address[: len(rows)], 16), rows)
+
+
+@models(r"fence\.proxy\.async\.shared::cta", ":")
+def fence_async_proxy(warp, mask):
+    unfenced = warp.cta.shared.unfenced
+    unfenced[unfenced == warp.index + 1] = 0
+
+
+@models(r"cp\.async\.c[ag]\.shared\.global(?:\.L2::\w+)?", ":*")
+def copy_async(warp, mask, target, source, size, ignores_source=np.False_):
+    size, is_read = int(size), spread(~ignores_source)[mask]
+    rows = np.zeros((len(is_read), size), np.uint8)
+    if is_read.any():
+        rows[is_read] = _read(warp, "global", spread(source)[mask][is_read], size)
+    words = warp.cta.shared.locate(spread(target)[mask], size)
+    warp.copies.add(warp.cta.shared.start_write(words, rows.view(np.uint32)))
+
+
+@models(r"cp\.async\.commit_group", ":")
+def commit_copies(warp, mask):
+    warp.copies.commit()
+
+
+@models(r"cp\.async\.wait_(?:group|all)", ":i")
+def wait_for_copies(warp, mask, pending=None):
+    if pending is None:
+        warp.copies.commit()
+    yield from warp.copies.wait(0 if pending is None else uniform(pending))

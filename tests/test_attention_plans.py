@@ -1,0 +1,82 @@
+"""The values of every attention kernel, in every plan that the rules can choose."""
+
+import math
+
+import pytest
+import torch
+from accuracy import randn
+from attention_cases import check, packed, qkv
+
+from torch_hopper.specs import attention_rules as rules
+
+MASKS = {"full": {}, "causal": {"causal": True}, "window": {"window_size": (70, 20)}}
+
+
+@pytest.fixture
+def force(monkeypatch):
+    def set_rules(**answers):
+        for name, answer in answers.items():
+            monkeypatch.setattr(rules, name, lambda *_, answer=answer: answer)
+
+    return set_rules
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("tall", [False, True])
+def test_the_forward_of_narrow_heads(kernel_device, force, tall, mask):
+    force(prefers_tall=tall)
+    check(*qkv(kernel_device, 300, 270, (3, 1), batch=(1,), grad=False), **MASKS[mask])
+
+
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("one_pass", [False, True])
+def test_the_backward(kernel_device, force, one_pass, dim, mask):
+    force(prefers_one_pass=one_pass, kv_head_splits=2 if mask == "causal" else 1)
+    check(*qkv(kernel_device, 150, 200, (2, 1), (dim, dim), (1,)), **MASKS[mask])
+
+
+@pytest.mark.parametrize("one_pass", [False, True])
+def test_packed_sequences(kernel_device, force, one_pass):
+    force(prefers_one_pass=one_pass)
+    inputs = packed(kernel_device, [140, 0, 3, 20], [130, 5, 0, 37], spare=9, heads=(1, 1))
+    check(*inputs, causal=True)
+
+
+def test_long_and_short_tiles_in_pairs(kernel_device, force):
+    """Enough heads that an emulated GPU pairs some, and deals the last ones singly."""
+    force(prefers_tall=False, prefers_one_pass=False)
+    check(*qkv(kernel_device, 140, 140, (11, 11), (32, 32), (1,)), causal=True)
+
+
+@pytest.mark.parametrize("dims", [(20, 20), (72, 96), (192, 128), (256, 256)], ids=str)
+def test_other_head_sizes(kernel_device, dims):
+    check(*qkv(kernel_device, 130, 70, (1, 1), dims, (1,), dtype=torch.float16), causal=True)
+
+
+@pytest.mark.parametrize("dims", [(384, 64), (512, 300)], ids=str)
+def test_wide_heads(kernel_device, dims):
+    check(*qkv(kernel_device, 70, 100, (1, 1), dims, (1,), grad=False))
+
+
+@pytest.mark.parametrize("part", ["softcap", "padding", "bias", "alibi", "dropout", "sinks"])
+def test_each_part(kernel_device, part):
+    def make(*shape):
+        return randn(*shape, device=kernel_device, dtype=torch.float32)
+
+    tensors, options = {
+        "softcap": ([], {"softcap": 3.0}),
+        "padding": ([None, make(1, 1, 1, 150) > -0.5], {}),
+        "bias": ([None, make(2, 70, 150).masked_fill(make(70, 150) > 1, -math.inf)], {}),
+        "alibi": ([None, None, make(2).abs() / 8], {}),
+        "dropout": ([None, None, None, make(1).long()], {"dropout_p": 0.3}),
+        "sinks": ([make(2).requires_grad_()], {}),
+    }[part]
+    check(*qkv(kernel_device, 70, 150, (2, 1), batch=(1,)), *tensors, **options)
+
+
+def test_late_keys_that_outweigh_all_before(kernel_device):
+    q, k, v = qkv(kernel_device, 20, 400, (1, 1), batch=(1,), grad=False)
+    q[..., 0], k[..., 0] = 0, 0
+    q[:, ::3, :, 0], k[:, 140:143, :, 0], k[:, 300:303, :, 0] = 8, 12, 128
+    check(q, k, v)

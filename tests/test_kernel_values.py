@@ -1,0 +1,75 @@
+"""Every kind of kernel, and every part, is reached by a test of its values."""
+
+import pytest
+import torch
+from accuracy import randn, run_with_gradients
+from attention_cases import qkv
+from emulator import emulating
+from samples import SAMPLES, leaves
+from test_every_op import tensors_of
+from torch.utils._pytree import tree_map_only
+
+import torch_hopper
+from torch_hopper.aot import kernel_list
+from torch_hopper.specs.sets import PART_TYPES, SPEC_TYPES
+
+hopper = torch.ops.hopper
+
+
+def long_attention(device, dtype, size):
+    """The rules take one pass for it."""
+    return hopper.fmha, qkv(device, 20, 900, (1, 1), batch=(1,)), {}
+
+
+def long_gemm(device, dtype, size):
+    """The rules split its K."""
+    return hopper.gemm, [randn(8, 16_384, device=device), randn(16_384, 8, device=device)], {}
+
+
+def mlp(device, dtype, size):
+    args = leaves(device, dtype, (size, 16), (48, 16), (16, 24))
+    return torch_hopper.mlp, args, {"activation": "swiglu"}
+
+
+def fp8_linear_by_blocks(device, dtype, size):
+    return hopper.fp8_linear, leaves(device, dtype, (size, 144), (40, 144)), {"recipe": "block"}
+
+
+def fast_scaled_gemm(device, dtype, size):
+    a, one = randn(size, 48, device=device, dtype=torch.float8_e5m2), torch.ones((), device=device)
+    return hopper.scaled_gemm, [a, a.T, one, one], {"use_fast_accum": True, "activation": "relu"}
+
+
+CASES = [*SAMPLES, long_attention, long_gemm, mlp, fp8_linear_by_blocks, fast_scaled_gemm]
+
+
+def results_of(case, device, grads=None):
+    torch.manual_seed(0)
+    op, args, options = case("cpu", torch.bfloat16, 72)
+    args, grads = tree_map_only(torch.Tensor, lambda t: t.to(device), (args, grads))
+    return run_with_gradients(lambda *args: op(*args, **options), args, grads)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "where",
+    [pytest.param("cpu", marks=pytest.mark.emulated), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+def test_the_kernels_agree_with_the_reference(where, case):
+    *expected, grads = results_of(case, "cpu")
+    with emulating() if where == "cpu" else torch.cuda.device(0):
+        actual = results_of(case, where, grads)[:2]
+    tolerance = 0.04 if "fp8" in case.__name__ or case.__name__ == "scaled_fmha" else 0.01
+    for ours, reference in zip(tensors_of(actual), tensors_of(expected), strict=True):
+        ours, reference = (t.cpu().double().clamp(min=-1e4) for t in (ours, reference))
+        assert (ours - reference).norm() <= tolerance * reference.norm()
+
+
+def test_those_cases_reach_every_kind_and_every_part(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOPPER_RECORD", str(tmp_path / "list"))
+    for case in CASES:
+        results_of(case, "cpu")
+    specs = kernel_list.read(tmp_path / "list")
+    assert {spec.kind for spec in specs} == set(SPEC_TYPES)
+    parts = {part for family in PART_TYPES.values() for part in family.values()}
+    assert {type(part) for spec in specs for part in spec.parts()} == parts

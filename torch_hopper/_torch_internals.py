@@ -1,0 +1,108 @@
+"""Every private name of PyTorch that the package uses. A new release of it can break only these."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import _C, DispatchKey, DispatchKeySet, Tensor
+from torch._functorch import config as _functorch_config
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = [
+    "enable_single_level_autograd_function",
+    "is_fake",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+]
+
+assert_async = torch._assert_async
+any_requires_grad = _C._any_requires_grad
+are_transforms_active = _C._are_functorch_transforms_active
+is_deterministic = _C._get_deterministic_algorithms
+current_gpu: Callable[[], int | None] = getattr(_C, "_cuda_getDevice", type(None))
+"""A build without CUDA gives None."""
+
+
+def empty_strided_cuda() -> Callable[..., Tensor]:
+    """Inductor's allocator, which takes a third of the time of `empty`."""
+    return _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+def schema_of(op: Any) -> torch.FunctionSchema:
+    return op._schema
+
+
+def base_of(view: Tensor) -> Tensor:
+    return view if view._base is None else view._base
+
+
+def in_dual_level() -> bool:
+    """Whether a tensor can have a forward-mode tangent."""
+    return forward_ad._current_level >= 0
+
+
+def redispatch_below_autograd(op: Any, keys: DispatchKeySet, args: tuple, options: dict) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & _C._after_autograd_keyset, *args, **options)
+
+
+def excluding(key: DispatchKey) -> AbstractContextManager:
+    return _C._ExcludeDispatchKeyGuard(DispatchKeySet(key))
+
+
+@contextmanager
+def outer_transforms_recording() -> Iterator[None]:
+    """A node's forward switches both modes of autograd off, also for the levels around its own."""
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        yield
+
+
+def bare_apply(function: Any, **context_defaults: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, without the Python wrapper that only serves functorch."""
+    for name, value in context_defaults.items():
+        setattr(function._backward_cls, name, value)
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def activation_memory_budget() -> float:
+    """Below 1, the compiler may recompute anything in the backward, random numbers too."""
+    annotations = torch.fx.traceback.get_current_meta().get("custom", {})
+    of_region = annotations.get("_region_activation_memory_budget")
+    return _functorch_config.activation_memory_budget if of_region is None else of_region
+
+
+# As `torch.compiler.assume_constant_result` would, but that imports the whole compiler.
+activation_memory_budget._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def with_parameters(module: torch.nn.Module, **parameters: Tensor) -> torch.nn.Module:
+    """A shallow copy that has only these."""
+    stand_in = copy.copy(module)
+    stand_in._parameters = parameters  # type: ignore[assignment]
+    return stand_in
+
+
+def remove_library(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def dtensor() -> SimpleNamespace:
+    """What a sharding strategy is made of. Importing it takes a while."""
+    from torch.distributed.tensor import DTensor, _dtensor_spec, _op_schema
+    from torch.distributed.tensor._ops.utils import generate_redistribute_costs
+
+    return SimpleNamespace(
+        DTensorSpec=_dtensor_spec.DTensorSpec,
+        OpSpec=_op_schema.OpSpec,
+        OpStrategy=_op_schema.OpStrategy,
+        RuntimeSchemaInfo=_op_schema.RuntimeSchemaInfo,
+        redistribute_costs=generate_redistribute_costs,
+        register_strategy=DTensor._op_dispatcher.sharding_propagator.register_op_strategy,
+    )

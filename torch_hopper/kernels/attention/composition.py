@@ -1,0 +1,43 @@
+"""What every attention kernel is made of: a mask, a block iterator and a tile scheduler."""
+
+from typing import Any, TypeVar
+
+from ...specs.attention import Attention, Heads
+from ...specs.base import Part
+from ..common.dsl import TensorMap
+from ..common.kernel import Kernel, Launch, part_class
+from ..common.roles import specialised_launch
+from .iterators.consecutive_blocks import ConsecutiveBlocks
+from .masks.band import Band
+from .schedulers.scheduler import Scheduler
+from .tensors import sequence_map
+
+_Spec = TypeVar("_Spec", bound=Attention)
+
+
+def build(folder: str, part: Part, *arguments: Any) -> Any:
+    return part_class(part, f"{__package__}.{folder}")(part, *arguments)
+
+
+class AttentionKernel(Kernel[_Spec]):
+    def __init__(self, spec: _Spec, transposed: bool = False) -> None:
+        """With `transposed`, rows are keys."""
+        super().__init__(spec)
+        self.tiling, self.warps = spec.tiling, 4 * spec.tiling.warpgroups
+        self.mask: Band = build("masks", spec.mask, transposed)
+        self.iterator: ConsecutiveBlocks = build("iterators", spec.iterator, self.mask, self.tiling)
+        self.scheduler: Scheduler = build(
+            "schedulers", spec.scheduler, spec, self.iterator, transposed
+        )
+        self.packed = spec.problem.query_bounds != 0
+
+    def launch(self) -> Launch:
+        return specialised_launch(self.spec.scheduler.ctas, self.tiling.warpgroups)
+
+    def query_map(self, tensor: Heads, *box: Any) -> TensorMap:
+        problem = self.spec.problem
+        return sequence_map(tensor, problem, problem.queries, problem.heads, box)
+
+    def key_map(self, tensor: Heads, *box: Any) -> TensorMap:
+        problem = self.spec.problem
+        return sequence_map(tensor, problem, problem.keys, problem.kv_heads, box)

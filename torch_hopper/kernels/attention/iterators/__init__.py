@@ -1,0 +1,1 @@
+"""Each says which blocks of columns a tile visits."""

@@ -1,0 +1,57 @@
+"""All blocks from the first that the mask shows a tile to the last."""
+
+from ....specs import attention_parts
+from ....specs.attention import Tiling
+from ...common import ptx
+from ...common.dsl import Int32, Value, Var, maximum, select
+from ..masks.band import Band
+from ..work import Work
+
+
+class ConsecutiveBlocks:
+    def __init__(self, part: attention_parts.BlockIterator, mask: Band, tiling: Tiling) -> None:
+        self.part, self.mask, self.tiling = part, mask, tiling
+
+    def block_range(self, work: Work) -> tuple[Value, Value]:
+        """The first column, and the number of blocks."""
+        return self.mask.block_range(work, self.tiling.rows, self.tiling.block)
+
+    def plan(self, work: Work, descends: Value = False, rotates: Value = None) -> Work:
+        """In the scheduler's warp. Tiles that rotate are at the same columns at the same time."""
+        (first, blocks), block = self.block_range(work), self.tiling.block
+        first, count = select(descends, first + (blocks - 1) * block, first), maximum(blocks, 1)
+        if rotates is not None:
+            behind = ptx.unsigned_divmod(ptx.unsigned_divmod(first, block)[0], count)[1]
+            work = work._replace(rotation=select(rotates & (behind != 0), count - behind, 0))
+        # A tile that sees nothing visits one block past the end, which reads as zeros.
+        return work._replace(
+            blocks=count,
+            first_column=select(blocks > 0, first, work.columns),
+            column_step=select(descends, -block, block),
+        )
+
+    def column(self, work: Work, index: Value) -> Value:
+        """Where a tile's block starts."""
+        index += work.rotation
+        index -= select(index >= work.blocks, work.blocks, 0)
+        return work.first_column + index * work.column_step
+
+    def walk(self) -> "Walk":
+        return Walk()
+
+
+class Walk:
+    """`column` of one index after the other, by one addition, for tiles that do not rotate."""
+
+    def __init__(self) -> None:
+        self.column, self._step = Var(Int32(0)), Var(Int32(0))
+
+    def open(self, work: Work) -> None:
+        self.column.set(ptx.uniform(work.first_column))
+        self._step.set(ptx.uniform(work.column_step))
+
+    def is_last(self, work: Work) -> Value:
+        return self.column.get() == work.first_column + (work.blocks - 1) * work.column_step
+
+    def advance(self) -> None:
+        self.column.add(self._step.get())

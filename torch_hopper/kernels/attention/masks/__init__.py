@@ -1,0 +1,1 @@
+"""Each says which scores are visible."""

@@ -1,0 +1,15 @@
+"""A band over rows of which several share each position."""
+
+from ....specs import attention_parts
+from ...common import ptx
+from ...common.dsl import Value
+from .band import Band
+
+
+class GroupedBand(Band):
+    def __init__(self, part: attention_parts.GroupedBand, transposed: bool) -> None:
+        super().__init__(part, transposed)
+        self._group = part.group
+
+    def position(self, row: Value) -> Value:
+        return ptx.unsigned_divmod(row, self._group)[0]

@@ -1,0 +1,1 @@
+"""Each says which tiles a persistent CTA works on."""

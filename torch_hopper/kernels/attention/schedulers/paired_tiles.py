@@ -1,0 +1,134 @@
+"""Which tiles a persistent CTA works on. The order is static, so it needs no workspace.
+
+Under a triangular mask, a long tile is paired with the short one that completes it, and pairs are
+dealt round the CTAs. The long tile walks towards the diagonal and the short one away from it,
+so that all CTAs on one head read the same columns at the same time. The last heads stay
+unpaired, and are dealt longest first, back and forth, to even out the last round.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ....specs import attention_parts
+from ....specs.attention_parts import MAX_LENGTH
+from ...common import ptx
+from ...common.dsl import (
+    Boolean,
+    Int32,
+    Value,
+    Var,
+    cta_index,
+    either,
+    maximum,
+    repeat_while,
+    select,
+    when,
+)
+from ...common.segments import TicketSearch
+from ..work import Work
+from .scheduler import Scheduler
+
+
+class _Ticket(NamedTuple):
+    index: Value
+    """Counts pairs where `paired`, and otherwise single tiles."""
+    paired: Value
+    second: Value
+
+
+class PairedTiles(Scheduler[attention_parts.PairedTiles]):
+    def run(self, start: Callable[[Work], None]) -> None:
+        self._more, self._search = Var(Boolean(True)), TicketSearch()
+        self._is_triangular = self.part.triangular != 0
+        step = Var(Int32(0))
+        with repeat_while(self._more.get):
+            ticket = self._ticket(step.get())
+            step.add(1)
+            fields = [Var(Int32(default)) for default in Work()]
+            found, is_long = Var(Boolean(False)), Var(Boolean(False))
+
+            def locate(search: Callable[[_Ticket], tuple[Work, Value, Value]]) -> None:
+                work, exists, in_long_half = search(ticket)
+                for var, value in zip(
+                    [*fields, found, is_long], [*work, exists, in_long_half], strict=True
+                ):
+                    var.set(value)
+
+            either(self.rows.packed, lambda: locate(self._packed), lambda: locate(self._dense))
+            with when(found.get()):
+                start(self._complete(Work(*(var.get() for var in fields)), is_long.get()))
+
+    def _ticket(self, step: Value) -> _Ticket:
+        ctas, pairs = self.part.ctas, self.part.pairs
+        cta = cta_index()
+        paired_rounds = ptx.ceil_div(pairs, ctas)
+        pair = (step >> 1) * ctas + cta
+        wave = step - 2 * paired_rounds
+        dealt = (paired_rounds + wave) * ctas + select((wave & 1) == 0, cta, ctas - 1 - cta)
+        # A CTA that finds no pair in the last paired round takes one long tile in its place.
+        single = select(wave >= 0, dealt - pairs, select((step & 1) == 0, pair - pairs, -1))
+        paired = pair < pairs
+        return _Ticket(select(paired, pair, single), paired, step & 1)
+
+    def _tile(
+        self, ticket: _Ticket, heads: Value, tiles: Value, first_single_head: Value
+    ) -> tuple[Value, Value, Value]:
+        """A ticket's head and first row, and whether it is among the longer half of the tiles."""
+        # Two heads make `tiles` pairs, so that an odd count leaves no tile alone.
+        outer, inner = ptx.unsigned_divmod(ticket.index, tiles)
+        is_upper = 2 * inner >= tiles
+        takes_inner = is_upper == (ticket.second != 0)
+        odd_head = select(takes_inner, is_upper, 2 * inner + 1 >= tiles)
+        by_rank = ptx.unsigned_divmod(ticket.index, heads - first_single_head)
+        head = first_single_head + select(self._is_triangular, by_rank[1], outer)
+        head = select(ticket.paired, 2 * outer + Int32(odd_head), head)
+        rank = select(self._is_triangular, by_rank[0], inner)
+        rank = select(ticket.paired, select(takes_inner, inner, tiles - 1 - inner), rank)
+        tile = select(self.mask.after < MAX_LENGTH, tiles - 1 - rank, rank)
+        return head, tile * self.spec.tiling.rows, 2 * rank < tiles
+
+    def _dense(self, ticket: _Ticket) -> tuple[Work, Value, Value]:
+        heads = self.spec.problem.batches * self.part.heads
+        tiles = ptx.ceil_div(self.rows.length, self.spec.tiling.rows)
+        more = ticket.paired | (ticket.index < (heads - self.part.paired_heads) * tiles)
+        self._more.set(more)
+        head, row, is_long = self._tile(ticket, heads, tiles, self.part.paired_heads)
+        batch, head = ptx.unsigned_divmod(head, self.part.heads)
+        work = Work(row=row, head=head, batch=batch, sequence=batch)
+        work = work._replace(rows=self.rows.length, columns=self.columns.length)
+        return work, more & (ticket.index >= 0), is_long
+
+    def _packed(self, ticket: _Ticket) -> tuple[Work, Value, Value]:
+        tickets_per_tile = select(ticket.paired, (self.part.heads + 1) >> 1, self.part.heads)
+
+        def tickets_of(segment: Value) -> Value:
+            return (
+                ptx.ceil_div(self.rows.segment(segment)[1], self.spec.tiling.rows)
+                * tickets_per_tile
+            )
+
+        self._search.seek(ticket.index, self.rows.segments, tickets_of)
+        segment = self._search.segment.get()
+        self._more.set(segment < self.rows.segments)
+        row_origin, rows = self.rows.segment(segment)
+        column_origin, columns = self.columns.segment(segment)
+        local = ticket._replace(index=ticket.index - self._search.first_ticket.get())
+        tiles = maximum(ptx.ceil_div(rows, self.spec.tiling.rows), 1)
+        head, row, is_long = self._tile(local, self.part.heads, tiles, 0)
+        is_sequence = (segment >= 1) & (segment <= self.rows.sequences)
+        work = Work(
+            row=row,
+            rows=rows,
+            columns=select(is_sequence, columns, 0),
+            head=head,
+            sequence=select(is_sequence, segment - 1, -1),
+            row_origin=row_origin,
+            column_origin=column_origin,
+        )
+        return work, self._more.get() & (head < self.part.heads), is_long
+
+    def _complete(self, work: Work, is_long: Value) -> Work:
+        descends = self._is_triangular & (is_long != (self.mask.after < MAX_LENGTH))
+        # Under a window, tiles of keys reach the queries that they share together.
+        rotates = ~self._is_triangular if self.transposed else None
+        return self.iterator.plan(self.completed(work), descends, rotates)

@@ -1,0 +1,1 @@
+"""Each happens to a score between its MMA and the softmax."""

@@ -1,0 +1,69 @@
+"""Adds a tensor that broadcasts to the scores. A bool one adds 0 or -inf."""
+
+from collections.abc import Sequence
+
+from ....specs import attention_parts
+from ...common import ptx
+from ...common.dsl import Float32, Int32, Int64, Value, instruction, minimum, select
+from ...common.wgmma import column_of, row_of
+from ..work import Block
+from .score_change import ScoreChange
+
+
+class Bias(ScoreChange[attention_parts.Bias]):
+    @property
+    def scale_after(self) -> Value:
+        return self.scale if self.part.dtype == "bool" else 1.0
+
+    def open(self, block: Block) -> None:
+        part, work = self.part, block.work
+        steps = (work.batch, part.batch_stride), (block.query_head, part.head_stride)
+        base = ptx.advanced(part.address, *steps)
+        row_stride, column_stride = (part.query_stride, part.key_stride)[
+            :: -1 if block.transposed else 1
+        ]
+
+        def step(address: Value, index: Value, count: Value, stride: Value) -> Value:
+            # Past the end, any value will do: the mask hides it.
+            return ptx.compute("mad.wide.u32", Int64, minimum(index, count - 1), stride, address)
+
+        rows = [step(base, row, work.rows, row_stride) for row in block.thread_rows]
+        if part.per_query:
+            columns = [block.thread_column + column_of(i) for i in range(block.width // 2)]
+            addresses = [
+                step(rows[row_of(i)], column, work.columns, column_stride)
+                for i, column in enumerate(columns)
+            ]
+        elif block.transposed:
+            addresses = rows
+        else:
+            columns = [block.start + ptx.lane_index() + i for i in range(0, block.width, 32)]
+            addresses = [step(base, column, work.columns, column_stride) for column in columns]
+        opcode = "ld.global.nc." + {"bool": "u8", "float32": "u32"}.get(part.dtype, "u16")
+        self._bits = [instruction(f"{opcode} $0, [$1];", a, outputs=[Int32])[0] for a in addresses]
+        self._is_by_row = block.transposed
+
+    def apply(self, scores: Sequence[Value]) -> list[Value]:
+        pairs = zip(scores, self._spread(len(scores)), strict=True)
+        if self.part.dtype == "bool":
+            return [score + bias for score, bias in pairs]
+        return [ptx.fma(score, self.scale, bias) for score, bias in pairs]
+
+    def _spread(self, count: int) -> list[Value]:
+        """The bias of each of this thread's scores."""
+        values = list(map(self._to_float, self._bits))
+        if self.part.per_query:
+            return values
+        if self._is_by_row:
+            return [values[row_of(i)] for i in range(count)]
+        first_lane = 2 * (ptx.lane_index() & 3)
+        by_column = {
+            column: ptx.shuffle(values[column // 32], first_lane + column % 32)
+            for column in sorted(set(map(column_of, range(count))))
+        }
+        return [by_column[column_of(i)] for i in range(count)]
+
+    def _to_float(self, bits: Value) -> Value:
+        if self.part.dtype == "bool":
+            return select(bits != 0, Float32(0), float("-inf"))
+        return ptx.unpack([bits], self.part.dtype)[0]

@@ -1,0 +1,1 @@
+"""Each brings the tiles of one operand into shared memory."""

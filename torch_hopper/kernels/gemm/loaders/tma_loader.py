@@ -1,0 +1,71 @@
+"""An operand that TMA loads in two pieces, so that each CTA of a pair can send one to both."""
+
+from itertools import product
+
+from ....specs import gemm_parts
+from ....specs.base import ITEM_BYTES
+from ....specs.gemm import Gemm
+from ...common import cluster, ptx, tma
+from ...common.dsl import Int64, Value, either, loop, minimum, select, when
+from ...common.kernel import Maps
+from ...common.pipeline import Barrier
+from ...common.shared import Tile
+from ..layout import Layout
+from ..part import GemmPart
+from ..stages import operand_tile
+from ..work import Work
+
+
+class TmaLoader(GemmPart[gemm_parts.Loader]):
+    def __init__(self, part: gemm_parts.Loader, spec: Gemm, name: str) -> None:
+        """`name` is "a" or "b"."""
+        super().__init__(part, spec)
+        self._name, self.layout = name, Layout(spec, is_operand=True, halves=part.halves)
+        problem, raster, tiling = spec.problem, spec.raster, spec.tiling
+        self._size, extent, self._sharers, self._streams = {
+            "a": (problem.m, tiling.rows, raster.cluster_columns, raster.streams_a),
+            "b": (problem.n, tiling.columns, raster.cluster_rows, raster.streams_b),
+        }[name]
+        self._shape = operand_tile(0, extent, part.transposed)
+
+    def _dense_first(self, position: Value, k: Value) -> tuple[Value, Value]:
+        """TMA takes 8-bit elements in pairs."""
+        k = k if ITEM_BYTES[self.part.dtype] == 2 else (k + 1) >> 1
+        return (position, k) if self.part.transposed else (k, position)
+
+    def tensor_maps(self) -> Maps:
+        extents = self._dense_first(self._size, self.spec.problem.k)
+        box = self._shape.rows // 2, self._shape.columns
+        return {self._name: self.layout.describe(self.part.matrix, *extents, box)}
+
+    def piece_coordinates(self, work: Work, strided: Value, piece: Value) -> list[Value]:
+        return self.layout.coordinates(work, strided + piece * (self._shape.rows // 2))
+
+    def _place(self, work: Work, block: Value, piece: Value) -> tuple[Value, list[Value]]:
+        position = work.row if self._name == "a" else work.column
+        dense, strided = self._dense_first(position, work.first_k + block * self.spec.block_k)
+        return dense, self.piece_coordinates(work, strided, piece)
+
+    def load(self, maps: Maps, tile: Tile, work: Work, block: Value, full: Barrier) -> None:
+        """From one thread."""
+        policy = select(self._streams != 0, Int64(tma.EVICT_FIRST), tma.EVICT_NORMAL)
+
+        def load(piece: Value, multicast: bool) -> None:
+            dense, outer = self._place(work, block, piece)
+            target = tile.from_row(piece * (tile.rows // 2))
+            tma.load_tile(maps[self._name], target, outer, full, dense, multicast, policy)
+
+        def load_both() -> None:
+            load(0, multicast=False)
+            load(1, multicast=False)
+
+        either(self._sharers > 1, lambda: load(cluster.rank(), multicast=True), load_both)
+
+    def prefetch(self, work: Work, blocks: int) -> None:
+        """Brings a tile's first `blocks` into the L2."""
+        columns = range(0, self._shape.columns, self._shape.panel)
+        for block in loop(0, minimum(work.blocks, blocks)):
+            with when(ptx.elected()):
+                for piece, column in product((0, 1), columns):
+                    dense, outer = self._place(work, block, piece)
+                    tma.prefetch_box(self.cta.maps[self._name], [dense + column, *outer])

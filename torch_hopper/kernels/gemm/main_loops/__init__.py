@@ -1,0 +1,1 @@
+"""Each accumulates one warp's rows of a tile over K."""

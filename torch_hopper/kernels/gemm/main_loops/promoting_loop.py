@@ -1,0 +1,62 @@
+"""Each block of K is added to a second accumulator.
+
+One warpgroup adds while the other's MMA runs, which leaves it about 250 cycles. So addresses,
+barriers and scales are all seen to during its own MMAs, and never between two of them.
+"""
+
+from dataclasses import replace
+
+from ...common import ptx, wgmma
+from ...common.dsl import Boolean, Float32, Int32, Value, loop, when
+from ...common.wgmma import Registers
+from .main_loop import Declared, MainLoop
+
+
+class PromotingLoop(MainLoop[Declared]):
+    @property
+    def has_spare_registers(self) -> bool:
+        return False
+
+    def accumulate(self, blocks: Value) -> list[Registers]:
+        read, released = self.consumer.read, self.consumer.released
+        assert not self.consumer.deferred
+        totals = [wgmma.accumulator(self.spec.tiling.columns) for _ in self.consumer.rows]
+        partial, descriptors = self.new_accumulator(), Registers(2, Int32(0))
+
+        def prepare() -> None:
+            descriptors.set([operand.descriptor for operand in self.operands(read.stage, 0)])
+            descriptors.pin()
+
+        read.wait_full()
+        prepare()
+        for index in loop(0, blocks):
+            stage, prepared = read.stage, descriptors.get()
+            read.advance()
+            for strip, total in enumerate(totals):
+                a, b = self.operands(stage, strip)
+                a = replace(a, prepared=prepared[0] + (a.tile.offset(64 * strip, 0) >> 4))
+                b = replace(b, prepared=prepared[1])
+                wgmma.start_mma(partial, a, b, *self.dtypes, accumulate=False)
+                if total is totals[0]:
+                    self.open_stage(stage)
+                    self.cta.stages.release(released, index > 0)
+                if total is totals[-1]:
+                    with when(index + 1 < blocks):
+                        read.wait_full()
+                    prepare()
+                wgmma.finish(partial)
+                # A branch keeps the compiler from starting the next MMA first, for which there are
+                # no registers.
+                splits = self.spec.raster.splits
+                with when(ptx.compute("setp.gt.s32", Boolean, splits, 0, pure=False)):
+                    total.set(self.promoted(total.get(), list(map(Float32, partial.get())), strip))
+        return totals
+
+    def finish(self, accumulators: list[Registers]) -> None:
+        self.cta.stages.release(self.consumer.released)
+
+    def open_stage(self, stage: Value) -> None:
+        """Runs during the stage's first MMA."""
+
+    def promoted(self, totals: list[Value], terms: list[Value], strip: int) -> list[Value]:
+        return [total + term for total, term in zip(totals, terms, strict=True)]

@@ -1,0 +1,39 @@
+"""What the parts of a GEMM kernel have in common, and what they share in a CTA."""
+
+from typing import Generic, TypeVar
+
+from ...specs import gemm_parts
+from ...specs.gemm import Gemm
+from ..common.dsl import map_address
+from ..common.kernel import Maps
+from ..common.queue import WorkQueue
+from ..common.roles import Role
+from ..common.shared import Arena
+from .stages import Stages
+from .work import Work
+
+Declared = TypeVar("Declared", bound=gemm_parts.GemmPart)
+
+
+class Cta:
+    def __init__(self, spec: Gemm, maps: Maps) -> None:
+        self.maps = {name: map_address(descriptor) for name, descriptor in maps.items()}
+        self.arena, self.warps = Arena(clustered=True), 4 * spec.tiling.warpgroups
+        self.stages = Stages(self.arena, spec)
+        self.queue = WorkQueue(self.arena, Work, slots=4)
+        self.producers: list[Role] = []
+        """A part may add the role of a warp of its own."""
+
+
+class GemmPart(Generic[Declared]):
+    def __init__(self, part: Declared, spec: Gemm) -> None:
+        """`part` holds its options and its run-time arguments."""
+        self.part, self.spec = part, spec
+
+    def tensor_maps(self) -> Maps:
+        """On the host. They come back in `cta.maps`."""
+        return {}
+
+    def join(self, cta: Cta) -> None:
+        """In all threads. Here it takes shared memory, and registers with pipelines."""
+        self.cta = cta

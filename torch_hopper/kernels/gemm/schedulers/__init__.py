@@ -1,0 +1,1 @@
+"""Each turns tickets into tiles of work."""

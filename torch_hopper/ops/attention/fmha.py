@@ -1,0 +1,161 @@
+"""`fmha`, `fmha_varlen` and their backward ops."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...reference import attention as reference
+from ..checks import check_tensor
+from ..registry import Call
+from . import launch as attention_launch
+from .inputs import AttentionInputs, Bounds, check_differentiable, check_max_seqlens
+
+MASK = (
+    "float? softmax_scale=None, bool causal=False, SymInt[2] window_size=[-1, -1],"
+    ' str align="bottom_right", float softcap=0.0'
+)
+_TRAIN = (
+    "Tensor? alibi_slopes=None, Tensor? dropout_seed=None,"
+    f" *, {MASK}, float dropout_p=0.0, bool deterministic=False"
+)
+_SEQUENCES = "Tensor cu_seqlens_q, Tensor cu_seqlens_k, SymInt max_seqlen_q, SymInt max_seqlen_k"
+_QKV = "Tensor q, Tensor k, Tensor v"
+_SAVED = f"Tensor grad_out, {_QKV}, Tensor out, Tensor lse"
+OUTPUTS = "Tensor out, Tensor lse"
+_GRADIENTS = "Tensor dq, Tensor dk, Tensor dv"
+
+
+def _operands(inputs: AttentionInputs) -> reference.Operands:
+    return reference.Operands(
+        inputs.q, inputs.k, inputs.v, inputs.bias, inputs.alibi_slopes, inputs.dropout_seed
+    )
+
+
+class _Forward(Call):
+    def __init__(self, inputs: AttentionInputs) -> None:
+        self.inputs, self.device = inputs, inputs.device
+
+    def allocate(self) -> tuple[Tensor, Tensor]:
+        return self.inputs.new_outputs()
+
+    def reference(self) -> tuple[Tensor, Tensor]:
+        inputs, outputs = self.inputs, self.allocate()
+        reference.forward(_operands(inputs), inputs.bounds, inputs.sinks, inputs.options, *outputs)
+        return outputs
+
+    def launch(self) -> tuple[Tensor, Tensor]:
+        return attention_launch.forward(self.inputs)
+
+
+class Fmha(
+    _Forward,
+    schema=f"fmha({_QKV}, Tensor? sinks=None, Tensor? bias=None, {_TRAIN}) -> ({OUTPUTS})",
+):
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor | None = None,
+        bias: Tensor | None = None,
+        slopes: Tensor | None = None,
+        seed: Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(AttentionInputs(q, k, v, None, sinks, bias, slopes, seed, **options))
+
+
+class FmhaVarlen(
+    _Forward,
+    schema=f"fmha_varlen({_QKV}, {_SEQUENCES}, Tensor? sinks=None, {_TRAIN}) -> ({OUTPUTS})",
+):
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> None:
+        bounds, sinks, slopes, seed = _split_sequences(*rest)
+        super().__init__(AttentionInputs(q, k, v, bounds, sinks, None, slopes, seed, **options))
+
+
+def _split_sequences(
+    queries: Tensor, keys: Tensor, longest_query: int, longest_key: int, *optional: Tensor | None
+) -> tuple[Bounds, Tensor | None, Tensor | None, Tensor | None]:
+    """Both packed ops take three optional tensors after the sequences."""
+    check_max_seqlens(longest_query, longest_key)
+    first, second, third = (*optional, None, None, None)[:3]
+    return (queries, keys), first, second, third
+
+
+class BackwardWithDelta(
+    Call,
+    schema=f"_fmha_backward_with_delta({_SAVED}, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k,"
+    f" Tensor? grad_lse=None, Tensor? bias=None, {_TRAIN}) -> ({_GRADIENTS}, Tensor delta)",
+):
+    """Also returns `grad_out . out - grad_lse`, of which the gradient of the sinks is made."""
+
+    results = 4
+
+    def __init__(
+        self,
+        grad_out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        queries: Tensor | None,
+        keys: Tensor | None,
+        grad_lse: Tensor | None = None,
+        bias: Tensor | None = None,
+        slopes: Tensor | None = None,
+        seed: Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        bounds = None if queries is None or keys is None else (queries, keys)
+        inputs = AttentionInputs(q, k, v, bounds, None, bias, slopes, seed, **options)
+        check_differentiable(q, v)
+        for name, rows in (("grad_out", grad_out), ("out", out)):
+            check_tensor(name, rows, q.device, (q.dtype,), inputs.out_shape)
+        for name, statistic in (("lse", lse), ("grad_lse", grad_lse)):
+            if statistic is not None:
+                check_tensor(name, statistic, q.device, (inputs.lse_dtype,), inputs.lse_shape)
+        self.inputs, self.device = inputs, inputs.device
+        self.saved = reference.Saved(grad_out, out, lse, grad_lse)
+
+    def _allocate_all(self) -> tuple[Tensor, ...]:
+        like = self.inputs.q, self.inputs.k, self.inputs.v, self.saved.lse
+        return tuple(torch.empty_like(t, memory_format=torch.contiguous_format) for t in like)
+
+    def allocate(self) -> tuple[Tensor, ...]:
+        return self._allocate_all()[: self.results]
+
+    def reference(self) -> tuple[Tensor, ...]:
+        inputs, results = self.inputs, self._allocate_all()
+        reference.backward(_operands(inputs), inputs.bounds, self.saved, inputs.options, *results)
+        return results[: self.results]
+
+    def launch(self) -> tuple[Tensor, ...]:
+        return attention_launch.backward(self.inputs, self.saved, returns_delta=self.results == 4)
+
+
+class FmhaBackward(
+    BackwardWithDelta,
+    schema=f"fmha_backward({_SAVED}, Tensor? grad_lse=None, Tensor? bias=None, {_TRAIN})"
+    f" -> ({_GRADIENTS})",
+):
+    results = 3
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        arguments: tuple = *args[:6], None, None, *args[6:]
+        super().__init__(*arguments, **options)
+
+
+class FmhaVarlenBackward(
+    BackwardWithDelta,
+    schema=f"fmha_varlen_backward({_SAVED}, {_SEQUENCES}, Tensor? grad_lse=None, {_TRAIN})"
+    f" -> ({_GRADIENTS})",
+):
+    results = 3
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        bounds, grad_lse, slopes, seed = _split_sequences(*args[6:])
+        arguments: tuple = *args[:6], *bounds, grad_lse, None, slopes, seed
+        super().__init__(*arguments, **options)

@@ -1,0 +1,94 @@
+"""Runs the kernels that apply or differentiate an activation."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...specs import gemm_parts as parts
+from ...specs.gemm import ActivationGradient, Problem
+from ...specs.gemm_parts import GATED, Matrix
+from ..checks import HALVES
+from ..launching import as_matrix, dtype_name, launch, trimmed
+from .launch import Operands
+from .matrices import Matrices, new_output, padded_width
+
+
+def _halves_in(activation: str) -> int:
+    return 2 if activation in GATED else 1
+
+
+def _as_halves(batches: Matrix) -> Matrix:
+    """Of a matrix that was described with its halves as batches."""
+    return Matrix(batches.address, batches.stride, half_stride=batches.batch_stride)
+
+
+def _halves_first(preact: Tensor, width: int) -> Tensor:
+    return as_matrix(preact).unflatten(-1, (-1, width)).transpose(0, 1)
+
+
+def _new_halves(like: Tensor, halves: int, width: int) -> tuple[Tensor, Matrix]:
+    """Rows of `halves` runs of a padded `width`."""
+    padded = padded_width(width, like.dtype)
+    tensor, size = like.new_empty((*like.shape[:-1], halves * padded)), padded * like.itemsize
+    return tensor, Matrix(tensor.data_ptr(), halves * size, half_stride=size)
+
+
+def _trimmed_halves(tensor: Tensor, halves: int, width: int) -> Tensor:
+    if tensor.shape[-1] == halves * width:
+        return tensor
+    return torch.cat([half[..., :width] for half in tensor.chunk(halves, -1)], -1)
+
+
+def linear_act(
+    source: Tensor, weight: Tensor, bias: Tensor | None, activation: str, saves: bool
+) -> tuple[Tensor, Tensor | None]:
+    halves = _halves_in(activation)
+    if halves == 1:
+        operands = Operands(as_matrix(source), weight, k_dim=-1)
+        added = operands.bias(bias)
+    else:
+        operands = Operands(as_matrix(source), weight.unflatten(0, (2, -1)), -1, (None, False))
+        operands.b = parts.GatedLoader(operands.b.dtype, matrix=_as_halves(operands.b.matrix))
+        operands.problem = operands.problem._replace(batches=1)
+        added = operands.bias(None if bias is None else bias.unflatten(0, (2, -1)))
+        added = replace(added, vectors=_as_halves(added.vectors))
+    width = operands.problem.n
+    saved, matrix = _new_halves(source, halves, width) if saves else (None, Matrix())
+    steps = added, parts.SavePreact(matrix=matrix), parts.Activation(activation)
+    out = operands.compute(steps, source.shape[:-1], source.dtype)
+    return out, None if saved is None else _trimmed_halves(saved, halves, width)
+
+
+def activation_backward(grad_out: Tensor, saved: Tensor, activation: str) -> Tensor:
+    inputs, width, halves = Matrices(), grad_out.shape[-1], _halves_in(activation)
+    gradient, matrix = _new_halves(saved, halves, width)
+    spec = ActivationGradient(
+        dtype_name(saved.dtype, HALVES),
+        activation,
+        problem=Problem(saved.numel() // saved.shape[-1], width),
+        out=matrix,
+        grad_out=inputs.whole_vectors(as_matrix(grad_out)),
+        preact=_as_halves(inputs.whole_vectors(_halves_first(saved, width))),
+    )
+    launch(spec, saved.device)
+    return _trimmed_halves(gradient, halves, width)
+
+
+def backward_through_activation(
+    grad_out: Tensor, weight: Tensor, saved: Tensor, activation: str
+) -> Tensor:
+    """It has one layout, which keeps the variants few."""
+    operands = Operands(as_matrix(grad_out), weight, transposed=(False, True))
+    width, results = weight.shape[1], _halves_in(activation) + 1
+    halves = _halves_first(saved, width)
+    out = new_output(saved, (*saved.shape[:-1], results), width, saved.dtype)
+    size = out.shape[-1] * out.itemsize
+    step = parts.ActivationBackward(
+        dtype_name(saved.dtype),
+        activation,
+        matrix=Matrix(out.data_ptr(), results * size, half_stride=size),
+        preact=_as_halves(operands.inputs.dense_in(halves)),
+    )
+    operands.run(step)
+    return trimmed(out, width)

@@ -1,0 +1,170 @@
+"""Composes GEMMs from their parts, and runs them on Hopper."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...specs import gemm_parts as parts
+from ...specs import gemm_rules as rules
+from ...specs.gemm import Gemm, Problem, Raster, SplitSum
+from ...specs.gemm_parts import Matrix, Scales, Step
+from ..checks import FLOAT8, HALVES
+from ..hardware import gpu_of
+from ..launching import address, dtype_name, launch, trimmed
+from .matrices import Matrices, describe, new_output, padded_width, rows_of
+
+_OPERAND_DTYPES = (*HALVES, *FLOAT8, torch.int8, torch.uint8)
+
+
+class Operands:
+    """One GEMM's A and B. It makes the parts that read further inputs, and keeps copies alive."""
+
+    def __init__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        k_dim: int = -2,
+        transposed: tuple[bool | None, bool | None] = (None, None),
+    ) -> None:
+        """`k_dim` is B's dimension of K: -1 for a linear layer's weight.
+
+        An operand is read as it lies, unless `transposed` demands a layout, which may cost a copy.
+        """
+        self.inputs, self._like = Matrices(), a
+        self.a, self.b = self._loader(a, -1, transposed[0]), self._loader(b, k_dim, transposed[1])
+        batches = max(len(operand) if operand.dim() == 3 else 1 for operand in (a, b))
+        self.problem = Problem(a.shape[-2], b.shape[-3 - k_dim], a.shape[-1], batches)
+        self.scheduler: parts.Scheduler = parts.Batched()
+        self.main_loop = parts.MainLoop()
+
+    def _loader(self, tensor: Tensor, k_dim: int, transposed: bool | None) -> parts.Loader:
+        if transposed is None and tensor.itemsize > 1:
+            matrix, transposed = self.inputs.as_it_lies(tensor, k_dim)
+        else:
+            matrix = self.inputs.dense_in(tensor, -3 - k_dim if transposed else k_dim)
+        dtype = dtype_name(tensor.dtype, _OPERAND_DTYPES)
+        return parts.TmaLoader(dtype, bool(transposed), matrix=matrix)
+
+    def _own_or_float32(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.dtype == self._like.dtype else tensor.float()
+
+    def bias(self, bias: Tensor | None) -> parts.Bias:
+        if bias is None:
+            return parts.Bias()
+        bias = self._own_or_float32(bias)
+        return parts.Bias(vectors=self.inputs.vectors(bias), is_float32=int(bias.itemsize == 4))
+
+    def linear_steps(
+        self, bias: Tensor | None, addend: Tensor | None, alpha: float = 1.0, beta: float = 1.0
+    ) -> list[Step]:
+        """For `alpha * a @ b + beta * addend + bias`. One kernel serves with and without each."""
+        if self._like.itemsize == 1:
+            return []
+        added = parts.Addend()
+        if addend is not None and beta != 0:
+            self._addend = addend = self._own_or_float32(addend)
+            matrix = self.inputs.dense_in(addend)
+            added = parts.Addend(matrix=matrix, beta=beta, is_float32=int(addend.itemsize == 4))
+        return [parts.Scale(alpha=alpha), added, self.bias(bias)]
+
+    def dense_scales(self, scales: Tensor, size: int) -> Scales:
+        """`scales` is [scale blocks, size], or has 1 in the place of either."""
+        matrix = self.inputs.whole_vectors(scales.expand(-1, size))
+        return Scales(matrix.address, 1, matrix.stride // 4)
+
+    def compute(self, steps: Sequence[Step], sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A new tensor of `sizes` and then the output's width."""
+        out = new_output(self._like, sizes, self.problem.n, dtype)
+        self.run(*steps, parts.Store(dtype_name(dtype), matrix=rows_of(out, self.problem.m)))
+        return trimmed(out, self.problem.n)
+
+    def run(self, *epilogue: Step) -> None:
+        """The output's rows must have room for a multiple of four columns."""
+        problem, device = self.problem, self._like.device
+        spec = Gemm(self.a, self.b, epilogue, self.scheduler, self.main_loop, problem=problem)
+        planned, raster = rules.choose(spec, problem, gpu_of(device).processors)
+        spec = replace(spec, tile=planned.tile, raster=raster)
+        if raster.splits == 1:
+            return launch(spec, device)
+        sizes = problem.batches, raster.splits, problem.m
+        memory = new_output(self._like, sizes, problem.n, torch.float32)
+        partials = rows_of(memory, problem.m)
+        launch(spec.with_output(dtype=spec.partial_dtype, matrix=partials), device)
+        total = SplitSum(
+            spec.out_dtype,
+            problem=problem,
+            out=spec.output.matrix,
+            partials=partials,
+            splits=raster.splits,
+        )
+        return launch(total, device)
+
+
+def accumulate(c: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> None:
+    if c.stride(-1) != 1 and c.stride(-2) == 1:
+        c, a, b = c.mT, b.mT, a.mT
+    operands = Operands(a, b)
+    steps, width = operands.linear_steps(None, c, alpha, beta), c.shape[-1]
+    # TMA and the sum of split parts write whole vectors.
+    if width == padded_width(width, c.dtype) and (in_place := describe(c)):
+        operands.run(*steps, parts.Store(dtype_name(c.dtype), matrix=in_place))
+    else:
+        c.copy_(operands.compute(steps, c.shape[:-1], c.dtype))
+
+
+def grouped(
+    a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """A group may start anywhere, so the dimension that is divided cannot be the dense one."""
+    offsets, rows = offsets.contiguous(), len(a)
+    if b.dim() == 3:
+        operands = Operands(a, b, transposed=(False, None))
+        operands.scheduler = parts.GroupedM(offsets=address(offsets))
+        return operands.compute([operands.bias(bias)], (rows,), dtype)
+    operands = Operands(a, b, transposed=(True, True))
+    operands.scheduler = parts.GroupedK(offsets=address(offsets))
+    operands.problem = operands.problem._replace(batches=len(offsets))
+    return operands.compute([], (len(offsets), rows), dtype)
+
+
+def listed(pairs: Sequence[tuple[Tensor, Tensor]], dtype: torch.dtype) -> list[Tensor]:
+    """One launch for each layout, and for each `LIST_CAPACITY` GEMMs."""
+    inputs, tables, outputs = Matrices(), defaultdict(list), []
+    for a, b in pairs:
+        (m, k), n = a.shape, b.shape[1]
+        out = new_output(a, (m,), n, dtype)
+        outputs.append((out, n))
+        if m * n * k == 0:
+            out.zero_()
+            continue
+        (left, a_transposed), (right, b_transposed) = (
+            inputs.as_it_lies(a, -1),
+            inputs.as_it_lies(b, -2),
+        )
+        entry = *left[:2], *right[:2], *rows_of(out, m)[:2], m + (n << 32), k
+        tables[a_transposed, b_transposed].append(entry)
+    like = pairs[0][0]
+    ctas = gpu_of(like.device).processors
+    workspace = like.new_empty(ctas * parts.LIST_WORKSPACE_BYTES, dtype=torch.uint8)
+    template, name = Matrix(address(workspace), 2**20), dtype_name(like.dtype, HALVES)
+    for layout, entries in tables.items():
+        entries.sort(key=lambda entry: -entry[-1])  # long tiles first
+        a_loader, b_loader = (parts.TmaLoader(name, flag, matrix=template) for flag in layout)
+        for first in range(0, len(entries), parts.LIST_CAPACITY):
+            own = entries[first : first + parts.LIST_CAPACITY]
+            table = [word for entry in own for word in entry]
+            table += [0] * (parts.LIST_ENTRY_WORDS * (parts.LIST_CAPACITY - len(own)))
+            spec = Gemm(
+                a_loader,
+                b_loader,
+                (parts.Store(dtype_name(dtype), matrix=template),),
+                parts.Listed(table=tuple(table), workspace=template.address),
+                tile="128x128",
+                problem=Problem(2**18, 2**18, 2**18, len(own)),
+                raster=Raster(ctas),
+            )
+            launch(spec, like.device)
+    return [trimmed(out, n) for out, n in outputs]

@@ -1,0 +1,79 @@
+"""Describes tensors to the GEMM kernels, and copies those that TMA cannot address."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...specs.gemm_parts import Matrix
+from ..launching import ALIGNMENT, aligned, round_up
+
+
+def describe(tensor: Tensor, dense: int = -1) -> Matrix | None:
+    """A matrix or a batch, if dimension `dense`, -1 or -2, is so and the rest is aligned."""
+    shape, strides, strided = tensor.shape, tensor.stride(), -3 - dense
+    size, address = tensor.itemsize, tensor.data_ptr()
+    stride = strides[strided] * size if shape[strided] > 1 else 0
+    batch_stride = strides[0] * size if len(shape) == 3 and shape[0] > 1 else 0
+    if (
+        (strides[dense] != 1 and shape[dense] > 1)
+        or address % ALIGNMENT
+        or (stride | batch_stride) % ALIGNMENT
+    ):
+        return None
+    return Matrix(address, stride, batch_stride)
+
+
+def padded_width(width: int, dtype: torch.dtype) -> int:
+    return round_up(width, ALIGNMENT // dtype.itemsize)
+
+
+def new_output(like: Tensor, sizes: Sequence[int], width: int, dtype: torch.dtype) -> Tensor:
+    return like.new_empty((*sizes, padded_width(width, dtype)), dtype=dtype)
+
+
+def rows_of(output: Tensor, rows: int) -> Matrix:
+    """A contiguous tensor as batches of `rows` rows."""
+    stride = output.shape[-1] * output.itemsize
+    return Matrix(output.data_ptr(), stride, rows * stride)
+
+
+class Matrices:
+    """The inputs of one launch. It keeps their copies alive."""
+
+    def __init__(self) -> None:
+        self._copies: list[Tensor] = []
+
+    def dense_in(self, tensor: Tensor, dense: int = -1) -> Matrix:
+        # TMA counts 8-bit elements in pairs, so an odd one out needs a zero beside it.
+        is_whole = tensor.shape[dense] * tensor.itemsize % 2 == 0
+        if is_whole and (matrix := describe(tensor, dense)):
+            return matrix
+        tensor = tensor if dense == -1 else tensor.mT
+        return self.whole_vectors(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor)
+
+    def as_it_lies(self, tensor: Tensor, k_dim: int) -> tuple[Matrix, bool]:
+        """Also tells whether it is transposed: dense in the dimension that is not `k_dim`."""
+        if matrix := describe(tensor, k_dim):
+            return matrix, False
+        other = -3 - k_dim
+        is_transposed = tensor.stride(other) == 1 and tensor.shape[other] > 1
+        return self.dense_in(tensor, other if is_transposed else k_dim), is_transposed
+
+    def vectors(self, tensor: Tensor) -> Matrix:
+        """One vector, or one for each batch. Kernels read them in pairs."""
+        if (
+            tensor.dim() == 1
+            and tensor.stride(0) == 1
+            and (tensor.data_ptr() % 8 | tensor.shape[0] % 2) == 0
+        ):
+            self._copies.append(tensor)
+            return Matrix(tensor.data_ptr())
+        return self.whole_vectors(tensor.unsqueeze(-2))
+
+    def whole_vectors(self, tensor: Tensor) -> Matrix:
+        """With rows that can be read 16 bytes at a time, to their end."""
+        self._copies.append(aligned(tensor, padded_width(tensor.shape[-1], tensor.dtype)))
+        matrix = describe(self._copies[-1])
+        assert matrix
+        return matrix

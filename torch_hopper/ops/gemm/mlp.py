@@ -1,0 +1,69 @@
+"""The second layer of `mlp`, whose backward goes through the activation and computes it again."""
+
+import torch
+from torch import Tensor
+
+from ...reference import gemm as reference
+from ...specs.gemm_parts import GATED, UNGATED
+from ..checks import check_choice, check_tensor
+from ..registry import Call
+from . import activation_launch
+from .linear import Linear
+
+
+def _check_preact(saved: Tensor, sizes: list[int], weight: Tensor, activation: str) -> int:
+    """Returns the number of its halves."""
+    check_choice("activation", activation, (*UNGATED, *GATED))
+    halves = 2 if activation in GATED else 1
+    check_tensor(
+        "preact", saved, weight.device, (weight.dtype,), (*sizes, halves * weight.shape[1])
+    )
+    return halves
+
+
+class LinearOfActivation(
+    Linear,
+    schema="_linear_of_activation(Tensor input, Tensor weight, Tensor? bias, Tensor preact,"
+    " *, str activation) -> Tensor",
+):
+    """`input` is the activation of `preact`, which gets the gradient in its place."""
+
+    def __init__(
+        self, source: Tensor, weight: Tensor, bias: Tensor | None, saved: Tensor, *, activation: str
+    ) -> None:
+        super().__init__(source, weight, bias)
+        _check_preact(saved, self.sizes, weight, activation)
+
+
+class BackwardThroughActivation(
+    Call,
+    schema="_backward_through_activation(Tensor grad_out, Tensor weight, Tensor preact,"
+    " str activation) -> Tensor",
+):
+    """Gives [..., parts, hidden]: the gradient of each half of `preact`, then the activation."""
+
+    def __init__(self, grad_out: Tensor, weight: Tensor, saved: Tensor, activation: str) -> None:
+        self.operands, self.activation = (grad_out, weight, saved), activation
+        self.device, sizes = saved.device, list(saved.shape[:-1])
+        check_tensor("grad_out", grad_out, self.device, (weight.dtype,), (*sizes, weight.shape[0]))
+        self.shape = *sizes, _check_preact(saved, sizes, weight, activation) + 1, weight.shape[1]
+
+    def allocate(self) -> Tensor:
+        return self.operands[2].new_empty(self.shape)
+
+    def reference(self) -> Tensor:
+        grad_out, weight, saved = self.operands
+        grad, saved = reference.product(grad_out, weight), reference.widened(saved)
+        parts = (
+            reference.activation_backward(self.activation, grad, saved),
+            reference.activate(self.activation, saved),
+        )
+        return self.allocate().copy_(torch.cat(parts, -1).view(self.shape))
+
+    def launch(self) -> Tensor:
+        grad_out, weight, saved = self.operands
+        if saved.numel() == 0 or weight.numel() == 0:
+            return self.reference()  # which multiplies nothing
+        return activation_launch.backward_through_activation(
+            grad_out, weight, saved, self.activation
+        )

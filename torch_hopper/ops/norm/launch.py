@@ -1,0 +1,169 @@
+"""Runs the norms on Hopper."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...specs import norm as specs
+from ...specs.base import FLOATS
+from ..checks import refuse
+from ..hardware import fits_cluster, gpu_of
+from ..launching import ALIGNMENT, address, aligned, dtype_name, launch, round_up, trimmed
+
+
+class Settings(NamedTuple):
+    centred: bool
+    eps: float
+    weight_offset: float
+
+
+class _Inputs:
+    """Tensors of one shape, and parameters, as kernels take them. It keeps the copies alive."""
+
+    def __init__(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> None:
+        first = tensors[0]
+        assert first is not None
+        *self.sizes, self.width = first.shape
+        self.padded, self.rows = round_up(self.width, 8), first.numel() // self.width
+        self._dtype = dtype
+        self._kept_alive: list[Tensor] = []
+        self._is_flat = all(t is None or t.is_contiguous() for t in tensors)
+        self.described = list(map(self._describe, tensors))
+
+    def _describe(self, tensor: Tensor | None) -> specs.Rows:
+        if tensor is None:
+            return specs.Rows()
+        if self._is_flat and self.width == self.padded and tensor.data_ptr() % ALIGNMENT == 0:
+            return specs.Rows(tensor.data_ptr(), inner=self.width * tensor.itemsize)
+        shape = (-1, self.width) if self._is_flat else (-1, *self._middle_and_inner(), self.width)
+        tensor = aligned(tensor.reshape(shape), self.padded)
+        self._kept_alive.append(tensor)
+        strides = [0, 0, *(stride * tensor.itemsize for stride in tensor.stride()[:-1])]
+        return specs.Rows(tensor.data_ptr(), *strides[-3:])
+
+    def _middle_and_inner(self) -> list[int]:
+        return [1, self.rows] if self._is_flat else [1, 1, *self.sizes][-2:]
+
+    def parameters(self, *tensors: Tensor | None) -> list[Tensor | None]:
+        """All in the input's dtype, or else all in fp32."""
+        is_own = all(t is None or t.dtype == self._dtype for t in tensors)
+        return [
+            t if t is None else aligned(t if is_own else t.float(), self.padded) for t in tensors
+        ]
+
+    def problem(self, settings: Settings, parameters: Sequence[Tensor | None]) -> specs.Problem:
+        offset = 1.0 if parameters[0] is None else settings.weight_offset
+        are_float32 = any(t is not None and t.dtype == torch.float32 for t in parameters)
+        (middle, inner), width = self._middle_and_inner(), self.width
+        return specs.Problem(
+            self.rows, middle, inner, width, 1 / width, settings.eps, offset, int(are_float32)
+        )
+
+    def new_output(self, like: Tensor, dtype: torch.dtype) -> Tensor:
+        return like.new_empty((*self.sizes, self.padded), dtype=dtype)
+
+
+def _variant(
+    dtype: torch.dtype, out_dtype: torch.dtype, centred: bool, residual: Tensor | None
+) -> tuple[str, str, bool, str]:
+    residual_dtype = "none" if residual is None else dtype_name(residual.dtype)
+    return dtype_name(dtype), dtype_name(out_dtype), centred, residual_dtype
+
+
+def _check_cluster(device: torch.device, geometry: specs.Geometry, width: int) -> None:
+    if not fits_cluster(device, geometry.cluster):
+        accepted = f"smaller: it takes a cluster of {geometry.cluster} SMs, which this GPU lacks"
+        refuse("the width of input", width, accepted)
+
+
+def forward(
+    source: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    settings: Settings,
+    out_dtype: torch.dtype,
+) -> tuple[Tensor, Tensor | None]:
+    inputs = _Inputs((source, residual), source.dtype)
+    variant = _variant(source.dtype, out_dtype, settings.centred, residual)
+    spec, geometry = specs.plan(specs.NormForward, variant, inputs.width)
+    _check_cluster(source.device, geometry, inputs.width)
+    out = inputs.new_output(source, out_dtype)
+    total = None if residual is None else inputs.new_output(source, residual.dtype)
+    parameters = inputs.parameters(weight, bias)
+    spec = replace(
+        spec,
+        problem=inputs.problem(settings, parameters),
+        geometry=geometry,
+        source=inputs.described[0],
+        addend=inputs.described[1],
+        weight=address(parameters[0]),
+        bias=address(parameters[1]),
+        out=address(out),
+        residual_out=address(total),
+        rows_ahead=specs.rows_ahead(spec, inputs.width, gpu_of(source.device).memory_rate),
+    )
+    launch(spec, source.device)
+    return trimmed(out, inputs.width), None if total is None else trimmed(total, inputs.width)
+
+
+def backward(
+    staged: tuple[Tensor, Tensor, Tensor | None],
+    weight: Tensor | None,
+    settings: Settings,
+    input_dtype: torch.dtype | None,
+    parameter_gradients: Sequence[Tensor | None],
+) -> tuple[Tensor, Tensor | None]:
+    """`staged` is the source and both incoming gradients; `input_dtype` marks a residual form.
+
+    Fills `parameter_gradients`. Returns the source's gradient, also in an input's other dtype.
+    """
+    source, grad_out, _ = staged
+    dtype = input_dtype or source.dtype
+    inputs = _Inputs(staged, dtype)
+    variant = _variant(dtype, grad_out.dtype, settings.centred, source if input_dtype else None)
+    spec, geometry = specs.plan(specs.NormBackward, variant, inputs.width)
+    _check_cluster(source.device, geometry, inputs.width)
+    gpu = gpu_of(source.device)
+    clusters, stages = specs.pipeline(spec, geometry, inputs.rows, inputs.width, *gpu)
+    gradient = inputs.new_output(source, source.dtype)
+    copy = None if dtype == source.dtype else inputs.new_output(source, dtype)
+    sums = None
+    if any(target is not None for target in parameter_gradients):
+        sums = source.new_empty(
+            (clusters, 1 + settings.centred, inputs.padded), dtype=torch.float32
+        )
+    (weight,) = inputs.parameters(weight)
+    spec = replace(
+        spec,
+        problem=inputs.problem(settings, [weight]),
+        geometry=geometry,
+        source=inputs.described[0],
+        grad_out=inputs.described[1],
+        grad_residual_out=inputs.described[2],
+        weight=address(weight),
+        grad_source=address(gradient),
+        grad_input=address(copy),
+        sums=address(sums),
+        clusters=clusters,
+        stages=stages,
+    )
+    launch(spec, source.device)
+    if sums is not None:
+        grad_weight, grad_bias = (
+            specs.Target(address(t), 0 if t is None else FLOATS.index(dtype_name(t.dtype)))
+            for t in parameter_gradients
+        )
+        total = specs.NormParameterGradients(
+            sums=address(sums),
+            clusters=clusters,
+            parameters=sums.shape[1],
+            width=inputs.width,
+            grad_weight=grad_weight,
+            grad_bias=grad_bias,
+        )
+        launch(total, source.device)
+    return trimmed(gradient, inputs.width), None if copy is None else trimmed(copy, inputs.width)

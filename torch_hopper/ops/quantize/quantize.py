@@ -1,0 +1,118 @@
+"""`quantize`, and the private op that also gives the quantised transpose."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...reference import quantize as reference
+from ...specs.quantize import Quantize, Side
+from ..checks import FLOAT8, FLOATS, check_choice, check_sizes, check_tensor, refuse_shape
+from ..launching import aligned, as_matrix, dtype_name, launch, round_up, trimmed
+from ..registry import Call
+from .recipes import RECIPES, scale_shape
+
+
+class QuantizeBoth(
+    Call,
+    schema="_quantize_both(Tensor input, ScalarType dtype, str recipe, bool transposes)"
+    " -> (Tensor data, Tensor scale, Tensor? transposed, Tensor? transposed_scale)",
+):
+    """The transpose is that of the input as a matrix, quantised along its own rows."""
+
+    results = 4
+    scales_by_block = True
+    """Whether a matrix's "1x128" scales are column-major, as the GEMM reads them."""
+
+    def __init__(self, source: Tensor, dtype: torch.dtype, recipe: str, transposes: bool) -> None:
+        self.source, self.dtype, self.recipe, self.device = source, dtype, recipe, source.device
+        check_tensor("input", source, source.device, FLOATS)
+        check_choice("dtype", dtype, (*FLOAT8, torch.int8))
+        check_choice("recipe", recipe, RECIPES)
+        if source.dim() != 2 if recipe == "128x128" else source.dim() == 0:
+            refuse_shape("input", source, "[rows, columns]" if source.dim() else "[..., columns]")
+        *sizes, width = source.shape
+        rows = math.prod(sizes)
+        check_sizes(rows=rows, columns=width)
+        own = scale_shape(recipe, rows, width)
+        self.shapes = [(tuple(source.shape), (*sizes, own[1]) if RECIPES[recipe][0] == 1 else own)]
+        """Of the data and the scales of each side."""
+        if transposes:
+            self.shapes.append(((width, rows), scale_shape(recipe, width, rows)))
+
+    def _outputs(self, sides: list[tuple[Tensor, Tensor]]) -> Any:
+        return (*(tensor for side in sides for tensor in side), None, None)[: self.results]
+
+    def _new_scales(self, shape: tuple[int, ...]) -> Tensor:
+        if self.scales_by_block and self.recipe == "1x128":
+            return self.source.new_empty(shape[::-1], dtype=torch.float32).T
+        return self.source.new_empty(shape, dtype=torch.float32)
+
+    def allocate(self) -> Any:
+        return self._outputs(
+            [
+                (self.source.new_empty(data, dtype=self.dtype), self._new_scales(scale))
+                for data, scale in self.shapes
+            ]
+        )
+
+    def reference(self) -> Any:
+        matrix, sides = as_matrix(self.source), []
+        for source, (shape, scales) in zip((matrix, matrix.T), self.shapes, strict=False):
+            data, scale = reference.quantize(source, self.dtype, RECIPES[self.recipe], scales)
+            sides.append((data.reshape(shape).clone(), self._new_scales(scales).copy_(scale)))
+        return self._outputs(sides)
+
+    def launch(self) -> Any:
+        if self.source.numel() == 0:
+            return self.reference()
+        source = aligned(as_matrix(self.source), round_up(self.source.shape[-1], 8))
+        (rows, width), (sharing, span) = source.shape, RECIPES[self.recipe]
+        amax = (
+            None if span else source.new_zeros(rows + width if sharing else 2, dtype=torch.float32)
+        )
+        outputs, sides = [], [Side(), Side()]
+        for index, (shape, scales) in enumerate(self.shapes):
+            data = source.new_empty((*shape[:-1], round_up(shape[-1], 8)), dtype=self.dtype)
+            scale = self._new_scales(scales)
+            own_amax = 0 if amax is None else amax.data_ptr() + 4 * index * (rows if sharing else 1)
+            line, block = as_matrix(scale).stride() if scales else (0, 0)
+            sides[index] = Side(
+                data.data_ptr(),
+                data.shape[-1],
+                scale.data_ptr(),
+                line,
+                block * (span > 0),
+                own_amax,
+            )
+            outputs.append((data, scale, shape[-1]))
+        spec = Quantize(
+            dtype_name(source.dtype),
+            "none",
+            source=source.data_ptr(),
+            source_stride=source.stride(0) * source.itemsize,
+            rows=rows,
+            columns=self.source.shape[-1],
+            plain=sides[0],
+            transposed=sides[1],
+            rows_share_scale=int(sharing != 1),
+        )
+        if amax is not None:
+            launch(spec, self.device)
+        launch(
+            replace(spec, out_dtype=dtype_name(self.dtype), has_amax=amax is not None), self.device
+        )
+        return self._outputs([(trimmed(data, width), scale) for data, scale, width in outputs])
+
+
+class PublicQuantize(
+    QuantizeBoth,
+    schema='quantize(Tensor input, *, ScalarType dtype, str recipe="tensor")'
+    " -> (Tensor data, Tensor scale)",
+):
+    results, scales_by_block = 2, False
+
+    def __init__(self, source: Tensor, *, dtype: torch.dtype, recipe: str = "tensor") -> None:
+        super().__init__(source, dtype, recipe, transposes=False)

@@ -1,0 +1,305 @@
+"""The parts of a GEMM: operand loaders, tile schedulers, main loops and epilogue steps."""
+
+from dataclasses import KW_ONLY, dataclass
+from types import MappingProxyType
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
+
+from .base import FLOAT8, FLOATS, HALVES, INT8, Address, Long, Part, runtime
+
+if TYPE_CHECKING:
+    from .gemm import Gemm, Tiling
+
+UNGATED = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
+GATED = {"swiglu": "silu", "geglu": "gelu_tanh"}
+"""Each with the function of its gate."""
+LIST_CAPACITY = 64
+"""The GEMMs of one launch of `gemm_list`."""
+LIST_ENTRY_WORDS = 8
+"""In 64 bits each: the address and stride of A, of B and of the output; m + (n << 32); k."""
+LIST_WORKSPACE_BYTES = 4 * 3 * 128
+"""For each CTA: three TMA descriptors for each slot of its work queue."""
+_FEWER_TILES = "128x256", "256x128", "128x128", "128x192p", "128x128p", "64x128p"
+"""Variants other than the plain 16-bit GEMM do without the rest, which saves kernels."""
+
+
+class Matrix(NamedTuple):
+    """A batch of matrices with one dense dimension. Strides are in bytes."""
+
+    address: Address = 0
+    stride: Long = 0
+    batch_stride: Long = 0
+    half_stride: Long = 0
+    """From the gate to the other half of a gated layer."""
+
+
+class Scales(NamedTuple):
+    """fp32 factors of one 8-bit operand. Strides count elements, and are 0 where it is constant."""
+
+    address: Address = 0
+    stride: int = 0
+    k_stride: int = 0
+    """From one scale block to the next."""
+
+
+@dataclass(frozen=True)
+class GemmPart(Part):
+    is_abstract = True
+    shared_bytes: ClassVar[int] = 0
+    """What it takes from the CTA's arena, beyond a few barriers."""
+    only_tiles: ClassVar[tuple[str, ...] | None] = None
+
+    def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(tile for tile in tiles if self.only_tiles is None or tile in self.only_tiles)
+
+    def check(self, gemm: "Gemm") -> None:
+        """States, through `gemm.require`, what it needs of the other parts."""
+
+
+@dataclass(frozen=True)
+class Loader(GemmPart):
+    """Brings an operand's tiles into shared memory."""
+
+    is_abstract = True
+    choices = MappingProxyType({"dtype": (*HALVES, *FLOAT8, *INT8)})
+    halves: ClassVar[int] = 1
+
+    dtype: str
+    transposed: bool = False
+    """Its dense dimension is M or N, and not K."""
+    matrix: Matrix = runtime(Matrix())
+
+    def check(self, gemm: "Gemm") -> None:
+        gemm.require(self.dtype in HALVES or not self.transposed, "8-bit operands are dense in K")
+
+
+@dataclass(frozen=True)
+class TmaLoader(Loader):
+    pass
+
+
+@dataclass(frozen=True)
+class GatedLoader(Loader):
+    """Fills B's tile with the same columns of both halves of a gated layer's weight."""
+
+    halves = 2
+
+    def check(self, gemm: "Gemm") -> None:
+        gemm.require(gemm.a.halves == 1 and not self.transposed, "a gate is a B that is dense in K")
+        joins = any(step.joins_halves for step in gemm.epilogue)
+        gemm.require(joins, "a gated loader needs a gated activation")
+
+
+@dataclass(frozen=True)
+class Scheduler(GemmPart):
+    """Turns tickets into tiles."""
+
+    is_abstract = True
+    divides: ClassVar[str] = ""
+    """The dimension, "m" or "k", that boundaries on the device divide into groups."""
+    can_split: ClassVar[bool] = False
+    ping_pong_stages: ClassVar[int] = 5
+    """Taking turns hides the wait for a slot to store from, so stages come first, up to so many."""
+
+
+@dataclass(frozen=True)
+class Batched(Scheduler):
+    can_split = True
+
+
+@dataclass(frozen=True)
+class GroupedM(Scheduler):
+    """Each group of rows has its own B."""
+
+    divides, only_tiles, ping_pong_stages = "m", _FEWER_TILES, 4
+
+    offsets: Address = runtime(0)
+
+    def check(self, gemm: "Gemm") -> None:
+        gemm.require(not gemm.a.transposed, "groups of rows need an A that is dense in K")
+
+
+@dataclass(frozen=True)
+class GroupedK(Scheduler):
+    """Each group of K has its own output."""
+
+    divides, only_tiles = "k", _FEWER_TILES
+
+    offsets: Address = runtime(0)
+
+    def check(self, gemm: "Gemm") -> None:
+        gemm.require(gemm.a.transposed and gemm.b.transposed, "groups of K cannot be dense in K")
+
+
+@dataclass(frozen=True)
+class Listed(Scheduler):
+    """Unrelated GEMMs. The matrices of the other parts are only templates for descriptors."""
+
+    shared_bytes = 5120
+
+    table: tuple[Long, ...] = runtime((0,) * (LIST_ENTRY_WORDS * LIST_CAPACITY))
+    workspace: Address = runtime(0)
+
+    def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
+        return ("128x128",)
+
+    def check(self, gemm: "Gemm") -> None:
+        is_plain = len(gemm.epilogue) == 1 and isinstance(gemm.epilogue[0], Store)
+        gemm.require(is_plain and gemm.a.dtype in HALVES, "a list only stores 16-bit products")
+
+
+@dataclass(frozen=True)
+class MainLoop(GemmPart):
+    """Accumulates all of K in the tensor cores, which keep about 14 bits of an fp8 sum."""
+
+    def tiles(self, dtype: str) -> tuple[str, ...]:
+        if dtype not in HALVES:
+            return "128x256", "128x192p", "128x128p", "64x128p"
+        return "128x256", "192x192", "128x64", "128x192p", "128x128p", "64x128p", "64x64p"
+
+    def stage_bytes(self, tiling: "Tiling") -> int:
+        """Beside the operands."""
+        return 0
+
+
+@dataclass(frozen=True)
+class PromotingLoop(MainLoop):
+    """Adds each 128 of K to a second accumulator, in fp32."""
+
+    def tiles(self, dtype: str) -> tuple[str, ...]:
+        return "256x128", "128x128", "64x128p"
+
+    def check(self, gemm: "Gemm") -> None:
+        is_dense = isinstance(gemm.scheduler, Batched) and gemm.out_dtype in FLOATS
+        gemm.require(gemm.a.dtype not in HALVES and is_dense, "only batched 8-bit sums promote")
+
+
+@dataclass(frozen=True)
+class BlockScaledLoop(PromotingLoop):
+    """Scales each 128 of K as it promotes it.
+
+    Scales that vary by row or by column are dense, aligned, and padded to whole vectors.
+    """
+
+    per_column: bool = False
+    """Otherwise 128 columns share a scale."""
+    rows: Scales = runtime(Scales())
+    columns: Scales = runtime(Scales())
+
+    def stage_bytes(self, tiling: "Tiling") -> int:
+        return 4 * (tiling.rows + (tiling.columns if self.per_column else 4))
+
+
+@dataclass(frozen=True)
+class Step(GemmPart):
+    """Of the epilogue. It changes a tile's accumulators, or stores them."""
+
+    is_abstract = True
+    choices = MappingProxyType({"dtype": (*FLOATS, "int32"), "name": (*UNGATED, *GATED)})
+    is_linear: ClassVar[bool] = False
+    """Whether it can run on each part of a split K, as their sum is then still right."""
+
+    @property
+    def joins_halves(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True)
+class Scale(Step):
+    is_linear = True
+
+    alpha: float = runtime(1.0)
+
+
+@dataclass(frozen=True)
+class Addend(Step):
+    """Adds `beta` times a matrix, if there is one. It is fp32, or of the operands' dtype."""
+
+    is_linear = True
+
+    matrix: Matrix = runtime(Matrix())
+    beta: float = runtime(0.0)
+    is_float32: int = runtime(0)
+
+    def check(self, gemm: "Gemm") -> None:
+        is_dense = isinstance(gemm.scheduler, Batched) and gemm.b.halves == 1
+        gemm.require(is_dense and gemm.a.dtype in HALVES, "an addend needs a batched 16-bit GEMM")
+
+
+@dataclass(frozen=True)
+class Dequantize(Step):
+    """Multiplies by a scale of the row and one of the column."""
+
+    is_linear = True
+
+    rows: Scales = runtime(Scales())
+    columns: Scales = runtime(Scales())
+
+    def check(self, gemm: "Gemm") -> None:
+        gemm.require(gemm.b.halves == 1, "the halves of a gate have no scales")
+
+
+@dataclass(frozen=True)
+class Bias(Step):
+    """Adds a vector, if there is one. It is fp32, or of 16-bit operands' dtype."""
+
+    is_linear = True
+
+    vectors: Matrix = runtime(Matrix())
+    is_float32: int = runtime(0)
+
+
+@dataclass(frozen=True)
+class SavePreact(Step):
+    """Stores what it is given, in the output's dtype, if it has a matrix."""
+
+    matrix: Matrix = runtime(Matrix())
+
+
+@dataclass(frozen=True)
+class Activation(Step):
+    only_tiles = _FEWER_TILES
+
+    name: str
+
+    @property
+    def joins_halves(self) -> bool:
+        return self.name in GATED
+
+    def check(self, gemm: "Gemm") -> None:
+        gemm.require(gemm.b.halves == 1 + self.joins_halves, "a gate needs a gated loader")
+
+
+@dataclass(frozen=True)
+class Output(Step):
+    """The last step."""
+
+    is_abstract = True
+    slots: ClassVar[tuple[int, int]] = 1, 2
+    """How many panels each warp must be able to stage, and how many it would like to."""
+
+    dtype: str
+    _: KW_ONLY
+    matrix: Matrix = runtime(Matrix())
+
+
+@dataclass(frozen=True)
+class Store(Output):
+    is_linear = True
+
+
+@dataclass(frozen=True)
+class ActivationBackward(Output):
+    """Takes the accumulators as the gradient of an activation's output, and reads its input.
+
+    It stores the gradient of each half of that input, and then the activation's output, one
+    `half_stride` apart.
+    """
+
+    only_tiles, slots = ("128x192p", "128x128p", "64x128p"), (3, 3)
+
+    name: str
+    preact: Matrix = runtime(Matrix())
+
+    def check(self, gemm: "Gemm") -> None:
+        is_alone = not any(isinstance(step, SavePreact) for step in gemm.epilogue)
+        gemm.require(self.dtype in HALVES and is_alone, "the gradient is 16-bit, and stored alone")

@@ -1,0 +1,115 @@
+"""The compositions that the ops launch, by the flags of version 1 of kernel lists."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from . import attention_parts
+from . import gemm_parts as parts
+from .attention import (
+    Attention,
+    AttentionBackward,
+    AttentionDelta,
+    AttentionForward,
+    AttentionOverCache,
+    ScaledAttentionForward,
+)
+from .base import FLOAT8, Spec
+from .gemm import TILINGS, Gemm
+from .quantize import Quantize
+
+_Attention = TypeVar("_Attention", bound=Attention)
+_SCHEDULERS = {
+    "none": parts.Batched(),
+    "rows": parts.GroupedM(),
+    "depth": parts.GroupedK(),
+    "list": parts.Listed(),
+}
+_MAIN_LOOPS = {
+    "none": parts.MainLoop(),
+    "fast": parts.MainLoop(),
+    "promoted": parts.PromotingLoop(),
+    "blocks": parts.BlockScaledLoop(),
+    "columns": parts.BlockScaledLoop(per_column=True),
+}
+
+
+def gemm(
+    a_dtype: str,
+    b_dtype: str,
+    out_dtype: str,
+    a_transposed: bool = False,
+    b_transposed: bool = False,
+    grouping: str = "none",
+    activation: str = "none",
+    scaling: str = "none",
+    gradient_of: str = "none",
+    tile: str = "128x128",
+) -> Gemm:
+    def epilogue() -> Iterator[parts.Step]:
+        if gradient_of != "none":
+            yield parts.ActivationBackward(out_dtype, gradient_of)
+            return
+        if scaling in ("fast", "promoted"):
+            yield parts.Dequantize()
+        if out_dtype != "int32" and grouping == scaling == activation == "none":
+            yield from (parts.Scale(), parts.Addend())
+        if out_dtype != "int32" and grouping in ("none", "rows"):
+            yield parts.Bias()
+        if activation != "none":
+            yield from [parts.SavePreact()] * (scaling == "none")
+            yield parts.Activation(activation)
+        yield parts.Store(out_dtype)
+
+    b_loader = parts.GatedLoader if activation in parts.GATED else parts.TmaLoader
+    loaders = parts.TmaLoader(a_dtype, a_transposed), b_loader(b_dtype, b_transposed)
+    for name, value, known in (
+        ("grouping", grouping, _SCHEDULERS),
+        ("scaling", scaling, _MAIN_LOOPS),
+    ):
+        if value not in known:
+            raise ValueError(f"{name} is {value!r}, but must be one of {list(known)}")
+    spec = Gemm(*loaders, tuple(epilogue()), _SCHEDULERS[grouping], _MAIN_LOOPS[scaling])
+    # A list may name a tile that the rules never choose.
+    return replace(spec, tile=spec.tiles[0] if tile in TILINGS.keys() - spec.tiles else tile)
+
+
+def grouping_of(spec: Gemm) -> str:
+    return next(name for name, scheduler in _SCHEDULERS.items() if scheduler == spec.scheduler)
+
+
+def attention(
+    kind: type[_Attention],
+    dtype: str,
+    head_dim: int,
+    value_dim: int,
+    softcap: bool = False,
+    alibi: bool = False,
+    dropout: bool = False,
+    bias: str = "none",
+    bias_per_query: bool = False,
+    **own_fields: Any,
+) -> _Attention:
+    changes = [
+        *[attention_parts.Softcap()] * softcap,
+        *[attention_parts.Bias(bias, bias_per_query)] * (bias != "none"),
+        *[attention_parts.Alibi()] * alibi,
+    ]
+    dropped = attention_parts.Dropout() if dropout else None
+    return kind(dtype, head_dim, value_dim, tuple(changes), dropped, **own_fields)
+
+
+def from_version_1(kind: type[Spec], fields: dict[str, Any]) -> list[Spec]:
+    """All that the calls which recorded this entry now need in its place."""
+    if kind is Gemm:
+        # Where version 1 was recorded, `fp8_linear` took fast sums.
+        is_fp8_forward = fields.get("scaling") == "fast" and fields.get("b_dtype") == FLOAT8[0]
+        forms = [fields, {**fields, "scaling": "promoted"}][: 1 + is_fp8_forward]
+        return [gemm(**form) for form in forms]
+    if kind in (AttentionForward, AttentionBackward, AttentionOverCache, ScaledAttentionForward):
+        return [attention(kind, **fields)]  # type: ignore[type-var]
+    if kind is AttentionDelta:
+        fields = {"value_dim": fields.get("head_dim"), **fields}
+    if kind is Quantize:
+        fields = {name.replace("has_peaks", "has_amax"): value for name, value in fields.items()}
+    return [kind(**fields)]
