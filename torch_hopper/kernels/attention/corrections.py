@@ -42,7 +42,7 @@ def write_corrections(spec: AttentionGradient, mask: Band, work: Work, stop: Val
     is_needed = ptx.any_lane(
         reduce(operator.or_, (_matters(spec, work, row) for row in work.thread_rows(0)))
     )
-    for index in loop(0, select(is_needed, blocks, 0)):
+    for index in loop(0, ptx.uniform(select(is_needed, blocks, 0))):
         block = Block(work, 0, first + index * _KEYS, _KEYS, work.head)
         changes.open(block)
         scores = mask.hide(changes.apply(_scores(spec, block)), block, -math.inf)
@@ -78,8 +78,10 @@ def _matters(spec: AttentionGradient, work: Work, row: Value) -> Value:
     exists &= is_coarse(ptx.load("global", spec.lse + 4 * index, Float32, guard=exists)[0])
     bits.set(ptx.load("global", spec.delta + 4 * index, Int32, guard=exists)[0] << 1)
     address = row_address(spec.grad_out, work.batch, query, work.head)
-    for column in loop(8 * (ptx.lane_index() & 3), spec.grad_out.width, 32):
-        words = ptx.load("global", address + Int64(2 * column), Int32, 4, exists)
+    for first in loop(0, spec.grad_out.width, 32):
+        column = first + 8 * (ptx.lane_index() & 3)
+        in_width = exists & (column < spec.grad_out.width)
+        words = ptx.load("global", address + Int64(2 * column), Int32, 4, in_width)
         bits.set(reduce(operator.or_, words) & 0x7FFF7FFF | bits.get())
     return bits.get() != 0
 
