@@ -1,10 +1,11 @@
 """One measurement: our op and its peers on the same inputs."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
-from timing import compare
+from timing import ROUNDS, compare
 
 Calls = list[Callable[[], torch.Tensor]]
 """One call for each set of inputs. Several sets keep them out of the L2."""
@@ -21,15 +22,17 @@ class Contest(NamedTuple):
     ours: Calls
     tolerance: float | None = 2e-2
     """For the relative difference between results. None where they are random."""
+    during: Callable = nullcontext
+    """What goes on while they are timed."""
 
-    def measure(self) -> dict[str, float]:
+    def measure(self, rounds: int = ROUNDS) -> dict[str, float]:
         """Rates in tera-units a second. `ratio` is ours over the best peer's, or the ceiling's."""
         rivals = [name for name in self.peers if name not in CEILINGS]
         for name in rivals if self.tolerance else ():
             ours, theirs = self.ours[0]().float(), self.peers[name][0]().float()
             error = (ours - theirs).norm() / theirs.norm()
             assert error < self.tolerance, f"{self.case}: {name} differs by {error}"
-        times = compare({**self.peers, "hopper": self.ours})
+        times = compare({**self.peers, "hopper": self.ours}, self.during, rounds)
         rates = {name: self.work / ms / 1e9 for name, ms in times.items()}
         return {
             **rates,

@@ -35,8 +35,8 @@ def forced_plans(calls):
     with mock.patch.object(gemm_rules, "choose", wraps=gemm_rules.choose) as spy:
         calls[0]()
     return {
-        f"{spec.tile} {raster}": [partial(with_plan, (spec, raster), call) for call in calls]
-        for spec, raster in gemm_rules.plans(*spy.call_args.args)
+        f"{plan.spec.tile} {plan.raster}": [partial(with_plan, plan, call) for call in calls]
+        for plan in gemm_rules.plans(*spy.call_args.args)
     }
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import attention
 import norms
 import products
+import rough
 import torch
 
 FAMILIES = {
@@ -23,6 +24,7 @@ FAMILIES = {
         ),
         *(products.gemm, products.grouped, products.linear_act, products.gemm_list),
         *(products.gemm_8bit, products.fp8_linear, products.quantize, norms.norm, norms.add_norm),
+        *(rough.crowded, rough.attention, rough.sizes),
     )
 }
 

@@ -1,6 +1,7 @@
-"""What each gloo rank checks against the unsharded result, in fp64.
+"""What each rank checks against the unsharded result: in fp64 on the CPU, and in fp16 on one GPU.
 
-As a script, it takes a number of ranks and a folder, in which each rank leaves its failures.
+As a script, it takes a device, a back end, a number of ranks, and a folder in which each rank
+leaves its failures.
 """
 
 import copy
@@ -11,6 +12,7 @@ import traceback
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,7 +27,6 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
-from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_hopper
@@ -33,18 +34,31 @@ from torch_hopper.integrations import context_parallel, dtensor
 
 hopper = torch.ops.hopper
 WHOLE, SUMMED = Replicate(), Partial()
+RANK = SimpleNamespace(device="cpu", dtype=torch.float64)
 
 
-def leaf(*shape):
-    return torch.randn(shape, dtype=torch.float64, requires_grad=True)
+def leaf(*shape, dtype=None):
+    return torch.randn(shape).to(RANK.device, dtype or RANK.dtype).requires_grad_()
+
+
+def assert_close(actual, expected):
+    if RANK.device == "cpu":
+        return torch.testing.assert_close(actual, expected)
+    for ours, whole in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        assert ours.is_cuda and ours.shape == whole.shape
+        assert (ours.double() - whole.double()).norm() <= 5e-3 * whole.double().norm()
+
+
+def mesh_of(*shape):
+    return init_device_mesh(RANK.device, shape)
 
 
 def line():
-    return init_device_mesh("cpu", (dist.get_world_size(),))
+    return mesh_of(dist.get_world_size())
 
 
 def ends(*values):
-    return torch.tensor(values, dtype=torch.int32)
+    return torch.tensor(values, dtype=torch.int32, device=RANK.device)
 
 
 def placements_of(mesh, split):
@@ -70,7 +84,7 @@ def compare(op, args, splits, expected, mesh=None, **options):
         return *outputs, *torch.autograd.grad(outputs, leaves, list(map(as_gradient, outputs)))
 
     def direction(out):
-        whole = torch.arange(out.numel()).view(out.shape).sin().to(out.dtype)
+        whole = torch.arange(out.numel()).view(out.shape).sin().to(out.device, out.dtype)
         if not isinstance(out, DTensor):
             return whole
         placements = [WHOLE if p.is_partial() else p for p in out.placements]
@@ -79,7 +93,7 @@ def compare(op, args, splits, expected, mesh=None, **options):
     sharded = [tree_map(partial(distribute, split=s), a) for a, s in zip(args, splits, strict=True)]
     with CommDebugMode() as communication:
         results = run(sharded, direction)
-    if expected is not None:
+    if expected is not None and mesh.size() > 1:
         assert results[0].placements == placements_of(mesh, expected), results[0].placements
         assert not communication.get_total_counts(), communication.get_comm_counts()
     assert_close([result.full_tensor() for result in results], run(args, direction))
@@ -90,7 +104,7 @@ def qkv(heads=8, kv_heads=4, outer=(4, 6)):
 
 
 def attention_by_batch_and_heads():
-    bias, slopes = leaf(4, 1, 6, 6).detach(), leaf(4, 8).detach()
+    bias, slopes = leaf(4, 1, 6, 6).detach(), leaf(4, 8, dtype=torch.float32).detach().abs()
     args = [*qkv(), leaf(8), bias, slopes]
     compare(hopper.fmha, args, [0, 0, 0, None, 0, 0], 0, causal=True)
     compare(hopper.fmha, args, [2, 2, 2, 0, None, 1], 2, window_size=(2, 1), softcap=2.0)
@@ -200,7 +214,7 @@ def grouped_products():
 
 
 def two_mesh_dimensions():
-    mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2))
+    mesh = mesh_of(2, dist.get_world_size() // 2)
     compare(hopper.fmha, qkv(4, 2), [(0, 2)] * 3, (0, 2), mesh)
     compare(hopper.fmha, qkv(12, 6), [(2, 2)] * 3, None, mesh)
     compare(hopper.linear, [leaf(4, 3, 8), leaf(12, 8)], [(0, None), (None, 0)], (0, 2), mesh)
@@ -212,7 +226,7 @@ def block():
     plain = torch.nn.Sequential(*layers)
     ours = copy.deepcopy(plain)
     assert len(torch_hopper.convert(ours).converted) == 3
-    return ours.double(), plain.double()
+    return ours.to(RANK.device, RANK.dtype), plain.to(RANK.device, RANK.dtype)
 
 
 def assert_same_gradients(ours, plain):
@@ -273,11 +287,11 @@ def context_parallel_attention():
     ring(causal=True, softcap=1.5, softmax_scale=0.7)
     ring()
     with pytest.raises(ValueError, match="twice the group's size"):
-        context_parallel.shard(torch.zeros(1, 6))
+        context_parallel.shard(torch.zeros(1, 7))
 
 
 def context_parallel_attention_in_subgroups():
-    mesh = init_device_mesh("cpu", (dist.get_world_size() // 2, 2))
+    mesh = mesh_of(dist.get_world_size() // 2, 2)
     ring(mesh.get_group(0), causal=True)
 
 
@@ -311,15 +325,29 @@ CHECKS = [
     context_parallel_attention_in_subgroups,
     context_parallel_work_is_balanced,
 ]
+NEED_SEVERAL_RANKS = [
+    attention_gathers_what_does_not_split,
+    fp8_layers,
+    two_mesh_dimensions,
+    context_parallel_attention_in_subgroups,
+    context_parallel_work_is_balanced,
+]
 
 
-def run_rank(rank, ranks, folder):
+def checks_for(ranks):
+    return [check for check in CHECKS if ranks > 1 or check not in NEED_SEVERAL_RANKS]
+
+
+def run_rank(rank, device, backend, ranks, folder):
     torch.set_num_threads(1)
+    if device == "cuda":
+        RANK.device, RANK.dtype = device, torch.float16
+        torch.cuda.set_device(0)
     store, timeout = f"file://{folder}/store", timedelta(seconds=60)
-    dist.init_process_group("gloo", store, timeout, ranks, rank)
+    dist.init_process_group(f"{device}:{backend}", store, timeout, ranks, rank)
     dtensor.register()
     failures = {}
-    for check in CHECKS:
+    for check in checks_for(ranks):
         torch.manual_seed(0)
         try:
             check()
@@ -330,9 +358,12 @@ def run_rank(rank, ranks, folder):
 
 
 if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    ranks = int(sys.argv[1])
-    # Forking spares each rank the imports.
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    device, backend, ranks, folder = sys.argv[1:]
+    # Forking spares each rank the imports, but CUDA does not survive it.
     torch.multiprocessing.start_processes(
-        run_rank, (ranks, sys.argv[2]), ranks, start_method="fork"
+        run_rank,
+        (device, backend, int(ranks), folder),
+        int(ranks),
+        start_method="fork" if device == "cpu" else "spawn",
     )

@@ -49,7 +49,7 @@ def test_long_and_short_tiles_in_pairs(kernel_device, force):
     check(*qkv(kernel_device, 140, 140, (11, 11), (32, 32), (1,)), causal=True)
 
 
-@pytest.mark.parametrize("dims", [(20, 20), (72, 96), (192, 128), (256, 256)], ids=str)
+@pytest.mark.parametrize("dims", [(20, 20), (72, 96), (192, 128), (160, 152), (256, 256)], ids=str)
 def test_other_head_sizes(kernel_device, dims):
     check(*qkv(kernel_device, 130, 70, (1, 1), dims, (1,), dtype=torch.float16), causal=True)
 
@@ -73,6 +73,52 @@ def test_each_part(kernel_device, part):
         "sinks": ([make(2).requires_grad_()], {}),
     }[part]
     check(*qkv(kernel_device, 70, 150, (2, 1), batch=(1,)), *tensors, **options)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32], ids=str)
+def test_a_streamed_bias(kernel_device, dtype, dim):
+    bias = randn(2, 140, 208, device=kernel_device)
+    bias = bias > -0.5 if dtype == torch.bool else bias.to(dtype)
+    check(*qkv(kernel_device, 140, 208, (2, 1), (dim, dim), (1,)), None, bias, causal=dim == 64)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", ["odd", "column_major", "sliced", "by_query", "expanded"])
+def test_a_bias_that_tma_cannot_take_as_it_lies(kernel_device, layout, dtype):
+    whole = randn(2, 144, 144, device=kernel_device)
+    whole = whole > -1 if dtype == torch.bool else whole
+    bias = {
+        "odd": whole[:, :20, :131].contiguous(),
+        "column_major": whole.mT[:, :20, :131],
+        "sliced": whole[:, 1:21, 3:134],
+        "by_query": whole[:, :20, :1],
+        "expanded": whole[:1, :20, :1].expand(2, 2, 20, 131),
+    }[layout]
+    check(*qkv(kernel_device, 20, 131, (2, 2)), None, bias)
+
+
+@pytest.mark.parametrize("part", ["plain", "causal", "window", "padding", "by_head", "sinks"])
+@pytest.mark.parametrize("queries", [1, 19])
+def test_few_queries_split_their_keys(kernel_device, force, queries, part):
+    force(prefers_split_keys=True, cache_splits=3)
+    tensors, options = {
+        "plain": ([], {"softcap": 5.0}),
+        "causal": ([], {"causal": True}),
+        "window": ([], {"window_size": (300, 7), "align": "top_left"}),
+        "padding": ([None, randn(2, 1, 1, 600, device=kernel_device) > 0], {}),
+        "by_head": ([None, randn(4, 1, 600, device=kernel_device)], {}),
+        "sinks": ([randn(4, device=kernel_device, dtype=torch.float32)], {}),
+    }[part]
+    check(*qkv(kernel_device, queries, 600, (4, 1), grad=False), *tensors, **options)
+
+
+@pytest.mark.parametrize("spread", [4, 50])
+@pytest.mark.parametrize("tall", [False, True])
+def test_logits_of_a_wide_spread(kernel_device, force, tall, spread):
+    force(prefers_tall=tall, prefers_split_keys=False)
+    q, k, v = qkv(kernel_device, 40, 700, (1, 1), batch=(1,), grad=False)
+    check(q * spread, k, v)
 
 
 def test_late_keys_that_outweigh_all_before(kernel_device):

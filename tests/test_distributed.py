@@ -1,4 +1,4 @@
-"""Runs `sharded_checks.py` once on two gloo ranks and once on four."""
+"""Runs `sharded_checks.py` on gloo ranks, on the CPU and on one GPU, and on a single NCCL rank."""
 
 import json
 import os
@@ -8,20 +8,21 @@ import sys
 import pytest
 import sharded_checks
 
-
-@pytest.fixture(scope="module", params=[2, 4], ids="{}_ranks".format)
-def failures_by_rank(request, tmp_path_factory):
-    folder, ranks = tmp_path_factory.mktemp("ranks"), request.param
-    command = [sys.executable, sharded_checks.__file__, str(ranks), str(folder)]
-    # The ranks stay on the CPU, so they add nothing to a list of kernels.
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    environment.pop("TORCH_HOPPER_RECORD", None)
-    subprocess.run(command, check=True, timeout=600, env=environment)
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
+GROUPS = [("cpu", "gloo", 2), ("cpu", "gloo", 4), ("cuda", "gloo", 4), ("cuda", "nccl", 1)]
 
 
-@pytest.mark.parametrize("check", [check.__name__ for check in sharded_checks.CHECKS])
-def test_equals_the_unsharded_result(failures_by_rank, check):
-    for rank, failures in enumerate(failures_by_rank):
-        if check in failures:
-            pytest.fail(f"rank {rank}: {failures[check]}", pytrace=False)
+@pytest.mark.parametrize(
+    ("device", "backend", "ranks"),
+    [pytest.param(*group, marks=[pytest.mark.gpu] * (group[0] == "cuda")) for group in GROUPS],
+)
+def test_every_check_equals_the_unsharded_result(tmp_path, device, backend, ranks):
+    command = [sys.executable, sharded_checks.__file__, device, backend, str(ranks), str(tmp_path)]
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    subprocess.run(command, check=True, timeout=600, env=os.environ | hidden)
+    failures = {}
+    for rank in range(ranks):
+        failures = json.loads((tmp_path / f"{rank}.json").read_text()) | failures
+    if failures:
+        pytest.fail(
+            "\n".join(f"{check}: {text}" for check, text in failures.items()), pytrace=False
+        )

@@ -49,9 +49,9 @@ FAULTS = {
     ),
     "no wait for cp.async": (
         norm,
-        "norm/backward.py",
+        "norm/slots.py",
         ("stages == pending + 1", "stages == pending + 9"),
-        r"(?s)a read before its wait: a copy.*norm/backward.py:\d+",
+        r"(?s)a read before its wait: a copy.*norm/slots.py:\d+",
     ),
     "a stage released early": (
         gemm,

@@ -26,6 +26,10 @@ def long_gemm(device, dtype, size):
     return hopper.gemm, [randn(8, 16_384, device=device), randn(16_384, 8, device=device)], {}
 
 
+def few_rows(device, dtype, size):
+    return hopper.linear, leaves(device, dtype, (3, 24), (720, 24)), {}
+
+
 def mlp(device, dtype, size):
     args = leaves(device, dtype, (size, 16), (48, 16), (16, 24))
     return torch_hopper.mlp, args, {"activation": "swiglu"}
@@ -40,7 +44,7 @@ def fast_scaled_gemm(device, dtype, size):
     return hopper.scaled_gemm, [a, a.T, one, one], {"use_fast_accum": True, "activation": "relu"}
 
 
-CASES = [*SAMPLES, long_attention, long_gemm, mlp, fp8_linear_by_blocks, fast_scaled_gemm]
+CASES = [*SAMPLES, long_attention, long_gemm, few_rows, mlp, fp8_linear_by_blocks, fast_scaled_gemm]
 
 
 def results_of(case, device, grads=None):

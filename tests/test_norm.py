@@ -65,6 +65,14 @@ def test_every_depth_of_the_backward(kernel_device, monkeypatch, kind, stages, r
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("rows", "width"), [(150, 100), (19, 1001), (9, 4100)])
+def test_a_width_that_is_no_multiple_of_8(kernel_device, kind, dtype, rows, width):
+    x = randn(rows, width + 2, device=kernel_device, dtype=dtype)[:, 1:-1].requires_grad_()
+    check(kind, x, *parameters(kind, width, kernel_device, dtype))
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_cluster_of_sixteen(kernel_device, kind):
     x = randn(2, 140_000, device=kernel_device, grad=True)
     check(kind, x, *parameters(kind, 140_000, kernel_device))

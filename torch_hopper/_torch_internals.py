@@ -28,6 +28,10 @@ are_transforms_active = _C._are_functorch_transforms_active
 is_deterministic = _C._get_deterministic_algorithms
 current_gpu: Callable[[], int | None] = getattr(_C, "_cuda_getDevice", type(None))
 """A build without CUDA gives None."""
+current_stream_handle: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", bool)
+is_capturing: Callable[[], bool] = getattr(_C, "_cuda_isCurrentStreamCapturing", bool)
+sm_carveout = _C._get_sm_carveout_experimental
+"""How many SMs PyTorch has been asked to leave to other streams, or None."""
 
 
 def empty_strided_cuda() -> Callable[..., Tensor]:

@@ -13,8 +13,9 @@ on. So a missing wait shows. A `Fault` names the kernel's line.
 from contextlib import contextmanager
 from unittest.mock import patch
 
+from torch_hopper import _torch_internals
 from torch_hopper.aot import loader
-from torch_hopper.ops import hardware, registry
+from torch_hopper.ops import counters, hardware, registry
 
 from .faults import Fault
 from .machine import Machine
@@ -34,15 +35,20 @@ def emulating(**options):
         except registry.NoKernel:
             return run_reference(call, args, options)
         machine.memory.check_written(outputs)
+        if machine.counters.any():
+            raise Fault("a kernel has left its counter of tickets above zero")
         return outputs
 
     def reset():
-        hardware.gpu_of.cache_clear()
+        hardware._whole_gpu.cache_clear()
+        counters._ring.cache_clear()
         registry.forget_calls()
 
     with (
         patch.object(registry.Call, "run_reference", classmethod(run)),
         patch.object(loader, "load", machine.load),
+        patch.multiple(counters, _unused={}, _zeroed_block=lambda: machine.counters.ctypes.data),
+        patch.multiple(_torch_internals, is_capturing=bool, current_stream_handle=bool),
         patch.object(hardware, "H100", hardware.H100._replace(processors=machine.processors)),
     ):
         reset()

@@ -3,7 +3,8 @@
 import numpy as np
 
 from .assembler import models
-from .values import ALL, require_converged, spread, stacked, uniform
+from .faults import Fault
+from .values import ALL, require_converged, require_one_lane, spread, stacked, uniform
 
 
 def _active(value, mask):
@@ -41,10 +42,28 @@ def load_longs(warp, mask, address):
     return _registers(rows.view(np.int64), mask, not address.ndim)
 
 
-@models(r"ld(?:\.global\.nc)?\.[ub](8|16|32)", "u:*")
-def load_element(warp, mask, bits, address):
-    rows = _read(warp, "global", _active(address, mask), int(bits) // 8).view(f"uint{bits}")
+@models(r"ld(?:\.(global|shared))?(?:\.nc)?\.[ub](8|16|32)", "u:*")
+def load_element(warp, mask, space, bits, address):
+    addresses, size = _active(address, mask), int(bits) // 8
+    if space == "shared":
+        if (addresses % size).any():
+            raise Fault(f"a misaligned access of {size} bytes to shared memory")
+        words = _read(warp, space, addresses & -4, 4).view(f"uint{bits}")
+        rows = np.take_along_axis(words, (addresses[:, None] & 3) // size, 1)
+    else:
+        rows = _read(warp, "global", addresses, size).view(f"uint{bits}")
     return _registers(rows.astype(np.uint32), mask, not address.ndim)[0]
+
+
+@models(r"atom\.global\.(add|inc)\.u32", "u:*u")
+def draw(warp, mask, operation, address, operand):
+    require_one_lane(mask)
+    yield
+    allocation, offsets = warp.memory.locate(warp, _active(address, mask), 4)
+    word, operand = allocation.bytes[offsets[0, 0] :][:4].view(np.uint32), uniform(operand, mask)
+    old = word[0]
+    word[0] = old + operand if operation == "add" else (old + 1) * (old < operand)
+    return old
 
 
 @models(r"st\.(shared|global)(?:\.v\d)?\.b(16|32|64)", ":*u")

@@ -144,6 +144,8 @@ class Machine:
         self.processors, self._free = processors, processors - held
         self._starts_late, self.cuts_float8_sums = starts_late, cuts_float8_sums
         self._random, self.memory, self.launched = random.Random(seed), GlobalMemory(), []
+        self.counters = np.zeros(4096, np.uint8)
+        self.memory.add(self.counters, self.counters.ctypes.data, 4096).is_parameter = True
 
     def load(self, spec):
         return partial(self._launch, spec)

@@ -153,8 +153,9 @@ def wait(warp, mask, pending):
     yield from warp.mmas.wait(int(pending))
 
 
-@models(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(\w+)\.\w+\.f32", "f:uuf")
-def warp_mma(warp, mask, name, a, b, c):
+@models(r"mma\.sync\.aligned\.m16n8k\d+\.row\.col\.f32\.(\w+)\.(\w+)\.f32", "f:uuf")
+def warp_mma(warp, mask, a_name, b_name, a, b, c):
     require_converged(mask)
-    total = _matrix_of(stacked(c, np.float32)) + _operand_of(a, name, 2) @ _operand_of(b, name, 1).T
+    product = _operand_of(a, a_name, 2) @ _operand_of(b, b_name, 1).T
+    total = _matrix_of(stacked(c, np.float32)) + product
     return _registers_of(total.astype(np.float32))

@@ -33,7 +33,7 @@ def search_folders() -> list[Path]:
 def _source_digest(family: str) -> bytes:
     """The DSL's version is left out. A wheel is built by one and run beside another, or none."""
     digest = hashlib.sha256(ARCHITECTURE.encode())
-    shared = "aot/worker", "specs/base", "specs/arguments", "kernels/common/*"
+    shared = "aot/worker", "specs/base", "specs/arguments", "specs/tickets", "kernels/common/*"
     for part in (*shared, f"specs/{family}", f"specs/{family}_parts", f"kernels/{family}/**/*"):
         for source in sorted(PACKAGE.glob(f"{part}.py")):
             digest.update(source.read_bytes())

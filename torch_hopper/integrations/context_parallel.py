@@ -108,7 +108,10 @@ class _Ring:
         """Starts sending to the next rank. The result waits for what the previous one sent."""
         if self.size == 1:
             return lambda: tensors
-        sent = [tensor.contiguous() for tensor in tensors]
+        device = tensors[0].device
+        # gloo sends only from the host.
+        way = "cpu" if f"{device.type}:gloo" in dist.get_backend_config(self.group) else device
+        sent = [tensor.to(way).contiguous() for tensor in tensors]
         received = [torch.empty_like(tensor) for tensor in sent]
         transfers = [
             dist.P2POp(op, tensor, group=self.group, group_peer=(self.rank + hop) % self.size)
@@ -121,7 +124,7 @@ class _Ring:
             for request in requests:
                 request.wait()
             sent.clear()  # kept alive until here
-            return received
+            return [tensor.to(device) for tensor in received]
 
         return wait
 

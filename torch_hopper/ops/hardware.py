@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._torch_internals import sm_carveout
 from ..specs.base import SHARED_BYTES
+from . import driver
 
 
 class Gpu(NamedTuple):
@@ -16,7 +18,6 @@ class Gpu(NamedTuple):
 
 
 H100 = Gpu(132, 3.35e12)
-_EMPTY_KERNEL = b".version 8.0\n.target sm_90\n.address_size 64\n.visible .entry empty() { ret; }\0"
 
 
 @cache
@@ -24,8 +25,14 @@ def is_hopper(index: int) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_capability(index) == (9, 0)
 
 
-@cache
 def gpu_of(device: torch.device) -> Gpu:
+    """Without the SMs that PyTorch's carve-out leaves to other streams. A pair remains."""
+    gpu, carveout = _whole_gpu(device), sm_carveout()
+    return gpu._replace(processors=max(gpu.processors - carveout, 2)) if carveout else gpu
+
+
+@cache
+def _whole_gpu(device: torch.device) -> Gpu:
     """A call that is only being recorded is planned for an H100."""
     if device.type != "cuda":
         return H100
@@ -41,35 +48,23 @@ def fits_cluster(device: torch.device, size: int) -> bool:
     """
     if device.type != "cuda" or size <= 2:
         return True
-    from cuda.bindings import driver
-
-    config = driver.CUlaunchConfig()
+    config = driver.api().CUlaunchConfig()
     config.gridDimX = config.gridDimY = config.gridDimZ = 1
     config.blockDimX = config.blockDimY = config.blockDimZ = 1
     config.sharedMemBytes, config.hStream = SHARED_BYTES, torch.cuda.current_stream().cuda_stream
-    kernel = _empty_kernel(int(_checked(driver.cuCtxGetCurrent())))
-    return size <= _checked(driver.cuOccupancyMaxPotentialClusterSize(kernel, config))
+    kernel = _empty_kernel(int(driver.call("cuCtxGetCurrent")))
+    return size <= driver.call("cuOccupancyMaxPotentialClusterSize", kernel, config)
 
 
 @cache
 def _empty_kernel(_context: int) -> Any:
     """The driver answers only for a given kernel."""
-    from cuda.bindings import driver
-
-    module = _checked(driver.cuModuleLoadData(_EMPTY_KERNEL))
-    kernel, names = (
-        _checked(driver.cuModuleGetFunction(module, b"empty")),
-        driver.CUfunction_attribute,
-    )
+    module = driver.load_module(".visible .entry empty() { ret; }")
+    kernel = driver.call("cuModuleGetFunction", module, b"empty")
+    names = driver.api().CUfunction_attribute
     for attribute, value in (
         (names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, SHARED_BYTES),
         (names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
     ):
-        _checked(driver.cuFuncSetAttribute(kernel, attribute, value))
+        driver.call("cuFuncSetAttribute", kernel, attribute, value)
     return kernel
-
-
-def _checked(results: tuple) -> Any:
-    if results[0]:
-        raise RuntimeError(f"torch_hopper: asking the driver about clusters gave {results[0]!r}")
-    return results[-1]

@@ -1,6 +1,7 @@
 """Brings tensors into the form that kernels take, and launches."""
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,7 @@ from ..aot import kernel_list, loader
 from ..specs.arguments import packer
 from ..specs.base import ITEM_BYTES, Spec
 from .registry import NoKernel
-from .replay import ALIGNMENT, run_kernel
+from .replay import ALIGNMENT, run_kernel, take_address
 
 _KERNEL_DTYPES = {getattr(torch, name): name for name in (*ITEM_BYTES, "bool")}
 
@@ -28,6 +29,11 @@ def launch(spec: Spec, device: torch.device) -> None:
         kernel_list.record(spec)
     else:
         run_kernel(loader.load(spec), _anchor(device), *packer(spec)(spec))
+
+
+def changing_address(source: Callable[[], int], device: torch.device) -> int:
+    """For one kernel's argument that is no tensor's, and differs from call to call."""
+    return take_address(source, _anchor(device))
 
 
 @cache
@@ -70,8 +76,10 @@ def aligned(tensor: Tensor, width: int) -> Tensor:
         view = tensor.as_strided(tensor.shape, [*strides, tensor.stride(-1)])
         if is_aligned(view):
             return view
-    copy = (tensor.new_empty if own_width == width else tensor.new_zeros)(*sizes, width)
+    copy = tensor.new_empty(*sizes, width)
     copy[..., :own_width] = tensor
+    if own_width < width:
+        copy[..., own_width:] = 0
     return copy
 
 

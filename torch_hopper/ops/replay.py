@@ -46,7 +46,8 @@ def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
         return f"{x}.shape, {x}.stride(), {x}.dtype, {x}.get_device(), {misalignment}"
 
     # A thread has replays of its own, as its first calls give it a CUDA context.
-    state = threading.current_thread, internals.current_gpu, internals.is_deterministic
+    state: tuple[Callable, ...] = threading.current_thread, internals.current_gpu
+    state += internals.is_deterministic, internals.sm_carveout
     scope = {f"_state{index}": read for index, read in enumerate(state)}
     parameters, parts = [], [repr(schema.name), *(f"{name}()" for name in scope)]
     for argument in schema.arguments:
@@ -67,6 +68,13 @@ def run_kernel(kernel: Callable[..., None], anchor: Tensor, *arguments: Any) -> 
     if has_torch_function_unary(anchor):
         return handle_torch_function(run_kernel, (anchor,), kernel, anchor, *arguments)
     return kernel(anchor, *arguments)
+
+
+def take_address(source: Callable[[], int], anchor: Tensor) -> int:
+    """Calls it where a `Trace` can see, whose replay then calls it anew."""
+    if has_torch_function_unary(anchor):
+        return handle_torch_function(take_address, (anchor,), source, anchor)
+    return source()
 
 
 def _revealing(operation: Callable) -> tuple[Callable, Callable]:
@@ -134,6 +142,8 @@ class Trace(TorchFunctionMode):
             self.lines.append(f"{self._constant(args[0])}({arguments})")
             return function(*tree_map_only(_Address, operator.attrgetter("value"), args))
         result = function(*args, **(kwargs or {}))
+        if function is take_address:
+            return _Address(result, f"{self._constant(args[0])}()", self._verdict)
         if function is Tensor.data_ptr:
             return _Address(result, f"{self._source(args[0])}.data_ptr()", self._verdict)
         if function in _IN_SIGNATURE or (function in _CONVERSIONS and result is args[0]):

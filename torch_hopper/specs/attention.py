@@ -22,12 +22,13 @@ from .base import FLOAT8, HALVES, SHARED_BYTES, Address, Long, Spec, runtime
 
 MAX_HEAD_DIM = 256
 MAX_FORWARD_HEAD_DIM = 512
-HEAD_DIM_BUCKETS = ((32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256))
+HEAD_DIM_BUCKETS = ((32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (160, 160), (256, 256))
 FORWARD_BUCKETS = (*HEAD_DIM_BUCKETS, (384, 256), (512, 256))
 """Wider values take a launch for each 256 columns."""
 CHUNK_ROWS = 16
 """Rows that one warp holds, and so the unit in which the fp32 copy of dQ is laid out."""
 PAGE_MULTIPLE = 16
+SCORE_STAGES = 2
 COARSE_LSE = 2.0**14
 """From this magnitude on, an fp32 log-sum-exp is too coarse to give the probabilities again."""
 LSE_ROUNDING = 2.0**-22
@@ -123,21 +124,37 @@ class Attention(Spec):
     def has_derivative(self) -> bool:
         return any(change.has_derivative for change in self.score_changes)
 
-    def _part_registers(self, block: int) -> float:
-        changes = (c.registers + c.registers_per_column * block for c in self.score_changes)
-        return sum(changes) + 16 * bool(self.dropout)
+    @property
+    def score_bytes(self) -> int:
+        return sum(change.score_bytes for change in self.score_changes)
+
+    @property
+    def needs_query(self) -> bool:
+        return bool(self.dropout) or any(change.needs_query for change in self.score_changes)
+
+    @property
+    def _part_registers(self) -> int:
+        return sum(change.registers for change in self.score_changes) + 16 * bool(self.dropout)
+
+    def _streamed_bytes(self, block: int) -> int:
+        """Of what is streamed to the score changes."""
+        return SCORE_STAGES * 128 * block * self.score_bytes
 
     def validate(self) -> None:
         super().validate()
         self.require((self.head_dim, self.value_dim) in self.buckets, f"heads are {self.buckets}")
+        streams = sum(change.score_bytes > 0 for change in self.score_changes)
+        self.require(streams <= 1, "one warp streams to the score changes")
         usual = type(self)(self.dtype, self.head_dim, self.value_dim)
         for name in ("mask", "iterator", "scheduler"):
             part = getattr(usual, name)
             self.require(getattr(self, name) == part, f"its {name} must be {part.label}")
 
 
-def _widest_block(limit: int, fits: Callable[[int], bool]) -> int:
-    return next((block for block in range(limit, 16, -16) if fits(block)), 16)
+def _widest_block(limit: int, fits: Callable[[int], bool], has_panels: bool) -> int:
+    """One that `has_panels` is also the width of a tile in shared memory, perhaps of bytes."""
+    step = 32 if has_panels else 16
+    return next((block for block in range(limit, step, -step) if fits(block)), step)
 
 
 @dataclass(frozen=True)
@@ -154,8 +171,15 @@ class AttentionForward(Attention):
     def can_be_tall(self) -> bool:
         return self.head_dim <= 64 and self.is_plain
 
+    @property
+    def can_split_keys(self) -> bool:
+        """Whether `AttentionOverCache` can take its place."""
+        return self.head_dim <= MAX_HEAD_DIM and not self.needs_query
+
     def relatives(self) -> list[Spec]:
-        return [replace(self, tall=tall) for tall in (False, True)[: 1 + self.can_be_tall]]
+        forms: list[Spec] = [replace(self, tall=t) for t in (False, True)[: 1 + self.can_be_tall]]
+        split = AttentionOverCache(self.dtype, self.head_dim, self.value_dim, self.score_changes)
+        return forms + split.relatives() * self.can_split_keys
 
     def validate(self) -> None:
         super().validate()
@@ -165,16 +189,17 @@ class AttentionForward(Attention):
     def tiling(self) -> Tiling:
         if self.tall:
             return Tiling(4, 64, 4, 2, stages_output=False)
-        row_stages = 2 if self.head_dim <= 128 else 1
 
-        def fits(block: int) -> bool:
+        def fits(block: int, row_stages: int = 1) -> bool:
             per_column = 0.75 + 0.25 * bool(self.has_derivative and self.dropout)
-            registers = self.value_dim // 2 + per_column * block + self._part_registers(block)
+            registers = self.value_dim // 2 + per_column * block + self._part_registers
             elements = 128 * self.head_dim * row_stages
             elements += 2 * block * (self.head_dim + self.value_dim)
-            return registers <= 196 and 2 * elements + _SPARE_SHARED_BYTES <= SHARED_BYTES
+            size = 2 * elements + self._streamed_bytes(block) + _SPARE_SHARED_BYTES
+            return registers <= 196 and size <= SHARED_BYTES
 
-        block = _widest_block(64 if self.value_dim == 256 else 128, fits)
+        block = _widest_block(64 if self.value_dim == 256 else 128, fits, self.score_bytes > 0)
+        row_stages = 2 if self.head_dim <= 128 and fits(block, 2) else 1
         return Tiling(
             2, block, 2, row_stages, 1, self.head_dim > 64, paired_tiles=self._paired_tiles
         )
@@ -219,7 +244,8 @@ class AttentionBackward(AttentionGradient):
     @property
     def folds_statistics(self) -> bool:
         """Whether the MMAs subtract the log-sum-exp and delta themselves."""
-        return self.transposed and self.head_dim < MAX_HEAD_DIM and self.is_plain
+        is_linear = not (self.has_derivative or self.dropout)
+        return self.transposed and self.head_dim < MAX_HEAD_DIM and is_linear
 
     def passes(self, one_pass: bool) -> tuple[str, ...]:
         """The `gradients` of the kernels that together give all three."""
@@ -252,16 +278,19 @@ class AttentionBackward(AttentionGradient):
         per_column += 0.25 * (self.has_derivative + bool(self.dropout))
         per_column += 0.5 * (self.transposed and not self.folds_statistics)
 
+        row_stages, stages = 1 + is_narrow, 3 if is_narrow and not self.score_bytes else 2
+
         def fits(block: int) -> bool:
-            registers = accumulated + per_column * block + self._part_registers(block)
-            size = 2 * 128 * kept + 2 * block * (2 * both + 8)
+            registers = accumulated + per_column * block + self._part_registers
+            size = row_stages * 2 * 128 * kept + stages * block * (2 * both + 8)
+            size += self._streamed_bytes(block)
             return (
                 registers <= (208 if self.head_dim > 128 else 200) and size + 2048 <= SHARED_BYTES
             )
 
-        block = _widest_block(128, fits)
+        block = _widest_block(128, fits, self.score_bytes > 0 and not self.transposed)
         if is_narrow:
-            return Tiling(2, block, 3, 2, 0, early_values=self.transposed)
+            return Tiling(2, block, stages, row_stages, 0, early_values=self.transposed)
         turns = 2 * ("k" in self.gradients)
         return Tiling(2, block, 2, 1, turns, not self.transposed, paired_tiles=self._paired_tiles)
 
@@ -338,8 +367,7 @@ class AttentionOverCache(Attention):
 
     def validate(self) -> None:
         super().validate()
-        is_positional = any(change.registers for change in self.score_changes) or self.dropout
-        self.require(not is_positional, "its rows are not positions, which these parts need")
+        self.require(not self.needs_query, "its rows are not positions, which these parts need")
 
 
 @dataclass(frozen=True)
@@ -393,4 +421,4 @@ class ScaledAttentionForward(Attention):
 
     def validate(self) -> None:
         super().validate()
-        self.require(not self._part_registers(1), "it has no registers for these parts")
+        self.require(not self._part_registers, "it has no registers for these parts")

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import ClassVar
 
-from .base import FLOATS, Address, Long, Part, runtime
+from .base import FLOATS, ITEM_BYTES, Address, Long, Part, runtime
+from .tickets import Tickets
 
 MAX_LENGTH = 2**29
 """Keeps sums of positions and windows within 32 bits. As a window, it means no limit."""
+REPEATED_KEYS = 128
 PHILOX_MULTIPLIER = 0xD256D193
 PHILOX_WEYL = 0x9E3779B9
 PHILOX_ROUNDS = 7
@@ -69,6 +71,7 @@ class Scheduler(Part):
     heads: int = runtime(0)
     """Of the output."""
     heads_per_kv_head: int = runtime(1)
+    tickets: Tickets = runtime(Tickets())
 
 
 @dataclass(frozen=True)
@@ -78,11 +81,13 @@ class PairedTiles(Scheduler):
     triangular: int = runtime(0)
     paired_heads: int = runtime(0)
     pairs: int = runtime(0)
+    batches_first: int = runtime(0)
+    """Whether neighbouring tickets differ in their batch, and not in their head."""
 
 
 @dataclass(frozen=True)
 class CacheTiles(Scheduler):
-    """A tile for each split of each sequence of a cache, whose lengths are on the device."""
+    """A tile for each split of each sequence of a cache. Without `lengths`, all are full."""
 
     lengths: Address = runtime(0)
 
@@ -97,8 +102,14 @@ class ScoreChange(Part):
     """Whether that is other than 1, and so must be held beside the probabilities."""
 
     @property
-    def registers_per_column(self) -> float:
-        return 0.0
+    def score_bytes(self) -> int:
+        """For each score, of a tensor that is streamed to it."""
+        return 0
+
+    @property
+    def needs_query(self) -> bool:
+        """Whether it depends on the query's position."""
+        return False
 
 
 @dataclass(frozen=True)
@@ -110,7 +121,10 @@ class Softcap(ScoreChange):
 
 @dataclass(frozen=True)
 class Bias(ScoreChange):
-    """Strides are in bytes, and 0 where it broadcasts."""
+    """Strides are in bytes, and 0 where it broadcasts.
+
+    One that is `per_query` has aligned, dense rows: of all keys, or of `REPEATED_KEYS` equal ones.
+    """
 
     choices = MappingProxyType({"dtype": ("bool", *FLOATS)})
     registers = 8
@@ -125,13 +139,17 @@ class Bias(ScoreChange):
     key_stride: int = runtime(0)
 
     @property
-    def registers_per_column(self) -> float:
-        return 0.75 * self.per_query
+    def score_bytes(self) -> int:
+        return ITEM_BYTES.get(self.dtype, 1) * self.per_query
+
+    @property
+    def needs_query(self) -> bool:
+        return self.per_query
 
 
 @dataclass(frozen=True)
 class Alibi(ScoreChange):
-    registers = 8
+    registers, needs_query = 8, True
 
     slopes: Address = runtime(0)
     sequence_stride: int = runtime(0)

@@ -6,15 +6,17 @@ from functools import cache, lru_cache
 from .attention import (
     FORWARD_BUCKETS,
     MAX_HEAD_DIM,
+    Attention,
     AttentionBackward,
     AttentionForward,
     Problem,
-    Tiling,
 )
-from .attention_parts import Band, PairedTiles
+from .attention_parts import Band, Bias, CacheTiles, PairedTiles
 from .base import ceil_div
+from .tickets import Tickets, run_length
 
 _ONE_PASS_KEYS = 800
+_SPLIT_KEYS = 512
 _EVERY_PAIR = 2**30
 
 
@@ -51,10 +53,23 @@ def prefers_one_pass(problem: Problem, band: Band) -> bool:
     return _visible_keys(problem, band, 128) >= _ONE_PASS_KEYS
 
 
+def prefers_split_keys(problem: Problem, band: Band, processors: int) -> bool:
+    """For few queries. It shares keys among a group's heads and among SMs, but must merge."""
+    keys, rows = int(_visible_keys(problem, band, 0)), problem.queries * problem.heads
+    if problem.query_bounds or keys < _SPLIT_KEYS or 4 * problem.queries > keys:
+        return False
+    whole_tiles = problem.batches * problem.heads * ceil_div(problem.queries, 128)
+    tiles = problem.batches * problem.kv_heads * ceil_div(rows // problem.kv_heads, 64)
+    splits = cache_splits(tiles, keys, processors)
+    merge = 3 + 1.5 * splits * problem.batches * rows / (128 * processors)
+    steps = 0.8 * _split_steps(tiles, keys, splits, processors) + merge
+    return steps < 0.9 * ceil_div(whole_tiles, processors) * (keys / 128 + 1)
+
+
 def plan_forward(spec: AttentionForward, band: Band, processors: int) -> AttentionForward:
     if spec.can_be_tall and prefers_tall(spec.problem, band, processors):
         spec = replace(spec, tall=True)
-    return replace(spec, scheduler=paired_tiles(spec.problem, band, spec.tiling, processors))
+    return replace(spec, scheduler=paired_tiles(spec, spec.problem, band, processors))
 
 
 def plan_pass(
@@ -62,19 +77,20 @@ def plan_pass(
 ) -> AttentionBackward:
     spec, problem = replace(spec, gradients=gradients), spec.problem
     if not spec.transposed:
-        return replace(spec, scheduler=paired_tiles(problem, band, spec.tiling, processors))
+        return replace(spec, scheduler=paired_tiles(spec, problem, band, processors))
     heads = problem.kv_heads * kv_splits
     # Out of step, each CTA would stream its query heads and their dQ from memory.
     needs_pairs = gradients == "qkv" and problem.heads > heads
-    keys_as_rows = problem._replace(queries=problem.keys, heads=heads)
-    scheduler = paired_tiles(keys_as_rows, band, spec.tiling, processors, needs_pairs)
+    keys_as_rows = problem._replace(queries=problem.keys, keys=problem.queries, heads=heads)
+    scheduler = paired_tiles(spec, keys_as_rows, band, processors, needs_pairs)
     return replace(spec, scheduler=scheduler, members=problem.heads // heads)
 
 
 def paired_tiles(
-    problem: Problem, band: Band, tiling: Tiling, processors: int, needs_pairs: bool = False
+    spec: Attention, problem: Problem, band: Band, processors: int, needs_pairs: bool = False
 ) -> PairedTiles:
     """Where the L2 matters more than an even end, as with `needs_pairs`, all heads are paired."""
+    tiling = spec.tiling
     tiles, heads = ceil_div(problem.queries, tiling.rows), problem.batches * problem.heads
     is_packed, head_pairs = bool(problem.query_bounds), 0
     ctas = processors if is_packed else min(processors, tiles * heads)
@@ -83,7 +99,13 @@ def paired_tiles(
         ends_evenly = tiles * heads >= 1.9 * ceil_div(tiles * heads, 2 * ctas) * ctas
         if ends_evenly and (needs_pairs or tiles <= tiling.paired_tiles):
             head_pairs = heads // 2
+    # A bias that all batches share is then read from memory once.
+    biases = (change for change in spec.score_changes if isinstance(change, Bias))
+    shares_bias = any(b.per_query and b.head_stride and not b.batch_stride for b in biases)
+    tile_count = heads * (tiles + problem.sequences - problem.batches)
     return PairedTiles(
+        tickets=_tickets(spec, tile_count / ctas, _visible_keys(problem, band, tiling.rows)),
+        batches_first=int(shares_bias),
         ctas=ctas,
         heads=problem.heads,
         heads_per_kv_head=problem.heads // problem.kv_heads,
@@ -93,14 +115,29 @@ def paired_tiles(
     )
 
 
+def _tickets(spec: Attention, waves: float, columns: float) -> Tickets:
+    """Their counter is left to the launch."""
+    tile_cycles = spec.tiling.rows * columns * (spec.head_dim + spec.value_dim) / 2048
+    return Tickets(run=run_length(waves, tile_cycles + 2000))
+
+
+def cache_tiles(spec: Attention, tiles: int, keys: float, processors: int) -> CacheTiles:
+    tickets = _tickets(spec, tiles / processors, 4 * keys)  # memory is the limit, and not the MMAs
+    return CacheTiles(ctas=min(tiles, processors), tickets=tickets)
+
+
+def _split_steps(tiles: int, keys: int, splits: int, processors: int) -> float:
+    return ceil_div(tiles * splits, processors) * (keys / 128 / splits + 1.5)
+
+
 @lru_cache(maxsize=1024)
 def cache_splits(tiles: int, keys: int, processors: int) -> int:
     """Lengths are on the device, so this plans for a full cache."""
-
-    def steps(splits: int) -> float:
-        return ceil_div(tiles * splits, processors) * (keys / 128 / splits + 1.5)
-
-    return min(range(1, min(max(keys // 128, 1), processors) + 1), key=steps)
+    most = min(max(keys // 128, 1), processors)
+    # Only the most splits that fit each number of waves can be the best.
+    filling = (min(max(waves * processors // tiles, 1), most) for waves in range(1, 33))
+    candidates = sorted({1, *filling})
+    return min(candidates, key=lambda splits: _split_steps(tiles, keys, splits, processors))
 
 
 def kv_head_splits(problem: Problem, processors: int) -> int:

@@ -4,12 +4,37 @@ from dataclasses import KW_ONLY, dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from .base import FLOAT8, FLOATS, HALVES, INT8, ITEM_BYTES, SHARED_BYTES, Spec, runtime
-from .gemm_parts import GATED, UNGATED, Batched, Loader, MainLoop, Matrix, Output, Scheduler, Step
+from .base import (
+    FLOAT8,
+    FLOATS,
+    HALVES,
+    INT8,
+    ITEM_BYTES,
+    SHARED_BYTES,
+    Address,
+    Long,
+    Spec,
+    runtime,
+)
+from .gemm_parts import (
+    GATED,
+    UNGATED,
+    Batched,
+    Loader,
+    MainLoop,
+    Matrix,
+    Output,
+    Scales,
+    Scheduler,
+    Step,
+    Store,
+    UnalignedStore,
+)
 
 MAX_SIZE = 2**30 - 2**20
 BLOCK_BYTES = 128
 """How much of K a stage holds. For 8-bit operands, that is also one scale block."""
+FEW_ROWS = 16
 
 
 class Problem(NamedTuple):
@@ -57,6 +82,11 @@ class Tiling(NamedTuple):
     def rows(self) -> int:
         return 64 * self.strips * self.sharing_warpgroups
 
+    @property
+    def block_cycles(self) -> int:
+        """What the tensor cores take for one block of K."""
+        return self.rows * self.columns // 32
+
 
 TILINGS = {
     "128x256": Tiling(2, 1, 256),
@@ -69,6 +99,10 @@ TILINGS = {
     "64x128p": Tiling(2, 1, 128, ping_pong=True),
     "64x64p": Tiling(2, 1, 64, ping_pong=True),
 }
+
+
+def is_pair(*dtypes: str) -> bool:
+    return any({*dtypes} <= {*kind} for kind in (dtypes[:1], FLOAT8, INT8))
 
 
 @dataclass(frozen=True)
@@ -137,7 +171,7 @@ class Gemm(Spec):
 
     @property
     def can_split(self) -> bool:
-        return self.scheduler.can_split and self.is_linear
+        return self.scheduler.can_split and self.is_linear and type(self.output) is Store
 
     @property
     def partial_dtype(self) -> str:
@@ -147,26 +181,85 @@ class Gemm(Spec):
     def with_output(self, **changes: Any) -> "Gemm":
         return replace(self, epilogue=(*self.epilogue[:-1], replace(self.output, **changes)))
 
+    @property
+    def has_unaligned_form(self) -> bool:
+        """Whether `UnalignedStore` can take the place of its `Store`."""
+        return self.can_split and self.out_dtype == self.a.dtype and not self.a.transposed
+
+    def unaligned(self) -> "Gemm":
+        output = UnalignedStore(self.out_dtype, matrix=self.output.matrix)
+        return replace(self, epilogue=(*self.epilogue[:-1], output))
+
+    @property
+    def has_few_rows_form(self) -> bool:
+        """Whether `FewRows` can take its place."""
+        is_dense_in_k = not (self.a.transposed or self.b.transposed or self.a.dtype in INT8)
+        return is_dense_in_k and self.can_split and not self.main_loop.has_scales
+
     def relatives(self) -> list[Spec]:
-        forms = [self, self.with_output(dtype=self.partial_dtype)] if self.can_split else [self]
-        tiled = [replace(form, tile=tile) for form in forms for tile in self.tiles]
-        return list(dict.fromkeys([*tiled, *[SplitSum(self.out_dtype)] * self.can_split]))
+        forms, others = [self], list[Spec]()
+        if self.can_split:
+            forms.append(self.with_output(dtype=self.partial_dtype))
+            others.append(SplitSum(self.out_dtype))
+        if self.has_unaligned_form:
+            forms.append(self.unaligned())
+        if self.has_few_rows_form:
+            others.append(FewRows(self.a.dtype, self.b.dtype))
+        tiled = [replace(form, tile=tile) for form in forms for tile in form.tiles]
+        return list(dict.fromkeys([*tiled, *others]))
 
     def validate(self) -> None:
         super().validate()
-        steps, dtypes = self.epilogue, {self.a.dtype, self.b.dtype}
+        steps = self.epilogue
         outputs = [isinstance(step, Output) for step in steps]
         self.require(
             outputs[-1:] == [True] and sum(outputs) == 1, "only the last step is an output"
         )
         self.require(len(set(map(type, steps))) == len(steps), "a step is listed twice")
-        is_pair = len(dtypes) == 1 or dtypes <= {*FLOAT8} or dtypes <= {*INT8}
-        self.require(is_pair, "the tensor cores take no such pair of operands")
+        self.require(is_pair(self.a.dtype, self.b.dtype), "the tensor cores take no such pair")
         is_exact = self.a.dtype in INT8 and len(steps) == 1
         self.require(is_exact or self.out_dtype != "int32", "int32 holds only plain integer sums")
         for part in self.parts():
             part.check(self)
         self.require(self.tile in self.tiles, f"its tile must be one of {list(self.tiles)}")
+
+
+class Elements(NamedTuple):
+    """A matrix with any alignment. Its dense dimension is K for an operand, and otherwise N."""
+
+    address: Address = 0
+    stride: Long = 0
+    dtype: int = 0
+    """An index into `FLOATS`, for all but the operands."""
+
+
+@dataclass(frozen=True)
+class FewRows(Spec):
+    """`alpha * row scale * column scale * a @ b + beta * addend + bias`, for up to `FEW_ROWS`."""
+
+    kind = "gemm_few_rows"
+    family = "gemm"
+    kernel = "few_rows:FewRowsKernel"
+    choices = MappingProxyType(dict.fromkeys(("a_dtype", "b_dtype"), (*HALVES, *FLOAT8)))
+
+    a_dtype: str
+    b_dtype: str
+    problem: Problem = runtime(Problem())
+    access: int = runtime(16)
+    """The bytes of one load: a power of 2 that divides the operands' addresses and rows."""
+    a: Elements = runtime(Elements())
+    b: Elements = runtime(Elements())
+    out: Elements = runtime(Elements())
+    addend: Elements = runtime(Elements())
+    bias: Elements = runtime(Elements())
+    alpha: float = runtime(1.0)
+    beta: float = runtime(0.0)
+    row_scales: Scales = runtime(Scales())
+    column_scales: Scales = runtime(Scales())
+
+    def validate(self) -> None:
+        super().validate()
+        self.require(is_pair(self.a_dtype, self.b_dtype), "the tensor cores take no such pair")
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from .base import FLOAT8, FLOATS, HALVES, INT8, Address, Long, Part, runtime
+from .tickets import Tickets
 
 if TYPE_CHECKING:
     from .gemm import Gemm, Tiling
@@ -100,6 +101,8 @@ class Scheduler(GemmPart):
     ping_pong_stages: ClassVar[int] = 5
     """Taking turns hides the wait for a slot to store from, so stages come first, up to so many."""
 
+    tickets: Tickets = runtime(Tickets())
+
 
 @dataclass(frozen=True)
 class Batched(Scheduler):
@@ -151,9 +154,11 @@ class Listed(Scheduler):
 class MainLoop(GemmPart):
     """Accumulates all of K in the tensor cores, which keep about 14 bits of an fp8 sum."""
 
+    has_scales: ClassVar[bool] = False
+
     def tiles(self, dtype: str) -> tuple[str, ...]:
         if dtype not in HALVES:
-            return "128x256", "128x192p", "128x128p", "64x128p"
+            return "128x256", "128x64", "128x192p", "128x128p", "64x128p"
         return "128x256", "192x192", "128x64", "128x192p", "128x128p", "64x128p", "64x64p"
 
     def stage_bytes(self, tiling: "Tiling") -> int:
@@ -166,7 +171,7 @@ class PromotingLoop(MainLoop):
     """Adds each 128 of K to a second accumulator, in fp32."""
 
     def tiles(self, dtype: str) -> tuple[str, ...]:
-        return "256x128", "128x128", "64x128p"
+        return "256x128", "128x128", "128x64", "64x128p"
 
     def check(self, gemm: "Gemm") -> None:
         is_dense = isinstance(gemm.scheduler, Batched) and gemm.out_dtype in FLOATS
@@ -179,6 +184,8 @@ class BlockScaledLoop(PromotingLoop):
 
     Scales that vary by row or by column are dense, aligned, and padded to whole vectors.
     """
+
+    has_scales, only_tiles = True, _FEWER_TILES
 
     per_column: bool = False
     """Otherwise 128 columns share a scale."""
@@ -285,6 +292,17 @@ class Output(Step):
 @dataclass(frozen=True)
 class Store(Output):
     is_linear = True
+
+
+@dataclass(frozen=True)
+class UnalignedStore(Output):
+    """For rows that TMA cannot address. Taking turns hides its longer time."""
+
+    only_tiles, slots, is_linear = ("128x192p", "128x128p"), (1, 1), True
+
+    def check(self, gemm: "Gemm") -> None:
+        is_dense = isinstance(gemm.scheduler, Batched) and gemm.b.halves == 1
+        gemm.require(is_dense and self.dtype in HALVES, "it stores batches of 16-bit results")
 
 
 @dataclass(frozen=True)

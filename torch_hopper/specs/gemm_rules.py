@@ -1,16 +1,19 @@
 """Chooses a GEMM's tile, cluster, raster and split of K from a model of its time, in cycles."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
 
 from .base import ITEM_BYTES, ceil_div
-from .gemm import BLOCK_BYTES, Gemm, Problem, Raster
+from .gemm import BLOCK_BYTES, FEW_ROWS, Gemm, Problem, Raster
+from .tickets import run_length
 
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 33, 66, 132)
 _BAND_BYTES = 16e6
 """Of one operand, which stay in the L2 while the other streams past."""
+_LEAST_TILE_CYCLES = 1000
 
 
 class _Costs(NamedTuple):
@@ -44,128 +47,140 @@ class Plan(NamedTuple):
     spec: Gemm
     """Plans are cached, so its run-time arguments are not the caller's."""
     raster: Raster
+    run: int
+    """See `run_length`."""
 
 
-class _Shape(NamedTuple):
-    """What one plan makes of a problem."""
+class _Form:
+    """One tile and cluster of a spec, with all of the model that no size changes."""
 
-    rows: int
-    """In tiles of a cluster, like `columns`."""
-    columns: int
-    tickets: int
-    blocks: int
-    """Of K, for each ticket."""
+    def __init__(self, spec: Gemm, cluster: tuple[int, int]) -> None:
+        tiling, costs, self.cluster = spec.tiling, _COSTS, cluster
+        self.specs = spec, spec.with_output(dtype=spec.partial_dtype)
+        """With a whole K, and with a split one. Likewise `_epilogues`."""
+        self.ctas, self.tiling = cluster[0] * cluster[1], tiling
+        self._rows, self._columns = tiling.rows * cluster[0], spec.tile_width * cluster[1]
+        self._divides, self._block_k = spec.scheduler.divides, spec.block_k
+        self._tile_rows, self.mma_cycles = tiling.rows, tiling.block_cycles
+        staged = BLOCK_BYTES * (tiling.rows + tiling.columns) * costs.staged_byte
+        self._own_limits = self.mma_cycles**6 + staged**6
+        self._sharing = _SHARING[self._divides] if ITEM_BYTES[spec.a.dtype] == 2 else 1
+        activation = (not spec.is_linear) * costs.activation
+        self._epilogues = [
+            tiling.rows * tiling.columns * (size * costs.stored_byte + activation)
+            for size in (ITEM_BYTES[form.out_dtype] for form in self.specs)
+        ]
+
+    def shape(self, problem: Problem) -> tuple[int, int, int, int]:
+        """The rows and columns of a cluster's tiles, the tickets, and the blocks of a whole K.
+
+        Groups are taken to be equal, and each to end half way through a tile.
+        """
+        m, n, k, batches = problem
+        rows, columns = -(-m // self._rows), -(-n // self._columns)
+        tickets = rows * columns * batches
+        if self._divides == "m":
+            tickets = min(m // self._rows + (batches + 1) // 2, m) * columns
+            rows = ceil_div(rows, batches)
+        elif self._divides == "k":
+            k = k // batches + self._block_k // 2
+        return rows, columns, tickets, -(-k // self._block_k)
+
+    def cycles(
+        self, m: int, tickets: int, blocks: int, is_split: bool, processors: int
+    ) -> tuple[float, int]:
+        """What the SMs take, and how many are busy."""
+        clusters, costs = processors // self.ctas, _COSTS
+        ctas, epilogue = min(clusters, tickets) * self.ctas, self._epilogues[is_split]
+        # Rows past the end are zeros that TMA does not load.
+        loaded = BLOCK_BYTES * (
+            min(self._tile_rows, m) / self.cluster[1] + self.tiling.columns / self.cluster[0]
+        )
+        # A soft maximum: a second limit that is near costs time too.
+        limit = (self._own_limits + (loaded * ctas * costs.l2_byte) ** 6) ** (1 / 6)
+        main_loop = blocks * (limit + loaded * costs.loaded_byte)
+        waves: float = -(-tickets // clusters)
+        if waves > 1:  # at the power limit, a last wave that leaves SMs idle runs a little faster
+            waves -= 0.2 * (waves - tickets / clusters)
+        if self.tiling.ping_pong:
+            each = max(main_loop, main_loop / 2 + epilogue)
+            return waves * each + costs.last_epilogue * epilogue, ctas
+        return waves * (main_loop * self._sharing + epilogue + costs.tile), ctas
+
+    def plan(self, problem: Problem, splits: int, processors: int) -> Plan:
+        (rows, columns, tickets, blocks), spec = self.shape(problem), self.specs[splits > 1]
+        tickets, blocks, clusters = tickets * splits, -(-blocks // splits), processors // self.ctas
+        sides = self._rows, self.tiling.columns * self.cluster[1]
+        # Bands run along the longer side, whose operand is then read least often.
+        flipped = rows * sides[0] > columns * sides[1]
+        across, side = (columns, sides[1]) if flipped else (rows, sides[0])
+        square = (clusters * sides[0] * sides[1]) ** 0.5 / side
+        widest = max(square, _BAND_BYTES / (side * blocks * BLOCK_BYTES))
+        band = ceil_div(across, max(round(across / widest), 1))
+        if self._divides == "m":
+            band = band if flipped else max(band, round(square))
+        else:
+            clusters = min(clusters, tickets)
+        # Smaller operands may still be in the L2 at the next call.
+        per_line = (problem.batches == 1) * problem.k * ITEM_BYTES[spec.a.dtype]
+        streams_a = columns == 1 and problem.m * per_line > _BAND_BYTES
+        streams_b = rows == 1 and problem.n * per_line > _BAND_BYTES
+        caching = map(int, (streams_a, streams_b, rows == 1))
+        raster = Raster(clusters, *self.cluster, band, int(flipped), splits, *caching)
+        tile_cycles = blocks * self.mma_cycles + _LEAST_TILE_CYCLES
+        return Plan(spec, raster, run_length(tickets / clusters, tile_cycles))
 
 
-def _shape(spec: Gemm, problem: Problem, cluster: tuple[int, int], splits: int) -> _Shape:
-    """Groups are taken to be equal, and each to end half way through a tile."""
-    (m, n, k, batches), tiling = problem, spec.tiling
-    tile_rows, tile_columns = (
-        tiling.rows * cluster[0],
-        spec.tile_width * cluster[1],
-    )
-    rows, columns = ceil_div(m, tile_rows), ceil_div(n, tile_columns)
-    tickets = rows * columns * batches * splits
-    if spec.scheduler.divides == "m":
-        tickets = min(m // tile_rows + (batches + 1) // 2, m) * columns
-        rows = ceil_div(rows, batches)
-    elif spec.scheduler.divides == "k":
-        k = k // batches + spec.block_k // 2
-    return _Shape(rows, columns, tickets, ceil_div(k, spec.block_k * splits))
+@cache
+def _forms(spec: Gemm) -> list[_Form]:
+    clusters = (1, 1), (2, 1), (1, 2)
+    return [_Form(replace(spec, tile=tile), pair) for tile in spec.tiles for pair in clusters]
 
 
-def _raster(
-    spec: Gemm, problem: Problem, cluster: tuple[int, int], splits: int, processors: int
-) -> Raster:
-    shape, tiling = _shape(spec, problem, cluster, splits), spec.tiling
-    clusters = processors // (cluster[0] * cluster[1])
-    sides = tiling.rows * cluster[0], tiling.columns * cluster[1]
-    # Bands run along the longer side, whose operand is then read least often.
-    flipped = shape.rows * sides[0] > shape.columns * sides[1]
-    across, side = (shape.columns, sides[1]) if flipped else (shape.rows, sides[0])
-    square = (clusters * sides[0] * sides[1]) ** 0.5 / side
-    widest = max(square, _BAND_BYTES / (side * shape.blocks * BLOCK_BYTES))
-    band = ceil_div(across, max(round(across / widest), 1))
-    if spec.scheduler.divides == "m":
-        band = band if flipped else max(band, round(square))
-    else:
-        clusters = min(clusters, shape.tickets)
-    # Smaller operands may still be in the L2 at the next call.
-    per_line = (problem.batches == 1) * problem.k * ITEM_BYTES[spec.a.dtype]
-    streams_a = shape.columns == 1 and problem.m * per_line > _BAND_BYTES
-    streams_b = shape.rows == 1 and problem.n * per_line > _BAND_BYTES
-    caching = map(int, (streams_a, streams_b, shape.rows == 1))
-    return Raster(clusters, *cluster, band, int(flipped), splits, *caching)
+def _most_splits(ctas: int, blocks: int, processors: int) -> int:
+    return max(min(blocks // 4, 3 * processors // max(ctas, 1)), 1)
 
 
 def plans(spec: Gemm, problem: Problem, processors: int) -> Iterator[Plan]:
     """Every way to run a GEMM. `spec.tile` is ignored."""
-    for tile in spec.tiles:
-        tiled = _with_tile(spec, tile)
-        for cluster in ((1, 1), (2, 1), (1, 2)):
-            whole = _shape(tiled, problem, cluster, 1)
-            ctas = whole.tickets * cluster[0] * cluster[1]
-            for splits in _SPLITS if spec.can_split else (1,):
-                if splits == 1 or (4 * splits <= whole.blocks and splits * ctas <= 3 * processors):
-                    form = tiled if splits == 1 else _for_partial_sums(tiled)
-                    yield Plan(form, _raster(form, problem, cluster, splits, processors))
-
-
-@cache
-def _with_tile(spec: Gemm, tile: str) -> Gemm:
-    return replace(spec, tile=tile)
-
-
-@cache
-def _for_partial_sums(spec: Gemm) -> Gemm:
-    return spec.with_output(dtype=spec.partial_dtype)
-
-
-def cycles(plan: Plan, problem: Problem) -> float:
-    spec, raster, tiling = plan.spec, plan.raster, plan.spec.tiling
-    shape = _shape(spec, problem, (raster.cluster_rows, raster.cluster_columns), raster.splits)
-    ctas = min(raster.clusters, shape.tickets) * raster.cluster_rows * raster.cluster_columns
-    # Rows past the end are zeros that TMA does not load.
-    loaded = BLOCK_BYTES * (
-        min(tiling.rows, problem.m) / raster.cluster_columns + tiling.columns / raster.cluster_rows
-    )
-    staged = BLOCK_BYTES * (tiling.rows + tiling.columns)
-    area, costs = tiling.rows * tiling.columns, _COSTS
-    limits = area / 32, loaded * ctas * costs.l2_byte, staged * costs.staged_byte
-    # A soft maximum: a second limit that is near costs time too.
-    main_loop = shape.blocks * (
-        sum(limit**6 for limit in limits) ** (1 / 6) + loaded * costs.loaded_byte
-    )
-    epilogue = area * (
-        ITEM_BYTES[spec.out_dtype] * costs.stored_byte + (not spec.is_linear) * costs.activation
-    )
-    # At the power limit, a last wave that leaves SMs idle runs the others a little faster.
-    waves: float = ceil_div(shape.tickets, raster.clusters)
-    waves -= 0.2 * (waves - shape.tickets / raster.clusters) * (waves > 1)
-    if tiling.ping_pong:
-        total = (
-            waves * max(main_loop, (main_loop + 2 * epilogue) / 2) + costs.last_epilogue * epilogue
-        )
-    else:
-        sharing = _SHARING[spec.scheduler.divides] if ITEM_BYTES[spec.a.dtype] == 2 else 1
-        total = waves * (main_loop * sharing + epilogue + costs.tile)
-    if raster.splits > 1:
-        total += (
-            costs.split
-            + problem.batches * problem.m * problem.n * raster.splits * costs.split_element
-        )
-    m, n, k, batches = problem
-    operands = k * (
-        m * (1 if spec.scheduler.divides else batches)
-        + n * (1 if spec.scheduler.divides == "k" else batches)
-    )
-    memory = operands * ITEM_BYTES[spec.a.dtype] * costs.memory_byte
-    memory *= 1 + 0.4 * max(1 - ctas / 112, 0)  # fewer SMs keep too few bytes in flight
-    return (total**4 + memory**4) ** (1 / 4) + costs.cluster * (
-        raster.cluster_rows * raster.cluster_columns - 1
-    )
+    for form in _forms(spec):
+        _, _, tickets, blocks = form.shape(problem)
+        most = _most_splits(tickets * form.ctas, blocks, processors) if spec.can_split else 1
+        yield from (form.plan(problem, splits, processors) for splits in _SPLITS if splits <= most)
 
 
 @lru_cache(maxsize=4096)
 def choose(spec: Gemm, problem: Problem, processors: int) -> Plan:
-    return min(plans(spec, problem, processors), key=lambda plan: cycles(plan, problem))
+    """The fastest of `plans`. Each new shape pays for this, so a lower bound rules most out."""
+    (m, n, k, batches), divides, costs = problem, spec.scheduler.divides, _COSTS
+    lines = m * (1 if divides else batches) + n * (1 if divides == "k" else batches)
+    memory = k * lines * ITEM_BYTES[spec.a.dtype] * costs.memory_byte
+    per_split, can_split = batches * m * n * costs.split_element, spec.can_split
+    least, best = math.inf, None
+    for form in _forms(spec):
+        _, _, whole_tickets, whole_blocks = form.shape(problem)
+        clusters, extra = processors // form.ctas, costs.cluster * (form.ctas - 1)
+        ctas = whole_tickets * form.ctas
+        may_split = can_split and ctas <= 1.5 * processors
+        most = _most_splits(ctas, whole_blocks, processors) if may_split else 1
+        for splits in _SPLITS:
+            total = costs.split + splits * per_split if splits > 1 else 0
+            if splits > most or max(total, memory) + extra >= least:
+                break
+            tickets, blocks = whole_tickets * splits, -(-whole_blocks // splits)
+            if total + max(tickets / clusters, 1) * blocks * form.mma_cycles >= least:
+                continue
+            busy, ctas = form.cycles(m, tickets, blocks, splits > 1, processors)
+            # Fewer SMs keep too few bytes in flight.
+            slowed = memory * (1 + 0.4 * max(1 - ctas / 112, 0))
+            total = ((total + busy) ** 4 + slowed**4) ** (1 / 4) + extra
+            if total < least:
+                least, best = total, (form, splits)
+    assert best
+    return best[0].plan(problem, best[1], processors)
+
+
+def prefers_few_rows(problem: Problem, processors: int) -> bool:
+    """`FewRows` never splits K, so its columns alone must keep enough SMs loading."""
+    is_wide = 3 * problem.n >= FEW_ROWS * processors
+    return problem.m <= FEW_ROWS and problem.batches == 1 and is_wide

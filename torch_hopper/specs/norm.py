@@ -1,6 +1,6 @@
 """Norm kernels.
 
-The division of a row among threads is a run-time argument, so two serve all widths.
+The division of a row among threads is a run-time argument, so three serve all widths.
 """
 
 import math
@@ -76,6 +76,8 @@ class Norm(Spec):
     """The residual's dtype."""
     wide: bool = False
     """For rows that may span a cluster."""
+    by_element: bool = False
+    """For narrow rows whose width is no multiple of 8. The others are padded."""
     problem: Problem = runtime(Problem())
     geometry: Geometry = runtime(Geometry())
     source: Rows = runtime(Rows())
@@ -89,6 +91,8 @@ class Norm(Spec):
     @property
     def vector(self) -> int:
         """Elements in an access. Neighbouring threads must touch neighbouring bytes."""
+        if self.by_element:
+            return 1
         return 4 if "float32" in (self.dtype, self.out_dtype, self.residual) else 8
 
     @property
@@ -96,7 +100,12 @@ class Norm(Spec):
         raise NotImplementedError
 
     def relatives(self) -> list[Spec]:
-        return [replace(self, wide=wide) for wide in (False, True)]
+        forms = (False, False), (True, False), (False, True)
+        return [replace(self, wide=wide, by_element=by_element) for wide, by_element in forms]
+
+    def validate(self) -> None:
+        super().validate()
+        self.require(not (self.wide and self.by_element), "wide rows are padded")
 
 
 @dataclass(frozen=True)
@@ -117,8 +126,8 @@ class NormForward(Norm):
 
     @property
     def tiling(self) -> Tiling:
-        if self.wide:
-            return Tiling(32, 256, lanes=32)
+        if self.wide or self.by_element:
+            return Tiling(32 if self.wide else 16, 256, lanes=32)
         if self.residual != "none":
             return Tiling(16, 256)
         return Tiling(32, 256, lanes=4 if self.vector == 8 else 8)
@@ -146,7 +155,7 @@ class NormBackward(Norm):
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(32 if self.wide else 16, MAX_THREADS)
+        return Tiling(32 if self.wide else 16, MAX_THREADS, lanes=32 if self.by_element else 8)
 
     @property
     def staged_bytes(self) -> int:
@@ -195,11 +204,15 @@ class NormParameterGradients(Spec):
     grad_bias: Target = runtime(Target())
 
 
+def goes_by_element(width: int) -> bool:
+    return width % 8 != 0 and width <= 16 * MAX_THREADS
+
+
 @cache
 def plan(
     direction: type[_Norm], variant: tuple[str, str, bool, str], width: int
 ) -> tuple[_Norm, Geometry]:
-    spec = direction(*variant)
+    spec = direction(*variant, by_element=goes_by_element(width))
     if width > MAX_THREADS * spec.tiling.elements:
         spec = replace(spec, wide=True)
     return spec, geometry(spec.tiling, width)
@@ -236,6 +249,8 @@ def pipeline(
     _, cta_rows, cluster = geometry
     resident = _resident_clusters(cluster, processors)
     turns = -(-rows // cta_rows)
+    if spec.by_element:
+        return min(resident, turns), 2
     wanted = _REQUESTED_SECONDS * memory_rate / (cta_rows * width * spec.staged_bytes)
     stages = 1 if spec.wide and wanted < 1.05 * resident else max(round(wanted / resident), 2)
     stages = min(stages, spec.max_stages)

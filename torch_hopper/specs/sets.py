@@ -23,6 +23,7 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         norm.NormBackward,
         norm.NormParameterGradients,
         gemm.Gemm,
+        gemm.FewRows,
         gemm.SplitSum,
         gemm.ActivationGradient,
     )
@@ -98,15 +99,6 @@ def _quantisers(dtypes: Iterable[str], out_dtypes: Iterable[str]) -> Iterator[Sp
         )
 
 
-def _generation(
-    dtypes: Iterable[str], buckets: Iterable[tuple[int, int]], **options: Any
-) -> Iterator[Spec]:
-    return (
-        variants.attention(attention.AttentionOverCache, dtype, *dims, **options)
-        for dtype, dims in product(dtypes, buckets)
-    )
-
-
 def with_relatives(specs: Iterable[Spec]) -> list[Spec]:
     """What their calls may choose at any size. A relative has relatives of its own."""
     found = dict.fromkeys(specs)
@@ -159,8 +151,6 @@ def core() -> list[Spec]:
             variants.gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
             *_quantisers(["bfloat16"], FLOAT8),
             *_quantisers(["float32"], FLOAT8[:1]),
-            *_generation(["bfloat16"], attention.HEAD_DIM_BUCKETS[1:]),
-            *_generation(["bfloat16"], capped, softcap=True),
             *(attention.ScaledAttentionForward(FLOAT8[0], dim, dim) for dim in (64, 128, 256)),
         ]
     )
@@ -181,7 +171,6 @@ def everything() -> list[Spec]:
     groups: list[Iterable[Spec]] = [
         core(),
         _attention(HALVES, attention.FORWARD_BUCKETS),
-        *(_generation(HALVES, buckets, softcap=caps) for caps in (False, True)),
         (
             attention.ScaledAttentionForward(e4m3, dim, dim, result=result)
             for dim, result in product((64, 128, 256), (*HALVES, e4m3))

@@ -107,7 +107,12 @@ def from_version_1(kind: type[Spec], fields: dict[str, Any]) -> list[Spec]:
         forms = [fields, {**fields, "scaling": "promoted"}][: 1 + is_fp8_forward]
         return [gemm(**form) for form in forms]
     if kind in (AttentionForward, AttentionBackward, AttentionOverCache, ScaledAttentionForward):
-        return [attention(kind, **fields)]  # type: ignore[type-var]
+        forms = [fields]
+        if fields.get("head_dim") == 256 and kind is not ScaledAttentionForward:
+            # Heads of up to 160 have left that kernel.
+            forms.append(fields | {"head_dim": 160, "value_dim": 160})
+            forms[1] |= {"gradients": "q"} if kind is AttentionBackward else {}
+        return [attention(kind, **form) for form in forms]  # type: ignore[type-var]
     if kind is AttentionDelta:
         fields = {"value_dim": fields.get("head_dim"), **fields}
     if kind is Quantize:

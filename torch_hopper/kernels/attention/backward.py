@@ -8,7 +8,7 @@
 
     warp 0         schedules tiles; loads the rows  --work queue-->  every other warp
     warps 1, 2     stream the columns               --pipelines--->  consumers
-    warp 3         in "qkv", adds the consumers' parts of dQ to its copy
+    warp 3         in "qkv", adds the consumers' parts of dQ to its copy; or streams a bias
     warpgroups 1+  64 rows each; P and dS feed the last MMAs from registers
 
 Only in "qkv" does the order of a sum vary, so every other form is deterministic.
@@ -53,7 +53,7 @@ class Backward(AttentionKernel[AttentionBackward]):
         for name, tensor in self.stored.items():
             box = CHUNK_ROWS, spec.value_dim if name == "grad_v" else spec.head_dim
             maps[name] = sequence_map(tensor, spec.problem, length, spec.scheduler.heads, box)
-        return maps
+        return maps | self.score_maps()
 
     def run(self, maps: Maps) -> None:
         spec, tiling, arena, problem = self.spec, self.tiling, Arena(), self.spec.problem
@@ -65,6 +65,7 @@ class Backward(AttentionKernel[AttentionBackward]):
         grad_out_tile = arena.tiles(self.queries, spec.value_dim, query_stages)
         k_tile = arena.tiles(self.keys, spec.head_dim, k_stages)
         v_tile = arena.tiles(self.keys, spec.value_dim, key_stages * needs_values)
+        self.streamed = self.score_streams(arena, maps)
         memory = QueryGradientMemory(arena, spec) if one_pass else None
         self.statistics, lse, delta = self._statistics(arena)
         query_side = [
@@ -78,11 +79,12 @@ class Backward(AttentionKernel[AttentionBackward]):
         self.released_rows = self.rows[one_pass:]
         for stream in (*self.released_rows, *self.columns):
             stream.pipeline.add_consumers(self.warps)
-        slots = 4 if one_pass or arena.free > 4096 else 2
-        queue = self.queue = WorkQueue(arena, Work, slots).add_readers(self.warps)
+        self.scheduler.join(arena)
+        sizes = (4,) if one_pass or arena.free > 4096 else (2, Work._fields.index("split"))
+        queue = self.queue = WorkQueue(arena, Work, *sizes).add_readers(self.warps)
         panels = PanelWriter(memory.outgoing, memory.part_bytes) if memory else None
         storer = Storer(arena, self.warps, self.packed, tiling.stages_output, panels)
-        columns = [[stream] for stream in self.columns]
+        columns = [[stream] for stream in (*self.columns, *self.streamed)]
         producers = producer_roles(self.scheduler, queue, self.rows, columns, self.members)
         if memory:
             producers.append(memory.role(queue, key_side[0], self.iterator))

@@ -1,6 +1,7 @@
 """The main loop of the backward kernel: what one consumer warp does for one tile."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,7 @@ class BackwardSteps:
         spec, tiling = self.spec, self.tiling = kernel.spec, kernel.tiling
         self.row_states = [PipelineState(stream.pipeline) for stream in kernel.rows]
         self.column_states = [PipelineState(stream.pipeline) for stream in kernel.columns]
+        self.streamed = [PipelineState(stream.pipeline) for stream in kernel.streamed]
         self.turns = PingPongBarrier(warp >> 2, tiling.warpgroups, tiling.turns > 0)
         self.scores, self.grad_probabilities = (wgmma.accumulator(tiling.block) for _ in range(2))
         self.packed_probabilities = Registers(tiling.block // 4, Int32(0))
@@ -73,6 +75,8 @@ class BackwardSteps:
     def _step(self, current_block: Callable[[], Block], is_edge: Value, is_last: Value) -> None:
         kernel, spec, block = self.kernel, self.spec, current_block()
         changes = ScoreChanges(spec.score_changes, spec.scale)
+        for stream, state in zip(kernel.streamed, self.streamed, strict=True):
+            block = replace(block, streamed=stream.tile.stage(state.wait_full()))
         changes.open(block)
         dropout = Dropout(spec.dropout, spec.problem.heads, block) if spec.dropout else None
         stages = [state.wait_full() for state in self.column_states]
@@ -104,6 +108,9 @@ class BackwardSteps:
             with when(has_coarse):
                 self.scores.set(corrected(self.scores.get()))
             usual(self.scores.get)
+        for state in self.streamed:
+            ptx.sync_warp()
+            state.release()
         if self.tiling.early_values:
             self._accumulate(self.value_gradient, self.packed_probabilities, tiles[1])
         if self.gradient:

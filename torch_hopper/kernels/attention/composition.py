@@ -2,14 +2,17 @@
 
 from typing import Any, TypeVar
 
-from ...specs.attention import Attention, Heads
+from ...specs.attention import SCORE_STAGES, Attention, Heads
 from ...specs.base import Part
 from ..common.dsl import TensorMap
-from ..common.kernel import Kernel, Launch, part_class
+from ..common.kernel import Kernel, Launch, Maps, part_class
 from ..common.roles import specialised_launch
+from ..common.shared import Arena
 from .iterators.consecutive_blocks import ConsecutiveBlocks
+from .loading import Buffers
 from .masks.band import Band
 from .schedulers.scheduler import Scheduler
+from .score_stream import ScoreStream, score_box, score_map
 from .tensors import sequence_map
 
 _Spec = TypeVar("_Spec", bound=Attention)
@@ -29,7 +32,18 @@ class AttentionKernel(Kernel[_Spec]):
         self.scheduler: Scheduler = build(
             "schedulers", spec.scheduler, spec, self.iterator, transposed
         )
+        self.transposed = transposed
         self.packed = spec.problem.query_bounds != 0
+
+    def score_maps(self) -> Maps:
+        return {"scores": score_map(self.spec, self.transposed)} if self.spec.score_bytes else {}
+
+    def score_streams(self, arena: Arena, maps: Maps) -> list[Buffers]:
+        """One or none. It takes the last of the large tiles."""
+        if not self.spec.score_bytes:
+            return []
+        tile = arena.tiles(*score_box(self.spec, self.transposed), SCORE_STAGES)
+        return [ScoreStream(arena, tile, maps["scores"], self.spec, self.transposed)]
 
     def launch(self) -> Launch:
         return specialised_launch(self.spec.scheduler.ctas, self.tiling.warpgroups)

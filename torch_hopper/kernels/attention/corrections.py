@@ -13,8 +13,8 @@ from functools import reduce
 
 from ...specs.attention import COARSE_LSE, LSE_ROUNDING, AttentionGradient, Heads
 from ..common import ptx
-from ..common.dsl import Float32, Int32, Int64, Value, Var, instruction, loop, select
-from ..common.wgmma import Registers, row_values
+from ..common.dsl import Float32, Int32, Int64, Value, Var, loop, select
+from ..common.wgmma import Registers, row_values, warp_mma
 from .masks.band import Band
 from .score_changes.score_change import ScoreChanges
 from .tensors import query_index, row_address
@@ -89,9 +89,6 @@ def _matters(spec: AttentionGradient, work: Work, row: Value) -> Value:
 def _scores(spec: AttentionGradient, block: Block) -> list[Value]:
     """Straight from global memory. Each 16 of K are summed as by WGMMA, to the same bits."""
     work, lane, scores = block.work, ptx.lane_index(), Registers(_KEYS // 2, Float32(0))
-    name = ptx.PTX_TYPES[spec.dtype]
-    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32"
-    text += " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$0, $1, $2, $3};"
 
     def read(tensor: Heads, head: Value, row: Value, exists: Value, k: Value) -> list[Value]:
         address = row_address(tensor, work.batch, row, head) + Int64(2 * k)
@@ -115,7 +112,7 @@ def _scores(spec: AttentionGradient, block: Block) -> list[Value]:
         for (upper, lower), columns in slices:
             left, values = (upper[0], lower[0], upper[1], lower[1]), scores.get()
             for i, right in zip(range(0, _KEYS // 2, 4), columns, strict=True):
-                values[i : i + 4] = instruction(text, *left, *right, updated=values[i : i + 4])
+                values[i : i + 4] = warp_mma(values[i : i + 4], left, right, spec.dtype, spec.dtype)
             scores.set(values)
     return scores.get()
 

@@ -2,6 +2,7 @@
 
     warp 0         schedules tiles; loads Q  --work queue-->  every other warp
     warps 1, 2     stream K and V            --pipelines--->  consumers
+    warp 3         streams a bias            --pipeline---->  consumers
     warpgroups 1+  64 queries each: S = Q K^T, P = softmax(S), O += P V
 
 Shared memory holds the stages of Q, K and V; O goes out from registers.
@@ -54,13 +55,15 @@ class ForwardKernel(AttentionKernel[_Spec]):
         }
         if tiling.stages_output:
             maps["out"] = self.query_map(spec.out, CHUNK_ROWS, spec.value_dim)
-        return maps
+        return maps | self.score_maps()
 
     def run(self, maps: Maps) -> None:
         spec, tiling, arena = self.spec, self.tiling, Arena()
         q_tile = arena.tiles(tiling.rows, self.key_units, tiling.row_stages)
         k_tile = arena.tiles(tiling.block, self.key_units, tiling.stages)
         v_tile = arena.tiles(tiling.block, self.value_units, tiling.stages)
+        self.streamed = self.score_streams(arena, maps)
+        self.scheduler.join(arena)
         self.queue = WorkQueue(arena, Work, slots=4).add_readers(self.warps)
         q = Stream(arena, q_tile, tiling.row_stages, maps["q"], spec.problem, is_query_side=True)
         k, v = self.kv_stream(arena, k_tile, maps, "k"), self.kv_stream(arena, v_tile, maps, "v")
@@ -82,7 +85,9 @@ class ForwardKernel(AttentionKernel[_Spec]):
         self, arena: Arena, q: Stream, k: Stream, v: Stream
     ) -> tuple[list[Role], Buffers]:
         """Their roles, and where the consumers find V."""
-        return producer_roles(self.scheduler, self.queue, [q], [[k], [v]]), v
+        return producer_roles(
+            self.scheduler, self.queue, [q], [[s] for s in (k, v, *self.streamed)]
+        ), v
 
     def consume(self, warp: Value) -> None:
         self.steps(self, warp).run()

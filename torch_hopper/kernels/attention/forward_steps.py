@@ -1,6 +1,7 @@
 """The main loop of a forward kernel: what one consumer warp does."""
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ...specs.base import ITEM_BYTES
@@ -24,6 +25,7 @@ class ForwardSteps:
         self.q_state, self.k_state, self.v_state = (
             PipelineState(b.pipeline) for b in kernel.buffers
         )
+        self.streamed = [PipelineState(stream.pipeline) for stream in kernel.streamed]
         self.opened, self.finished = (PipelineState(self.queue.pipeline) for _ in range(2))
         self.turns = PingPongBarrier(warp >> 2, self.tiling.warpgroups, self.tiling.turns > 0)
         self.scores = wgmma.accumulator(self.tiling.block)
@@ -56,12 +58,15 @@ class ForwardSteps:
         starts = self.kernel.mask.unmasked_starts(work, self.warp, self.tiling.block)
         self.unmasked.set(list(map(ptx.uniform, starts)))
         with when(self.blocks.get() > 0):
-            self.q_state.wait_full()
-            self.k_state.wait_full()
+            for state in (self.q_state, self.k_state, *self.streamed):
+                state.wait_full()
 
     def current_block(self) -> Block:
         work = self.queue.read(self.slot.get())
-        return Block(work, self.warp, self.walk.column.get(), self.tiling.block, work.head)
+        block = Block(work, self.warp, self.walk.column.get(), self.tiling.block, work.head)
+        for stream, state in zip(self.kernel.streamed, self.streamed, strict=True):
+            block = replace(block, streamed=stream.tile.stage(state.stage))
+        return block
 
     def step(self, *, opens: bool, closes: bool) -> None:
         """One block of keys. It `opens` a tile, and `closes` the previous one if there is one."""
@@ -69,8 +74,8 @@ class ForwardSteps:
         changes = ScoreChanges(self.spec.score_changes, self.open_scale())
         changes.open(block)
         self.softmax.scale, keep = changes.scale, self.keeper(block)
-        if not opens:
-            self.k_state.wait_full()
+        for state in () if opens else (self.k_state, *self.streamed):
+            state.wait_full()
         self.turns.wait()
         self.start_scores()
         if has_previous:
@@ -86,10 +91,15 @@ class ForwardSteps:
             with when(self.walk.is_last(block.work)):
                 self.q_state.release()
         self.scores.set(changes.apply(self.scores.get()))
+        for state in self.streamed:
+            ptx.sync_warp()
+            state.release()
         self.mask_edge(block.start)
         previous_rows = self.softmax.state()
         if opens:
             self.softmax.restart(self.scores)
+        else:
+            self.softmax.look_ahead(self.scores.get())
 
         if has_previous:
             wgmma.finish(self.output, self.probabilities)

@@ -31,6 +31,10 @@ class Buffers:
     def __init__(self, arena: Arena, tile: Tile, stages: int) -> None:
         self.tile, self.pipeline = tile, Pipeline(arena, stages)
 
+    def load_block(self, state: PipelineState, work: Work, start: Value, query_head: Value) -> None:
+        """If it is one of the columns' streams: what a tile needs of it from `start` on."""
+        raise NotImplementedError
+
 
 class Stream(Buffers):
     """A tensor's way into its buffers, with an optional statistic beside each tile."""
@@ -49,6 +53,10 @@ class Stream(Buffers):
         self.descriptor, self._problem = descriptor, problem
         self.is_query_side, self._statistic = is_query_side, statistic
         self.pipeline.add_producers(2 if statistic else 1)
+
+    def load_block(self, state: PipelineState, work: Work, start: Value, query_head: Value) -> None:
+        head = query_head if self.is_query_side else work.kv_head
+        self.load(state, Place(work.batch, head, start, work.column_origin, work.columns))
 
     def load(self, state: PipelineState, place: Place, policy: int | None = None) -> None:
         rows, values = [ptx.lane_index() + first for first in range(0, self.tile.rows, 32)], []
@@ -77,7 +85,7 @@ def producer_roles(
     scheduler: Scheduler,
     queue: WorkQueue[Work],
     rows: Sequence[Stream],
-    columns: Sequence[Sequence[Stream]],
+    columns: Sequence[Sequence[Buffers]],
     members: Value = 1,
 ) -> list[Role]:
     """Each of `columns` takes a warp. A block is visited for each of a tile's `members` heads."""
@@ -93,11 +101,13 @@ def producer_roles(
                 head = work.head if stream.is_query_side else work.kv_head
                 place = Place(work.batch, head, position, work.row_origin, work.rows)
                 stream.load(state, place, policy=tma.EVICT_FIRST)
+            scheduler.dealer.wait_for_demand()
 
         scheduler.run(start)
         queue.publish(outbox, Work())
+        scheduler.dealer.leave()
 
-    def stream_columns(streams: Sequence[Stream]) -> None:
+    def stream_columns(streams: Sequence[Buffers]) -> None:
         states = [PipelineState(stream.pipeline) for stream in streams]
         with queue.each() as slot:
             work = queue.read(slot)
@@ -105,13 +115,9 @@ def producer_roles(
                 position = scheduler.iterator.column(work, index)
                 for member in loop(0, members):
                     for stream, state in zip(streams, states, strict=True):
-                        head = (
-                            work.head * members + member if stream.is_query_side else work.kv_head
-                        )
-                        stream.load(
-                            state,
-                            Place(work.batch, head, position, work.column_origin, work.columns),
-                        )
+                        stream.load_block(state, work, position, work.head * members + member)
+                if streams is columns[0]:
+                    scheduler.dealer.note_load(index, work.blocks)
 
     queue.add_readers(len(columns))
     return [schedule, *(partial(stream_columns, streams) for streams in columns)]

@@ -2,6 +2,8 @@
 
 Only a row's first block looks for its max. Later ones keep that, and learn from their sums whether
 it was too low. That is rare, and only then are the probabilities computed a second time.
+A warp that has done so, or whose first block shows a wide spread, is *wary* for the rest of its
+tile: it looks at each block's max beforehand.
 
 A probability is `2 ** (score * factor - offset)`, one FMA, whose offset is the rounded product of
 the row max. Far from zero that rounding would overflow the power, so a *far* row subtracts its max
@@ -16,12 +18,16 @@ from typing import NamedTuple
 
 from ...specs.base import HALVES
 from ..common import ptx
-from ..common.dsl import Float32, Value, select, when
+from ..common.dsl import Boolean, Float32, Value, Var, select, when
 from ..common.wgmma import Registers, row_of, row_values
 
 Keep = Callable[[list[Value]], None]
 """Takes a block's probabilities. A second call replaces those of the first."""
+Rescale = Callable[[list[Value]], None]
+"""Takes each row's factor for its past, when its max rises."""
 _FAR = 2.0**12
+_WIDE_SPREAD, _LARGEST_RISE = 15.0, 9.0
+"""In powers of 2."""
 
 
 class Normaliser(NamedTuple):
@@ -55,6 +61,7 @@ class OnlineSoftmax:
         """A row max stays while no sum of so many terms passes the limit. Equal ones do not."""
         self._maxima, self._offsets = Registers(2, Float32(0)), Registers(2, Float32(0))
         self._sums = Registers(2, Float32(0))  # of this thread's columns only
+        self._is_wary = Var(Boolean(False)) if dtype in HALVES else None  # e4m3 has no registers
 
     def _origin(self, row_max: Value, scale: Value) -> _Origin:
         """The offset stays finite, so hidden scores always give 0."""
@@ -75,33 +82,58 @@ class OnlineSoftmax:
 
     def restart(self, scores: Registers) -> None:
         """Begin new rows with their first block, which `add_first` must get next."""
-        self._maxima.set(_row_maxima(scores.get()))
+        own = _own_maxima(scores.get())
+        self._maxima.set(_across_lanes(own))
+        if self._is_wary:
+            seen = [select(x == -math.inf, math.inf, x) for x in own]
+            self._is_wary.set(self._exceeds(self._maxima.get(), seen, _WIDE_SPREAD))
         self._first = [self._origin(row_max, self.scale) for row_max in self._maxima.get()]
         with when(ptx.any_lane(self._first[0].is_far | self._first[1].is_far)):
             scores.set(_shifted(scores.get(), self._first))
+
+    def _exceeds(self, highs: list[Value], lows: list[Value], powers: float) -> Value:
+        """In any row of the warp."""
+        gap = ptx.fmax(*map(operator.sub, highs, lows))
+        return ptx.any_lane(gap * (self.scale * ptx.LOG2_E) > powers)
+
+    def _new_maxima(self, scores: Sequence[Value]) -> list[Value]:
+        return list(map(ptx.fmax, _across_lanes(_own_maxima(scores)), self._maxima.get()))
+
+    def _raise_to(self, maxima: list[Value], sums: list[Value], rescale: Rescale) -> list[_Origin]:
+        old, new = ([self._origin(m, self.scale) for m in x] for x in (self._maxima.get(), maxima))
+        factors = list(map(self._decay, old, new))
+        rescale(factors)
+        self._maxima.set(maxima)
+        self._offsets.set([origin.kept_offset for origin in new])
+        self._sums.set(list(map(operator.mul, sums, factors)))
+        return new
+
+    def look_ahead(self, scores: Sequence[Value]) -> None:
+        """Before `add`, while the output may still be in use."""
+        if self._is_wary:
+            self._has_risen, self._ahead = Var(Boolean(False)), Registers(2, Float32(0))
+            with when(self._is_wary.get()):
+                self._ahead.set(maxima := self._new_maxima(scores))
+                self._has_risen.set(self._exceeds(maxima, self._maxima.get(), _LARGEST_RISE))
 
     def add_first(self, scores: Sequence[Value], keep: Keep) -> None:
         offsets = [origin.offset for origin in self._first]
         self._sums.set(list(map(_total, self._run_sums(scores, offsets, keep))))
         self._offsets.set([origin.kept_offset for origin in self._first])
 
-    def add(
-        self, scores: Sequence[Value], keep: Keep, rescale: Callable[[list[Value]], None]
-    ) -> None:
-        """A further block. If the row max rises, `rescale` gets each row's factor for its past."""
+    def add(self, scores: Sequence[Value], keep: Keep, rescale: Rescale) -> None:
+        """A further block."""
+        if self._is_wary:
+            with when(self._has_risen.get()):
+                self._raise_to(self._ahead.get(), self._sums.get(), rescale)
         sums, runs = self._sums.get(), self._run_sums(scores, self._offsets.get(), keep)
         self._sums.set(list(map(sum, runs, sums)))
         with when(ptx.any_lane(~(reduce(ptx.fmax_nan, runs[0] + runs[1]) <= self._limit))):
-            before = self._maxima.get()
-            self._maxima.set(list(map(ptx.fmax, _row_maxima(scores), before)))
-            old, new = (
-                [self._origin(m, self.scale) for m in x] for x in (before, self._maxima.get())
-            )
-            factors = list(map(self._decay, old, new))
-            rescale(factors)
+            new = self._raise_to(self._new_maxima(scores), sums, rescale)
             runs = self._run_sums(_shifted(scores, new), [origin.offset for origin in new], keep)
-            self._sums.set(list(map(sum, runs, map(operator.mul, sums, factors))))
-            self._offsets.set([origin.kept_offset for origin in new])
+            self._sums.set(list(map(sum, runs, self._sums.get())))
+            if self._is_wary:
+                self._is_wary.set(True)
 
     def _decay(self, old: _Origin, new: _Origin) -> Value:
         """A row that has seen nothing yet must not get an infinite one."""
@@ -119,9 +151,12 @@ class OnlineSoftmax:
         )
 
 
-def _row_maxima(scores: Sequence[Value]) -> list[Value]:
-    own = (ptx.tree_reduce(ptx.fmax, row_values(scores, row)) for row in range(2))
-    return [ptx.lanes_reduce(ptx.fmax, row_max, 4) for row_max in own]
+def _own_maxima(scores: Sequence[Value]) -> list[Value]:
+    return [ptx.tree_reduce(ptx.fmax, row_values(scores, row)) for row in range(2)]
+
+
+def _across_lanes(maxima: list[Value]) -> list[Value]:
+    return [ptx.lanes_reduce(ptx.fmax, own, 4) for own in maxima]
 
 
 def _shifted(scores: Sequence[Value], origins: list[_Origin]) -> list[Value]:

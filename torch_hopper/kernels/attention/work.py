@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..common import ptx
 from ..common.dsl import Value
+from ..common.shared import Tile
 
 
 class Work(NamedTuple):
@@ -52,6 +53,8 @@ class Block:
     query_head: Value
     transposed: bool = False
     """Rows are keys and columns queries."""
+    streamed: Tile | None = None
+    """What `ScoreStream` has brought for the whole CTA."""
 
     @property
     def thread_rows(self) -> list[Value]:

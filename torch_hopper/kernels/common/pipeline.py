@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from . import cluster
 from .dsl import Int32, Value, Var, instruction, thread_index, when
-from .ptx import elected, unsigned_divmod
+from .ptx import elected, lane_index, unsigned_divmod
 from .shared import Arena
 
 
@@ -19,6 +19,18 @@ class Barrier:
     def arrive(self, guard: Value = True) -> None:
         """One arrival for the whole warp."""
         instruction("@$1 mbarrier.arrive.shared::cta.b64 _, [$0];", self.address, elected() & guard)
+
+    def arrive_in_cluster(self, ctas: Value, guard: Value = True) -> None:
+        """One arrival for the whole warp in each CTA, of which there are 1 or 2."""
+        lane = lane_index()
+        barrier = cluster.in_cta(self.address, lane & (ctas - 1))
+        text = "@$1 mbarrier.arrive.shared::cluster.b64 _, [$0];"
+        instruction(text, barrier, (lane < ctas) & guard)
+
+    def send(self, word: Value, address: Value, cta_rank: Value) -> None:
+        """Stores a word in a CTA of the cluster, where it counts on this barrier."""
+        text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $2, [$1];"
+        instruction(text, *(cluster.in_cta(at, cta_rank) for at in (address, self.address)), word)
 
     def arrive_expecting(self, size: Value) -> None:
         """Arrive, from one thread, and hold the phase open until `size` bytes have landed."""

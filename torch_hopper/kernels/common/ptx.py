@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+from ...specs.base import FLOATS, ITEM_BYTES
 from .dsl import (
     Boolean,
     Float32,
@@ -223,3 +224,25 @@ def store(
         instruction(text, address, *values)
     else:
         instruction(f"@${len(values) + 1} {text}", address, *values, guard)
+
+
+def load_element(
+    space: str, address: Value, size: int, guard: Value = None, offset: int = 0
+) -> Value:
+    """The bits of 1, 2 or 4 bytes; 0 where `guard` is false."""
+    text = f"ld.{space}.u{8 * size} $0, [$1+{offset}];"
+    if guard is None:
+        return instruction(text, address, outputs=[Int32])[0]
+    return instruction(f"@$2 {text}", address, guard, updated=[Int32(0)])[0]
+
+
+def store_element(address: Value, bits: Value, size: int, guard: Value, offset: int = 0) -> None:
+    """The low 2 or 4 bytes, to global memory."""
+    instruction(f"@$2 st.global.b{8 * size} [$0+{offset}], $1;", address, bits, guard)
+
+
+def store_rounded(address: Value, index: Value, value: Value, dtype_index: Value) -> None:
+    """Into a global vector whose dtype is known only at run time, as an index into `FLOATS`."""
+    for known, dtype in enumerate(FLOATS):
+        size, bits = ITEM_BYTES[dtype], pack([value, value], dtype)[0]
+        store_element(advanced(address, (index, size)), bits, size, dtype_index == known)

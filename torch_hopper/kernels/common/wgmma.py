@@ -144,3 +144,13 @@ def finish(*results: Registers, pending: int = 0) -> None:
     instruction(f"wgmma.wait_group.sync.aligned {pending};")
     for result in results:
         result.pin()
+
+
+def warp_mma(
+    total: Sequence[Value], left: Sequence[Value], right: Sequence[Value], *dtypes: str
+) -> list[Value]:
+    """`total + left @ right` by one warp, from registers: 16 rows, 8 columns, and 32 bytes of K."""
+    shape = f"m16n8k{32 // ITEM_BYTES[dtypes[0]]}"
+    text = f"mma.sync.aligned.{shape}.row.col.f32.{'.'.join(PTX_TYPES[x] for x in dtypes)}.f32"
+    text += " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$0, $1, $2, $3};"
+    return instruction(text, *left, *right, updated=total)

@@ -59,7 +59,7 @@ class GemmKernel(Kernel[Gemm]):
     def run(self, maps: Maps) -> None:
         cta = self.cta = Cta(self.spec, maps)
         with when(thread_index() == 32):
-            for name in ("a", "b", "out"):
+            for name in (name for name in ("a", "b", "out") if name in maps):
                 instruction("prefetch.tensormap [$0];", cta.maps[name])
         cta.queue.add_readers(1 + cta.warps)
         cta.stages.pipeline.add_producers()
@@ -91,6 +91,7 @@ class GemmKernel(Kernel[Gemm]):
                     for loader, tile in zip((self.a, self.b), tiles, strict=True):
                         loader.load(maps, tile, work, block, state.full)
                 state.advance()
+                self.cta.dealer.note_load(block, work.blocks)
             for step in self.steps:
                 step.load(state, work)
         stages.drain(state)

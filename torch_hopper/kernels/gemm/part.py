@@ -3,7 +3,9 @@
 from typing import Generic, TypeVar
 
 from ...specs import gemm_parts
+from ...specs.base import ceil_div
 from ...specs.gemm import Gemm
+from ..common.dealer import Dealer
 from ..common.dsl import map_address
 from ..common.kernel import Maps
 from ..common.queue import WorkQueue
@@ -12,6 +14,8 @@ from ..common.shared import Arena
 from .stages import Stages
 from .work import Work
 
+_DRAW_CYCLES = 5000
+"""Enough to draw a ticket, and to find its tile."""
 Declared = TypeVar("Declared", bound=gemm_parts.GemmPart)
 
 
@@ -21,6 +25,8 @@ class Cta:
         self.arena, self.warps = Arena(clustered=True), 4 * spec.tiling.warpgroups
         self.stages = Stages(self.arena, spec)
         self.queue = WorkQueue(self.arena, Work, slots=4)
+        lead = ceil_div(_DRAW_CYCLES, max(spec.tiling.block_cycles, 256))
+        self.dealer = Dealer(self.arena, spec.scheduler.tickets, lead, self.stages.cluster_ctas)
         self.producers: list[Role] = []
         """A part may add the role of a warp of its own."""
 

@@ -1,8 +1,7 @@
 """The pipeline of stages. A stage holds one block of K of both operands."""
 
 from ...specs.gemm import BLOCK_BYTES, Gemm
-from ..common import cluster, ptx
-from ..common.dsl import Int32, Value, instruction, loop, select
+from ..common.dsl import Int32, Value, loop, select
 from ..common.pipeline import Pipeline, PipelineState
 from ..common.shared import Arena, Tile
 
@@ -28,10 +27,7 @@ class Stages:
 
     def release(self, state: PipelineState, guard: Value = True) -> None:
         """To every CTA of the cluster, as each may write this one's stage."""
-        lane = ptx.lane_index()
-        barrier = cluster.in_cta(state.empty.address, lane & (self.cluster_ctas - 1))
-        text = "@$1 mbarrier.arrive.shared::cluster.b64 _, [$0];"
-        instruction(text, barrier, (lane < self.cluster_ctas) & guard)
+        state.empty.arrive_in_cluster(self.cluster_ctas, guard)
         state.advance(Int32(guard))
 
     def drain(self, state: PipelineState) -> None:

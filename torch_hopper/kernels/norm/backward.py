@@ -1,12 +1,11 @@
 """The norm backward kernel: persistent CTAs, at most one for each SM.
 
-Each thread copies its own vectors of the next rows into its own slots of shared memory, so the
-pipeline needs no barrier, and reads them there in each pass. That leaves its registers to its
+A thread reads its vectors from shared memory in each pass, which leaves its registers to its
 columns of the weight and bias gradients. The row's moments are computed again, which costs no
-traffic. A CTA ends by writing its sums, for `ParameterGradients` to add up.
+traffic. A CTA ends by writing its sums, for `ParameterGradients` to add up. Those sums repeat
+bitwise only because each CTA's rows are fixed, so no counter deals them.
 """
 
-from ...specs.base import ITEM_BYTES
 from ...specs.norm import MAX_THREADS, SUMS_BYTES, Geometry, NormBackward
 from ..common import cluster, ptx
 from ..common.dsl import (
@@ -29,6 +28,7 @@ from ..common.wgmma import Registers
 from .moments import Moments
 from .row_sums import RowSums
 from .rows import RowPart
+from .slots import Elements, Slots
 from .weights import Weights
 
 
@@ -56,7 +56,7 @@ class Backward(Kernel[NormBackward]):
         problem, geometry, stages = spec.problem, spec.geometry, spec.stages
         arena = Arena(clustered=spec.wide, size=self.shared_bytes)
         memory = arena.take(spec.max_stages * self.stage_bytes)
-        slots = _Slots(spec, part, memory, self.stage_bytes)
+        slots = (Elements if spec.by_element else Slots)(spec, part, memory, self.stage_bytes)
         row_sums = RowSums(arena, part)
         cta, ctas = cta_index(), cta_count()
         if spec.wide:
@@ -69,8 +69,7 @@ class Backward(Kernel[NormBackward]):
         work, current = _Row(part, slots, row_sums, weights), Var(Int32(0))
         for cta_row in loop(first, problem.rows, step):
             row, stage = cta_row + part.row_in_cta, current.get()
-            for pending in range(spec.max_stages):
-                instruction(f"@$0 cp.async.wait_group {pending};", stages == pending + 1)
+            slots.open(row)
             # Memory serves neighbouring rows faster together. LayerNorm's meet when they vote.
             with when(not spec.centred and part.has_neighbours):
                 ptx.sync_threads()
@@ -80,51 +79,14 @@ class Backward(Kernel[NormBackward]):
         instruction("cp.async.wait_all;")
         with when(spec.sums != 0):
             for index, totals in enumerate(work.totals):
-                target = part.output_address(spec.sums, cta * len(work.totals) + index, "float32")
+                target = part.output_address(
+                    spec.sums, cta * len(work.totals) + index, "float32", is_padded=True
+                )
                 _write_cta_sum(part, geometry, memory, totals.get(), target)
 
 
-class _Slots:
-    def __init__(self, spec: NormBackward, part: RowPart, memory: Value, stage_bytes: int) -> None:
-        self._part, self._memory, self._stage_bytes = part, memory, stage_bytes
-        self._dtypes = spec.staged_dtypes
-        self._tensors = (spec.source, spec.grad_out, spec.grad_residual_out)[: len(self._dtypes)]
-
-    def _place(self, stage: Value, tensor: int, vector: int) -> tuple[Value, int]:
-        sizes = [4 * self._part.words(dtype) for dtype in self._dtypes]
-        offset = MAX_THREADS * (
-            sum(sizes[:tensor]) * len(self._part.offsets) + sizes[tensor] * vector
-        )
-        return self._memory + stage * self._stage_bytes + self._part.thread * sizes[tensor], offset
-
-    def fetch(self, stage: Value, row: Value) -> None:
-        """What lies outside a tensor, or in an absent one, arrives as zeros."""
-        part = self._part
-        addresses = part.addresses(row, self._tensors, self._dtypes)
-        prefetch = "" if part.spec.wide else ".L2::256B"
-        for tensor, (address, dtype) in enumerate(zip(addresses, self._dtypes, strict=True)):
-            size, remaining = 4 * part.words(dtype), part.remaining(row)
-            if tensor == 2:
-                remaining = select(self._tensors[tensor].address != 0, remaining, 0)
-            for vector, column in enumerate(part.offsets):
-                slot, offset = self._place(stage, tensor, vector)
-                instruction(
-                    f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global{prefetch}"
-                    f" [$0+{offset}], [$1+{column * ITEM_BYTES[dtype]}], {size}, $2;",
-                    slot,
-                    address,
-                    remaining <= column,
-                )
-        instruction("cp.async.commit_group;")
-
-    def read(self, stage: Value, tensor: int, vector: int) -> list[Value]:
-        (slot, offset), dtype = self._place(stage, tensor, vector), self._dtypes[tensor]
-        words = ptx.load("volatile.shared", slot, Int32, self._part.words(dtype), offset=offset)
-        return ptx.unpack(words, dtype)
-
-
 class _Row:
-    def __init__(self, part: RowPart, slots: _Slots, sums: RowSums, weights: Weights) -> None:
+    def __init__(self, part: RowPart, slots: Slots, sums: RowSums, weights: Weights) -> None:
         self._part, self._slots, self._sums, self._weighted = part, slots, sums, weights.times
         elements = part.spec.tiling.elements
         self.totals = [Registers(elements, Float32(0)) for _ in range(1 + part.spec.centred)]
@@ -168,7 +130,7 @@ class _Row:
                     part.output_address(base, row, dtype),
                     remaining,
                     index,
-                    ptx.pack(results, dtype),
+                    part.pack(results, dtype),
                     dtype,
                 )
             for i, (x, grad) in enumerate(
@@ -206,7 +168,8 @@ def _write_cta_sum(
         ]
         sums.set([a + b for a, b in zip(sums.get(), terms, strict=True)])
         rows.set(half)
-    for first in range(0, len(values), 4):
+    run = min(part.vector, 4)
+    for first in range(0, len(values), run):
         column = part.offsets[first // part.vector] + first % part.vector
         exists = (part.row_in_cta == 0) & (column < part.remaining(0))
-        ptx.store("global", target, sums.get()[first : first + 4], exists, 4 * column)
+        ptx.store("global", target, sums.get()[first : first + run], exists, 4 * column)

@@ -26,7 +26,7 @@ class Forward(Kernel[NormForward]):
             threads=(geometry.row_threads, geometry.cta_rows),
             shared_bytes=SUMS_BYTES,
             cluster=geometry.cluster if spec.wide else None,
-            ctas_per_sm=2 if spec.vector == 8 and spec.residual == "none" else 1,
+            ctas_per_sm=2 if spec.vector != 4 and spec.residual == "none" else 1,
             max_threads=MAX_THREADS,
         )
 
@@ -46,13 +46,13 @@ class Forward(Kernel[NormForward]):
         with when(problem.width >= _PREFETCHED_WIDTH):
             part.prefetch(row + spec.rows_ahead, inputs, dtypes)
         if others:
-            vectors = list(map(self.add, vectors, *others))
+            vectors = [self.add(part, *pair) for pair in zip(vectors, *others, strict=True)]
             target = part.output_address(spec.residual_out, row, spec.residual)
             for index, words in enumerate(vectors):
                 part.store(target, remaining, index, words, spec.residual)
 
         moments = Moments(
-            part, sums, remaining, lambda i: ptx.unpack(vectors[i], spec.source_dtype)
+            part, sums, remaining, lambda i: part.unpack(vectors[i], spec.source_dtype)
         )
         target = part.output_address(spec.out, row, spec.out_dtype)
 
@@ -66,11 +66,11 @@ class Forward(Kernel[NormForward]):
                 results = [x * (w + problem.weight_offset) for x, w in pairs]
                 if biases:
                     results = [y + b for y, b in zip(results, *biases, strict=True)]
-                words = ptx.pack(results, spec.out_dtype)
+                words = part.pack(results, spec.out_dtype)
                 part.store(target, remaining, index, words, spec.out_dtype)
 
         part.with_parameter_dtype(write)
 
-    def add(self, source: list[Value], residual: list[Value]) -> list[Value]:
-        terms = ptx.unpack(source, self.spec.dtype), ptx.unpack(residual, self.spec.residual)
-        return ptx.pack([x + r for x, r in zip(*terms, strict=True)], self.spec.residual)
+    def add(self, part: RowPart, source: list[Value], residual: list[Value]) -> list[Value]:
+        terms = part.unpack(source, self.spec.dtype), part.unpack(residual, self.spec.residual)
+        return part.pack([x + r for x, r in zip(*terms, strict=True)], self.spec.residual)

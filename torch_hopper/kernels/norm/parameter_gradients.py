@@ -5,15 +5,11 @@ A CTA takes 32 columns of one parameter. Its threads divide the sums into 32 int
 
 import operator
 
-from ...specs.base import FLOATS, ITEM_BYTES
 from ...specs.norm import NormParameterGradients
 from ..common import ptx
 from ..common.dsl import (
     Float32,
-    Int64,
-    Value,
     cta_index,
-    instruction,
     loop,
     select,
     thread_index,
@@ -68,15 +64,4 @@ class ParameterGradients(Kernel[NormParameterGradients]):
             terms = [
                 ptx.load("shared", own, Float32, offset=4 * _COLUMNS * i)[0] for i in range(_PARTS)
             ]
-            _store_rounded(address, column, ptx.tree_reduce(operator.add, terms), dtype_index)
-
-
-def _store_rounded(address: Value, column: Value, value: Value, dtype_index: Value) -> None:
-    for index, dtype in enumerate(FLOATS):
-        with when(dtype_index == index):
-            text = f"st.global.b{8 * ITEM_BYTES[dtype]} [$0], $1;"
-            instruction(
-                text,
-                address + Int64(column * ITEM_BYTES[dtype]),
-                ptx.pack([value, value], dtype)[0],
-            )
+            ptx.store_rounded(address, column, ptx.tree_reduce(operator.add, terms), dtype_index)

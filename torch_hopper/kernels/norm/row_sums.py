@@ -60,12 +60,7 @@ class RowSums:
         with when(thread == 0):
             arrivals.full.arrive_expecting(4 * count * ctas)
         with when(receiver < ctas):
-            instruction(
-                "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $2, [$1];",
-                cluster.in_cta(inbox + 4 * (cluster.rank() * count + index), receiver),
-                cluster.in_cta(arrivals.full.address, receiver),
-                value,
-            )
+            arrivals.full.send(value, inbox + 4 * (cluster.rank() * count + index), receiver)
         arrivals.wait_full()
         arrivals.advance()
 

@@ -46,6 +46,15 @@ class RowPart:
     def words(self, dtype: str) -> int:
         return self.vector * ITEM_BYTES[dtype] // 4
 
+    def pack(self, values: Sequence[Value], dtype: str) -> list[Value]:
+        """Of one vector. A single element takes a word of its own."""
+        return (
+            ptx.pack([*values, *values], dtype)[:1] if self.vector == 1 else ptx.pack(values, dtype)
+        )
+
+    def unpack(self, words: Sequence[Value], dtype: str) -> list[Value]:
+        return ptx.unpack(words, dtype)[: self.vector]
+
     def remaining(self, row: Value) -> Value:
         """How many columns exist from this thread's first one on."""
         return select(row < self.problem.rows, self.problem.width - self.first_column, 0)
@@ -69,15 +78,18 @@ class RowPart:
             for base, tensor, dtype in zip(bases, tensors, dtypes, strict=False)
         ]
 
-    def output_address(self, base: Value, row: Value, dtype: str) -> Value:
-        """The same in an output, which is dense, with a width padded to a multiple of 8."""
-        pitch = ((self.problem.width + 7) & -8) * ITEM_BYTES[dtype]
+    def output_address(self, base: Value, row: Value, dtype: str, is_padded: bool = False) -> Value:
+        """The same in a dense output. With vectors, its width is padded to a multiple of 8."""
+        multiple = 8 if is_padded or self.vector > 1 else 1
+        pitch = ((self.problem.width + (multiple - 1)) & -multiple) * ITEM_BYTES[dtype]
         return self._own(ptx.compute("mad.wide.u32", Int64, row, pitch, base), dtype)
 
     def load(self, address: Value, remaining: Value, index: int, dtype: str) -> list[Value]:
         """A vector's packed words; zeros outside the tensor."""
         offset, words = self.offsets[index], self.words(dtype)
         start, exists = offset * ITEM_BYTES[dtype], remaining > offset
+        if self.vector == 1:
+            return [ptx.load_element("global", address, ITEM_BYTES[dtype], exists, start)]
         return [
             word
             for first in range(0, words, 4)
@@ -87,17 +99,22 @@ class RowPart:
     def prefetch(self, row: Value, tensors: Sequence[Rows], dtypes: Sequence[str]) -> None:
         """Brings this CTA's part of a row into the L2."""
         threads, remaining = self._row_threads, self.remaining(row)
-        with when((thread_index() == 0) & (remaining > 0)):
-            count = minimum((remaining + 7) & -8, threads * self.spec.tiling.elements)
+        with when((thread_index() == 0) & (remaining > 7 * (self.vector == 1))):
+            whole = remaining & -8 if self.vector == 1 else (remaining + 7) & -8
+            count = minimum(whole, threads * self.spec.tiling.elements)
             for address, dtype in zip(self.addresses(row, tensors, dtypes), dtypes, strict=True):
                 text = "cp.async.bulk.prefetch.L2.global [$0], $1;"
-                instruction(text, address, count * ITEM_BYTES[dtype])
+                instruction(
+                    text, address & -16 if self.vector == 1 else address, count * ITEM_BYTES[dtype]
+                )
 
     def store(
         self, address: Value, remaining: Value, index: int, words: Sequence[Value], dtype: str
     ) -> None:
-        offset = self.offsets[index]
-        ptx.store("global", address, words, remaining > offset, offset * ITEM_BYTES[dtype])
+        offset, size = self.offsets[index], ITEM_BYTES[dtype]
+        if self.vector == 1:
+            return ptx.store_element(address, words[0], size, remaining > offset, offset * size)
+        return ptx.store("global", address, words, remaining > offset, offset * size)
 
     def with_parameter_dtype(self, body: Callable[[str], None]) -> None:
         """Each dtype gets its own code, in which no load waits for one in the other."""
@@ -112,4 +129,4 @@ class RowPart:
     def parameter(self, base: Value, dtype: str, remaining: Value, index: int) -> list[Value]:
         """One vector of a weight or bias; zeros where it is absent."""
         present = select(base != 0, remaining, 0)
-        return ptx.unpack(self.load(self._own(base, dtype), present, index, dtype), dtype)
+        return self.unpack(self.load(self._own(base, dtype), present, index, dtype), dtype)

@@ -1,24 +1,19 @@
 """`fmha_kvcache`."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...reference import attention as reference
-from ...specs import attention as specs
-from ...specs import attention_rules as rules
-from ...specs.attention import MAX_HEAD_DIM, PAGE_MULTIPLE, Pages, PageStrides, Problem
-from ...specs.attention_parts import MAX_LENGTH, CacheTiles, GroupedBand, SplitBlocks
-from ...specs.base import ceil_div
-from ..checks import HALVES, check_tensor, refuse, refuse_shape
-from ..hardware import gpu_of
-from ..launching import address, aligned, dtype_name, launch, round_up, trimmed
+from ...specs.attention import MAX_HEAD_DIM, PAGE_MULTIPLE
+from ...specs.attention_parts import MAX_LENGTH
+from ..checks import check_tensor, refuse, refuse_shape
 from ..registry import Call
+from . import split_keys
 from .fmha import MASK, OUTPUTS
 from .inputs import AttentionInputs
-from .launch import heads_of, lse_without_keys, positive_scale, softcap_of, window_of
+from .prepared import Prepared, lse_without_keys
 
 
 class FmhaKvcache(
@@ -72,72 +67,8 @@ class FmhaKvcache(
 
     def launch(self) -> tuple[Tensor, Tensor]:
         inputs = self.inputs
-        (batches, queries, heads, _), (pages, slots, kv_heads, width) = (
-            inputs.q.shape,
-            inputs.v.shape,
-        )
         lse = inputs.q.new_empty(inputs.lse_shape, dtype=torch.float32)
         if inputs.q.numel() == 0 or inputs.k.numel() == 0 or self.capacity == 0:
             return inputs.q.new_zeros(inputs.out_shape), lse_without_keys(inputs, lse)
-        (q, scale, _), group = positive_scale(inputs), heads // kv_heads
-        q = q.unflatten(2, (kv_heads, group)).transpose(2, 3).flatten(1, 2)
-        q, k, v = (aligned(t, round_up(t.shape[3], 8)) for t in (q, inputs.k, inputs.v))
-        dtype, rows, capacity = (
-            dtype_name(q.dtype, HALVES),
-            queries * group,
-            min(self.capacity, MAX_LENGTH),
-        )
-        mask = GroupedBand(**window_of(inputs, max(queries, capacity)), group=group)
-        tiles, processors = batches * kv_heads * ceil_div(rows, 64), gpu_of(self.device).processors
-        splits = self.splits or rules.cache_splits(
-            tiles, min(capacity, mask.left + queries), processors
-        )
-        lengths, table = (
-            self.lengths.contiguous(),
-            None if self.table is None else self.table.contiguous(),
-        )
-        parts = q.new_empty((batches * splits, rows, kv_heads, v.shape[3]))
-        part_lses = lse.new_empty((batches * splits, kv_heads, rows, 2))
-        spec = specs.AttentionOverCache(
-            dtype,
-            *rules.bucket(q.shape[3], v.shape[3]),
-            softcap_of(inputs),
-            mask=mask,
-            iterator=SplitBlocks(splits=splits),
-            scheduler=CacheTiles(ctas=min(tiles * splits, processors), lengths=address(lengths)),
-            problem=Problem(batches, batches, rows, capacity, kv_heads, kv_heads),
-            scale=scale,
-            q=heads_of(q),
-            k=heads_of(k),
-            v=heads_of(v),
-            out=heads_of(parts),
-            lse=address(part_lses),
-            pages=Pages(size=MAX_LENGTH)
-            if table is None
-            else Pages(address(table), table.shape[1], slots, pages),
-            k_strides=_page_strides(k),
-            v_strides=_page_strides(v),
-        )
-        launch(spec, self.device)
-        out = q.new_empty((batches, queries, heads, v.shape[3]))
-        sinks = None if inputs.sinks is None else inputs.sinks.float().contiguous()
-        merge = specs.AttentionMerge(
-            dtype,
-            problem=Problem(batches, batches, queries, capacity, heads, kv_heads),
-            splits=splits,
-            part_outs=spec.out,
-            part_lses=spec.lse,
-            sinks=address(sinks),
-            out=heads_of(out),
-            lse=address(lse),
-        )
-        launch(merge, self.device)
-        return trimmed(out, width), lse
-
-
-def _page_strides(cache: Tensor) -> PageStrides:
-    page, slot = (cache.stride(dim) if cache.shape[dim] > 1 else 0 for dim in (0, 1))
-    unit = math.gcd(page, slot) or 8
-    if (cache.shape[0] * page + cache.shape[1] * slot) // unit >= 2**31 - 1:
-        refuse("the stride of the cache", cache.stride(), "such that it spans under 2**31 rows")
-    return PageStrides(unit * cache.itemsize, page // unit, slot // unit)
+        cache = min(self.capacity, MAX_LENGTH), self.lengths, self.table
+        return split_keys.attend(inputs, Prepared(inputs), lse, *cache, self.splits)

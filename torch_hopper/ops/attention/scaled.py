@@ -12,11 +12,11 @@ from ...specs.attention_parts import Band
 from ...specs.attention_rules import paired_tiles
 from ..checks import HALVES, check_choice, check_tensor, refuse
 from ..hardware import gpu_of
-from ..launching import address, aligned, dtype_name, launch, round_up, trimmed
+from ..launching import address, aligned, dtype_name, round_up, trimmed
 from ..registry import Call
 from .fmha import MASK, OUTPUTS
 from .inputs import AttentionInputs
-from .launch import heads_of, softcap_of, window_of
+from .prepared import heads_of, launch_persistent, softcap_of, window_of
 
 _E4M3 = torch.float8_e4m3fn
 
@@ -114,8 +114,8 @@ class ScaledFmha(
             scale_v=scales[2],
             scale_out=scales[3],
         )
-        scheduler = paired_tiles(spec.problem, band, spec.tiling, gpu_of(self.device).processors)
-        launch(replace(spec, scheduler=scheduler), self.device)
+        scheduler = paired_tiles(spec, spec.problem, band, gpu_of(self.device).processors)
+        launch_persistent(replace(spec, scheduler=scheduler), self.device)
         return trimmed(out, inputs.v.shape[3]), lse
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
+from ...specs.gemm import FEW_ROWS
 from ..checks import (
     FLOATS,
     HALVES,
@@ -19,6 +20,7 @@ from ..checks import (
     refuse_shape,
 )
 from ..registry import Call
+from . import few_rows
 from . import launch as gemm_launch
 
 INTEGERS = (torch.int8, torch.uint8)
@@ -110,6 +112,9 @@ class Gemm(
         if self.a.numel() == 0 or self.b.numel() == 0:
             return self.reference()  # which multiplies nothing
         addend = None if self.c is None else self.c.expand(self.shape)
+        if self.a.shape[0] <= FEW_ROWS and few_rows.suits(self.a, weight := self.b.mT):
+            addends = self.bias, addend, self.alpha, self.beta
+            return few_rows.compute(self.a, weight, self.shape[:-1], self.dtype, *addends)
         operands = gemm_launch.Operands(self.a, self.b)
         steps = operands.linear_steps(self.bias, addend, self.alpha, self.beta)
         return operands.compute(steps, self.shape[:-1], self.dtype)

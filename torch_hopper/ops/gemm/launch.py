@@ -9,9 +9,12 @@ from torch import Tensor
 
 from ...specs import gemm_parts as parts
 from ...specs import gemm_rules as rules
+from ...specs.base import ceil_div
 from ...specs.gemm import Gemm, Problem, Raster, SplitSum
 from ...specs.gemm_parts import Matrix, Scales, Step
+from ...specs.tickets import run_length
 from ..checks import FLOAT8, HALVES
+from ..counters import tickets_for
 from ..hardware import gpu_of
 from ..launching import address, dtype_name, launch, trimmed
 from .matrices import Matrices, describe, new_output, padded_width, rows_of
@@ -77,16 +80,40 @@ class Operands:
 
     def compute(self, steps: Sequence[Step], sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A new tensor of `sizes` and then the output's width."""
-        out = new_output(self._like, sizes, self.problem.n, dtype)
-        self.run(*steps, parts.Store(dtype_name(dtype), matrix=rows_of(out, self.problem.m)))
-        return trimmed(out, self.problem.n)
+        (m, n, _, _), name = self.problem, dtype_name(dtype)
+        if n != padded_width(n, dtype):
+            spec = self._composed(*steps, parts.Store(name))
+            # Where K is split, the output is small, and so is its copy.
+            if spec.has_unaligned_form and self._plan(spec).raster.splits == 1:
+                out = self._like.new_empty((*sizes, n))
+                self.run(*steps, parts.UnalignedStore(name, matrix=rows_of(out, m)))
+                return out
+        out = new_output(self._like, sizes, n, dtype)
+        self.run(*steps, parts.Store(name, matrix=rows_of(out, m)))
+        return trimmed(out, n)
+
+    def _composed(self, *epilogue: Step) -> Gemm:
+        return Gemm(self.a, self.b, epilogue, self.scheduler, self.main_loop)
+
+    def _plan(self, spec: Gemm) -> rules.Plan:
+        return rules.choose(spec, self.problem, gpu_of(self._like.device).processors)
 
     def run(self, *epilogue: Step) -> None:
-        """The output's rows must have room for a multiple of four columns."""
-        problem, device = self.problem, self._like.device
-        spec = Gemm(self.a, self.b, epilogue, self.scheduler, self.main_loop, problem=problem)
-        planned, raster = rules.choose(spec, problem, gpu_of(device).processors)
-        spec = replace(spec, tile=planned.tile, raster=raster)
+        """The rows of a `Store` must have room for a multiple of four columns."""
+        problem, device, scheduler = self.problem, self._like.device, self.scheduler
+        planned, raster, run = self._plan(self._composed(*epilogue))
+        if run:
+            scheduler = replace(scheduler, tickets=tickets_for(device, run))
+        spec = Gemm(
+            self.a,
+            self.b,
+            epilogue,
+            scheduler,
+            self.main_loop,
+            planned.tile,
+            problem=problem,
+            raster=raster,
+        )
         if raster.splits == 1:
             return launch(spec, device)
         sizes = problem.batches, raster.splits, problem.m
@@ -157,11 +184,14 @@ def listed(pairs: Sequence[tuple[Tensor, Tensor]], dtype: torch.dtype) -> list[T
             own = entries[first : first + parts.LIST_CAPACITY]
             table = [word for entry in own for word in entry]
             table += [0] * (parts.LIST_ENTRY_WORDS * (parts.LIST_CAPACITY - len(own)))
+            tiles = sum(ceil_div(mn % 2**32, 128) * ceil_div(mn >> 32, 128) for *_, mn, _ in own)
+            run = run_length(tiles / ctas, 8 * own[len(own) // 2][-1] + 1000)
+            tickets = tickets_for(like.device, run)
             spec = Gemm(
                 a_loader,
                 b_loader,
                 (parts.Store(dtype_name(dtype), matrix=template),),
-                parts.Listed(table=tuple(table), workspace=template.address),
+                parts.Listed(table=tuple(table), workspace=template.address, tickets=tickets),
                 tile="128x128",
                 problem=Problem(2**18, 2**18, 2**18, len(own)),
                 raster=Raster(ctas),

@@ -10,7 +10,7 @@ from ...specs.gemm_parts import GATED, UNGATED
 from ..checks import check_choice, check_sizes, check_tensor, refuse_shape
 from ..launching import as_matrix
 from ..registry import Call
-from . import activation_launch
+from . import activation_launch, few_rows
 from .gemm import OUT_DTYPE, check_addend, check_operands, checked_out_dtype
 from .launch import Operands
 
@@ -63,8 +63,12 @@ class Linear(Layer, schema=f"linear({LAYER}, Tensor? residual=None, *, {OUT_DTYP
     def launch(self) -> Tensor:
         if self.is_empty:
             return self.reference()
-        operands = Operands(as_matrix(self.source), self.weight, k_dim=-1)
+        source = as_matrix(self.source)
         residual = None if self.residual is None else as_matrix(self.residual)
+        if few_rows.suits(source, self.weight):
+            addends = self.bias, residual
+            return few_rows.compute(source, self.weight, self.sizes, self.dtype, *addends)
+        operands = Operands(source, self.weight, k_dim=-1)
         return operands.compute(operands.linear_steps(self.bias, residual), self.sizes, self.dtype)
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
+from ...specs.gemm import FEW_ROWS
 from ...specs.gemm_parts import (
     UNGATED,
     Activation,
@@ -17,6 +18,7 @@ from ...specs.gemm_parts import (
 from ..checks import FLOAT8, FLOATS, check_choice, check_tensor, refuse_shape
 from ..quantize.recipes import RECIPES, scale_shape
 from ..registry import Call
+from . import few_rows
 from .gemm import OUT_DTYPE, check_addend, check_matrices
 from .launch import Operands
 
@@ -75,10 +77,15 @@ class ScaledGemm(
     def launch(self) -> Tensor:
         if self.a.numel() == 0 or self.b.numel() == 0:
             return self.reference()
-        operands, (scale_a, scale_b) = Operands(self.a, self.b), self.scales
-        rows, columns = _described(scale_a, 0), _described(scale_b, 1)
+        (scale_a, scale_b), sizes = self.scales, self.a.shape[:1]
+        scales = rows, columns = _described(scale_a, 0), _described(scale_b, 1)
+        has_blocks = any(RECIPES[recipe][1] for recipe in self.recipes)
+        is_linear = not has_blocks and self.activation == "none"
+        if is_linear and sizes[0] <= FEW_ROWS and few_rows.suits(self.a, weight := self.b.T):
+            return few_rows.compute(self.a, weight, sizes, self.dtype, self.bias, scales=scales)
+        operands = Operands(self.a, self.b)
         steps: list[Step] = [operands.bias(self.bias)]
-        if any(RECIPES[recipe][1] for recipe in self.recipes):
+        if has_blocks:
             per_column = RECIPES[self.recipes[1]][0] == 1
             by_block = scale_a.reshape(1, 1) if scale_a.numel() == 1 else scale_a.T
             operands.main_loop = BlockScaledLoop(
@@ -96,7 +103,7 @@ class ScaledGemm(
             steps.insert(0, Dequantize(rows=rows, columns=columns))
         if self.activation != "none":
             steps.append(Activation(self.activation))
-        return operands.compute(steps, self.a.shape[:1], self.dtype)
+        return operands.compute(steps, sizes, self.dtype)
 
 
 def _described(scale: Tensor, dim: int) -> Scales:

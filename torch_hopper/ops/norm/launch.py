@@ -27,7 +27,8 @@ class _Inputs:
         first = tensors[0]
         assert first is not None
         *self.sizes, self.width = first.shape
-        self.padded, self.rows = round_up(self.width, 8), first.numel() // self.width
+        self._by_element, self.rows = specs.goes_by_element(self.width), first.numel() // self.width
+        self.padded = self.width if self._by_element else round_up(self.width, 8)
         self._dtype = dtype
         self._kept_alive: list[Tensor] = []
         self._is_flat = all(t is None or t.is_contiguous() for t in tensors)
@@ -39,10 +40,15 @@ class _Inputs:
         if self._is_flat and self.width == self.padded and tensor.data_ptr() % ALIGNMENT == 0:
             return specs.Rows(tensor.data_ptr(), inner=self.width * tensor.itemsize)
         shape = (-1, self.width) if self._is_flat else (-1, *self._middle_and_inner(), self.width)
-        tensor = aligned(tensor.reshape(shape), self.padded)
+        tensor = self._readable(tensor.reshape(shape))
         self._kept_alive.append(tensor)
         strides = [0, 0, *(stride * tensor.itemsize for stride in tensor.stride()[:-1])]
         return specs.Rows(tensor.data_ptr(), *strides[-3:])
+
+    def _readable(self, tensor: Tensor) -> Tensor:
+        if self._by_element:
+            return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+        return aligned(tensor, self.padded)
 
     def _middle_and_inner(self) -> list[int]:
         return [1, self.rows] if self._is_flat else [1, 1, *self.sizes][-2:]
@@ -50,9 +56,7 @@ class _Inputs:
     def parameters(self, *tensors: Tensor | None) -> list[Tensor | None]:
         """All in the input's dtype, or else all in fp32."""
         is_own = all(t is None or t.dtype == self._dtype for t in tensors)
-        return [
-            t if t is None else aligned(t if is_own else t.float(), self.padded) for t in tensors
-        ]
+        return [t if t is None else self._readable(t if is_own else t.float()) for t in tensors]
 
     def problem(self, settings: Settings, parameters: Sequence[Tensor | None]) -> specs.Problem:
         offset = 1.0 if parameters[0] is None else settings.weight_offset
@@ -134,7 +138,7 @@ def backward(
     sums = None
     if any(target is not None for target in parameter_gradients):
         sums = source.new_empty(
-            (clusters, 1 + settings.centred, inputs.padded), dtype=torch.float32
+            (clusters, 1 + settings.centred, round_up(inputs.width, 8)), dtype=torch.float32
         )
     (weight,) = inputs.parameters(weight)
     spec = replace(

@@ -1,10 +1,10 @@
-"""A tile for each split of each sequence of a cache. They are dealt round the CTAs."""
+"""A tile for each split of each sequence of a cache."""
 
 from collections.abc import Callable
 
 from ....specs import attention_parts
 from ...common import ptx
-from ...common.dsl import Int32, cta_index, loop
+from ...common.dsl import when
 from ..iterators.split_blocks import SplitBlocks
 from ..work import Work
 from .scheduler import Scheduler
@@ -16,14 +16,15 @@ class CacheTiles(Scheduler[attention_parts.CacheTiles]):
     def run(self, start: Callable[[Work], None]) -> None:
         problem, rows, splits = self.spec.problem, self.spec.tiling.rows, self.iterator.part.splits
         tiles = ptx.ceil_div(problem.queries, rows)
-        tickets = problem.batches * splits * tiles * problem.heads
-        for ticket in loop(cta_index(), tickets, self.part.ctas):
+        with self.dealer.each() as (ticket, more):
             rest, head = ptx.unsigned_divmod(ticket, problem.heads)
             rest, tile = ptx.unsigned_divmod(rest, tiles)
             batch, split = ptx.unsigned_divmod(rest, splits)
-            stored = ptx.load("global", ptx.advanced(self.part.lengths, (batch, 4)), Int32)[0]
-            work = Work(
-                row=tile * rows, rows=problem.queries, columns=ptx.clamp(stored, 0, problem.keys)
-            )
-            work = work._replace(head=head, kv_head=head, batch=batch, sequence=batch, split=split)
-            start(self.iterator.plan(self.mask.aligned(work)))
+            more.set(batch < problem.batches)
+            with when(more.get()):
+                address, lengths = ptx.advanced(self.part.lengths, (batch, 4)), self.part.lengths
+                stored = ptx.load_over("global", address, [problem.keys], lengths != 0)[0]
+                work = Work(row=tile * rows, rows=problem.queries, split=split)
+                work = work._replace(columns=ptx.clamp(stored, 0, problem.keys), head=head)
+                work = work._replace(kv_head=head, batch=batch, sequence=batch)
+                start(self.iterator.plan(self.mask.aligned(work)))

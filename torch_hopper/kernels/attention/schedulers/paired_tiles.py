@@ -1,9 +1,9 @@
-"""Which tiles a persistent CTA works on. The order is static, so it needs no workspace.
+"""Turns the tickets of a persistent CTA into tiles.
 
-Under a triangular mask, a long tile is paired with the short one that completes it, and pairs are
-dealt round the CTAs. The long tile walks towards the diagonal and the short one away from it,
-so that all CTAs on one head read the same columns at the same time. The last heads stay
-unpaired, and are dealt longest first, back and forth, to even out the last round.
+Under a triangular mask, a ticket is a long tile and the short one that completes it. The long tile
+walks towards the diagonal and the short one away from it, so that all CTAs on one head read the
+same columns at the same time. The last heads stay unpaired, and come longest first, to even out
+the end.
 """
 
 from collections.abc import Callable
@@ -17,10 +17,9 @@ from ...common.dsl import (
     Int32,
     Value,
     Var,
-    cta_index,
     either,
+    loop,
     maximum,
-    repeat_while,
     select,
     when,
 )
@@ -38,37 +37,25 @@ class _Ticket(NamedTuple):
 
 class PairedTiles(Scheduler[attention_parts.PairedTiles]):
     def run(self, start: Callable[[Work], None]) -> None:
-        self._more, self._search = Var(Boolean(True)), TicketSearch()
-        self._is_triangular = self.part.triangular != 0
-        step = Var(Int32(0))
-        with repeat_while(self._more.get):
-            ticket = self._ticket(step.get())
-            step.add(1)
-            fields = [Var(Int32(default)) for default in Work()]
-            found, is_long = Var(Boolean(False)), Var(Boolean(False))
+        self._search, self._is_triangular = TicketSearch(), self.part.triangular != 0
+        with self.dealer.each() as (number, self._more):
+            paired = number < self.part.pairs
+            index = select(paired, number, number - self.part.pairs)
+            for second in loop(0, 1 + Int32(paired)):
+                self._start_tile(_Ticket(index, paired, second), start)
 
-            def locate(search: Callable[[_Ticket], tuple[Work, Value, Value]]) -> None:
-                work, exists, in_long_half = search(ticket)
-                for var, value in zip(
-                    [*fields, found, is_long], [*work, exists, in_long_half], strict=True
-                ):
-                    var.set(value)
+    def _start_tile(self, ticket: _Ticket, start: Callable[[Work], None]) -> None:
+        fields = [Var(Int32(default)) for default in Work()]
+        found, is_long = Var(Boolean(False)), Var(Boolean(False))
 
-            either(self.rows.packed, lambda: locate(self._packed), lambda: locate(self._dense))
-            with when(found.get()):
-                start(self._complete(Work(*(var.get() for var in fields)), is_long.get()))
+        def locate(search: Callable[[_Ticket], tuple[Work, Value, Value]]) -> None:
+            work, *facts = search(ticket)
+            for var, value in zip([*fields, found, is_long], [*work, *facts], strict=True):
+                var.set(value)
 
-    def _ticket(self, step: Value) -> _Ticket:
-        ctas, pairs = self.part.ctas, self.part.pairs
-        cta = cta_index()
-        paired_rounds = ptx.ceil_div(pairs, ctas)
-        pair = (step >> 1) * ctas + cta
-        wave = step - 2 * paired_rounds
-        dealt = (paired_rounds + wave) * ctas + select((wave & 1) == 0, cta, ctas - 1 - cta)
-        # A CTA that finds no pair in the last paired round takes one long tile in its place.
-        single = select(wave >= 0, dealt - pairs, select((step & 1) == 0, pair - pairs, -1))
-        paired = pair < pairs
-        return _Ticket(select(paired, pair, single), paired, step & 1)
+        either(self.rows.packed, lambda: locate(self._packed), lambda: locate(self._dense))
+        with when(found.get()):
+            start(self._complete(Work(*(var.get() for var in fields)), is_long.get()))
 
     def _tile(
         self, ticket: _Ticket, heads: Value, tiles: Value, first_single_head: Value
@@ -93,10 +80,13 @@ class PairedTiles(Scheduler[attention_parts.PairedTiles]):
         more = ticket.paired | (ticket.index < (heads - self.part.paired_heads) * tiles)
         self._more.set(more)
         head, row, is_long = self._tile(ticket, heads, tiles, self.part.paired_heads)
-        batch, head = ptx.unsigned_divmod(head, self.part.heads)
+        swaps = self.part.batches_first != 0
+        inners = select(swaps, self.spec.problem.batches, self.part.heads)
+        outer, inner = ptx.unsigned_divmod(head, inners)
+        batch, head = select(swaps, inner, outer), select(swaps, outer, inner)
         work = Work(row=row, head=head, batch=batch, sequence=batch)
         work = work._replace(rows=self.rows.length, columns=self.columns.length)
-        return work, more & (ticket.index >= 0), is_long
+        return work, more, is_long
 
     def _packed(self, ticket: _Ticket) -> tuple[Work, Value, Value]:
         tickets_per_tile = select(ticket.paired, (self.part.heads + 1) >> 1, self.part.heads)

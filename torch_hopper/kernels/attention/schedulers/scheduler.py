@@ -5,11 +5,16 @@ from typing import Generic, TypeVar
 
 from ....specs import attention_parts
 from ....specs.attention import Attention
+from ....specs.base import ceil_div
 from ...common import ptx
+from ...common.dealer import Dealer
+from ...common.shared import Arena
 from ..iterators.consecutive_blocks import ConsecutiveBlocks
 from ..tensors import extents
 from ..work import Work
 
+_DRAW_KEYS = 640
+"""So many columns last while a ticket is drawn, and its tile is found and loaded."""
 Declared = TypeVar("Declared", bound=attention_parts.Scheduler)
 
 
@@ -20,6 +25,10 @@ class Scheduler(Generic[Declared]):
         self.part, self.spec, self.transposed = part, spec, transposed
         self.iterator, self.mask = iterator, iterator.mask
         self.rows, self.columns = extents(spec.problem)[:: -1 if transposed else 1]
+
+    def join(self, arena: Arena) -> None:
+        """In all threads."""
+        self.dealer = Dealer(arena, self.part.tickets, ceil_div(_DRAW_KEYS, self.spec.tiling.block))
 
     def run(self, start: Callable[[Work], None]) -> None:
         """One warp walks through this CTA's tiles."""

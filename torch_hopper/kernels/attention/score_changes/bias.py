@@ -1,11 +1,16 @@
-"""Adds a tensor that broadcasts to the scores. A bool one adds 0 or -inf."""
+"""Adds a tensor that broadcasts to the scores. A bool one adds 0 or -inf.
 
+One that varies by query is streamed to the main loops. All others come straight from global memory.
+"""
+
+import math
 from collections.abc import Sequence
 
 from ....specs import attention_parts
 from ...common import ptx
 from ...common.dsl import Float32, Int32, Int64, Value, instruction, minimum, select
 from ...common.wgmma import column_of, row_of
+from ..score_stream import read_scores
 from ..work import Block
 from .score_change import ScoreChange
 
@@ -16,7 +21,9 @@ class Bias(ScoreChange[attention_parts.Bias]):
         return self.scale if self.part.dtype == "bool" else 1.0
 
     def open(self, block: Block) -> None:
-        part, work = self.part, block.work
+        part, work, self._block = self.part, block.work, block
+        if block.streamed:
+            return
         steps = (work.batch, part.batch_stride), (block.query_head, part.head_stride)
         base = ptx.advanced(part.address, *steps)
         row_stride, column_stride = (part.query_stride, part.key_stride)[
@@ -41,20 +48,28 @@ class Bias(ScoreChange[attention_parts.Bias]):
             addresses = [step(base, column, work.columns, column_stride) for column in columns]
         opcode = "ld.global.nc." + {"bool": "u8", "float32": "u32"}.get(part.dtype, "u16")
         self._bits = [instruction(f"{opcode} $0, [$1];", a, outputs=[Int32])[0] for a in addresses]
-        self._is_by_row = block.transposed
 
     def apply(self, scores: Sequence[Value]) -> list[Value]:
         pairs = zip(scores, self._spread(len(scores)), strict=True)
+        if self.part.dtype == "bool" and self.part.per_query:
+            return [select(bits != 0, score, score - math.inf) for score, bits in pairs]
         if self.part.dtype == "bool":
             return [score + bias for score, bias in pairs]
         return [ptx.fma(score, self.scale, bias) for score, bias in pairs]
 
     def _spread(self, count: int) -> list[Value]:
         """The bias of each of this thread's scores."""
-        values = list(map(self._to_float, self._bits))
+        if self._block.streamed:
+            return read_scores(self._block, self.part.dtype)
+        is_bool = self.part.dtype == "bool"
+        values = (
+            self._bits if is_bool else [ptx.unpack([x], self.part.dtype)[0] for x in self._bits]
+        )
+        if is_bool and not self.part.per_query:
+            values = [select(bits != 0, Float32(0), -math.inf) for bits in values]
         if self.part.per_query:
             return values
-        if self._is_by_row:
+        if self._block.transposed:
             return [values[row_of(i)] for i in range(count)]
         first_lane = 2 * (ptx.lane_index() & 3)
         by_column = {
@@ -62,8 +77,3 @@ class Bias(ScoreChange[attention_parts.Bias]):
             for column in sorted(set(map(column_of, range(count))))
         }
         return [by_column[column_of(i)] for i in range(count)]
-
-    def _to_float(self, bits: Value) -> Value:
-        if self.part.dtype == "bool":
-            return select(bits != 0, Float32(0), float("-inf"))
-        return ptx.unpack([bits], self.part.dtype)[0]

@@ -1,4 +1,4 @@
-"""Which tiles a persistent cluster works on. Ticket t goes to cluster t modulo their number."""
+"""Turns the tickets of a persistent cluster into tiles."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -6,7 +6,7 @@ from typing import TypeVar
 from ....specs import gemm_parts
 from ....specs.gemm import Problem
 from ...common import cluster, ptx
-from ...common.dsl import Boolean, Int32, Value, Var, maximum, minimum, repeat_while, select, when
+from ...common.dsl import Int32, Value, maximum, minimum, select, when
 from ...common.kernel import Maps, await_earlier_kernels, release_later_kernels
 from ...common.pipeline import PipelineState
 from ...common.segments import TicketSearch
@@ -18,7 +18,7 @@ Declared = TypeVar("Declared", bound=gemm_parts.Scheduler)
 
 class Scheduler(GemmPart[Declared]):
     starts_early = False
-    """Whether it touches no global memory, and so runs while the kernel before still does."""
+    """Whether it reads no tensor, and so runs while the kernel before still does."""
     keeps_maps = True
     """Whether all tiles use the same descriptors."""
 
@@ -44,16 +44,21 @@ class Scheduler(GemmPart[Declared]):
     def run(self) -> None:
         """The role of its warp."""
         outbox = PipelineState(self.cta.queue.pipeline)
-        (release_later_kernels if self.starts_early else await_earlier_kernels)()
+        dealer = self.cta.dealer
+        if self.starts_early:
+            with when(~dealer.is_dynamic):
+                release_later_kernels()
+        else:
+            await_earlier_kernels()
         self.prepare()
-        ticket, more = Var(cluster.index()), Var(Boolean(True))
-        with repeat_while(more.get):
-            work, exists = self.locate(ticket.get())
+        with dealer.each() as (ticket, more):
+            work, exists = self.locate(ticket)
+            more.set(exists)
             with when(exists):
                 self.publish(outbox, work)
-            more.set(exists)
-            ticket.add(self.spec.raster.clusters)
+                dealer.wait_for_demand()
         self.cta.queue.publish(outbox, Work())
+        dealer.leave()
 
     def grid(self, m: Value, n: Value) -> tuple[Value, Value]:
         """How many of a cluster's tiles cover an output."""

@@ -1,0 +1,160 @@
+"""Describes attention's inputs to its kernels."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...specs import attention as specs
+from ...specs import attention_parts as parts
+from ...specs import attention_rules as rules
+from ...specs.attention import Heads, Problem
+from ...specs.attention_parts import MAX_LENGTH
+from ..checks import HALVES
+from ..counters import tickets_for
+from ..hardware import gpu_of
+from ..launching import (
+    ALIGNMENT,
+    address,
+    aligned,
+    dtype_name,
+    is_aligned,
+    launch,
+    round_up,
+)
+from .inputs import AttentionInputs
+
+_SMALLEST_SCALE = 1e-30
+
+
+def heads_of(tensor: Tensor) -> Heads:
+    """Of four dimensions, or of three where it is packed."""
+    (*sizes, width), size = tensor.shape, tensor.itemsize
+    strides = [stride * size * (n > 1) for n, stride in zip(sizes, tensor.stride(), strict=False)]
+    batch_stride, row_stride, head_stride = [0, *strides][-3:]
+    return Heads(tensor.data_ptr(), batch_stride, row_stride, head_stride, width * size // 2)
+
+
+def window_of(inputs: AttentionInputs, longest: int) -> dict[str, int]:
+    """The fields of a band. A window that hides nothing counts as none."""
+    options = inputs.options
+    left, right = (n if 0 <= n < longest else MAX_LENGTH for n in (options.left, options.right))
+    return {"left": left, "right": right, "top_left": int(options.top_left)}
+
+
+def softcap_of(inputs: AttentionInputs) -> tuple[parts.ScoreChange, ...]:
+    return (parts.Softcap(cap=inputs.options.softcap),) if inputs.options.softcap else ()
+
+
+def positive_scale(inputs: AttentionInputs) -> tuple[Tensor, float, float]:
+    """q, a scale that is safe to divide by, and the factor that has gone into q in exchange.
+
+    Kernels take a row's max, and hide scores, before they scale. A factor of -1 or 0 is exact.
+    """
+    given = inputs.options.scale(inputs.q.shape[-1])
+    scale = max(abs(given), _SMALLEST_SCALE) if given else 1.0
+    return inputs.q if given == scale else inputs.q * (given / scale), scale, given / scale
+
+
+def padded_like(tensor: Tensor, width: int) -> Tensor:
+    return tensor.new_empty((*tensor.shape[:-1], round_up(width, 8)))
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """Undoes `expand`, so that a copy is no larger than it must be."""
+    for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
+        tensor = tensor.narrow(dim, 0, 1) if stride == 0 and size > 1 else tensor
+    return tensor
+
+
+def launch_persistent(spec: specs.Attention, device: torch.device) -> None:
+    tickets = tickets_for(device, spec.scheduler.tickets.run)
+    launch(replace(spec, scheduler=replace(spec.scheduler, tickets=tickets)), device)
+
+
+class Prepared:
+    """The inputs as the kernels take them. It keeps alive the copies that they point to."""
+
+    def __init__(self, inputs: AttentionInputs) -> None:
+        self._kept_alive: list[Tensor | None] = []
+        q, self.scale, self.q_factor = positive_scale(inputs)
+        self.q, self.k, self.v = self.rows(q), self.rows(inputs.k), self.rows(inputs.v)
+        (batches, queries, heads), (keys, kv_heads) = (1, *q.shape)[-4:-1], self.v.shape[-3:-1]
+        bounds = map(self.dense, inputs.bounds or ())
+        self.problem = Problem(batches, inputs.sequences, queries, keys, heads, kv_heads, *bounds)
+        self.band = parts.Band(**window_of(inputs, max(queries, keys)))
+        self.processors = gpu_of(inputs.device).processors
+        self.dtype = dtype_name(q.dtype, HALVES)
+        self.head_dim, self.value_dim = rules.bucket(self.q.shape[-1], self.v.shape[-1])
+        self.score_changes, self.dropout = softcap_of(inputs), None
+        if inputs.bias is not None:
+            self.score_changes += (self._bias(inputs.bias),)
+        if (slopes := inputs.alibi_slopes) is not None:
+            stride = heads if slopes.dim() == 2 else 0
+            self.score_changes += (parts.Alibi(slopes=self.dense(slopes), sequence_stride=stride),)
+        if probability := inputs.options.dropout_p:
+            self.dropout = parts.Dropout(
+                seed=address(inputs.dropout_seed),
+                threshold=parts.drop_threshold(probability),
+                keep_scale=parts.keep_scale(probability),
+            )
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        self._kept_alive.append(ready := aligned(tensor, round_up(tensor.shape[-1], 8)))
+        return ready
+
+    def dense(self, tensor: Tensor | None) -> int:
+        self._kept_alive.append(None if tensor is None else tensor.contiguous())
+        return address(self._kept_alive[-1])
+
+    def _bias(self, bias: Tensor) -> parts.Bias:
+        """The strides of its queries and keys must fit 31 bits."""
+        bias = _without_repeats(bias)
+        if any(stride * bias.itemsize >= 2**31 for stride in bias.stride()[-2:]):
+            bias = bias.contiguous()
+        per_query, per_key = (size > 1 for size in (1, 1, *bias.shape)[-2:])
+        if per_query:
+            rows = bias if per_key else bias.expand(*bias.shape[:-1], parts.REPEATED_KEYS)
+            # TMA takes bytes in pairs.
+            is_whole = is_aligned(rows) and rows.shape[-1] * rows.itemsize % 2 == 0
+            bias = rows if is_whole else aligned(rows, round_up(rows.shape[-1], ALIGNMENT))
+        self._kept_alive.append(bias)
+        pairs = zip(bias.shape, bias.stride(), strict=True)
+        strides = [0] * 4 + [stride * bias.itemsize * (size > 1) for size, stride in pairs]
+        batch, head, query, key = strides[-4:]
+        return parts.Bias(
+            dtype_name(bias.dtype),
+            per_query,
+            address=address(bias),
+            batch_stride=batch,
+            head_stride=head,
+            query_stride=query,
+            key_stride=key * per_key,
+        )
+
+    def fields(self) -> dict[str, Any]:
+        """Those that the specs of both directions have."""
+        return {
+            "dtype": self.dtype,
+            "head_dim": self.head_dim,
+            "value_dim": self.value_dim,
+            "score_changes": self.score_changes,
+            "dropout": self.dropout,
+            "mask": self.band,
+            "problem": self.problem,
+            "scale": self.scale,
+            "q": heads_of(self.q),
+            "k": heads_of(self.k),
+        }
+
+
+def lse_without_keys(inputs: AttentionInputs, lse: Tensor) -> Tensor:
+    if inputs.sinks is None:
+        return lse.fill_(-math.inf)
+    lse.copy_(inputs.sinks.unsqueeze(1))
+    if inputs.bounds:
+        rows, ends = torch.arange(lse.shape[1], device=lse.device), inputs.bounds[0]
+        lse.masked_fill_((rows < ends[0]) | (rows >= ends[-1]), -math.inf)
+    return lse

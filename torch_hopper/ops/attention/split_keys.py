@@ -1,0 +1,104 @@
+"""Runs the forward for few queries, on a cache or on plain keys: splits of keys, then a merge."""
+
+import math
+from dataclasses import replace
+
+from torch import Tensor
+
+from ...specs import attention as specs
+from ...specs import attention_rules as rules
+from ...specs.attention import MAX_HEAD_DIM, Pages, PageStrides, Problem
+from ...specs.attention_parts import MAX_LENGTH, Bias, GroupedBand, SplitBlocks
+from ...specs.base import ceil_div
+from ..checks import refuse
+from ..launching import address, launch, trimmed
+from .inputs import AttentionInputs
+from .prepared import Prepared, heads_of, launch_persistent, window_of
+
+_MAX_ROWS = 2**31 - 1
+
+
+def suits(ready: Prepared) -> bool:
+    """Whether `fmha` should come here."""
+    problem, changes = ready.problem, ready.score_changes
+    if not rules.prefers_split_keys(problem, ready.band, ready.processors):
+        return False
+    spec = specs.AttentionForward(**ready.fields())
+    by_head = any(isinstance(change, Bias) and change.head_stride for change in changes)
+    return (
+        spec.can_split_keys
+        and not (by_head and problem.heads > problem.kv_heads)
+        and ready.v.shape[3] <= MAX_HEAD_DIM
+        and all(_page_strides(tensor)[1] < _MAX_ROWS for tensor in (ready.k, ready.v))
+    )
+
+
+def attend(
+    inputs: AttentionInputs,
+    ready: Prepared,
+    lse: Tensor,
+    capacity: int,
+    lengths: Tensor | None = None,
+    table: Tensor | None = None,
+    splits: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """Without `lengths`, each sequence has `capacity` keys."""
+    batches, _, queries, _, heads, kv_heads, *_ = ready.problem
+    (pages, slots, _, width), group, device = ready.v.shape, heads // kv_heads, inputs.device
+    q = ready.rows(ready.q.unflatten(2, (kv_heads, group)).transpose(2, 3).flatten(1, 2))
+    mask, rows = GroupedBand(**window_of(inputs, max(queries, capacity)), group=group), q.shape[1]
+    tiles, keys = batches * kv_heads * ceil_div(rows, 64), min(capacity, mask.left + queries)
+    splits = splits or rules.cache_splits(tiles, keys, ready.processors)
+    parts = q.new_empty((batches * splits, rows, kv_heads, width))
+    part_lses = lse.new_empty((batches * splits, kv_heads, rows, 2))
+    spec = specs.AttentionOverCache(
+        ready.dtype,
+        ready.head_dim,
+        ready.value_dim,
+        ready.score_changes,
+        mask=mask,
+        iterator=SplitBlocks(splits=splits),
+        problem=Problem(batches, batches, rows, capacity, kv_heads, kv_heads),
+        scale=ready.scale,
+        q=heads_of(q),
+        k=heads_of(ready.k),
+        v=heads_of(ready.v),
+        out=heads_of(parts),
+        lse=address(part_lses),
+        pages=Pages(size=MAX_LENGTH)
+        if table is None
+        else Pages(ready.dense(table), table.shape[1], slots, pages),
+        k_strides=_checked_strides(ready.k),
+        v_strides=_checked_strides(ready.v),
+    )
+    scheduler = rules.cache_tiles(spec, tiles * splits, keys / splits, ready.processors)
+    scheduler = replace(scheduler, lengths=ready.dense(lengths))
+    launch_persistent(replace(spec, scheduler=scheduler), device)
+    out = q.new_empty((batches, queries, heads, width))
+    merge = specs.AttentionMerge(
+        ready.dtype,
+        problem=Problem(batches, batches, queries, capacity, heads, kv_heads),
+        splits=splits,
+        part_outs=spec.out,
+        part_lses=spec.lse,
+        sinks=ready.dense(None if inputs.sinks is None else inputs.sinks.float()),
+        out=heads_of(out),
+        lse=address(lse),
+    )
+    launch(merge, device)
+    return trimmed(out, inputs.v.shape[3]), lse
+
+
+def _page_strides(cache: Tensor) -> tuple[PageStrides, int]:
+    """Also how many of their units the cache spans."""
+    page, slot = (cache.stride(dim) if cache.shape[dim] > 1 else 0 for dim in (0, 1))
+    unit = math.gcd(page, slot) or 8
+    span = (cache.shape[0] * page + cache.shape[1] * slot) // unit
+    return PageStrides(unit * cache.itemsize, page // unit, slot // unit), span
+
+
+def _checked_strides(cache: Tensor) -> PageStrides:
+    strides, span = _page_strides(cache)
+    if span >= _MAX_ROWS:
+        refuse("the stride of the cache", cache.stride(), "such that it spans under 2**31 rows")
+    return strides

@@ -1,0 +1,79 @@
+"""Runs the GEMM of few rows, which takes its matrices as they lie."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ...specs.base import FLOATS
+from ...specs.gemm import Elements, FewRows, Problem
+from ...specs.gemm_parts import Scales
+from ...specs.gemm_rules import prefers_few_rows
+from ..checks import FLOAT8, HALVES
+from ..hardware import gpu_of
+from ..launching import ALIGNMENT, aligned, dtype_name, launch, round_up
+
+
+def suits(a: Tensor, weight: Tensor) -> bool:
+    """For `a @ weight.T`."""
+    if a.dim() != 2 or weight.dim() != 2 or weight.stride(1) != 1:
+        return False
+    problem = Problem(a.shape[0], *weight.shape)
+    return a.dtype in (*HALVES, *FLOAT8) and prefers_few_rows(problem, gpu_of(a.device).processors)
+
+
+def _with_dense_rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _row_bytes(tensor: Tensor) -> int:
+    return tensor.stride(0) * tensor.itemsize if tensor.dim() == 2 and tensor.shape[0] > 1 else 0
+
+
+def _floats(tensor: Tensor | None) -> Elements:
+    if tensor is None:
+        return Elements()
+    return Elements(tensor.data_ptr(), _row_bytes(tensor), FLOATS.index(dtype_name(tensor.dtype)))
+
+
+def _access(a: Tensor, weight: Tensor) -> int:
+    offsets = (tensor.data_ptr() % ALIGNMENT for tensor in (a, weight))
+    return math.gcd(ALIGNMENT, a.shape[1] * a.itemsize, _row_bytes(a), _row_bytes(weight), *offsets)
+
+
+def compute(
+    a: Tensor,
+    weight: Tensor,
+    sizes: Sequence[int],
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    addend: Tensor | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    scales: tuple[Scales, Scales] = (Scales(), Scales()),
+) -> Tensor:
+    """A new tensor of `sizes` and then the output's width."""
+    names, a = (dtype_name(a.dtype), dtype_name(weight.dtype)), _with_dense_rows(a)
+    if _access(a, weight) == 1:
+        width = round_up(a.shape[1], ALIGNMENT)
+        a, weight = (aligned(tensor.view(torch.uint8), width) for tensor in (a, weight))
+    addends = [t if t is None else _with_dense_rows(t) for t in (addend if beta else None, bias)]
+    problem = Problem(a.shape[0], *weight.shape)
+    out = a.new_empty((*sizes, problem.n), dtype=dtype)
+    spec = FewRows(
+        *names,
+        problem=problem,
+        access=_access(a, weight),
+        a=Elements(a.data_ptr(), _row_bytes(a)),
+        b=Elements(weight.data_ptr(), _row_bytes(weight)),
+        out=Elements(out.data_ptr(), problem.n * out.itemsize, FLOATS.index(dtype_name(dtype))),
+        addend=_floats(addends[0]),
+        bias=_floats(addends[1]),
+        alpha=alpha,
+        beta=beta,
+        row_scales=scales[0],
+        column_scales=scales[1],
+    )
+    launch(spec, a.device)
+    return out
