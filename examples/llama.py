@@ -50,6 +50,9 @@ class TorchOps:
             1, 2
         )
 
+    def loss(self, x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(x, head).flatten(0, 1).float(), targets.flatten())
+
 
 class HopperOps(TorchOps):
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -63,6 +66,9 @@ class HopperOps(TorchOps):
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return torch_hopper.fmha(q, k, v, causal=True)
+
+    def loss(self, x: Tensor, head: Tensor, targets: Tensor) -> Tensor:
+        return torch_hopper.linear_cross_entropy(x, head, targets)
 
 
 class Fp8Ops(HopperOps):
@@ -116,9 +122,9 @@ class Llama(nn.Module):
 
     def __init__(self, config: Config, ops: str) -> None:
         super().__init__()
-        self.head_ops = OPS["hopper" if ops == "fp8" else ops]  # logits need more than 8 bits
+        self.ops = OPS[ops]
         self.embedding, self.head = (matrix(config.vocabulary, config.width) for _ in range(2))
-        self.blocks = nn.ModuleList(Block(config, OPS[ops]) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(Block(config, self.ops) for _ in range(config.layers))
         self.norm = nn.Parameter(torch.ones(config.width))
         frequencies = 10_000 ** -torch.arange(0, 1, 2 * config.heads / config.width)
         angles = torch.outer(torch.arange(config.length), frequencies).unsqueeze(1)
@@ -133,8 +139,7 @@ class Llama(nn.Module):
         return self.loss(x, residual, tokens[:, 1:])
 
     def loss(self, x: Tensor, residual: Tensor, targets: Tensor) -> Tensor:
-        logits = self.head_ops.linear(self.head_ops.add_norm(x, residual, self.norm)[0], self.head)
-        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+        return self.ops.loss(self.ops.add_norm(x, residual, self.norm)[0], self.head, targets)
 
     def compile_parts(self) -> None:
         """All blocks share one graph, which compiles much faster than the whole model."""

@@ -145,10 +145,32 @@ def fmha_kvcache(device, dtype, size):
     return hopper.fmha_kvcache, [*qkv(device, 3, size, grad=False), lengths], {}
 
 
+def head(device, dtype, size, vocabulary=203):
+    """Every third token is ignored."""
+    x, weight, bias = leaves(device, dtype, (2, size, 24), (vocabulary, 24), (vocabulary,))
+    target = torch.randint(vocabulary, (2, size))
+    target[:, 2::3] = -100
+    return [x, (weight.detach() / 4).requires_grad_(), target.to(device), bias]
+
+
+def linear_cross_entropy(device, dtype, size):
+    return hopper.linear_cross_entropy, head(device, dtype, size), {"z_loss": 0.01}
+
+
+def smoothed_losses(device, dtype, size):
+    options = {"reduction": "none", "label_smoothing": 0.1, "softcap": 3.0}
+    return hopper.linear_cross_entropy, head(device, dtype, size), options
+
+
+def linear_log_probs(device, dtype, size):
+    return hopper.linear_log_probs, head(device, dtype, size)[:3], {"logit_scale": 0.7}
+
+
 SMOOTH = [
     *(fmha, fmha_with_options, fmha_varlen),
     *(rms_norm, layer_norm, add_rms_norm, add_layer_norm),
     *(gemm, linear, linear_act, linear_act_recomputed, grouped_rows, grouped_depth, gemm_list),
+    *(linear_cross_entropy, smoothed_losses, linear_log_probs),
 ]
 DIFFERENTIABLE = [*SMOOTH, fp8_linear]
 SAMPLES = [

@@ -213,12 +213,45 @@ def grouped_products():
     compare(hopper.grouped_gemm, [leaf(8, 10), leaf(10, 12), args[2]], [0, None, None], 1)
 
 
+def head(vocabulary=131):
+    target = torch.randint(vocabulary, (4, 6), device=RANK.device)
+    target[1], target[2, 0], target[2, 1] = -100, 0, vocabulary - 1
+    return [leaf(4, 6, 8), leaf(vocabulary, 8), target, leaf(vocabulary)]
+
+
+def losses():
+    options = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 5.0, "logit_scale": 0.5}
+    for splits in ([None, 0, None, 0], [0, None, 0, None], [1, 0, None, None], [2, 1, 0, 0]):
+        compare(hopper.linear_log_probs, head(), splits, None)
+        compare(hopper.linear_cross_entropy, head(), splits, None)
+        compare(hopper.linear_cross_entropy, head(), splits, None, reduction="none", **options)
+    compare(hopper.linear_cross_entropy, head(3), [None, 0, None, 0], None, reduction="sum")
+    compare(hopper.linear_log_probs, head(), [0, None, 0, None], 0)
+
+
+def a_sharded_vocabulary_is_not_gathered():
+    (x, weight, target, _), mesh = head(), line()
+    shards = distribute_tensor(x, mesh, [WHOLE]), distribute_tensor(weight, mesh, [Shard(0)])
+    compiled = torch.compile(torch_hopper.linear_cross_entropy, backend="aot_eager", fullgraph=True)
+    with CommDebugMode() as communication:
+        loss = torch_hopper.linear_cross_entropy(*shards, target)
+        gradient = torch.autograd.grad(loss, shards[1])[0]
+    assert all("all_reduce" in str(op) for op in communication.get_comm_counts())
+    assert gradient.placements == (Shard(0),)
+    expected = torch_hopper.linear_cross_entropy(x, weight, target)
+    assert_close([loss.to_local(), compiled(*shards, target).to_local()], [expected] * 2)
+    with pytest.raises(ValueError, match="a DTensor like the others"):
+        torch_hopper.linear_cross_entropy(x, shards[1], target)
+
+
 def two_mesh_dimensions():
     mesh = mesh_of(2, dist.get_world_size() // 2)
     compare(hopper.fmha, qkv(4, 2), [(0, 2)] * 3, (0, 2), mesh)
     compare(hopper.fmha, qkv(12, 6), [(2, 2)] * 3, None, mesh)
     compare(hopper.linear, [leaf(4, 3, 8), leaf(12, 8)], [(0, None), (None, 0)], (0, 2), mesh)
     compare(hopper.rms_norm, [leaf(4, 6, 8), leaf(8)], [(0, 1), None], (0, 1), mesh)
+    for of_weight in ((None, 0), (0, 0)):
+        compare(hopper.linear_cross_entropy, head()[:3], [(0, None), of_weight, None], None, mesh)
 
 
 def block():
@@ -317,6 +350,8 @@ CHECKS = [
     products,
     listed_products,
     grouped_products,
+    losses,
+    a_sharded_vocabulary_is_not_gathered,
     two_mesh_dimensions,
     tensor_parallel_modules,
     compiled_tensor_parallel_modules,

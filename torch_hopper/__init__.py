@@ -12,6 +12,7 @@ from .functional.gemm import (
     linear_act,
     mlp,
 )
+from .functional.loss import linear_cross_entropy, linear_log_probs
 from .functional.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .functional.sdpa import scaled_dot_product_attention
 from .nn import convert
@@ -32,6 +33,8 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_act",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "mlp",
     "nn",
     "quantize",

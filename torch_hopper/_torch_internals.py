@@ -47,6 +47,17 @@ def base_of(view: Tensor) -> Tensor:
     return view if view._base is None else view._base
 
 
+def is_last_backward(*tensors: Tensor) -> bool:
+    """Whether the running backward frees its graph, and nothing traces or batches these."""
+    is_plain = all(
+        type(t) is Tensor and not _C._functorch.is_legacy_batchedtensor(t) for t in tensors
+    )
+    is_watched = (
+        are_transforms_active() or _C._len_torch_dispatch_stack() or torch.is_grad_enabled()
+    )
+    return is_plain and not (is_watched or _C._autograd._get_current_graph_task_keep_graph())
+
+
 def in_dual_level() -> bool:
     """Whether a tensor can have a forward-mode tangent."""
     return forward_ad._current_level >= 0

@@ -34,7 +34,14 @@ def _source_digest(family: str) -> bytes:
     """The DSL's version is left out. A wheel is built by one and run beside another, or none."""
     digest = hashlib.sha256(ARCHITECTURE.encode())
     shared = "aot/worker", "specs/base", "specs/arguments", "specs/tickets", "kernels/common/*"
-    for part in (*shared, f"specs/{family}", f"specs/{family}_parts", f"kernels/{family}/**/*"):
+    borrowed = ["specs/gemm_parts", "kernels/gemm/logits"] * (family == "loss")
+    for part in (
+        *shared,
+        *borrowed,
+        f"specs/{family}",
+        f"specs/{family}_parts",
+        f"kernels/{family}/**/*",
+    ):
         for source in sorted(PACKAGE.glob(f"{part}.py")):
             digest.update(source.read_bytes())
     return digest.digest()

@@ -28,12 +28,15 @@ def _cached(weight: Tensor) -> Tensor | None:
     return copy if copy.requires_grad or not torch.is_grad_enabled() else None
 
 
-def register_autocast(op: Any, cast: Sequence[int], takes_master: bool = False) -> None:
+def register_autocast(
+    op: Any, cast: Sequence[int], takes_master: bool = False, keeps_float32: Sequence[int] = ()
+) -> None:
     """Under autocast, the positional arguments at `cast` take its dtype, as those of `F.linear`.
 
     With `takes_master`, an fp32 weight in second place stays the input of the autograd node, which
     sets `ctx.has_master`, so that its gradient needs no cast. The narrow copy is what is multiplied
-    and saved. It keeps its own history, for a double backward.
+    and saved. It keeps its own history, for a double backward. An op that casts an fp32 argument
+    itself lists it in `keeps_float32`.
     """
 
     def register(device: str, key: DispatchKey) -> None:
@@ -46,7 +49,10 @@ def register_autocast(op: Any, cast: Sequence[int], takes_master: bool = False) 
             return copy if copy is not None and copy.dtype == dtype else value.to(dtype)
 
         def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> Any:
-            converted = [convert(arg) if i in cast else arg for i, arg in enumerate(args)]
+            kept = [i for i in keeps_float32 if args[i].dtype == torch.float32]
+            converted = [
+                convert(x) if i in cast and i not in kept else x for i, x in enumerate(args)
+            ]
             with internals.excluding(key):
                 if takes_master and _is_master(args[1], converted[1]):
                     narrow, converted[1] = converted[1], args[1]

@@ -12,6 +12,7 @@ from ..ops.registry import LIBRARY, Call
 _ROWS = ("input", "residual")
 """Where an op takes these with any leading dimensions, a batch is just one more."""
 _BY_ROWS = ("linear", "linear_act", "rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm")
+_COMPOSITES = ("fp8_linear", "linear_cross_entropy", "linear_log_probs")
 
 
 def _batched(op: Any, info: Any, dims: tuple, *args: Any, **options: Any) -> tuple[Any, Any]:
@@ -42,6 +43,6 @@ def _sample(value: Any, dim: Any, index: int) -> Any:
 
 def register_vmap() -> None:
     """Once all ops are defined."""
-    for op in (torch.ops.hopper.fp8_linear.default, *Call.ops):
+    for op in (*(getattr(torch.ops.hopper, name).default for name in _COMPOSITES), *Call.ops):
         if not schema_of(op).is_mutable:
             torch.library.register_vmap(op, partial(_batched, op), lib=LIBRARY)

@@ -16,6 +16,7 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from .._torch_internals import dtensor, schema_of
 from ._sharded_fp8 import fp8_linear
+from ._sharded_loss import linear_cross_entropy, linear_log_probs
 from ._sharding_rules import LISTED_PRODUCT, RULES, Arguments, Rule
 
 _internals = dtensor()
@@ -33,7 +34,8 @@ def register() -> None:
         _internals.register_strategy(op, strategy, cache_key)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch warns of any override, also of our own op
-        _OVERRIDES.impl("fp8_linear", fp8_linear, "CompositeImplicitAutograd", allow_override=True)
+        for own in (fp8_linear, linear_cross_entropy, linear_log_probs):
+            _OVERRIDES.impl(own.__name__, own, "CompositeImplicitAutograd", allow_override=True)
 
 
 class _Input(NamedTuple):

@@ -24,6 +24,7 @@ def register() -> None:
             "linear_act",
             "_linear_of_activation",
             "_fp8_linear",
+            "_logit_statistics",
         ): lambda x, weight, *_, **__: 2 * x.numel() * weight.shape[0],
         ("_backward_through_activation",): lambda grad, weight, *_, **__: (
             2 * grad.numel() * weight.shape[1]
@@ -31,6 +32,7 @@ def register() -> None:
         ("fmha", "fmha_varlen", "scaled_fmha"): _attention,
         ("fmha_backward", "fmha_varlen_backward", "_fmha_backward_with_delta"): _attention_backward,
         ("fmha_kvcache",): _cached_attention,
+        ("_summed_loss", "_logit_statistics_backward"): _logits_and_gradients,
     }
     for names, formula in formulas.items():
         ops = [getattr(torch.ops.hopper, name) for name in names]
@@ -40,6 +42,11 @@ def register() -> None:
 def _product(a: Tensor, b: Tensor, *_: Any, **__: Any) -> int:
     batches = math.prod(a.shape[:-2] or b.shape[:-2])
     return 2 * batches * a.shape[-2] * a.shape[-1] * b.shape[-1]
+
+
+def _logits_and_gradients(x: Tensor, weight: Tensor, *rest: Any, **_: Any) -> int:
+    of_input, of_weight = rest[-3:-1]
+    return 2 * x.numel() * weight.shape[0] * (1 + of_input + of_weight)
 
 
 def _has_values(tensor: Tensor) -> bool:

@@ -19,6 +19,12 @@ LIST_ENTRY_WORDS = 8
 """In 64 bits each: the address and stride of A, of B and of the output; m + (n << 32); k."""
 LIST_WORKSPACE_BYTES = 4 * 3 * 128
 """For each CTA: three TMA descriptors for each slot of its work queue."""
+LOGIT_TILE = 192
+SUMMARY_BYTES = 16
+STATISTICS = ("shift", "log_sum", "picked", "entropy", "total")
+"""Of a token's logits. Its max; and less that, their log-sum-exp, the target's, and their sum."""
+EXPONENT_AT_REFERENCE, LARGEST_EXPONENT = -40.0, 50.0
+"""Of `Exponentiate`, to base 2. A row's factor and the sums of products must fit fp32 too."""
 _FEWER_TILES = "128x256", "256x128", "128x128", "128x192p", "128x128p", "64x128p"
 """Variants other than the plain 16-bit GEMM do without the rest, which saves kernels."""
 
@@ -40,6 +46,13 @@ class Scales(NamedTuple):
     stride: int = 0
     k_stride: int = 0
     """From one scale block to the next."""
+
+
+class Count(NamedTuple):
+    """Of rows, as an int32 on the device. This launch has those from `first` on."""
+
+    address: Address = 0
+    first: int = 0
 
 
 @dataclass(frozen=True)
@@ -107,6 +120,22 @@ class Scheduler(GemmPart):
 @dataclass(frozen=True)
 class Batched(Scheduler):
     can_split = True
+
+
+@dataclass(frozen=True)
+class Counted(Batched):
+    """One GEMM, whose M or K is cut short by a count. Each batch of the output sums a part of K.
+
+    Up to the end of their tile or block, rows past the count are computed too.
+    """
+
+    choices = MappingProxyType({"dimension": ("m", "k")})
+    can_split, only_tiles = False, ("128x256", "128x192p")
+
+    dimension: str = "m"
+    count: Count = runtime(Count())
+    accumulates: int = runtime(0)
+    """Whether an empty K leaves the output as it is."""
 
 
 @dataclass(frozen=True)
@@ -277,6 +306,70 @@ class Activation(Step):
 
 
 @dataclass(frozen=True)
+class Softcap(Step):
+    cap: float = runtime(0.0)
+
+
+@dataclass(frozen=True)
+class LogitStep(Step):
+    """Takes each row as a token's logits. `targets` holds its int32 column, or a negative one."""
+
+    is_abstract, only_tiles = True, (f"128x{LOGIT_TILE}p",)
+
+    _: KW_ONLY
+    targets: Address = runtime(0)
+
+    def check(self, gemm: "Gemm") -> None:
+        gemm.require(
+            gemm.scheduler == Counted(dimension="m") and gemm.b.halves == 1, "tokens are counted"
+        )
+
+
+@dataclass(frozen=True)
+class Summarise(LogitStep):
+    """Writes the target's logit, and four floats for each tile of a row.
+
+    They are the max; the sums of `exp(d)` and `d * exp(d)`, with d from there; and the logits' sum.
+    """
+
+    picked: Address = runtime(0)
+    summaries: Address = runtime(0)
+
+
+@dataclass(frozen=True)
+class Exponentiate(Summarise):
+    """Gives a row's probabilities but for one factor, which is not known yet.
+
+    They count from the row's reference, a logit of its own, and bf16 has the range for that. They
+    leave out the target, and include a softcap's derivative. A summary is their max and their sum.
+
+    A row that outgrows the range notes its max in `raised` and the count in `repeat`, so that a
+    second launch with `is_repeat` has work to do.
+    """
+
+    references: Address = runtime(0)
+    """The summaries of each row's first tile."""
+    raised: Address = runtime(0)
+    repeat: Address = runtime(0)
+    is_repeat: int = runtime(0)
+
+    def check(self, gemm: "Gemm") -> None:
+        super().check(gemm)
+        gemm.require(gemm.out_dtype == "bfloat16", "only bf16 has the range")
+
+
+@dataclass(frozen=True)
+class SoftmaxGradient(LogitStep):
+    """Gives the gradient of the sums from that of `STATISTICS`, which lie at each row's `order`."""
+
+    order: Address = runtime(0)
+    statistics: Address = runtime(0)
+    gradients: Address = runtime(0)
+    first_column: int = runtime(0)
+    scale: float = runtime(1.0)
+
+
+@dataclass(frozen=True)
 class Output(Step):
     """The last step."""
 
@@ -292,6 +385,11 @@ class Output(Step):
 @dataclass(frozen=True)
 class Store(Output):
     is_linear = True
+
+
+@dataclass(frozen=True)
+class Discard(Output):
+    """After a step that has outputs of its own."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
-from . import attention, attention_parts, gemm, gemm_parts, norm, quantize, variants
+from . import attention, attention_parts, gemm, gemm_parts, loss, norm, quantize, variants
 from .base import FLOAT8, FLOATS, HALVES, INT8, Part, Spec
 from .gemm_parts import GATED, UNGATED
 
@@ -26,6 +26,10 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         gemm.FewRows,
         gemm.SplitSum,
         gemm.ActivationGradient,
+        loss.OrderTokens,
+        loss.MoveRows,
+        loss.TokenStatistics,
+        loss.TokenLosses,
     )
 }
 PART_TYPES: dict[str, dict[str, type[Part]]] = {
@@ -114,6 +118,7 @@ def for_all_sizes(recorded: Iterable[Spec]) -> list[Spec]:
     """What a recorded run may need at other sizes.
 
     A GEMM whose K was split is recorded with fp32 results, and its own dtype only in the sum.
+    How a loss is divided, and so which kernels it takes, depends on its sizes.
     """
     specs = list(recorded)
     sums = [spec.out_dtype for spec in specs if isinstance(spec, gemm.SplitSum)]
@@ -123,7 +128,9 @@ def for_all_sizes(recorded: Iterable[Spec]) -> list[Spec]:
         if isinstance(spec, gemm.Gemm) and spec.can_split and spec.out_dtype == "float32"
         if dtype == spec.a.dtype or (dtype in HALVES and spec.a.dtype not in HALVES)
     ]
-    return with_relatives([*specs, *unsplit])
+    return with_relatives(
+        [*specs, *unsplit, *(x for spec in specs for x in variants.same_loss(spec))]
+    )
 
 
 def core() -> list[Spec]:
@@ -146,6 +153,8 @@ def core() -> list[Spec]:
             *(spec for half in HALVES for spec in _gemms(half, half, _LINEAR_LAYOUTS)),
             *(variants.gemm(half, half, "float32", True, True, "depth") for half in HALVES),
             *_activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu")),
+            *(spec for half in HALVES for spec in variants.loss(half)),
+            *variants.loss("bfloat16", softcap=True),
             *_scaled([(FLOAT8[0], FLOAT8[0])], "bfloat16"),
             variants.gemm("int8", "int8", "int32"),
             variants.gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
@@ -186,6 +195,7 @@ def everything() -> list[Spec]:
             *(_gemms(half, out_dtype, _LAYOUTS) for out_dtype in (half, "float32")),
             _activations(half, (*UNGATED, *GATED)),
             _activations_in_other_layouts(half),
+            variants.loss(half, softcap=True),
             _scaled([*product(FLOAT8, FLOAT8), ("int8", "int8")], half),
         ]
     return with_relatives(spec for group in groups for spec in group)

@@ -16,6 +16,7 @@ from .attention import (
 )
 from .base import FLOAT8, Spec
 from .gemm import TILINGS, Gemm
+from .loss import MoveRows, OrderTokens, TokenLosses, TokenStatistics
 from .quantize import Quantize
 
 _Attention = TypeVar("_Attention", bound=Attention)
@@ -76,6 +77,33 @@ def gemm(
 
 def grouping_of(spec: Gemm) -> str:
     return next(name for name, scheduler in _SCHEDULERS.items() if scheduler == spec.scheduler)
+
+
+def loss(dtype: str, softcap: bool = False) -> Iterator[Spec]:
+    """All the kernels of a loss and of its gradients, in the order of their first use."""
+
+    def counted(dimension: str, transposed: bool, *epilogue: parts.Step) -> Gemm:
+        loaders = parts.TmaLoader(dtype, dimension == "k"), parts.TmaLoader(dtype, transposed)
+        spec = Gemm(*loaders, epilogue, parts.Counted(dimension=dimension))
+        return replace(spec, tile=spec.tiles[0])
+
+    logits = parts.Bias(), parts.Scale(), *[parts.Softcap()] * softcap
+    yield from (OrderTokens(), MoveRows(dtype, dtype))
+    yield counted("m", False, *logits, parts.Summarise(), parts.Discard(dtype))
+    if dtype == "bfloat16":
+        yield counted("m", False, *logits, parts.Exponentiate(), parts.Store(dtype))
+        yield TokenLosses()
+    for dimension, out_dtype in (("m", "float32"), ("k", "float32"), ("k", dtype)):
+        yield counted(dimension, True, parts.Addend(), parts.Store(out_dtype))
+    yield from (MoveRows("float32", dtype), MoveRows("float32", "float32"), TokenStatistics())
+    yield counted("m", False, *logits, parts.SoftmaxGradient(), parts.Store(dtype))
+
+
+def same_loss(spec: Spec) -> list[Spec]:
+    """If this is a GEMM of a loss, all the kernels of that loss."""
+    if not (isinstance(spec, Gemm) and isinstance(spec.scheduler, parts.Counted)):
+        return []
+    return list(loss(spec.a.dtype, parts.Softcap() in spec.epilogue))
 
 
 def attention(

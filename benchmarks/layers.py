@@ -1,0 +1,102 @@
+"""Whole layers, forward plus backward, beside their peers and their limit, in TFLOP/s.
+
+`limit` is no peer: it is cuBLAS on the layer's GEMMs alone. Liger-Kernel joins where installed.
+"""
+
+import argparse
+import importlib.util
+import statistics
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from contest import randn
+from timing import elapsed_ms
+
+import torch_hopper
+
+ROUNDS = 9
+CALLS = 3  # in a turn, so that the host runs ahead of the GPU
+# (tokens, width, vocabulary)
+LOSS = [(8192, 2048, 128256), (16384, 1024, 151936), (8192, 4096, 131072), (16384, 768, 50257)]
+
+
+def both_ways(function, *inputs, **options):
+    """A call that gives the first input's gradient. Each output is its own incoming gradient."""
+    leaves = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]
+
+    def call():
+        outputs = function(*inputs, **options)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        return torch.autograd.grad(outputs, leaves, [out.detach() for out in outputs])[0]
+
+    return call
+
+
+def three_gemms(x, weight):
+    x, weight = x.detach(), weight.detach()
+    out = x @ weight.mT
+    return out @ weight, out.mT @ x
+
+
+def plain_loss(x, weight, target):
+    return F.cross_entropy(F.linear(x, weight).float(), target)
+
+
+def loss(with_peers):
+    for tokens, width, vocabulary in LOSS:
+        x, weight = randn(tokens, width), randn(vocabulary, width) * (2 * width**-0.5)
+        inputs = x, weight, torch.randint(vocabulary, (tokens,), device="cuda")
+        ours, peers = partial(both_ways, torch_hopper.linear_cross_entropy), {}
+        if with_peers:
+            peers["inductor"] = both_ways(torch.compile(plain_loss, dynamic=False), *inputs)
+        if with_peers and importlib.util.find_spec("liger_kernel"):
+            liger = importlib.import_module("liger_kernel.ops.fused_linear_cross_entropy")
+            apply = liger.LigerFusedLinearCrossEntropyFunction.apply
+            peers["liger"] = both_ways(lambda *args, apply=apply: apply(*args)[0], *inputs)
+        mostly_ignored = inputs[2].where(torch.rand(tokens, device="cuda") < 0.25, -100)
+        others = {
+            "limit": partial(three_gemms, x, weight[: vocabulary // 8 * 8]),
+            "none": ours(*inputs, reduction="none"),
+            "log_probs": both_ways(torch_hopper.linear_log_probs, *inputs),
+            "quarter_counts": ours(x, weight, mostly_ignored),
+        }
+        case, flops = f"{tokens}x{width}x{vocabulary}", 6 * tokens * width * vocabulary
+        yield case, flops, ours(*inputs), peers, others
+
+
+def peak_gib(call):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return (torch.cuda.max_memory_allocated() - before) / 2**30
+
+
+def measure(flops, ours, peers, others):
+    actual = ours().float()
+    for name, peer in peers.items():
+        error = (peer() - actual).norm() / actual.norm()
+        assert error < 8e-2, f"{name} differs by {error}"
+    contenders = {"hopper": ours, **peers, **others}
+    times = {name: [] for name in contenders}
+    for _ in range(ROUNDS):
+        for name, call in contenders.items():
+            times[name].append(elapsed_ms(lambda f=call: [f() is None for _ in range(CALLS)]))
+    rates = {name: CALLS * flops / statistics.median(ms) / 1e9 for name, ms in times.items()}
+    rates["of_limit"] = rates["hopper"] / rates["limit"]
+    if peers:
+        rates["ratio"] = rates["hopper"] / max(rates[name] for name in peers)
+    return rates | {f"{name}_gib": peak_gib(contenders[name]) for name in ("hopper", *peers)}
+
+
+FAMILIES = {family.__name__: family for family in (loss,)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+    parser.add_argument("--no-peers", action="store_true", help="spares Inductor's compiles")
+    arguments = parser.parse_args()
+    for family in arguments.only:
+        for case, *contest in FAMILIES[family](not arguments.no_peers):
+            rates = measure(*contest)
+            print(family, case, *(f"{name}={rate:.4g}" for name, rate in rates.items()), flush=True)

@@ -1,0 +1,45 @@
+"""Turns logits into the gradient of a cross-entropy, but for each row's factor and its target."""
+
+import math
+
+from ....specs import gemm_parts
+from ....specs.gemm_parts import LARGEST_EXPONENT
+from ...common import ptx
+from ...common.dsl import Float32, Value, instruction, when
+from ...common.wgmma import Registers, row_of
+from ..logits import exponent, ordered, reference_of
+from ..work import Work
+from .logit_step import Token
+from .summarise import Summarise, row_sum
+
+
+class Exponentiate(Summarise[gemm_parts.Exponentiate]):
+    def apply_to_strip(self, strip: Registers, tokens: list[Token], work: Work) -> None:
+        part, through = self.part, self.through_softcap()
+        references = [
+            reference_of(part.references, part.raised, token.row, token.exists, part.is_repeat != 0)
+            for token in tokens
+        ]
+        maxima = self.maxima(strip, work)
+
+        def take_targets_out() -> None:
+            self.pick(strip, tokens)
+            self.change_targets(strip, tokens, lambda *_: Float32(-math.inf))
+
+        self.near_targets(tokens, take_targets_out)
+        sums, results = [[Float32(0)] * 2 for _ in tokens], []
+        for i, logit in enumerate(strip.get()):
+            power = ptx.exp2(exponent(logit, references[row_of(i)]))
+            sums[row_of(i)][i & 1] += power
+            results.append(through(power, logit))
+        strip.set(results)
+        for token, row_max, reference, own in zip(tokens, maxima, references, sums, strict=True):
+            self.write(token, work, [row_max, row_sum(own)])
+            with when((exponent(row_max, reference) > LARGEST_EXPONENT) & (part.is_repeat == 0)):
+                self._ask_for_repeat(token.row, row_max)
+
+    def _ask_for_repeat(self, row: Value, row_max: Value) -> None:
+        assert isinstance(self.spec.scheduler, gemm_parts.Counted)
+        text, count = "red.global.max.s32 [$0], $1;", self.spec.scheduler.count.first + self._count
+        instruction(text, ptx.advanced(self.part.raised, (row, 4)), ordered(ptx.as_bits(row_max)))
+        instruction(text, self.part.repeat, count)

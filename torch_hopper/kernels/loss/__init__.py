@@ -1,0 +1,1 @@
+"""The kernels around the GEMMs of the loss."""

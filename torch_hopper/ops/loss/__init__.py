@@ -1,0 +1,1 @@
+"""The loss of a linear layer's logits, which never exist whole."""

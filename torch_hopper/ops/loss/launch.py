@@ -1,0 +1,109 @@
+"""Runs the loss on Hopper. Logits exist only as tiles, and their gradient only as chunks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...reference.loss import Head
+from ...specs import gemm_parts as parts
+from ...specs import loss_rules as rules
+from ...specs.base import ceil_div
+from ...specs.gemm_parts import LOGIT_TILE, Count
+from ...specs.loss import TokenLosses, TokenStatistics
+from ..launching import address, launch
+from .gradients import Gradients
+from .logits import Logits
+
+
+def statistics(head: Head, out: Tensor) -> Tensor:
+    logits = Logits(head)
+    plan = rules.for_statistics(*logits.sizes)
+    memory = logits.new_summaries(plan.rows)
+    for chunk in logits.chunks(plan.rows):
+        own = logits.summaries_of(chunk, memory)
+        step = parts.Summarise(targets=own.targets, picked=own.picked, summaries=own.address)
+        logits.run(chunk, range(plan.columns), step)
+        launch(TokenStatistics(summaries=own, out=address(out)), logits.device)
+    return out
+
+
+def backward(
+    head: Head, saved: Tensor, grad: Tensor, needs: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """It computes the logits again."""
+    logits, saved, grad = Logits(head), saved.contiguous(), grad.contiguous()
+    plan = rules.for_backward(*logits.sizes, logits.copied_bytes, logits.processors)
+    gradients, memory = Gradients(logits, plan, needs), logits.new_logits(plan.rows, plan.columns)
+    for chunk in logits.chunks(plan.rows):
+        for first in range(0, logits.sizes[2], plan.columns):
+            step = parts.SoftmaxGradient(
+                targets=chunk.targets,
+                order=chunk.order,
+                statistics=address(saved),
+                gradients=address(grad),
+                first_column=first,
+                scale=head.logit_scale,
+            )
+            columns = range(first, min(first + plan.columns, logits.sizes[2]))
+            logits.run(chunk, columns, step, memory)
+            gradients.add(chunk, columns, memory)
+    return gradients.finish()
+
+
+def one_pass(
+    head: Head, needs: Sequence[bool], is_mean: bool, z_loss: float
+) -> tuple[Tensor | None, ...] | None:
+    """The summed loss and its gradients, from one GEMM each. None where that is not accurate."""
+    logits, rounds = Logits(head), needs[1] and head.weight.itemsize == 2
+    plan = rules.for_one_pass(*logits.sizes, logits.copied_bytes, rounds, logits.processors)
+    if not plan:
+        return None
+    gradients, losses = Gradients(logits, plan, needs), logits.new_floats(logits.sizes[0])
+    totals = TokenLosses(
+        out=address(losses),
+        is_mean=int(is_mean),
+        z_loss=z_loss,
+        logit_scale=head.logit_scale,
+        softcap=head.softcap,
+    )
+    _run_chunks(logits, plan, totals, gradients)
+    return losses.sum(), *gradients.finish()
+
+
+def _run_chunks(
+    logits: Logits, plan: rules.Chunks, totals: TokenLosses, gradients: Gradients
+) -> None:
+    tokens, columns = logits.sizes[0], range(plan.columns)
+    memory, summaries = logits.new_logits(plan.rows, plan.columns), logits.new_summaries(plan.rows)
+    references, factors = logits.new_floats(plan.rows, 4), logits.new_floats(plan.rows)
+    # For each token its raised reference, and then for each chunk the count of its repeat.
+    marks = memory.new_full((tokens + ceil_div(tokens, plan.rows),), -(2**31), dtype=torch.int32)
+    for index, chunk in enumerate(logits.chunks(plan.rows)):
+        own, first = logits.summaries_of(chunk, summaries), chunk.counted.first
+        probe = parts.Summarise(
+            targets=own.targets, picked=own.picked, summaries=address(references)
+        )
+        logits.run(chunk, columns[:LOGIT_TILE], probe)
+        step = parts.Exponentiate(
+            targets=own.targets,
+            picked=own.picked,
+            summaries=own.address,
+            references=probe.summaries,
+            raised=address(marks) + 4 * first,
+            repeat=address(marks) + 4 * (tokens + index),
+        )
+        logits.run(chunk, columns, step, memory)
+        repeated = chunk._replace(counted=Count(step.repeat, first))
+        logits.run(repeated, columns, replace(step, is_repeat=1), memory)
+        spec = replace(
+            totals,
+            summaries=own,
+            references=step.references,
+            raised=step.raised,
+            exponentials=parts.Matrix(address(memory), 2 * memory.stride(0)),
+            factors=address(factors),
+        )
+        launch(spec, logits.device)
+        gradients.add(chunk, columns, memory, spec.factors)

@@ -1,0 +1,148 @@
+"""The ops that `linear_cross_entropy` and `linear_log_probs` are made of."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...reference import loss as reference
+from ...specs.gemm_parts import STATISTICS
+from ..checks import HALVES, check_finite, check_tensor, floats_on, refuse
+from ..gemm.linear import Layer
+from ..launching import as_matrix
+from ..registry import Call
+from . import launch as loss_launch
+
+HEAD = "Tensor input, Tensor weight, Tensor target, Tensor? bias"
+LOGITS = "int ignore_index=-100, float logit_scale=1.0, float softcap=0.0"
+_GRADIENTS = "Tensor? grad_input, Tensor? grad_weight, Tensor? grad_bias"
+
+
+class HeadCall(Layer):
+    def __init__(
+        self, source: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, **options: Any
+    ) -> None:
+        super().__init__(source, weight, bias)
+        check_tensor("target", target, self.device, (torch.int64, torch.int32), source.shape[:-1])
+        if self.width == 0:
+            refuse("the vocabulary", 0, "at least 1")
+        check_finite("logit_scale", options.get("logit_scale", 1.0))
+        check_finite("softcap", options.get("softcap", 0.0), at_least=0)
+        self.target, self.options = target, options
+        self.dtype = torch.float64 if source.dtype == torch.float64 else torch.float32
+
+    def check_dtypes(self) -> None:
+        """The weight may be fp32, so that its gradient needs no cast under autocast."""
+        check_tensor("input", self.source, self.device, floats_on(self.device, HALVES))
+        check_tensor("weight", self.weight, self.device, {self.source.dtype, torch.float32})
+
+    @property
+    def head(self) -> reference.Head:
+        tensors = as_matrix(self.source), self.weight, self.target.flatten(), self.bias
+        return reference.Head(*tensors, **self.options)
+
+    def new_gradients(self, needs: Sequence[bool]) -> tuple[Tensor | None, ...]:
+        likes = self.source, self.weight, self.source.new_empty(self.width, dtype=self.dtype)
+        pairs = zip(likes, needs, strict=True)
+        return tuple(like.new_empty(like.shape) if needed else None for like, needed in pairs)
+
+    def shaped(self, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        first, *others = gradients
+        return None if first is None else first.view(self.source.shape), *others
+
+
+class LogitStatistics(HeadCall, schema=f"_logit_statistics({HEAD}, *, {LOGITS}) -> Tensor"):
+    """Gives each token's `STATISTICS`; zeros if it is ignored, and 0 for a target out of range.
+
+    The gradient takes the shift for a constant, so it is right for what no shift changes.
+    """
+
+    def allocate(self) -> Tensor:
+        return self.source.new_empty((*self.sizes, len(STATISTICS)), dtype=self.dtype)
+
+    def _computed(self, compute: Callable[[reference.Head, Tensor], Tensor]) -> Tensor:
+        out = self.allocate()
+        if out.numel():
+            compute(self.head, out.view(-1, len(STATISTICS)))
+        return out
+
+    def reference(self) -> Tensor:
+        return self._computed(reference.statistics)
+
+    def launch(self) -> Tensor:
+        return self._computed(loss_launch.statistics)
+
+
+class LogitStatisticsBackward(
+    HeadCall,
+    schema=f"_logit_statistics_backward({HEAD}, Tensor statistics, Tensor grad, bool of_input,"
+    f" bool of_weight, bool of_bias, *, {LOGITS}) -> ({_GRADIENTS})",
+):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args[:4], **options)
+        self.saved, self.needs = args[4:6], args[6:]
+        for name, tensor in zip(("statistics", "grad"), self.saved, strict=True):
+            check_tensor(name, tensor, self.device, (self.dtype,), (*self.sizes, len(STATISTICS)))
+
+    def allocate(self) -> tuple[Tensor | None, ...]:
+        return self.new_gradients(self.needs)
+
+    def reference(self) -> tuple[Tensor | None, ...]:
+        pairs = zip(
+            self.allocate(),
+            reference.gradients(self.head, *map(as_matrix, self.saved)),
+            strict=True,
+        )
+        return tuple(None if out is None else out.copy_(own.view(out.shape)) for out, own in pairs)
+
+    def launch(self) -> tuple[Tensor | None, ...]:
+        if self.target.numel() == 0:
+            return tuple(None if out is None else out.zero_() for out in self.allocate())
+        return self.shaped(loss_launch.backward(self.head, *self.saved, self.needs))  # type: ignore[call-arg]
+
+
+def log_probs_of(statistics: Tensor, target: Tensor, vocabulary: int, ignore_index: int) -> Tensor:
+    _, log_sum, picked, *_ = statistics.unbind(-1)
+    is_wrong = ((target < 0) | (target >= vocabulary)) & (target != ignore_index)
+    return picked - log_sum + torch.where(is_wrong, torch.nan, 0.0)
+
+
+def counted(target: Tensor, ignore_index: int) -> Tensor:
+    """What a mean divides by."""
+    return (target != ignore_index).sum().clamp(min=1)
+
+
+class SummedLoss(
+    HeadCall,
+    schema=f"_summed_loss({HEAD}, bool of_input, bool of_weight, bool of_bias,"
+    f" *, bool mean=False, float z_loss=0.0, {LOGITS}) -> (Tensor loss, {_GRADIENTS})",
+):
+    """A scalar loss with its gradients, which spares the backward a GEMM. Its input is not fp16."""
+
+    def __init__(self, *args: Any, mean: bool = False, z_loss: float = 0.0, **options: Any) -> None:
+        super().__init__(*args[:4], **options)
+        self.tensors, self.needs, self.is_mean, self.z_loss = args[:4], args[4:], mean, z_loss
+
+    def allocate(self) -> tuple[Tensor | None, ...]:
+        return self.source.new_empty((), dtype=self.dtype), *self.new_gradients(self.needs)
+
+    def _in_two_passes(self, run: Callable[[Call], Any]) -> tuple[Tensor | None, ...]:
+        saved, ignored = run(LogitStatistics(*self.tensors, **self.options)), self.head.ignore_index
+        lse, grad = saved[..., 0] + saved[..., 1], torch.zeros_like(saved)
+        losses = self.z_loss * lse * lse - log_probs_of(saved, self.target, self.width, ignored)
+        grad[..., 1], grad[..., 2] = 1 + 2 * self.z_loss * lse, -1
+        count = counted(self.target, ignored) if self.is_mean else 1
+        backward = LogitStatisticsBackward(
+            *self.tensors, saved, grad / count, *self.needs, **self.options
+        )
+        return losses.sum() / count, *run(backward)
+
+    def reference(self) -> tuple[Tensor | None, ...]:
+        return self._in_two_passes(lambda call: call.reference())
+
+    def launch(self) -> tuple[Tensor | None, ...]:
+        options = self.needs, self.is_mean, self.z_loss
+        if self.target.numel() and (results := loss_launch.one_pass(self.head, *options)):
+            return results[0], *self.shaped(results[1:])
+        return self._in_two_passes(lambda call: call.launch())
