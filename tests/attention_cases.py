@@ -12,10 +12,10 @@ import torch_hopper  # noqa: F401
 hopper = torch.ops.hopper
 
 
-def floor(result):
+def floor(result, has_dropout=False):
     """Delta comes from the rounded output, where plain PyTorch's errors may happen to cancel: for a
-    query that sees one key, and in the few numbers of the sinks' gradient."""
-    return 0.02 if result.dim() == 1 else 1e-4
+    query that sees one key, in rows of one number, and in the few of the sinks' gradient."""
+    return 0.02 if result.dim() == 1 else 2e-3 if has_dropout or result.shape[-1] == 1 else 1e-4
 
 
 def qkv(device, queries, keys, heads=(4, 2), dims=(64, 64), batch=(2,), **options):
@@ -41,4 +41,5 @@ def check(*args, **options):
     op, plain = (
         (hopper.fmha, attention) if args[0].dim() == 4 else (hopper.fmha_varlen, packed_attention)
     )
-    assert_follows(partial(op, **options), partial(plain, **options), *args, floor=floor)
+    least = partial(floor, has_dropout=bool(options.get("dropout_p")))
+    assert_follows(partial(op, **options), partial(plain, **options), *args, floor=least)

@@ -46,7 +46,10 @@ def assert_close(actual, expected):
         return torch.testing.assert_close(actual, expected)
     for ours, whole in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         assert ours.is_cuda and ours.shape == whole.shape
-        assert (ours.double() - whole.double()).norm() <= 5e-3 * whole.double().norm()
+        blind = whole.isneginf()
+        assert torch.equal(blind, ours.isneginf())
+        ours, whole = ours[~blind].double(), whole[~blind].double()
+        assert (ours - whole).norm() <= 5e-3 * whole.norm()
 
 
 def mesh_of(*shape):
@@ -373,17 +376,28 @@ def checks_for(ranks):
     return [check for check in CHECKS if ranks > 1 or check not in NEED_SEVERAL_RANKS]
 
 
+def gather_from_gpu(tensor, ranks, group):
+    """In place of DTensor's own, for which gloo takes a GPU's memory for the host's."""
+    group = dist.distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    parts = [tensor.new_empty(tensor.shape) for _ in range(ranks)]
+    dist.all_gather(parts, tensor.contiguous(), group)
+    return torch.cat(parts)
+
+
 def run_rank(rank, device, backend, ranks, folder):
     torch.set_num_threads(1)
     if device == "cuda":
         RANK.device, RANK.dtype = device, torch.float16
         torch.cuda.set_device(0)
+    if (device, backend) == ("cuda", "gloo"):
+        torch.library.impl("_c10d_functional::all_gather_into_tensor", "cuda", gather_from_gpu)
     store, timeout = f"file://{folder}/store", timedelta(seconds=60)
     dist.init_process_group(f"{device}:{backend}", store, timeout, ranks, rank)
     dtensor.register()
     failures = {}
     for check in checks_for(ranks):
         torch.manual_seed(0)
+        print(rank, check.__name__, flush=True)  # a crash leaves no other trace
         try:
             check()
         except (Exception, pytest.fail.Exception):

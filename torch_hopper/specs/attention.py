@@ -230,6 +230,8 @@ class AttentionBackward(AttentionGradient):
     """With `scheduler.heads`, as `grad_v`. Each of those sums `members` query heads."""
     grad_v: Heads = runtime(Heads())
     members: int = runtime(1)
+    power_scale: float = runtime(1.0)
+    """`scale` times log2(e), both in fp32. The main loop has no register to keep it in."""
 
     @property
     def transposed(self) -> bool:

@@ -14,6 +14,7 @@ _SPLITS = (1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 33, 66, 132)
 _BAND_BYTES = 16e6
 """Of one operand, which stay in the L2 while the other streams past."""
 _LEAST_TILE_CYCLES = 1000
+"""What the scheduler's warp takes to find and to publish one."""
 
 
 class _Costs(NamedTuple):
@@ -104,8 +105,10 @@ class _Form:
             waves -= 0.2 * (waves - tickets / clusters)
         if self.tiling.ping_pong:
             each = max(main_loop, main_loop / 2 + epilogue)
-            return waves * each + costs.last_epilogue * epilogue, ctas
-        return waves * (main_loop * self._sharing + epilogue + costs.tile), ctas
+            busy = waves * each + costs.last_epilogue * epilogue
+        else:
+            busy = waves * (main_loop * self._sharing + epilogue + costs.tile)
+        return max(busy, (waves - 1) * _LEAST_TILE_CYCLES * self.ctas), ctas
 
     def plan(self, problem: Problem, splits: int, processors: int) -> Plan:
         (rows, columns, tickets, blocks), spec = self.shape(problem), self.specs[splits > 1]

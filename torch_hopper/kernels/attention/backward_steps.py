@@ -95,7 +95,7 @@ class BackwardSteps:
             return changes.apply(self.scores.get())
 
         def corrected(scores: list[Value]) -> list[Value]:
-            return kernel.statistics.corrected(scores, current_block(), changes.scale * ptx.LOG2_E)
+            return kernel.statistics.corrected(scores, current_block(), self._power_scale(changes))
 
         if spec.has_derivative:  # which needs the scores as they were, so nothing changes in place
             either(
@@ -105,9 +105,13 @@ class BackwardSteps:
             )
         else:
             self.scores.set(changed())
-            with when(has_coarse):
-                self.scores.set(corrected(self.scores.get()))
-            usual(self.scores.get)
+
+            def rare() -> None:
+                with when(has_coarse):
+                    self.scores.set(corrected(self.scores.get()))
+                compute(self.scores.get(), current_block())
+
+            either(is_edge | has_coarse, rare, lambda: compute(self.scores.get()))
         for state in self.streamed:
             ptx.sync_warp()
             state.release()
@@ -124,6 +128,10 @@ class BackwardSteps:
         self._last_mmas(tiles)
         for state in self.column_states[: 2 if spec.transposed else 1]:
             state.release()
+
+    def _power_scale(self, changes: ScoreChanges) -> Value:
+        spec = self.spec
+        return spec.power_scale if changes.scale is spec.scale else changes.scale * ptx.LOG2_E
 
     def _start_first_mmas(self, tiles: list[Tile], stage: Value) -> None:
         self.turns.wait()
@@ -170,7 +178,7 @@ class BackwardSteps:
         edge: Block | None = None,
     ) -> None:
         """Leave in `scores` what dP - delta is multiplied by, negated where it is dropped."""
-        factor = changes.scale * ptx.LOG2_E
+        factor = self._power_scale(changes)
         if self.spec.folds_statistics:
             powers = (score * factor for score in scores)
         else:

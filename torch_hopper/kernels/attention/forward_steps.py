@@ -35,6 +35,7 @@ class ForwardSteps:
         )
         self.softmax, self.walk = OnlineSoftmax(self.spec.dtype), kernel.iterator.walk()
         self.slot, self.blocks = Var(Int32(0)), Var(Int32(0))
+        self.scale = ptx.uniform(self.spec.scale)  # or each step would wait for its load
         self.unmasked = Registers(2, Int32(0))
 
     def run(self) -> None:
@@ -94,12 +95,16 @@ class ForwardSteps:
         for state in self.streamed:
             ptx.sync_warp()
             state.release()
-        self.mask_edge(block.start)
-        previous_rows = self.softmax.state()
+        previous_rows, (first, last) = self.softmax.state(), self.unmasked.get()
+        is_edge = (block.start < first) | (block.start > last)
         if opens:
+            self.mask_edge(is_edge)
             self.softmax.restart(self.scores)
         else:
-            self.softmax.look_ahead(self.scores.get())
+            # Each jump over rare code costs a step about 1%, so these two share one.
+            with when(is_edge | self.softmax.is_wary):
+                self.mask_edge(is_edge)
+                self.softmax.look_ahead(self.scores.get(), self.rescale_early)
 
         if has_previous:
             wgmma.finish(self.output, self.probabilities)
@@ -133,9 +138,12 @@ class ForwardSteps:
         keys = by_rows(self.k.tile.stage(self.k_state.stage))
         wgmma.start_mma(self.scores, by_rows(tile), keys, self.spec.dtype, accumulate=False)
 
-    def mask_edge(self, start: Value) -> None:
-        first, last = self.unmasked.get()
-        with when((start < first) | (start > last)):
+    def rescale_early(self, factors: list[Value]) -> None:
+        wgmma.finish(self.output, self.probabilities)
+        self.rescale(factors)
+
+    def mask_edge(self, is_edge: Value) -> None:
+        with when(is_edge):
             block, scores = self.current_block(), self.edge_scores()
             self.scores.set(self.kernel.mask.hide(scores, block, -math.inf))
 
@@ -154,7 +162,7 @@ class ForwardSteps:
 
     def open_scale(self) -> Value:
         """`scale_of` the open tile."""
-        return self.spec.scale
+        return self.scale
 
     def edge_scores(self) -> list[Value]:
         return self.scores.get()

@@ -101,7 +101,7 @@ def producer_roles(
                 head = work.head if stream.is_query_side else work.kv_head
                 place = Place(work.batch, head, position, work.row_origin, work.rows)
                 stream.load(state, place, policy=tma.EVICT_FIRST)
-            scheduler.dealer.wait_for_demand()
+            scheduler.dealer.wait_for_demand(work.blocks)
 
         scheduler.run(start)
         queue.publish(outbox, Work())

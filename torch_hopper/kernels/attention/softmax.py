@@ -2,8 +2,8 @@
 
 Only a row's first block looks for its max. Later ones keep that, and learn from their sums whether
 it was too low. That is rare, and only then are the probabilities computed a second time.
-A warp that has done so, or whose first block shows a wide spread, is *wary* for the rest of its
-tile: it looks at each block's max beforehand.
+A warp whose max has jumped, or whose first block shows a wide spread, is *wary* for the rest of
+its tile: it looks at each block's max beforehand.
 
 A probability is `2 ** (score * factor - offset)`, one FMA, whose offset is the rounded product of
 the row max. Far from zero that rounding would overflow the power, so a *far* row subtracts its max
@@ -85,8 +85,7 @@ class OnlineSoftmax:
         own = _own_maxima(scores.get())
         self._maxima.set(_across_lanes(own))
         if self._is_wary:
-            seen = [select(x == -math.inf, math.inf, x) for x in own]
-            self._is_wary.set(self._exceeds(self._maxima.get(), seen, _WIDE_SPREAD))
+            self._is_wary.set(self._exceeds(self._maxima.get(), _seen(own), _WIDE_SPREAD))
         self._first = [self._origin(row_max, self.scale) for row_max in self._maxima.get()]
         with when(ptx.any_lane(self._first[0].is_far | self._first[1].is_far)):
             scores.set(_shifted(scores.get(), self._first))
@@ -108,13 +107,17 @@ class OnlineSoftmax:
         self._sums.set(list(map(operator.mul, sums, factors)))
         return new
 
-    def look_ahead(self, scores: Sequence[Value]) -> None:
-        """Before `add`, while the output may still be in use."""
+    @property
+    def is_wary(self) -> Value:
+        return self._is_wary.get() if self._is_wary else False
+
+    def look_ahead(self, scores: Sequence[Value], rescale: Rescale) -> None:
+        """Before `add`."""
         if self._is_wary:
-            self._has_risen, self._ahead = Var(Boolean(False)), Registers(2, Float32(0))
-            with when(self._is_wary.get()):
-                self._ahead.set(maxima := self._new_maxima(scores))
-                self._has_risen.set(self._exceeds(maxima, self._maxima.get(), _LARGEST_RISE))
+            with when(self.is_wary):
+                maxima = self._new_maxima(scores)
+                with when(self._exceeds(maxima, self._maxima.get(), _LARGEST_RISE)):
+                    self._raise_to(maxima, self._sums.get(), rescale)
 
     def add_first(self, scores: Sequence[Value], keep: Keep) -> None:
         offsets = [origin.offset for origin in self._first]
@@ -123,17 +126,15 @@ class OnlineSoftmax:
 
     def add(self, scores: Sequence[Value], keep: Keep, rescale: Rescale) -> None:
         """A further block."""
-        if self._is_wary:
-            with when(self._has_risen.get()):
-                self._raise_to(self._ahead.get(), self._sums.get(), rescale)
         sums, runs = self._sums.get(), self._run_sums(scores, self._offsets.get(), keep)
         self._sums.set(list(map(sum, runs, sums)))
         with when(ptx.any_lane(~(reduce(ptx.fmax_nan, runs[0] + runs[1]) <= self._limit))):
-            new = self._raise_to(self._new_maxima(scores), sums, rescale)
+            maxima = self._new_maxima(scores)
+            if self._is_wary:
+                self._is_wary.set(self._exceeds(maxima, _seen(self._maxima.get()), _LARGEST_RISE))
+            new = self._raise_to(maxima, sums, rescale)
             runs = self._run_sums(_shifted(scores, new), [origin.offset for origin in new], keep)
             self._sums.set(list(map(sum, runs, self._sums.get())))
-            if self._is_wary:
-                self._is_wary.set(True)
 
     def _decay(self, old: _Origin, new: _Origin) -> Value:
         """A row that has seen nothing yet must not get an infinite one."""
@@ -153,6 +154,11 @@ class OnlineSoftmax:
 
 def _own_maxima(scores: Sequence[Value]) -> list[Value]:
     return [ptx.tree_reduce(ptx.fmax, row_values(scores, row)) for row in range(2)]
+
+
+def _seen(maxima: list[Value]) -> list[Value]:
+    """No rise counts from a row that has seen nothing."""
+    return [select(x == -math.inf, math.inf, x) for x in maxima]
 
 
 def _across_lanes(maxima: list[Value]) -> list[Value]:

@@ -4,7 +4,8 @@
     the first CTA's      draws              --mailbox->  the scheduler's warp of each CTA
 
 So a cluster that starts late, because another stream holds its SMs, finds the work done. Tickets
-are drawn just in time, as a cluster that drew ahead would keep them from an idle one.
+are drawn just in time, as a cluster that drew ahead would keep them from an idle one. Only after
+a tile that is too short to hide a draw does the next one follow at once.
 
 The first draw comes before the wait for the kernel before. That is safe if neighbours on a stream
 have different counters, and neither lets its successor start before its own wait.
@@ -55,18 +56,22 @@ class Dealer:
         text, tickets = "@$3 atom.global.add.u32 $0, [$1], $2;", self._tickets
         return instruction(text, tickets.counter, tickets.run, self._draws, updated=[Int32(0)])[0]
 
+    def _due_block(self, blocks: Value) -> Value:
+        """A pair of CTAs has one for every tile, as their demand also frees the mailbox."""
+        return maximum(blocks - self._lead, self._ctas - 2)
+
     def note_load(self, block: Value, blocks: Value) -> None:
         """In one loading warp of each CTA, after each of a tile's blocks."""
-        is_due = self.is_dynamic & (block == maximum(blocks - self._lead, 0))
+        is_due = self.is_dynamic & (block == self._due_block(blocks))
         barrier = PipelineState(self._demand).full
         if self._is_clustered:
             barrier.arrive_in_cluster(self._ctas, is_due)
         else:
             barrier.arrive(is_due)
 
-    def wait_for_demand(self) -> None:
+    def wait_for_demand(self, blocks: Value) -> None:
         """In warp 0, after each tile that it has published."""
-        with when(self.is_dynamic):
+        with when(self.is_dynamic & (self._due_block(blocks) >= 0)):
             self._demanded.wait_full()
             self._demanded.advance()
 

@@ -1,5 +1,7 @@
 """Runs attention on Hopper."""
 
+import math
+from ctypes import c_float
 from dataclasses import replace
 from typing import Any
 
@@ -64,7 +66,11 @@ def backward(inputs: AttentionInputs, saved: Saved, returns_delta: bool) -> tupl
         for tensor in (ready.k, ready.v)
     )
     spec = specs.AttentionBackward(
-        **shared, grad_q=heads_of(grad_q), grad_k=heads_of(grad_k), grad_v=heads_of(grad_v)
+        **shared,
+        grad_q=heads_of(grad_q),
+        grad_k=heads_of(grad_k),
+        grad_v=heads_of(grad_v),
+        power_scale=c_float(ready.scale).value * c_float(math.log2(math.e)).value,
     )
     is_repeatable = inputs.deterministic or torch.are_deterministic_algorithms_enabled()
     passes = spec.passes(rules.prefers_one_pass(problem, ready.band) and not is_repeatable)

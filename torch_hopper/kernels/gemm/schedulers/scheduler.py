@@ -56,7 +56,7 @@ class Scheduler(GemmPart[Declared]):
             more.set(exists)
             with when(exists):
                 self.publish(outbox, work)
-                dealer.wait_for_demand()
+                dealer.wait_for_demand(work.blocks)
         self.cta.queue.publish(outbox, Work())
         dealer.leave()
 
