@@ -8,6 +8,14 @@ import torch
 from torch_hopper.reference.dropout import kept
 
 
+def attention_of_logits(logits):
+    """The weights and the log-sum-exp."""
+    blind = (logits == -math.inf).all(-1, keepdim=True)
+    logits = logits.masked_fill(blind, 0)
+    lse = logits.logsumexp(-1).masked_fill(blind.squeeze(-1), -math.inf)
+    return logits.softmax(-1).masked_fill(blind, 0), lse
+
+
 def attention(
     q,
     k,
@@ -47,10 +55,8 @@ def attention(
     logits = scores.masked_fill(~visible, -math.inf)
     if sinks is not None:
         logits = torch.cat([logits, sinks[:, None, None].expand(*logits.shape[:3], 1)], -1)
-    blind = (logits == -math.inf).all(-1, keepdim=True)
-    logits = logits.masked_fill(blind, 0)
-    lse = logits.logsumexp(-1).masked_fill(blind.squeeze(-1), -math.inf)
-    weights = logits.softmax(-1).masked_fill(blind, 0)[..., : k.shape[1]].to(v.dtype)
+    weights, lse = attention_of_logits(logits)
+    weights = weights[..., : k.shape[1]].to(v.dtype)
     if dropout_p:
         weights = weights * kept(seed, dropout_p, weights.shape, first_sequence) / (1 - dropout_p)
     return torch.einsum("bhij,bjhd->bihd", weights, v), lse

@@ -108,11 +108,38 @@ def test_transposed_bias_with_the_lowest_float(device):
     check(*qkv(device, 150, 197), None, bias)
 
 
-@pytest.mark.parametrize("name", ["bias", "alibi_slopes"])
-def test_an_option_without_a_gradient_refuses_one(device, name):
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((2, 2, 21, 75), torch.bfloat16, {"causal": True}),
+        ((2, 21, 75), torch.float32, {"softcap": 3.0}),
+        ((2, 1, 1, 75), torch.bfloat16, {"window_size": (30, 3)}),
+        ((1, 2, 21, 75), torch.float16, {"deterministic": True, "dropout_p": 0.25}),
+    ],
+)
+def test_the_gradient_of_a_bias(kernel_device, shape, dtype, options):
+    bias = randn(*shape, device=kernel_device, dtype=dtype, grad=True)
+    sinks = randn(2, device=kernel_device, dtype=torch.float32, grad=True)
+    inputs, seed = qkv(kernel_device, 21, 75, (2, 1), (32, 32)), sinks.new_ones((), dtype=int)
+    check(*inputs, sinks, bias, None, seed, **options)
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (5, 1), (2, 1, 5, 7)])
+@pytest.mark.parametrize("expands", [False, True])
+def test_the_gradient_of_a_bias_sums_what_it_broadcasts(device, shape, expands):
+    inputs, bias = qkv(device, 5, 7), randn(*shape, device=device, dtype=torch.float32, grad=True)
+    given = bias.expand(2, 4, 5, 7) if expands else bias
+    (actual,), (expected,) = (
+        torch.autograd.grad(attend(*inputs, None, given)[1].sum(), bias)
+        for attend in (hopper.fmha, attention)
+    )
+    torch.testing.assert_close(actual, expected, atol=0.03, rtol=0.01)
+
+
+def test_alibi_slopes_refuse_a_gradient(device):
     tensor = torch.zeros(4, device=device, requires_grad=True)
-    with pytest.raises(ValueError, match=f"{name}.requires_grad"):
-        hopper.fmha(*qkv(device, 4, 4), **{name: tensor})
+    with pytest.raises(ValueError, match=r"alibi_slopes\.requires_grad"):
+        hopper.fmha(*qkv(device, 4, 4), alibi_slopes=tensor)
 
 
 @pytest.mark.parametrize("dim", [64, 128])

@@ -87,8 +87,6 @@ def test_compiles_to_one_graph_for_all_lengths():
 def test_refusals():
     with pytest.raises(ValueError, match="enable_gqa"):
         ours(*qkv("cpu", kv_heads=2))
-    with pytest.raises(ValueError, match="requires_grad"):
-        ours(*qkv("cpu"), randn(40, 40, device="cpu", grad=True))
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ def fmha(
         k: [B, Sk, Hkv, D]. Hq is a multiple of Hkv.
         v: [B, Sk, Hkv, Dv].
         sinks: [Hq], one more logit in each denominator.
-        bias: broadcasts to [B, Hq, Sq, Sk]. Bool (True is visible) or additive; no gradient.
+        bias: broadcasts to [B, Hq, Sq, Sk]. Bool (True is visible) or additive.
         alibi_slopes: [Hq] or [B, Hq], fp32; no gradient.
         dropout_seed: one int64 on the device. By default, torch's generator draws it.
         softmax_scale: `D ** -0.5` by default.

@@ -26,7 +26,7 @@ def scaled_dot_product_attention(
         query: [..., Hq, Sq, D], fp16 or bf16.
         key: [..., Hkv, Sk, D].
         value: [..., Hkv, Sk, Dv].
-        attn_mask: broadcasts to [..., Hq, Sq, Sk]; bool or additive, without a gradient.
+        attn_mask: broadcasts to [..., Hq, Sq, Sk]; bool or additive.
         is_causal: a causal mask, aligned to the top left.
         scale: `D ** -0.5` by default.
         enable_gqa: lets Hkv be any divisor of Hq.

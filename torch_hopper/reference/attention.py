@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from ..specs.attention import COARSE_LSE
 from ..specs.attention_parts import keep_scale
 from .dropout import kept
+from .programs import Evaluation
 
 
 class Options(NamedTuple):
@@ -32,6 +33,8 @@ class Operands(NamedTuple):
     bias: Tensor | None
     slopes: Tensor | None
     seed: Tensor | None
+    function: tuple[str, Sequence[Tensor]] | None = None
+    """A score function, and its tensors."""
 
 
 class Saved(NamedTuple):
@@ -92,6 +95,9 @@ class _Scores:
         if options.softcap:
             capped = torch.tanh(logits / options.softcap)
             logits, self.slope = capped * options.softcap, scale * (1 - capped.square())
+        self.function = operands.function and Evaluation(*operands.function, logits)
+        if self.function:
+            logits = self.function.result.clone()
 
         queries, keys = (torch.arange(size, device=logits.device) for size in logits.shape[-2:])
         ahead = keys - queries.unsqueeze(1) - (0 if options.top_left else len(keys) - len(queries))
@@ -154,7 +160,10 @@ def backward(
     saved: Saved,
     options: Options,
     *results: Tensor,
+    grad_bias: Tensor | None = None,
+    grad_tensors: dict[int, Tensor] | None = None,
 ) -> None:
+    """It adds to `grad_bias`, and to the gradients of the score function's tensors."""
     grad_q, grad_k, grad_v, delta = (result.zero_() for result in results)
     for part in _parts(operands, bounds):
         scores, lse = _Scores(operands, part, options), part.statistic(saved.lse)
@@ -165,6 +174,11 @@ def backward(
         part.statistic(delta).copy_(own_delta.masked_fill_(lse == -math.inf, 0))
         probabilities = scores.probabilities(lse)
         grad_scores = probabilities * (grad_out @ scores.v.mT * scores.dropout - own_delta)
+        if grad_bias is not None:
+            grad_bias += grad_scores.sum_to_size(grad_bias.shape)
+        if scores.function:
+            scores.function.learn(grad_scores, grad_tensors or {})
+            grad_scores = scores.function.chain(grad_scores)
         grad_scores *= scores.slope
         part.queries(grad_q).copy_(grad_scores @ scores.k)
         for target, by_query_head in (

@@ -2,22 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 from types import MappingProxyType
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+from .attention_bytecode import MAX_INSTRUCTIONS
 from .attention_parts import (
+    CELL,
+    PARTIAL,
     Band,
+    BitMask,
     BlockIterator,
     CacheTiles,
+    Cells,
     ConsecutiveBlocks,
     Dropout,
     GroupedBand,
+    ListedBlocks,
+    ListedTiles,
     Mask,
     PairedTiles,
     Scheduler,
     ScoreChange,
     SplitBlocks,
 )
+from .attention_programs import MAX_TENSORS
 from .base import FLOAT8, HALVES, SHARED_BYTES, Address, Long, Spec, runtime
 
 MAX_HEAD_DIM = 256
@@ -35,6 +44,8 @@ LSE_ROUNDING = 2.0**-22
 """Relative: two log-sum-exps that differ by less may be of the same logits."""
 _SPARE_SHARED_BYTES = 3072
 """For barriers, the work queue and the epilogue."""
+LISTED: dict[str, Any] = {"mask": BitMask(), "iterator": ListedBlocks(), "scheduler": ListedTiles()}
+"""The parts of attention under a mask that is data."""
 
 
 class Problem(NamedTuple):
@@ -85,6 +96,7 @@ class Attention(Spec):
     family = "attention"
     choices = MappingProxyType({"dtype": HALVES})
     buckets: ClassVar[tuple[tuple[int, int], ...]] = HEAD_DIM_BUCKETS
+    can_be_listed: ClassVar[bool] = False
 
     dtype: str
     head_dim: int
@@ -117,6 +129,14 @@ class Attention(Spec):
         return not (self.score_changes or self.dropout)
 
     @property
+    def is_listed(self) -> bool:
+        return isinstance(self.mask, BitMask)
+
+    @property
+    def learns(self) -> bool:
+        return any(change.learns for change in self.score_changes)
+
+    @property
     def _paired_tiles(self) -> int:
         return 16 if self.head_dim > 128 else 0
 
@@ -145,23 +165,29 @@ class Attention(Spec):
         self.require((self.head_dim, self.value_dim) in self.buckets, f"heads are {self.buckets}")
         streams = sum(change.score_bytes > 0 for change in self.score_changes)
         self.require(streams <= 1, "one warp streams to the score changes")
-        usual = type(self)(self.dtype, self.head_dim, self.value_dim)
+        late = any(change.has_derivative for change in self.score_changes[1:])
+        self.require(not (late and self.learns), "only the first change may have a derivative")
+        listed = LISTED if self.is_listed and self.can_be_listed else {}
+        usual = type(self)(self.dtype, self.head_dim, self.value_dim, **listed)
         for name in ("mask", "iterator", "scheduler"):
             part = getattr(usual, name)
             self.require(getattr(self, name) == part, f"its {name} must be {part.label}")
 
+    def _widest_block(self, limit: int, fits: Callable[[int], bool], has_panels: bool) -> int:
+        """One that `has_panels` is also the width of a tile in shared memory, perhaps of bytes."""
+        step = 32 if has_panels else 16
+        blocks = (b for b in range(limit, step, -step) if not (self.is_listed and CELL % b))
+        return next(filter(fits, blocks), step)
 
-def _widest_block(limit: int, fits: Callable[[int], bool], has_panels: bool) -> int:
-    """One that `has_panels` is also the width of a tile in shared memory, perhaps of bytes."""
-    step = 32 if has_panels else 16
-    return next((block for block in range(limit, step, -step) if fits(block)), step)
+    def _mask_kernels(self) -> list[Spec]:
+        return [BlockStates(), CellLists(), MaskBits()] if self.is_listed else []
 
 
 @dataclass(frozen=True)
 class AttentionForward(Attention):
     kind = "fmha_forward"
     kernel = "forward:Forward"
-    buckets = FORWARD_BUCKETS
+    buckets, can_be_listed = FORWARD_BUCKETS, True
 
     tall: bool = False
     """Narrow heads spend most time on the softmax, and four warpgroups hide it better than two."""
@@ -169,17 +195,17 @@ class AttentionForward(Attention):
 
     @property
     def can_be_tall(self) -> bool:
-        return self.head_dim <= 64 and self.is_plain
+        return self.head_dim <= 64 and self.is_plain and not self.is_listed
 
     @property
     def can_split_keys(self) -> bool:
         """Whether `AttentionOverCache` can take its place."""
-        return self.head_dim <= MAX_HEAD_DIM and not self.needs_query
+        return self.head_dim <= MAX_HEAD_DIM and not (self.needs_query or self.is_listed)
 
     def relatives(self) -> list[Spec]:
         forms: list[Spec] = [replace(self, tall=t) for t in (False, True)[: 1 + self.can_be_tall]]
         split = AttentionOverCache(self.dtype, self.head_dim, self.value_dim, self.score_changes)
-        return forms + split.relatives() * self.can_split_keys
+        return forms + split.relatives() * self.can_split_keys + self._mask_kernels()
 
     def validate(self) -> None:
         super().validate()
@@ -198,7 +224,7 @@ class AttentionForward(Attention):
             size = 2 * elements + self._streamed_bytes(block) + _SPARE_SHARED_BYTES
             return registers <= 196 and size <= SHARED_BYTES
 
-        block = _widest_block(64 if self.value_dim == 256 else 128, fits, self.score_bytes > 0)
+        block = self._widest_block(64 if self.value_dim == 256 else 128, fits, self.score_bytes > 0)
         row_stages = 2 if self.head_dim <= 128 and fits(block, 2) else 1
         return Tiling(
             2, block, 2, row_stages, 1, self.head_dim > 64, paired_tiles=self._paired_tiles
@@ -208,6 +234,8 @@ class AttentionForward(Attention):
 @dataclass(frozen=True)
 class AttentionGradient(Attention):
     """What the kernels of the backward share. Statistics are laid out as `lse` is."""
+
+    can_be_listed = True
 
     grad_out: Heads = runtime(Heads())
     grad_lse: Address = runtime(0)
@@ -240,8 +268,11 @@ class AttentionBackward(AttentionGradient):
 
     @property
     def has_one_pass(self) -> bool:
-        """Whether "qkv" exists. Its block is fixed, so it has no registers for any option."""
-        return self.head_dim in (64, 128) and self.is_plain
+        """Whether "qkv" exists. Its block is fixed, so it has no registers to hold anything."""
+        holds = self.dropout or self.has_derivative or self.learns
+        is_full = self.head_dim == 64 and self.is_listed and not self.is_plain
+        are_light = all(change.is_light for change in self.score_changes)
+        return self.head_dim in (64, 128) and are_light and not (holds or is_full)
 
     @property
     def folds_statistics(self) -> bool:
@@ -254,13 +285,24 @@ class AttentionBackward(AttentionGradient):
         split = ("q", "kv") if self.head_dim < MAX_HEAD_DIM else ("q", "k", "v")
         return ("qkv",) if one_pass and self.has_one_pass else split
 
+    def for_pass(self, gradients: str) -> "AttentionBackward":
+        """Only the kernel for dQ learns."""
+        changes = (change if gradients == "q" else change.frozen() for change in self.score_changes)
+        return replace(self, score_changes=tuple(changes), gradients=gradients)
+
     def relatives(self) -> list[Spec]:
         forms = dict.fromkeys(self.passes(False) + self.passes(True))
-        kernels: list[Spec] = [replace(self, gradients=gradients) for gradients in forms]
+        kernels: list[Spec] = [
+            replace(self, score_changes=changes).for_pass(gradients)
+            for changes in product(*(change.at_other_sizes() for change in self.score_changes))
+            for gradients in forms
+        ]
         if self.has_one_pass:
-            kernels.append(AttentionDelta(self.dtype, self.head_dim, self.value_dim))
+            listed = LISTED if self.is_listed else {}
+            sizes = self.dtype, self.head_dim, self.value_dim
+            kernels.append(AttentionDelta(*sizes, self.score_changes, **listed))
             kernels.append(AttentionRounding(self.dtype, self.head_dim))
-        return kernels
+        return kernels + self._mask_kernels()
 
     def validate(self) -> None:
         super().validate()
@@ -278,8 +320,11 @@ class AttentionBackward(AttentionGradient):
         accumulated = {"kv": both, "v": self.value_dim}.get(self.gradients, self.head_dim) // 2
         per_column = 0.5 if self.gradients == "v" else 1.0
         per_column += 0.25 * (self.has_derivative + bool(self.dropout))
+        per_column += 0.25 * (self.has_derivative and self.learns)
         per_column += 0.5 * (self.transposed and not self.folds_statistics)
 
+        if not self.transposed:  # which also holds its rows' statistics
+            accumulated += 24 * any(c.is_light or c.learns for c in self.score_changes)
         row_stages, stages = 1 + is_narrow, 3 if is_narrow and not self.score_bytes else 2
 
         def fits(block: int) -> bool:
@@ -290,7 +335,7 @@ class AttentionBackward(AttentionGradient):
                 registers <= (208 if self.head_dim > 128 else 200) and size + 2048 <= SHARED_BYTES
             )
 
-        block = _widest_block(128, fits, self.score_bytes > 0 and not self.transposed)
+        block = self._widest_block(128, fits, self.score_bytes > 0 and not self.transposed)
         if is_narrow:
             return Tiling(2, block, stages, row_stages, 0, early_values=self.transposed)
         turns = 2 * ("k" in self.gradients)
@@ -324,6 +369,70 @@ class AttentionRounding(Spec):
     copy: Heads = runtime(Heads())
     chunks: int = runtime(0)
     grad_q: Heads = runtime(Heads())
+
+
+class Grid(NamedTuple):
+    """The state of each of a user's blocks, of any size: [batches, heads, rows, columns]."""
+
+    states: Address = 0
+    batches: int = 1
+    heads: int = 1
+    rows: int = 0
+    columns: int = 0
+    block_queries: int = CELL
+    block_keys: int = CELL
+
+
+class BlockList(NamedTuple):
+    """For each row of a `Grid`, a count and `width` columns. Both are 0 where there is no list."""
+
+    counts: Address = 0
+    columns: Address = 0
+    width: int = 0
+
+
+@dataclass(frozen=True)
+class MaskPass(Spec):
+    """What the three kernels share that turn a user's lists of blocks into a `BitMask`."""
+
+    family = "attention"
+
+    grid: Grid = runtime(Grid())
+    problem: Problem = runtime(Problem())
+    cells: Cells = runtime(Cells())
+    pending: Address = runtime(0)
+    """How many cells need bits, and then their indices."""
+
+
+@dataclass(frozen=True)
+class BlockStates(MaskPass):
+    kind = "mask_states"
+    kernel = "mask_lists:BlockStates"
+
+    partial: BlockList = runtime(BlockList())
+    full: BlockList = runtime(BlockList())
+    partial_state: int = runtime(PARTIAL)
+    """`FULL` where the mask function hides nothing."""
+
+
+@dataclass(frozen=True)
+class CellLists(MaskPass):
+    kind = "mask_lists"
+    kernel = "mask_lists:CellLists"
+
+
+@dataclass(frozen=True)
+class MaskBits(MaskPass):
+    """Runs the instructions of `attention_bytecode.py`. It also sorts the rows by their length."""
+
+    kind = "mask_bits"
+    kernel = "mask_bits:MaskBits"
+
+    ctas: int = runtime(0)
+    instructions: int = runtime(0)
+    code: tuple[Long, ...] = runtime((0,) * MAX_INSTRUCTIONS)
+    tensors: tuple[Long, ...] = runtime((0,) * (MAX_TENSORS + 2))
+    """The function's, and then the grid's states."""
 
 
 class Pages(NamedTuple):

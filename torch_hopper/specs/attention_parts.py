@@ -1,9 +1,12 @@
 """The parts of attention: masks, block iterators, tile schedulers, score changes and dropout."""
 
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
+from .attention_programs import parsed
 from .base import FLOATS, ITEM_BYTES, Address, Long, Part, runtime
 from .tickets import Tickets
 
@@ -13,6 +16,13 @@ REPEATED_KEYS = 128
 PHILOX_MULTIPLIER = 0xD256D193
 PHILOX_WEYL = 0x9E3779B9
 PHILOX_ROUNDS = 7
+CELL = 128
+"""A mask that is data divides the scores into cells of so many queries and keys."""
+CELL_BYTES = CELL * CELL // 8
+EMPTY, FULL, PARTIAL, CLIPPED = range(4)
+"""The states of a cell. The last two have bits: a clipped one is full up to the ends."""
+LIST_HEADER = 2
+TENSOR_TABLE = 64
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,33 @@ class GroupedBand(Band):
     group: int = runtime(1)
 
 
+class CellTables(NamedTuple):
+    """Of the cells, with either queries or keys as rows. Both are [masks, rows of cells, ...]."""
+
+    lists: Address = 0
+    """How many of a row's cells are not empty; which row comes at this place, when the longest come
+    first; and then the first column of each of those cells, plus its state."""
+    bits: Address = 0
+    """For each cell, two words for each of 256 threads, in the order of their scores."""
+
+
+class Cells(NamedTuple):
+    batches: int = 1
+    """1 where all share a mask, as `heads`."""
+    heads: int = 1
+    states: Address = 0
+    """[masks, cells of queries, cells of keys]."""
+    by_query: CellTables = CellTables()
+    by_key: CellTables = CellTables()
+
+
+@dataclass(frozen=True)
+class BitMask(Mask):
+    """A bit for each score of the cells that are neither empty nor full."""
+
+    cells: Cells = runtime(Cells())
+
+
 @dataclass(frozen=True)
 class BlockIterator(Part):
     """Says which blocks of columns a tile visits, and in what order."""
@@ -59,6 +96,11 @@ class SplitBlocks(ConsecutiveBlocks):
     """One of `splits` runs of those."""
 
     splits: int = runtime(1)
+
+
+@dataclass(frozen=True)
+class ListedBlocks(BlockIterator):
+    """Those of the cells that a `BitMask` lists."""
 
 
 @dataclass(frozen=True)
@@ -93,13 +135,41 @@ class CacheTiles(Scheduler):
 
 
 @dataclass(frozen=True)
+class ListedTiles(Scheduler):
+    """Head by head, but the tiles of the last `sorted_heads` come longest first."""
+
+    sorted_heads: int = runtime(0)
+
+
+@dataclass(frozen=True)
 class ScoreChange(Part):
     """Happens to a score between its MMA and the softmax. Its registers narrow a kernel's block."""
 
     is_abstract = True
     registers: ClassVar[int] = 0
-    has_derivative: ClassVar[bool] = False
-    """Whether that is other than 1, and so must be held beside the probabilities."""
+
+    @property
+    def has_derivative(self) -> bool:
+        """Whether that is other than 1, and so must be held beside the probabilities."""
+        return False
+
+    def frozen(self) -> "ScoreChange":
+        """The same, but it does not learn."""
+        return self
+
+    def at_other_sizes(self) -> list["ScoreChange"]:
+        """What may take its place, itself included."""
+        return [self]
+
+    @property
+    def is_light(self) -> bool:
+        """Whether it needs its registers only while it is applied."""
+        return False
+
+    @property
+    def learns(self) -> bool:
+        """Whether the kernel for dQ also adds up the gradient of a tensor that it reads."""
+        return False
 
     @property
     def score_bytes(self) -> int:
@@ -114,9 +184,20 @@ class ScoreChange(Part):
 
 @dataclass(frozen=True)
 class Softcap(ScoreChange):
-    has_derivative = True
-
     cap: float = runtime(0.0)
+
+    @property
+    def has_derivative(self) -> bool:
+        return True
+
+
+class BiasGradient(NamedTuple):
+    """It starts as zeros, and has dense rows of an even length. Strides are as the bias's."""
+
+    address: Address = 0
+    batch_stride: Long = 0
+    head_stride: Long = 0
+    query_stride: Long = 0
 
 
 @dataclass(frozen=True)
@@ -126,12 +207,17 @@ class Bias(ScoreChange):
     One that is `per_query` has aligned, dense rows: of all keys, or of `REPEATED_KEYS` equal ones.
     """
 
-    choices = MappingProxyType({"dtype": ("bool", *FLOATS)})
+    choices = MappingProxyType(
+        {"dtype": ("bool", *FLOATS), "gradient": ("none", "added", "added_by_key", *FLOATS)}
+    )
     registers = 8
 
     dtype: str
     per_query: bool = False
     """False where all queries share one row, as in a padding mask."""
+    gradient: str = "none"
+    """Each score's is stored in this dtype, or added to an fp32 sum that all queries may share."""
+    target: BiasGradient = runtime(BiasGradient())
     address: Address = runtime(0)
     batch_stride: Long = runtime(0)
     head_stride: Long = runtime(0)
@@ -146,6 +232,18 @@ class Bias(ScoreChange):
     def needs_query(self) -> bool:
         return self.per_query
 
+    @property
+    def learns(self) -> bool:
+        return self.gradient != "none"
+
+    def frozen(self) -> ScoreChange:
+        return replace(self, gradient="none")
+
+    def at_other_sizes(self) -> list[ScoreChange]:
+        """A batch of one, say, broadcasts nothing."""
+        forms = (self.dtype, "added", *["added_by_key"] * (not self.per_query))
+        return [self, *(replace(self, gradient=form) for form in forms if self.learns)]
+
 
 @dataclass(frozen=True)
 class Alibi(ScoreChange):
@@ -153,6 +251,50 @@ class Alibi(ScoreChange):
 
     slopes: Address = runtime(0)
     sequence_stride: int = runtime(0)
+
+
+@dataclass(frozen=True)
+class ScoreFunction(ScoreChange):
+    """A program of `attention_programs.py`, which takes the scaled score and gives the logit."""
+
+    registers = 8
+
+    program: str
+    learned: int = 0
+    """A bit for each tensor that gets a gradient. Those are contiguous."""
+    tensors: tuple[Long, ...] = runtime((0,) * TENSOR_TABLE)
+    """For each: its address, that of its fp32 gradient, and each dimension's size and stride in
+    bytes. The last dimension is dense."""
+
+    @property
+    def has_derivative(self) -> bool:
+        return not parsed(self.program).only_adds
+
+    @property
+    def is_light(self) -> bool:
+        return True
+
+    @property
+    def learns(self) -> bool:
+        return self.learned != 0
+
+    def frozen(self) -> ScoreChange:
+        return replace(self, learned=0)
+
+    @property
+    def needs_query(self) -> bool:
+        return True
+
+    def _words(self) -> Iterator[str]:
+        yield f"{zlib.crc32(self.program.encode()):08x}"
+        yield from [f"learned_{self.learned}"] * self.learns
+
+    def validate(self) -> None:
+        super().validate()
+        program = parsed(self.program)
+        self.require(program.nodes[program.result].kind == "float", "its result must be a float")
+        entries = sum(2 + 2 * rank for rank in program.ranks)
+        self.require(entries <= TENSOR_TABLE, "its tensors have too many dimensions")
 
 
 def drop_threshold(probability: float) -> int:

@@ -11,7 +11,7 @@ from .attention import (
     AttentionForward,
     Problem,
 )
-from .attention_parts import Band, Bias, CacheTiles, PairedTiles
+from .attention_parts import Band, Bias, CacheTiles, ListedTiles, PairedTiles, Scheduler
 from .base import ceil_div
 from .tickets import Tickets, run_length
 
@@ -69,21 +69,39 @@ def prefers_split_keys(problem: Problem, band: Band, processors: int) -> bool:
 def plan_forward(spec: AttentionForward, band: Band, processors: int) -> AttentionForward:
     if spec.can_be_tall and prefers_tall(spec.problem, band, processors):
         spec = replace(spec, tall=True)
-    return replace(spec, scheduler=paired_tiles(spec, spec.problem, band, processors))
+    return replace(spec, scheduler=_scheduler(spec, spec.problem, band, processors))
 
 
 def plan_pass(
     spec: AttentionBackward, band: Band, gradients: str, kv_splits: int, processors: int
 ) -> AttentionBackward:
-    spec, problem = replace(spec, gradients=gradients), spec.problem
+    spec, problem = spec.for_pass(gradients), spec.problem
     if not spec.transposed:
-        return replace(spec, scheduler=paired_tiles(spec, problem, band, processors))
+        return replace(spec, scheduler=_scheduler(spec, problem, band, processors))
     heads = problem.kv_heads * kv_splits
     # Out of step, each CTA would stream its query heads and their dQ from memory.
     needs_pairs = gradients == "qkv" and problem.heads > heads
     keys_as_rows = problem._replace(queries=problem.keys, keys=problem.queries, heads=heads)
-    scheduler = paired_tiles(spec, keys_as_rows, band, processors, needs_pairs)
+    scheduler = _scheduler(spec, keys_as_rows, band, processors, needs_pairs)
     return replace(spec, scheduler=scheduler, members=problem.heads // heads)
+
+
+def _scheduler(
+    spec: Attention, problem: Problem, band: Band, processors: int, needs_pairs: bool = False
+) -> Scheduler:
+    if not spec.is_listed:
+        return paired_tiles(spec, problem, band, processors, needs_pairs)
+    tiles, heads = ceil_div(problem.queries, spec.tiling.rows), problem.batches * problem.heads
+    ctas = min(processors, tiles * heads)
+    # Sorted tiles even out the end, but they share less of the L2.
+    sorted_heads = max(3 * ctas // tiles, int(tiles * heads < 32 * ctas))
+    return ListedTiles(
+        tickets=Tickets(run=int(tiles * heads > ctas)),  # the host knows no tile's length
+        ctas=ctas,
+        heads=problem.heads,
+        heads_per_kv_head=problem.heads // problem.kv_heads,
+        sorted_heads=min(sorted_heads, heads),
+    )
 
 
 def paired_tiles(

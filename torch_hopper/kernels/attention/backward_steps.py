@@ -56,9 +56,7 @@ class BackwardSteps:
         def block_at(start: Value, head: Value) -> Block:
             return Block(kernel.queue.read(slot), self.warp, start, width, head, spec.transposed)
 
-        for index in loop(0, order.blocks):
-            start = kernel.iterator.column(order, index)
-            is_edge = (start < unmasked[0]) | (start > unmasked[1])
+        for index, start, is_edge in kernel.iterator.visits(order, unmasked):
             for member in loop(0, members):
                 is_last = (index == order.blocks - 1) & (member == members - 1)
                 self._step(partial(block_at, start, first_head + member), is_edge, is_last)
@@ -78,6 +76,7 @@ class BackwardSteps:
         for stream, state in zip(kernel.streamed, self.streamed, strict=True):
             block = replace(block, streamed=stream.tile.stage(state.wait_full()))
         changes.open(block)
+        kernel.mask.open(block, lambda: is_edge)
         dropout = Dropout(spec.dropout, spec.problem.heads, block) if spec.dropout else None
         stages = [state.wait_full() for state in self.column_states]
         tiles = [s.tile.stage(stage) for s, stage in zip(kernel.columns, stages, strict=True)]
@@ -87,6 +86,7 @@ class BackwardSteps:
 
         wgmma.finish(self.scores, pending=len(kernel.rows) - 1)
         compute = partial(self._compute_probabilities, changes, dropout, offsets)
+        learn = partial(changes.backward, self.scores.get()) if spec.learns else list
 
         def usual(scores: Callable[[], list[Value]]) -> None:
             either(is_edge, lambda: compute(scores(), current_block()), lambda: compute(scores()))
@@ -121,7 +121,7 @@ class BackwardSteps:
             wgmma.finish(self.grad_probabilities, pending=int(self.tiling.early_values))
             if not spec.transposed:
                 self.column_states[1].release()
-            self._compute_grad_scores(deltas)
+            self._compute_grad_scores(deltas, learn)
         for state in self.row_states[-len(kernel.released_rows) :]:
             state.empty.arrive(is_last)
 
@@ -188,7 +188,7 @@ class BackwardSteps:
         probabilities = list(map(ptx.exp2, powers))
         if edge:
             probabilities = self.kernel.mask.hide(probabilities, edge, 0.0)
-        factors = changes.chain(probabilities)
+        factors = list(probabilities) if self.spec.learns else changes.chain(probabilities)
         for index, kept in enumerate(dropout.kept() if dropout else ()):
             probabilities[index] = select(kept, probabilities[index], 0.0)
             factors[index] = select(kept, factors[index], -factors[index])
@@ -196,7 +196,9 @@ class BackwardSteps:
             self.packed_probabilities.set(ptx.pack(probabilities, self.spec.dtype))
         self.scores.set(factors)
 
-    def _compute_grad_scores(self, deltas: list[Value]) -> None:
+    def _compute_grad_scores(
+        self, deltas: list[Value], learn: Callable[[list[Value]], list[Value]]
+    ) -> None:
         terms = zip(self.scores.get(), self.grad_probabilities.get(), deltas, strict=True)
         if self.spec.dropout:
             scale = self.spec.dropout.keep_scale
@@ -209,5 +211,5 @@ class BackwardSteps:
         if self.value_gradient and self.packs_late:
             self.packed_probabilities.set(ptx.pack(self.scores.get(), self.spec.dtype))
             self.packed_probabilities.pin()
-        self.packed_grad_scores.set(ptx.pack(gradients, self.spec.dtype))
+        self.packed_grad_scores.set(ptx.pack(learn(gradients), self.spec.dtype))
         self.packed_grad_scores.pin()

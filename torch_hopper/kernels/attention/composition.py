@@ -8,9 +8,9 @@ from ..common.dsl import TensorMap
 from ..common.kernel import Kernel, Launch, Maps, part_class
 from ..common.roles import specialised_launch
 from ..common.shared import Arena
-from .iterators.consecutive_blocks import ConsecutiveBlocks
+from .iterators.block_iterator import BlockIterator
 from .loading import Buffers
-from .masks.band import Band
+from .masks.mask import Mask
 from .schedulers.scheduler import Scheduler
 from .score_stream import ScoreStream, score_box, score_map
 from .tensors import sequence_map
@@ -27,8 +27,8 @@ class AttentionKernel(Kernel[_Spec]):
         """With `transposed`, rows are keys."""
         super().__init__(spec)
         self.tiling, self.warps = spec.tiling, 4 * spec.tiling.warpgroups
-        self.mask: Band = build("masks", spec.mask, transposed)
-        self.iterator: ConsecutiveBlocks = build("iterators", spec.iterator, self.mask, self.tiling)
+        self.mask: Mask = build("masks", spec.mask, spec.problem, transposed)
+        self.iterator: BlockIterator = build("iterators", spec.iterator, self.mask, self.tiling)
         self.scheduler: Scheduler = build(
             "schedulers", spec.scheduler, spec, self.iterator, transposed
         )

@@ -15,7 +15,7 @@ from ...specs.attention import COARSE_LSE, LSE_ROUNDING, AttentionGradient, Head
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Int64, Value, Var, loop, select
 from ..common.wgmma import Registers, row_values, warp_mma
-from .masks.band import Band
+from .masks.mask import Mask
 from .score_changes.score_change import ScoreChanges
 from .tensors import query_index, row_address
 from .work import Block, Work
@@ -27,7 +27,7 @@ def is_coarse(lse: Value) -> Value:
     return (ptx.fabs(lse) >= COARSE_LSE) & (lse != -math.inf)
 
 
-def write_corrections(spec: AttentionGradient, mask: Band, work: Work, stop: Value) -> None:
+def write_corrections(spec: AttentionGradient, mask: Mask, work: Work, stop: Value) -> None:
     """For the 16 queries from `work.row` on, as far as they lie before `stop`."""
     ptx.sync_warp()  # other lanes have written delta, and cleared the corrections
     changes = ScoreChanges(spec.score_changes, spec.scale)
@@ -45,6 +45,7 @@ def write_corrections(spec: AttentionGradient, mask: Band, work: Work, stop: Val
     for index in loop(0, ptx.uniform(select(is_needed, blocks, 0))):
         block = Block(work, 0, first + index * _KEYS, _KEYS, work.head)
         changes.open(block)
+        mask.look_up(block)
         scores = mask.hide(changes.apply(_scores(spec, block)), block, -math.inf)
         rows, old = [row_values(scores, row) for row in range(2)], maxima.get()
         maxima.set([ptx.tree_reduce(ptx.fmax, [m, *row]) for m, row in zip(old, rows, strict=True)])

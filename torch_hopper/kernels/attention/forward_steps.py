@@ -57,7 +57,8 @@ class ForwardSteps:
         self.blocks.set(ptx.uniform(work.blocks))
         self.walk.open(work)
         starts = self.kernel.mask.unmasked_starts(work, self.warp, self.tiling.block)
-        self.unmasked.set(list(map(ptx.uniform, starts)))
+        if starts:
+            self.unmasked.set(list(map(ptx.uniform, starts)))
         with when(self.blocks.get() > 0):
             for state in (self.q_state, self.k_state, *self.streamed):
                 state.wait_full()
@@ -74,6 +75,7 @@ class ForwardSteps:
         has_previous, block = closes or not opens, self.current_block()
         changes = ScoreChanges(self.spec.score_changes, self.open_scale())
         changes.open(block)
+        self.kernel.mask.open(block, lambda: self.walk.is_edge(block.start, self.unmasked.get()))
         self.softmax.scale, keep = changes.scale, self.keeper(block)
         for state in () if opens else (self.k_state, *self.streamed):
             state.wait_full()
@@ -95,8 +97,8 @@ class ForwardSteps:
         for state in self.streamed:
             ptx.sync_warp()
             state.release()
-        previous_rows, (first, last) = self.softmax.state(), self.unmasked.get()
-        is_edge = (block.start < first) | (block.start > last)
+        previous_rows = self.softmax.state()
+        is_edge = self.walk.is_edge(block.start, self.unmasked.get())
         if opens:
             self.mask_edge(is_edge)
             self.softmax.restart(self.scores)

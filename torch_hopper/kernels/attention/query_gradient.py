@@ -17,7 +17,7 @@ from ..common.queue import WorkQueue
 from ..common.roles import Role
 from ..common.shared import Arena, Tile
 from ..common.wgmma import by_columns
-from .iterators.consecutive_blocks import ConsecutiveBlocks
+from .iterators.block_iterator import BlockIterator
 from .loading import Stream
 from .tensors import row_address
 from .work import Work
@@ -43,16 +43,14 @@ class QueryGradientMemory:
         self.pipeline = Pipeline(arena, 2).add_producers(4 * tiling.warpgroups)
         self.outboxes = [Pipeline(arena, 1).add_producers(4) for _ in range(tiling.warpgroups)]
 
-    def role(self, queue: WorkQueue[Work], keys: Stream, iterator: ConsecutiveBlocks) -> Role:
+    def role(self, queue: WorkQueue[Work], keys: Stream, iterator: BlockIterator) -> Role:
         """Of the producer warp that adds to the copy. It also releases K, after the last MMA."""
         queue.add_readers()
         for pipeline in (keys.pipeline, *self.outboxes):
             pipeline.add_consumers()
         return partial(self._add_to_copy, queue, keys, iterator)
 
-    def _add_to_copy(
-        self, queue: WorkQueue[Work], keys: Stream, iterator: ConsecutiveBlocks
-    ) -> None:
+    def _add_to_copy(self, queue: WorkQueue[Work], keys: Stream, iterator: BlockIterator) -> None:
         members, packed = self._spec.members, self._spec.problem.query_bounds != 0
         outboxes, key_state = list(map(PipelineState, self.outboxes)), PipelineState(keys.pipeline)
 

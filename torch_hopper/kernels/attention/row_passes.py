@@ -63,7 +63,8 @@ class Delta(Kernel[AttentionDelta]):
 
     def _correct(self, batch: Value, head: Value, first: Value) -> None:
         """The 16 rows from `first` on, which may belong to several packed sequences."""
-        spec, problem, mask = self.spec, self.spec.problem, build("masks", self.spec.mask, False)
+        spec, problem = self.spec, self.spec.problem
+        mask = build("masks", spec.mask, problem, False)
         kv_head = ptx.unsigned_divmod(
             head, ptx.unsigned_divmod(problem.heads, problem.kv_heads)[0]
         )[0]

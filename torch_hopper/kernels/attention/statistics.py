@@ -16,7 +16,7 @@ from ..common.shared import Arena
 from ..common.wgmma import Registers, column_of, row_of
 from .corrections import is_coarse, load_corrections, write_corrections
 from .delta import start_row
-from .masks.band import Band
+from .masks.mask import Mask
 from .work import Block, Work
 
 
@@ -51,7 +51,7 @@ class Statistics:
 class RowStatistics(Statistics):
     """The kernel for dQ runs first. It computes them, and leaves them for the others."""
 
-    def __init__(self, spec: AttentionBackward, mask: Band) -> None:
+    def __init__(self, spec: AttentionBackward, mask: Mask) -> None:
         self._spec, self._mask = spec, mask
 
     def open_tile(self, work: Work, warp: Value) -> None:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...reference import attention as reference
-from ..checks import check_tensor
+from ..checks import FLOATS, check_tensor, floats_on
 from ..registry import Call
 from . import launch as attention_launch
+from .bias_gradient import BiasGradient
 from .inputs import AttentionInputs, Bounds, check_differentiable, check_max_seqlens
 
 MASK = (
@@ -84,6 +84,19 @@ def _split_sequences(
     return (queries, keys), first, second, third
 
 
+def checked_saved(
+    inputs: AttentionInputs, grad_out: Tensor, out: Tensor, lse: Tensor, grad_lse: Tensor | None
+) -> reference.Saved:
+    q = inputs.q
+    check_differentiable(q, inputs.v)
+    for name, rows in (("grad_out", grad_out), ("out", out)):
+        check_tensor(name, rows, q.device, (q.dtype,), inputs.out_shape)
+    for name, statistic in (("lse", lse), ("grad_lse", grad_lse)):
+        if statistic is not None:
+            check_tensor(name, statistic, q.device, (inputs.lse_dtype,), inputs.lse_shape)
+    return reference.Saved(grad_out, out, lse, grad_lse)
+
+
 class BackwardWithDelta(
     Call,
     schema=f"_fmha_backward_with_delta({_SAVED}, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k,"
@@ -111,18 +124,11 @@ class BackwardWithDelta(
     ) -> None:
         bounds = None if queries is None or keys is None else (queries, keys)
         inputs = AttentionInputs(q, k, v, bounds, None, bias, slopes, seed, **options)
-        check_differentiable(q, v)
-        for name, rows in (("grad_out", grad_out), ("out", out)):
-            check_tensor(name, rows, q.device, (q.dtype,), inputs.out_shape)
-        for name, statistic in (("lse", lse), ("grad_lse", grad_lse)):
-            if statistic is not None:
-                check_tensor(name, statistic, q.device, (inputs.lse_dtype,), inputs.lse_shape)
         self.inputs, self.device = inputs, inputs.device
-        self.saved = reference.Saved(grad_out, out, lse, grad_lse)
+        self.saved = checked_saved(inputs, grad_out, out, lse, grad_lse)
 
     def _allocate_all(self) -> tuple[Tensor, ...]:
-        like = self.inputs.q, self.inputs.k, self.inputs.v, self.saved.lse
-        return tuple(torch.empty_like(t, memory_format=torch.contiguous_format) for t in like)
+        return *self.inputs.new_gradients(), self.saved.lse.new_empty(self.inputs.lse_shape)
 
     def allocate(self) -> tuple[Tensor, ...]:
         return self._allocate_all()[: self.results]
@@ -134,6 +140,34 @@ class BackwardWithDelta(
 
     def launch(self) -> tuple[Tensor, ...]:
         return attention_launch.backward(self.inputs, self.saved, returns_delta=self.results == 4)
+
+
+class BackwardWithBias(
+    BackwardWithDelta,
+    schema=f"_fmha_backward_with_bias({_SAVED}, Tensor? grad_lse, Tensor bias, {_TRAIN})"
+    f" -> ({_GRADIENTS}, Tensor delta, Tensor dbias)",
+):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        arguments: tuple = *args[:6], None, None, *args[6:]
+        super().__init__(*arguments, **options)
+        self.bias = args[7]
+        check_tensor("bias", self.bias, self.device, floats_on(self.device, FLOATS))
+
+    def allocate(self) -> tuple[Tensor, ...]:
+        return *self._allocate_all(), self.bias.new_empty(self.bias.shape)
+
+    def reference(self) -> tuple[Tensor, ...]:
+        inputs, results = self.inputs, self._allocate_all()
+        total = self.saved.lse.new_zeros(self.bias.shape)
+        reference.backward(
+            _operands(inputs), None, self.saved, inputs.options, *results, grad_bias=total
+        )
+        return *results, total.to(self.bias.dtype)
+
+    def launch(self) -> tuple[Tensor, ...]:
+        gradient = BiasGradient(self.inputs, self.bias)
+        results = attention_launch.backward(self.inputs, self.saved, True, gradient.prepare)
+        return *results, gradient.result()
 
 
 class FmhaBackward(

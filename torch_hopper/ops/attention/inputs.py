@@ -8,6 +8,7 @@ from torch import Tensor
 from ...reference.attention import Options
 from ...specs.attention import MAX_FORWARD_HEAD_DIM, MAX_HEAD_DIM
 from ...specs.attention_parts import MAX_LENGTH
+from ...specs.attention_programs import parsed
 from ..checks import (
     FLOATS,
     HALVES,
@@ -114,6 +115,14 @@ class AttentionInputs:
             self.lse_shape, dtype=self.lse_dtype
         )
 
+    def new_gradients(self) -> tuple[Tensor, ...]:
+        like = self.q, self.k, self.v
+        return tuple(torch.empty_like(t, memory_format=torch.contiguous_format) for t in like)
+
+    @property
+    def must_repeat(self) -> bool:
+        return self.deterministic or torch.are_deterministic_algorithms_enabled()
+
     @property
     def lse_dtype(self) -> torch.dtype:
         return torch.float64 if self.q.dtype == torch.float64 else torch.float32
@@ -133,6 +142,22 @@ def check_differentiable(q: Tensor, v: Tensor) -> None:
         if tensor.dim() and tensor.shape[-1] > MAX_HEAD_DIM:
             accepted = f"at most {MAX_HEAD_DIM} where a gradient is needed"
             refuse(f"the head dimension of {name}", tensor.shape[-1], accepted)
+
+
+def check_program(
+    name: str, text: str, kind: str, tensors: Sequence[Tensor], inputs: AttentionInputs
+) -> None:
+    """A traced function, whose result must be of this kind, and the tensors that it reads."""
+    program = parsed(text)
+    check_choice(f"the result of {name}", program.nodes[program.result].kind, (kind,))
+    if [tensor.dim() for tensor in tensors] != program.ranks:
+        refuse(f"the ranks of {name}'s tensors", [t.dim() for t in tensors], str(program.ranks))
+    has_scores = inputs.q.numel() != 0 and inputs.k.numel() != 0
+    for load in (program.nodes[number] for number in program.loads):
+        tensor, dtype = tensors[load.tensor], getattr(torch, load.dtype)
+        check_tensor(f"a tensor of {name}", tensor, inputs.device, (dtype,))
+        if has_scores and not all(0 < size < 2**31 for size in tensor.shape):
+            refuse_shape(f"a tensor of {name}", tensor, "1 to 2**31 - 1 in each dimension")
 
 
 def check_max_seqlens(queries: int, keys: int) -> None:

@@ -1,6 +1,7 @@
 """Runs attention on Hopper."""
 
 import math
+from collections.abc import Callable
 from ctypes import c_float
 from dataclasses import replace
 from typing import Any
@@ -18,13 +19,15 @@ from . import split_keys
 from .inputs import AttentionInputs
 from .prepared import Prepared, heads_of, launch_persistent, lse_without_keys, padded_like
 
+Prepare = Callable[[AttentionInputs], Prepared]
 
-def forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
+
+def forward(inputs: AttentionInputs, prepare: Prepare = Prepared) -> tuple[Tensor, Tensor]:
     q, width = inputs.q, inputs.v.shape[-1]
     lse = q.new_empty(inputs.lse_shape, dtype=torch.float32)
     if q.numel() == 0 or inputs.k.numel() == 0:
         return q.new_zeros(inputs.out_shape), lse_without_keys(inputs, lse)
-    ready = Prepared(inputs)
+    ready = prepare(inputs)
     if split_keys.suits(ready):
         return split_keys.attend(inputs, ready, lse, ready.problem.keys)
     out = padded_like(q, width)
@@ -40,15 +43,19 @@ def forward(inputs: AttentionInputs) -> tuple[Tensor, Tensor]:
     return trimmed(out, width), lse
 
 
-def backward(inputs: AttentionInputs, saved: Saved, returns_delta: bool) -> tuple[Tensor, ...]:
+def backward(
+    inputs: AttentionInputs, saved: Saved, returns_delta: bool, prepare: Prepare = Prepared
+) -> tuple[Tensor, ...]:
     """The gradients of q, k and v, and perhaps delta."""
     originals, device = (inputs.q, inputs.k, inputs.v), inputs.device
     if inputs.q.numel() == 0 or inputs.k.numel() == 0:
         delta = saved.lse.new_zeros(inputs.lse_shape)
         delta = delta if saved.grad_lse is None else torch.neg(saved.grad_lse, out=delta)
         return *(tensor.new_zeros(tensor.shape) for tensor in originals), *[delta] * returns_delta
-    ready = Prepared(inputs)
+    ready = prepare(inputs)
     problem, splits = ready.problem, rules.kv_head_splits(ready.problem, ready.processors)
+    if ready.bit_mask and ready.bit_mask.cells.heads > 1:
+        splits = problem.heads // problem.kv_heads  # heads that share a tile must share its blocks
     # One allocation holds each query's two corrections, and then its delta.
     statistics = saved.lse.new_empty((3, *inputs.lse_shape))
     shared: dict[str, Any] = ready.fields() | {
@@ -72,8 +79,7 @@ def backward(inputs: AttentionInputs, saved: Saved, returns_delta: bool) -> tupl
         grad_v=heads_of(grad_v),
         power_scale=c_float(ready.scale).value * c_float(math.log2(math.e)).value,
     )
-    is_repeatable = inputs.deterministic or torch.are_deterministic_algorithms_enabled()
-    passes = spec.passes(rules.prefers_one_pass(problem, ready.band) and not is_repeatable)
+    passes = spec.passes(rules.prefers_one_pass(problem, ready.band) and not inputs.must_repeat)
     if passes == ("qkv",):
         _one_pass(spec, shared, ready, splits)
     else:

@@ -1,6 +1,7 @@
 """Describes attention's inputs to its kernels."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from ...specs import attention as specs
 from ...specs import attention_parts as parts
 from ...specs import attention_rules as rules
-from ...specs.attention import Heads, Problem
+from ...specs.attention import LISTED, Heads, Problem
 from ...specs.attention_parts import MAX_LENGTH
 from ..checks import HALVES
 from ..counters import tickets_for
@@ -62,6 +63,11 @@ def padded_like(tensor: Tensor, width: int) -> Tensor:
     return tensor.new_empty((*tensor.shape[:-1], round_up(width, 8)))
 
 
+def padded(entries: Sequence[int], zeros: tuple[int, ...]) -> tuple[int, ...]:
+    """A table of a spec has the length of its default."""
+    return *entries, *zeros[len(entries) :]
+
+
 def _without_repeats(tensor: Tensor) -> Tensor:
     """Undoes `expand`, so that a copy is no larger than it must be."""
     for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
@@ -78,7 +84,7 @@ class Prepared:
     """The inputs as the kernels take them. It keeps alive the copies that they point to."""
 
     def __init__(self, inputs: AttentionInputs) -> None:
-        self._kept_alive: list[Tensor | None] = []
+        self._kept_alive: list[Tensor] = []
         q, self.scale, self.q_factor = positive_scale(inputs)
         self.q, self.k, self.v = self.rows(q), self.rows(inputs.k), self.rows(inputs.v)
         (batches, queries, heads), (keys, kv_heads) = (1, *q.shape)[-4:-1], self.v.shape[-3:-1]
@@ -89,6 +95,8 @@ class Prepared:
         self.dtype = dtype_name(q.dtype, HALVES)
         self.head_dim, self.value_dim = rules.bucket(self.q.shape[-1], self.v.shape[-1])
         self.score_changes, self.dropout = softcap_of(inputs), None
+        self.bit_mask: parts.BitMask | None = None
+        """It takes the band's place."""
         if inputs.bias is not None:
             self.score_changes += (self._bias(inputs.bias),)
         if (slopes := inputs.alibi_slopes) is not None:
@@ -101,13 +109,15 @@ class Prepared:
                 keep_scale=parts.keep_scale(probability),
             )
 
+    def keep(self, tensor: Tensor) -> Tensor:
+        self._kept_alive.append(tensor)
+        return tensor
+
     def rows(self, tensor: Tensor) -> Tensor:
-        self._kept_alive.append(ready := aligned(tensor, round_up(tensor.shape[-1], 8)))
-        return ready
+        return self.keep(aligned(tensor, round_up(tensor.shape[-1], 8)))
 
     def dense(self, tensor: Tensor | None) -> int:
-        self._kept_alive.append(None if tensor is None else tensor.contiguous())
-        return address(self._kept_alive[-1])
+        return 0 if tensor is None else address(self.keep(tensor.contiguous()))
 
     def _bias(self, bias: Tensor) -> parts.Bias:
         """The strides of its queries and keys must fit 31 bits."""
@@ -120,7 +130,7 @@ class Prepared:
             # TMA takes bytes in pairs.
             is_whole = is_aligned(rows) and rows.shape[-1] * rows.itemsize % 2 == 0
             bias = rows if is_whole else aligned(rows, round_up(rows.shape[-1], ALIGNMENT))
-        self._kept_alive.append(bias)
+        self.keep(bias)
         pairs = zip(bias.shape, bias.stride(), strict=True)
         strides = [0] * 4 + [stride * bias.itemsize * (size > 1) for size, stride in pairs]
         batch, head, query, key = strides[-4:]
@@ -142,7 +152,7 @@ class Prepared:
             "value_dim": self.value_dim,
             "score_changes": self.score_changes,
             "dropout": self.dropout,
-            "mask": self.band,
+            **({"mask": self.band} if self.bit_mask is None else LISTED | {"mask": self.bit_mask}),
             "problem": self.problem,
             "scale": self.scale,
             "q": heads_of(self.q),

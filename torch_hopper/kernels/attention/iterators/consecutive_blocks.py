@@ -1,23 +1,20 @@
 """All blocks from the first that the mask shows a tile to the last."""
 
-from ....specs import attention_parts
-from ....specs.attention import Tiling
+from collections.abc import Iterator
+
 from ...common import ptx
-from ...common.dsl import Int32, Value, Var, maximum, select
-from ..masks.band import Band
+from ...common.dsl import Int32, Value, Var, loop, maximum, select
 from ..work import Work
+from .block_iterator import BlockIterator, Walk
 
 
-class ConsecutiveBlocks:
-    def __init__(self, part: attention_parts.BlockIterator, mask: Band, tiling: Tiling) -> None:
-        self.part, self.mask, self.tiling = part, mask, tiling
-
+class ConsecutiveBlocks(BlockIterator):
     def block_range(self, work: Work) -> tuple[Value, Value]:
         """The first column, and the number of blocks."""
         return self.mask.block_range(work, self.tiling.rows, self.tiling.block)
 
     def plan(self, work: Work, descends: Value = False, rotates: Value = None) -> Work:
-        """In the scheduler's warp. Tiles that rotate are at the same columns at the same time."""
+        """Tiles that rotate are at the same columns at the same time."""
         (first, blocks), block = self.block_range(work), self.tiling.block
         first, count = select(descends, first + (blocks - 1) * block, first), maximum(blocks, 1)
         if rotates is not None:
@@ -31,16 +28,24 @@ class ConsecutiveBlocks:
         )
 
     def column(self, work: Work, index: Value) -> Value:
-        """Where a tile's block starts."""
         index += work.rotation
         index -= select(index >= work.blocks, work.blocks, 0)
         return work.first_column + index * work.column_step
 
-    def walk(self) -> "Walk":
-        return Walk()
+    def visits(self, work: Work, unmasked: list[Value]) -> Iterator[tuple[Value, Value, Value]]:
+        for index in loop(0, work.blocks):
+            start = self.column(work, index)
+            yield index, start, _is_edge(start, unmasked)
+
+    def walk(self) -> Walk:
+        return _Walk()
 
 
-class Walk:
+def _is_edge(start: Value, unmasked: list[Value]) -> Value:
+    return (start < unmasked[0]) | (start > unmasked[1])
+
+
+class _Walk(Walk):
     """`column` of one index after the other, by one addition, for tiles that do not rotate."""
 
     def __init__(self) -> None:
@@ -49,6 +54,9 @@ class Walk:
     def open(self, work: Work) -> None:
         self.column.set(ptx.uniform(work.first_column))
         self._step.set(ptx.uniform(work.column_step))
+
+    def is_edge(self, start: Value, unmasked: list[Value]) -> Value:
+        return _is_edge(start, unmasked)
 
     def is_last(self, work: Work) -> Value:
         return self.column.get() == work.first_column + (work.blocks - 1) * work.column_step

@@ -7,16 +7,17 @@ to its right.
 from collections.abc import Sequence
 
 from ....specs import attention_parts
+from ....specs.attention import Problem
 from ...common import ptx
-from ...common.dsl import Int32, Value, maximum, minimum, select
-from ...common.wgmma import row_of
+from ...common.dsl import Value, maximum, minimum, select
 from ..work import Block, Work
+from .mask import Mask, hide_by_bits
 
 BLOCK_ALIGNMENT = 16  # dropout and the fp32 copy of dQ both work on aligned groups of 16
 
 
-class Band:
-    def __init__(self, part: attention_parts.Band, transposed: bool) -> None:
+class Band(Mask):
+    def __init__(self, part: attention_parts.Band, problem: Problem, transposed: bool) -> None:
         self._top_left = part.top_left
         self.before, self.after = (part.left, part.right)[:: -1 if transposed else 1]
 
@@ -24,7 +25,6 @@ class Band:
         return row
 
     def aligned(self, work: Work) -> Work:
-        """With its `shift`."""
         shift = select(self._top_left != 0, 0, work.columns - self.position(work.rows))
         return work._replace(shift=shift)
 
@@ -35,20 +35,17 @@ class Band:
         return maximum(position - self.before, 0), select(row < work.rows, stop, 0)
 
     def block_range(self, work: Work, tile_rows: int, block: int) -> tuple[Value, Value]:
-        """The first column and the number of the blocks that hold all that a tile sees."""
         start = self.span(work, work.row)[0]
         stop = self.span(work, minimum(work.row + tile_rows, work.rows) - 1)[1]
         first = start & -BLOCK_ALIGNMENT
         return first, select(start < stop, ptx.ceil_div(stop - first, block), 0)
 
-    def unmasked_starts(self, work: Work, warp: Value, block: int) -> tuple[Value, Value]:
-        """The first and last start of a block of which this warp sees everything."""
+    def unmasked_starts(self, work: Work, warp: Value, block: int) -> tuple[Value, ...]:
         row = work.row + 16 * warp
         first, last_stop = self.span(work, row + 15)
         return first, minimum(self.span(work, row)[1], last_stop) - block
 
     def hide(self, values: Sequence[Value], block: Block, hidden: float) -> list[Value]:
-        """Replace by `hidden` those of a block's scores that lie outside the band."""
         first_column = block.thread_column
 
         def own_columns_below(column: Value) -> Value:
@@ -65,12 +62,7 @@ class Band:
                     for word in range(0, len(values) // 2, 32)
                 ]
             )
-        masked = list(values)
-        for index in sorted(range(len(values)), key=row_of):
-            word, bit = divmod(2 * (index >> 2) + (index & 1), 32)
-            is_visible = (visible[row_of(index)][word] & (Int32(1) << bit)) != 0
-            masked[index] = select(is_visible, values[index], hidden)
-        return masked
+        return hide_by_bits(values, visible, hidden)
 
 
 def _bits_from(position: Value) -> Value:

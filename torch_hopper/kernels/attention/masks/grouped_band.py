@@ -1,14 +1,17 @@
 """A band over rows of which several share each position."""
 
 from ....specs import attention_parts
+from ....specs.attention import Problem
 from ...common import ptx
 from ...common.dsl import Value
 from .band import Band
 
 
 class GroupedBand(Band):
-    def __init__(self, part: attention_parts.GroupedBand, transposed: bool) -> None:
-        super().__init__(part, transposed)
+    def __init__(
+        self, part: attention_parts.GroupedBand, problem: Problem, transposed: bool
+    ) -> None:
+        super().__init__(part, problem, transposed)
         self._group = part.group
 
     def position(self, row: Value) -> Value:

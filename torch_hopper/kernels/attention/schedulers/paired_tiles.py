@@ -24,6 +24,7 @@ from ...common.dsl import (
     when,
 )
 from ...common.segments import TicketSearch
+from ..masks.band import Band
 from ..work import Work
 from .scheduler import Scheduler
 
@@ -36,6 +37,8 @@ class _Ticket(NamedTuple):
 
 
 class PairedTiles(Scheduler[attention_parts.PairedTiles]):
+    mask: Band
+
     def run(self, start: Callable[[Work], None]) -> None:
         self._search, self._is_triangular = TicketSearch(), self.part.triangular != 0
         with self.dealer.each() as (number, self._more):

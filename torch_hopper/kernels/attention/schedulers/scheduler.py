@@ -9,7 +9,7 @@ from ....specs.base import ceil_div
 from ...common import ptx
 from ...common.dealer import Dealer
 from ...common.shared import Arena
-from ..iterators.consecutive_blocks import ConsecutiveBlocks
+from ..iterators.block_iterator import BlockIterator
 from ..tensors import extents
 from ..work import Work
 
@@ -20,7 +20,7 @@ Declared = TypeVar("Declared", bound=attention_parts.Scheduler)
 
 class Scheduler(Generic[Declared]):
     def __init__(
-        self, part: Declared, spec: Attention, iterator: ConsecutiveBlocks, transposed: bool
+        self, part: Declared, spec: Attention, iterator: BlockIterator, transposed: bool
     ) -> None:
         self.part, self.spec, self.transposed = part, spec, transposed
         self.iterator, self.mask = iterator, iterator.mask

@@ -7,11 +7,13 @@ import math
 from collections.abc import Sequence
 
 from ....specs import attention_parts
+from ....specs.base import ITEM_BYTES
 from ...common import ptx
 from ...common.dsl import Float32, Int32, Int64, Value, instruction, minimum, select
 from ...common.wgmma import column_of, row_of
 from ..score_stream import read_scores
 from ..work import Block
+from .learning import add_gradient
 from .score_change import ScoreChange
 
 
@@ -56,6 +58,34 @@ class Bias(ScoreChange[attention_parts.Bias]):
         if self.part.dtype == "bool":
             return [score + bias for score, bias in pairs]
         return [ptx.fma(score, self.scale, bias) for score, bias in pairs]
+
+    def learn(self, gradients: Sequence[Value]) -> None:
+        if not self.part.learns:
+            return
+        block, target, form = self._block, self.part.target, self.part.gradient
+        work, size = block.work, ITEM_BYTES.get(form, 4)
+        steps = (work.batch, target.batch_stride), (block.query_head, target.head_stride)
+        first = ptx.advanced(target.address, *steps, (block.thread_column, size))
+        if form == "added_by_key":
+            for i in (i for i in range(len(gradients)) if row_of(i) == 0):
+                exists = column_of(i) < work.columns - block.thread_column
+                add_gradient(
+                    first + 4 * column_of(i), gradients[i : i + 3 : 2], False, True, exists
+                )
+            return
+        rows = [ptx.advanced(first, (row, target.query_stride)) for row in block.thread_rows]
+        left = [
+            select(row < work.rows, work.columns - block.thread_column, 0)
+            for row in block.thread_rows
+        ]
+        for i in range(0, len(gradients), 2):
+            address, pair, offset = rows[row_of(i)], gradients[i : i + 2], size * column_of(i)
+            exists = column_of(i) < left[row_of(i)]
+            if form == "added":
+                text = f"@$3 red.global.add.v2.f32 [$0+{offset}], {{$1, $2}};"
+                instruction(text, address, *pair, exists)
+            else:
+                ptx.store("global", address, ptx.pack(pair, form), exists, offset)
 
     def _spread(self, count: int) -> list[Value]:
         """The bias of each of this thread's scores."""

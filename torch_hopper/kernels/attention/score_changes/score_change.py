@@ -35,6 +35,9 @@ class ScoreChange(Generic[Declared]):
         """Multiplies by the derivative of the logits that the last `apply` gave."""
         return list(gradients)
 
+    def learn(self, gradients: Sequence[Value]) -> None:
+        """Adds to the gradients of its tensors, given those of what it made of the scores."""
+
 
 class ScoreChanges:
     def __init__(self, parts: Sequence[attention_parts.ScoreChange], scale: Value) -> None:
@@ -58,3 +61,12 @@ class ScoreChanges:
         for change in self._changes:
             gradients = change.chain(gradients)
         return list(gradients)
+
+    def backward(self, scores: list[Value], gradients: list[Value]) -> list[Value]:
+        """`chain` for a kernel that learns. It takes the logits' gradients, so it comes later."""
+        first = self._changes[0]
+        if first.part.has_derivative:
+            first.apply(scores)
+        for change in self._changes:
+            change.learn(gradients)
+        return first.chain(gradients)

@@ -1,0 +1,36 @@
+"""Tiles whose lengths only the device knows.
+
+They come head by head, so that CTAs share keys in the L2. Those of the last heads come together and
+longest first, to even out the end.
+"""
+
+from collections.abc import Callable
+
+from ....specs import attention_parts
+from ...common import ptx
+from ...common.dsl import Int32, maximum, select, when
+from ..masks.bit_mask import BitMask
+from ..work import Work
+from .scheduler import Scheduler
+
+
+class ListedTiles(Scheduler[attention_parts.ListedTiles]):
+    mask: BitMask
+
+    def run(self, start: Callable[[Work], None]) -> None:
+        part, tables = self.part, self.mask.tables
+        with self.dealer.each() as (ticket, more):
+            heads = self.spec.problem.batches * part.heads
+            more.set(ticket < heads * tables.rows)
+            with when(more.get()):
+                first_sorted = heads - part.sorted_heads
+                late = ticket - first_sorted * tables.rows
+                rank, member = ptx.unsigned_divmod(late, maximum(part.sorted_heads, 1))
+                head, tile = ptx.unsigned_divmod(ticket, tables.rows)
+                head = select(late >= 0, first_sorted + member, head)
+                batch, head = ptx.unsigned_divmod(head, part.heads)
+                header = tables.header(tables.first_line(batch, head) + rank)
+                tile = ptx.load_over("global", header, [tile], late >= 0, offset=4)[0]
+                work = Work(row=tile * Int32(self.spec.tiling.rows), head=head, batch=batch)
+                work = work._replace(rows=self.rows.length, columns=self.columns.length)
+                start(self.iterator.plan(self.completed(work._replace(sequence=batch))))

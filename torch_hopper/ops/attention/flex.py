@@ -1,0 +1,134 @@
+"""The ops behind `flex_attention`. They have `fmha`'s layout, and take functions as text."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ...reference import attention as reference
+from ...specs import attention_parts as parts
+from ...specs.attention_programs import MAX_TENSORS
+from ..checks import check_tensor, refuse
+from ..launching import address
+from ..registry import Call
+from . import launch as attention_launch
+from .block_mask import BlockMaskInputs
+from .fmha import OUTPUTS, checked_saved
+from .inputs import AttentionInputs, check_program
+from .prepared import Prepared, padded
+
+# The tensors of a score function are no list, as those in a list get no gradient.
+_INPUTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor[] block_lists, Tensor[] mask_tensors, "
+    + "".join(f"Tensor? score_tensor_{index}=None, " for index in range(MAX_TENSORS))
+    + '*, int[2] block_size=[128, 128], str mask_program="", str score_program="",'
+    " float? softmax_scale=None"
+)
+
+
+class _Flex(Call):
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        block_lists: Sequence[Tensor],
+        mask_tensors: Sequence[Tensor],
+        *score_tensors: Tensor | None,
+        block_size: Sequence[int] = (128, 128),
+        mask_program: str = "",
+        score_program: str = "",
+        softmax_scale: float | None = None,
+    ) -> None:
+        inputs = AttentionInputs(q, k, v, None, None, None, None, None, softmax_scale=softmax_scale)
+        self.inputs, self.device, self.program = inputs, inputs.device, score_program
+        self.tensors = [tensor for tensor in score_tensors if tensor is not None]
+        self.mask = None
+        if block_lists:
+            self.mask = BlockMaskInputs(inputs, block_lists, block_size, mask_program, mask_tensors)
+        if score_program:
+            check_program("score_mod", score_program, "float", self.tensors, inputs)
+        if (entries := sum(2 + 2 * t.dim() for t in self.tensors)) > parts.TENSOR_TABLE:
+            name = "the number of score_mod's tensors plus that of their dimensions"
+            refuse(name, entries // 2, f"at most {parts.TENSOR_TABLE // 2}")
+
+    def _operands(self) -> reference.Operands:
+        q, k, v = self.inputs.q, self.inputs.k, self.inputs.v
+        has_scores = q.numel() and k.numel()
+        visible = self.mask.visible(q) if self.mask and has_scores else None
+        function = (self.program, self.tensors) if self.program and has_scores else None
+        return reference.Operands(q, k, v, visible, None, None, function)
+
+    def _prepared(self, inputs: AttentionInputs, gradients: dict[int, Tensor]) -> Prepared:
+        ready = Prepared(inputs)
+        if self.program:
+            table: list[int] = []
+            for index, tensor in enumerate(self.tensors):
+                if index in gradients or (tensor.dim() and tensor.stride(-1) != 1):
+                    tensor = ready.keep(tensor.contiguous())
+                table += address(tensor), address(gradients.get(index))
+                for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+                    table += size, stride * tensor.itemsize
+            tensors = padded(table, parts.ScoreFunction.tensors)
+            learned = sum(1 << index for index in gradients)
+            ready.score_changes = (parts.ScoreFunction(self.program, learned, tensors=tensors),)
+        ready.bit_mask = self.mask.prepare(ready) if self.mask else None
+        return ready
+
+
+class Flex(_Flex, schema=f"_flex_attention({_INPUTS}) -> ({OUTPUTS})"):
+    def allocate(self) -> tuple[Tensor, Tensor]:
+        return self.inputs.new_outputs()
+
+    def reference(self) -> tuple[Tensor, Tensor]:
+        outputs = self.allocate()
+        reference.forward(self._operands(), None, None, self.inputs.options, *outputs)
+        return outputs
+
+    def launch(self) -> tuple[Tensor, Tensor]:
+        return attention_launch.forward(self.inputs, lambda inputs: self._prepared(inputs, {}))
+
+
+class FlexBackward(
+    _Flex,
+    schema="_flex_attention_backward(Tensor grad_out, Tensor out, Tensor lse, Tensor? grad_lse,"
+    f" {_INPUTS}, int learned=0) -> (Tensor dq, Tensor dk, Tensor dv, Tensor dtensors)",
+):
+    """`learned` has a bit for each tensor of the score function that gets a gradient. `dtensors`
+    holds those one after the other."""
+
+    def __init__(self, *args: Tensor, learned: int = 0, **options: object) -> None:
+        super().__init__(*args[4:], **options)  # type: ignore[arg-type]
+        self.saved = checked_saved(self.inputs, *args[:4])
+        self.learned = {i: tensor for i, tensor in enumerate(self.tensors) if learned >> i & 1}
+        for index, tensor in self.learned.items():
+            dtypes = [tensor.dtype] if tensor.is_floating_point() else [torch.float32]
+            check_tensor(f"score_tensor_{index}", tensor, self.device, dtypes)
+
+    def _new_gradients(self) -> tuple[Tensor, dict[int, Tensor]]:
+        ends = list(accumulate((tensor.numel() for tensor in self.learned.values()), initial=0))
+        whole = self.saved.lse.new_zeros(ends[-1])
+        pieces = zip(self.learned.items(), ends, ends[1:], strict=False)
+        return whole, {i: whole[first:stop].view(t.shape) for (i, t), first, stop in pieces}
+
+    def allocate(self) -> tuple[Tensor, ...]:
+        return *self.inputs.new_gradients(), self._new_gradients()[0]
+
+    def reference(self) -> tuple[Tensor, ...]:
+        results, (whole, targets) = self.inputs.new_gradients(), self._new_gradients()
+        delta, options = self.saved.lse.new_empty(self.inputs.lse_shape), self.inputs.options
+        reference.backward(
+            self._operands(), None, self.saved, options, *results, delta, grad_tensors=targets
+        )
+        return *results, whole
+
+    def launch(self) -> tuple[Tensor, ...]:
+        if self.learned and self.inputs.must_repeat:
+            accepted = "False under use_deterministic_algorithms: its gradient is added atomically"
+            refuse("requires_grad of a tensor of score_mod", True, accepted)
+        whole, targets = self._new_gradients()
+        results = attention_launch.backward(
+            self.inputs, self.saved, False, lambda inputs: self._prepared(inputs, targets)
+        )
+        return *results, whole
