@@ -19,6 +19,13 @@ ROUNDS = 9
 CALLS = 3  # in a turn, so that the host runs ahead of the GPU
 # (tokens, width, vocabulary)
 LOSS = [(8192, 2048, 128256), (16384, 1024, 151936), (8192, 4096, 131072), (16384, 768, 50257)]
+# (tokens, width, an expert's hidden width, experts, experts a token)
+MOE = [
+    (24576, 1536, 256, 128, 8),
+    (32768, 2048, 768, 128, 8),
+    (32768, 4096, 512, 128, 8),
+    (16384, 2880, 2880, 32, 4),
+]
 
 
 def both_ways(function, *inputs, **options):
@@ -65,6 +72,40 @@ def loss(with_peers):
         yield case, flops, ours(*inputs), peers, others
 
 
+def plain_moe(x, weight_in, weight_out, indices, weights):
+    experts, order = indices.flatten().sort()
+    every = torch.arange(len(weight_in), device=x.device)
+    ends = torch.searchsorted(experts, every, right=True, out_int32=True)
+    gate, up = torch._grouped_mm(x[order // indices.shape[1]], weight_in.mT, ends).chunk(2, -1)
+    rows = torch._grouped_mm(F.silu(gate) * up, weight_out.mT, ends)
+    rows = torch.empty_like(rows).index_copy(0, order, rows).unflatten(0, indices.shape)
+    return (rows * weights[..., None]).sum(1).to(x.dtype)
+
+
+def moe_inputs(tokens, width, hidden, experts, top):
+    weight_in = randn(experts, 2 * hidden, width) * width**-0.5
+    weight_out = randn(experts, width, hidden) * hidden**-0.5
+    favour = 0.2 * torch.randn(experts, device="cuda")  # uneven, as real routers are
+    scores, indices = (torch.randn(tokens, experts, device="cuda") + favour).topk(top)
+    return randn(tokens, width), weight_in, weight_out, indices, scores.softmax(-1)
+
+
+def moe(with_peers):
+    for tokens, width, hidden, experts, top in MOE:
+        inputs, peers = moe_inputs(tokens, width, hidden, experts, top), {}
+        if with_peers:
+            peers["inductor"] = both_ways(torch.compile(plain_moe, dynamic=False), *inputs)
+        ours = partial(both_ways, torch_hopper.moe, *inputs, activation="swiglu")
+        even = [randn(experts, tokens * top // experts, size) for size in (width, hidden)]
+        others = {
+            "limit": lambda rows=even, weights=inputs[1:3]: list(map(three_gemms, rows, weights)),
+            "gpt_oss": ours(interleaved=True, swiglu_limit=7.0),
+            **{f"fp8_{recipe}": ours(fp8_recipe=recipe) for recipe in ("row", "block")},
+        }
+        case = f"{tokens}x{width}x{hidden}-{top}of{experts}"
+        yield case, 18 * tokens * top * width * hidden, ours(), peers, others
+
+
 def peak_gib(call):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -89,7 +130,7 @@ def measure(flops, ours, peers, others):
     return rates | {f"{name}_gib": peak_gib(contenders[name]) for name in ("hopper", *peers)}
 
 
-FAMILIES = {family.__name__: family for family in (loss,)}
+FAMILIES = {family.__name__: family for family in (loss, moe)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -166,19 +166,47 @@ def linear_log_probs(device, dtype, size):
     return hopper.linear_log_probs, head(device, dtype, size)[:3], {"logit_scale": 0.7}
 
 
+def moe(device, dtype, size):
+    """Some slots are dropped, and the widths fill no vector."""
+    x, *weights = leaves(device, dtype, (size, 20), (3, 24, 20), (3, 20, 12), (size, 2))
+    weights = [(t.detach() / 4).requires_grad_() for t in weights]
+    indices = torch.randint(-1, 3, (size, 2)).to(device)
+    return hopper.moe, [x, *weights[:2], indices, weights[2]], {"activation": "swiglu"}
+
+
+def moe_of_gpt_oss(device, dtype, size):
+    op, args, options = moe(device, dtype, size)
+    options |= {"interleaved": True, "swiglu_limit": 7.0, "swiglu_alpha": 1.7, "swiglu_offset": 1.0}
+    return op, args + leaves(device, dtype, (3, 24), (3, 20)), options
+
+
+def fp8_moe(device, dtype, size):
+    op, args, options = moe(device, dtype, size)
+    return op, args, options | {"fp8_recipe": "row"}
+
+
+def scaled_grouped_gemm(device, dtype, size):
+    a, b = (randn(*n, 48, device=device, dtype=torch.float8_e4m3fn) for n in ([size + 2], [3, 40]))
+    scales = torch.rand(size + 2, 1).to(device), torch.rand(3, 1, 40).to(device)
+    options = {"recipe_a": "row", "recipe_b": "row"}
+    return hopper.scaled_grouped_gemm, [a, b.mT, *scales, group_ends(device, size)], options
+
+
 SMOOTH = [
     *(fmha, fmha_with_options, fmha_varlen),
     *(rms_norm, layer_norm, add_rms_norm, add_layer_norm),
     *(gemm, linear, linear_act, linear_act_recomputed, grouped_rows, grouped_depth, gemm_list),
     *(linear_cross_entropy, smoothed_losses, linear_log_probs),
+    *(moe, moe_of_gpt_oss),
 ]
-DIFFERENTIABLE = [*SMOOTH, fp8_linear]
+DIFFERENTIABLE = [*SMOOTH, fp8_linear, fp8_moe]
 SAMPLES = [
     *DIFFERENTIABLE,
     fmha_backward,
     fmha_varlen_backward,
     fmha_kvcache,
     scaled_gemm,
+    scaled_grouped_gemm,
     quantize,
     scaled_fmha,
 ]

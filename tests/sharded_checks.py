@@ -31,6 +31,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_hopper
 from torch_hopper.integrations import context_parallel, dtensor
+from torch_hopper.integrations.expert_parallel import ParallelExperts
 
 hopper = torch.ops.hopper
 WHOLE, SUMMED = Replicate(), Partial()
@@ -342,6 +343,27 @@ def context_parallel_work_is_balanced():
     assert pairs == {length**2, length**2 // 2}, pairs
 
 
+def expert_parallelism():
+    """Each rank has two experts, and its own number of tokens."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    build = partial(torch_hopper.nn.Experts, bias=True, device=RANK.device, dtype=RANK.dtype)
+    whole, local = build(2 * ranks, 16, 8), build(2, 16, 8)
+    local.load_state_dict({name: t.chunk(ranks)[rank] for name, t in whole.state_dict().items()})
+    for counts, most in (([9] * ranks, None), ([5 + 3 * r for r in range(ranks)], 20)):
+        x, weights, grad = leaf(sum(counts), 16), leaf(sum(counts), 3), leaf(sum(counts), 16)
+        indices = torch.randint(-1, 2 * ranks, weights.shape).to(RANK.device)
+        out = whole(x, indices, weights)
+        expected = torch.autograd.grad(out, [x, weights, *whole.parameters()], grad)
+        x, indices, weights, grad, out = (
+            t.split(counts)[rank] for t in (x, indices, weights, grad, out)
+        )
+        ours = ParallelExperts(local, max_tokens=most)(x, indices, weights)
+        actual = torch.autograd.grad(ours, [x, weights, *local.parameters()], grad)
+        assert_close(ours, out)
+        assert_close(actual[:2], [t.split(counts)[rank] for t in expected[:2]])
+        assert_close(actual[2:], [t.chunk(ranks)[rank] for t in expected[2:]])
+
+
 CHECKS = [
     attention_by_batch_and_heads,
     attention_gathers_what_does_not_split,
@@ -359,6 +381,7 @@ CHECKS = [
     tensor_parallel_modules,
     compiled_tensor_parallel_modules,
     fully_sharded_modules,
+    expert_parallelism,
     context_parallel_attention,
     context_parallel_attention_in_subgroups,
     context_parallel_work_is_balanced,

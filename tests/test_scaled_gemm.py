@@ -7,6 +7,10 @@ import torch
 from accuracy import randn
 from test_gemm import ACTIVATIONS, every_plan
 
+import torch_hopper
+from torch_hopper.ops.quantize.recipes import RECIPES
+from torch_hopper.reference.gemm import dequantised
+
 hopper = torch.ops.hopper
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 PLANNED_SIZES = {
@@ -117,3 +121,36 @@ def test_a_scale_of_the_wrong_shape_is_refused(device):
         hopper.scaled_gemm(a, a.T, scale, scale[:1], recipe_a="1x128")
     with pytest.raises(ValueError, match="scale_b"):
         hopper.scaled_gemm(a, a.T, scale[:1], scale)
+
+
+@pytest.mark.parametrize(
+    ("recipes", "is_fast"),
+    [
+        (("tensor", "tensor"), True),
+        (("row", "row"), False),
+        (("1x128", "128x128"), False),
+        (("1x128", "1x128"), False),
+        (("1x128", "tensor"), False),
+    ],
+    ids=str,
+)
+def test_groups_of_rows_equal_separate_gemms(kernel_device, recipes, is_fast):
+    """Groups start anywhere, and what belongs to the rows past the last is never used."""
+    dtype, ends = torch.float8_e4m3fn, [37, 37, 170, 175]
+    x = torch.randn(190, 272) * torch.rand(190, 1)
+    x[175:] = torch.nan if recipes[0] != "tensor" else 1
+    a, scale_a = torch_hopper.quantize(x, dtype=dtype, recipe=recipes[0])
+    weights = [
+        torch_hopper.quantize(torch.randn(139, 272) * (1 + i), dtype=dtype, recipe=recipes[1])
+        for i in range(4)
+    ]
+    b, scale_b = (torch.stack([t.t() for t in own]) for own in zip(*weights, strict=True))
+    args = a, b, scale_a, scale_b, torch.tensor(ends, dtype=torch.int32), torch.randn(4, 139)
+    options = {"recipe_a": recipes[0], "recipe_b": recipes[1], "use_fast_accum": is_fast}
+    out = torch_hopper.scaled_grouped_gemm(*(t.to(kernel_device) for t in args), **options).cpu()
+    blocks = RECIPES[recipes[0]], RECIPES[recipes[1]][::-1]
+    left, expected = dequantised(a, scale_a, blocks[0]), torch.zeros(190, 139)
+    for i, rows in enumerate(map(slice, [0, *ends], ends)):
+        expected[rows] = left[rows] @ dequantised(b[i], scale_b[i], blocks[1]) + args[-1][i]
+    assert not out[175:].any()
+    assert ((out - expected).norm(dim=1) <= 0.005 * expected.norm(dim=1)).all()

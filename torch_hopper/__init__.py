@@ -3,6 +3,7 @@
 from . import nn
 from .functional.attention import fmha, fmha_kvcache, fmha_varlen
 from .functional.eight_bit import fp8_linear, quantize, scaled_fmha, scaled_gemm
+from .functional.experts import moe, scaled_grouped_gemm
 from .functional.gemm import (
     gemm,
     gemm_accumulate_,
@@ -36,10 +37,12 @@ __all__ = [
     "linear_cross_entropy",
     "linear_log_probs",
     "mlp",
+    "moe",
     "nn",
     "quantize",
     "rms_norm",
     "scaled_dot_product_attention",
     "scaled_fmha",
     "scaled_gemm",
+    "scaled_grouped_gemm",
 ]

@@ -12,11 +12,13 @@ from torch._functorch import config as _functorch_config
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = [
     "enable_single_level_autograd_function",
     "is_fake",
+    "outside_tracing",
     "tree_leaves",
     "tree_map",
     "tree_map_only",

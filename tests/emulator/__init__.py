@@ -16,6 +16,7 @@ from unittest.mock import patch
 from torch_hopper import _torch_internals
 from torch_hopper.aot import loader
 from torch_hopper.ops import counters, hardware, registry
+from torch_hopper.ops.experts.private import Moe
 
 from .faults import Fault
 from .machine import Machine
@@ -34,7 +35,8 @@ def emulating(**options):
                 outputs = call.run_kernels(args, options)
         except registry.NoKernel:
             return run_reference(call, args, options)
-        machine.memory.check_written(outputs)
+        # Of what `moe` saves, the rows of dropped routes are neither written nor read.
+        machine.memory.check_written(outputs[:2] + outputs[3:] if call is Moe else outputs)
         if machine.counters.any():
             raise Fault("a kernel has left its counter of tickets above zero")
         return outputs

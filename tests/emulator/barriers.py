@@ -103,6 +103,12 @@ def arrive_after_copies(warp, mask, address):
     warp.cta.machine.defer(barrier, *copies, lambda: barrier.update(arrivals=1))
 
 
+@models(r"cp\.async\.mbarrier\.arrive\.noinc\.shared::cta\.b64", ":i")
+def arrive_with_copies(warp, mask, address):
+    barrier, lanes = mbarrier(warp.cta, uniform(address, mask)), len(spread(address)[mask])
+    warp.cta.machine.defer(barrier, *warp.copies.take(), lambda: barrier.update(arrivals=lanes))
+
+
 @models(r"st\.async\.shared::cluster\.mbarrier::complete_tx::bytes\.b32", ":iui")
 def store_remotely(warp, mask, *operands):
     for address, value, barrier in zip(*(spread(x)[mask].tolist() for x in operands), strict=True):

@@ -29,6 +29,13 @@ def ballot(warp, mask, condition, _members):
     return np.packbits(spread(condition), bitorder="little").view(np.uint32)[0]
 
 
+@models(r"match\.any\.sync\.b32", "u:ui")
+def match(warp, mask, value, _members):
+    require_converged(mask)
+    equal = spread(value)[:, None] == spread(value)
+    return np.packbits(equal, 1, bitorder="little").view(np.uint32)[:, 0]
+
+
 @models(r"elect\.sync", "p:i")
 def elect(warp, mask, _members):
     require_converged(mask)

@@ -7,6 +7,7 @@ from functools import partial
 
 from ..specs import attention, gemm_parts, norm, variants
 from ..specs.base import HALVES, Spec
+from ..specs.experts import SortRoutes
 from ..specs.gemm import ActivationGradient, Gemm
 from ..specs.loss import OrderTokens
 from ..specs.sets import with_relatives
@@ -26,9 +27,11 @@ def _companions(spec: Spec) -> list[Spec]:
         return [norm.NormBackward(spec.dtype, spec.out_dtype, spec.centred, spec.residual)]
     if isinstance(spec, OrderTokens):  # the first of a loss, which does not tell its dtype
         return list(variants.loss("bfloat16"))
+    if isinstance(spec, SortRoutes):  # likewise
+        return list(variants.moe("bfloat16", "swiglu"))
     if of_loss := variants.same_loss(spec):
         return of_loss
-    if isinstance(spec, Gemm) and spec.a.dtype in HALVES:
+    if isinstance(spec, Gemm) and spec.a.dtype in HALVES and spec.a.uses_tma:
         is_forward = isinstance(spec.output, gemm_parts.Store) and not spec.a.transposed
         return _layer(spec) if is_forward else []
     return []

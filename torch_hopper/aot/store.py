@@ -14,6 +14,16 @@ from ..specs.base import Spec
 ARCHITECTURE = platform.machine()
 PACKAGE = Path(__file__).parent.parent
 BUNDLED = PACKAGE / "compiled"
+_BORROWED = {
+    "loss": ("specs/gemm_parts", "kernels/gemm/logits"),
+    "experts": (
+        "specs/gemm_parts",
+        "specs/quantize",
+        "kernels/gemm/activations",
+        "kernels/gemm/scales",
+    ),
+}
+"""What a family's kernels take from other families."""
 
 
 class KernelError(RuntimeError):
@@ -34,10 +44,9 @@ def _source_digest(family: str) -> bytes:
     """The DSL's version is left out. A wheel is built by one and run beside another, or none."""
     digest = hashlib.sha256(ARCHITECTURE.encode())
     shared = "aot/worker", "specs/base", "specs/arguments", "specs/tickets", "kernels/common/*"
-    borrowed = ["specs/gemm_parts", "kernels/gemm/logits"] * (family == "loss")
     for part in (
         *shared,
-        *borrowed,
+        *_BORROWED.get(family, ()),
         f"specs/{family}",
         f"specs/{family}_parts",
         f"kernels/{family}/**/*",

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..ops.attention.scaled import ScaledFmha
 from ..ops.gemm.fp8_linear import RECIPES, Fp8Linear, operands_of
-from ..ops.gemm.scaled import ScaledGemm
+from ..ops.gemm.scaled import ScaledGemm, ScaledGroupedGemm
 from ..ops.quantize.quantize import PublicQuantize, QuantizeBoth
 from .autocast import register_autocast
 from .registry import Context, needs_of, register_gradient, register_no_gradient
@@ -50,5 +50,5 @@ def _backward(ctx: Context, grad: Tensor | None, *_: Tensor | None) -> tuple:
 
 register_gradient(Fp8Linear, _save, _backward)
 register_autocast(torch.ops.hopper.fp8_linear.default, cast=(0,))
-for _call in (QuantizeBoth, PublicQuantize, ScaledGemm, ScaledFmha):
+for _call in (QuantizeBoth, PublicQuantize, ScaledGemm, ScaledGroupedGemm, ScaledFmha):
     register_no_gradient(_call)

@@ -12,7 +12,7 @@ from ..ops.registry import LIBRARY, Call
 _ROWS = ("input", "residual")
 """Where an op takes these with any leading dimensions, a batch is just one more."""
 _BY_ROWS = ("linear", "linear_act", "rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm")
-_COMPOSITES = ("fp8_linear", "linear_cross_entropy", "linear_log_probs")
+_COMPOSITES = ("fp8_linear", "linear_cross_entropy", "linear_log_probs", "moe")
 
 
 def _batched(op: Any, info: Any, dims: tuple, *args: Any, **options: Any) -> tuple[Any, Any]:

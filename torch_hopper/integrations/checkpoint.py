@@ -17,5 +17,7 @@ OPS_TO_SAVE = [
     _ops._linear_of_activation.default,
     _ops.scaled_gemm.default,
     _ops._fp8_linear.default,
+    _ops.scaled_grouped_gemm.default,
+    _ops._moe.default,
 ]
 """For `create_selective_checkpoint_contexts`: the ops that arithmetic bounds, and not memory."""

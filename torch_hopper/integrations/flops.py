@@ -1,7 +1,7 @@
 """Formulas for `FlopCounterMode`. By its conventions, only products count, masked or not."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ def register() -> None:
         ("gemm", "scaled_gemm"): _product,
         ("gemm_accumulate_",): lambda c, a, b, **_: _product(a, b),
         ("gemm_list",): lambda a, b, **_: sum(map(_product, a, b)),
-        ("grouped_gemm",): lambda a, b, *_, **__: 2 * a.numel() * b.shape[-1],
+        ("grouped_gemm", "scaled_grouped_gemm"): lambda a, b, *_, **__: 2 * a.numel() * b.shape[-1],
         (
             "linear",
             "linear_act",
@@ -33,6 +33,8 @@ def register() -> None:
         ("fmha_backward", "fmha_varlen_backward", "_fmha_backward_with_delta"): _attention_backward,
         ("fmha_kvcache",): _cached_attention,
         ("_summed_loss", "_logit_statistics_backward"): _logits_and_gradients,
+        ("_moe",): partial(_experts, 1, 1),
+        ("_moe_backward",): _experts_backward,
     }
     for names, formula in formulas.items():
         ops = [getattr(torch.ops.hopper, name) for name in names]
@@ -47,6 +49,18 @@ def _product(a: Tensor, b: Tensor, *_: Any, **__: Any) -> int:
 def _logits_and_gradients(x: Tensor, weight: Tensor, *rest: Any, **_: Any) -> int:
     of_input, of_weight = rest[-3:-1]
     return 2 * x.numel() * weight.shape[0] * (1 + of_input + of_weight)
+
+
+def _experts(first: int, second: int, x: Tensor, *rest: Any, **_: Any) -> int:
+    """So many GEMMs of each layer's size. Dropped slots count too."""
+    weight_in, weight_out, indices = rest[:3]
+    hidden = first * weight_in.shape[1] + second * weight_out.shape[2]
+    return 2 * indices.numel() * x.shape[1] * hidden
+
+
+def _experts_backward(*args: Any, **_: Any) -> int:
+    of_input, of_weight_in, of_weight_out = args[-1][:3]
+    return _experts(of_input + of_weight_in, 1 + of_weight_out, *args)
 
 
 def _has_values(tensor: Tensor) -> bool:

@@ -78,7 +78,7 @@ def grouped(a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None, out: Ten
 def dequantised(data: Tensor, scale: Tensor, block: tuple[int, int]) -> Tensor:
     """`block` is how many rows and columns share a scale, in a dimension where it varies."""
     scale = scale.reshape(1, 1) if scale.numel() == 1 else scale
-    for dim, (size, step) in enumerate(zip(data.shape, block, strict=True)):
+    for dim, step in zip((-2, -1), block, strict=True):
         if scale.shape[dim] != 1:
-            scale = scale.repeat_interleave(step, dim).narrow(dim, 0, size)
+            scale = scale.repeat_interleave(step, dim).narrow(dim, 0, data.shape[dim])
     return data.float() * scale

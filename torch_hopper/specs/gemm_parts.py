@@ -19,6 +19,8 @@ LIST_ENTRY_WORDS = 8
 """In 64 bits each: the address and stride of A, of B and of the output; m + (n << 32); k."""
 LIST_WORKSPACE_BYTES = 4 * 3 * 128
 """For each CTA: three TMA descriptors for each slot of its work queue."""
+DOT_COLUMNS = 128
+"""Of the narrowest tile of `RoutedActivationBackward`."""
 LOGIT_TILE = 192
 SUMMARY_BYTES = 16
 STATISTICS = ("shift", "log_sum", "picked", "entropy", "total")
@@ -46,6 +48,7 @@ class Scales(NamedTuple):
     stride: int = 0
     k_stride: int = 0
     """From one scale block to the next."""
+    batch_stride: int = 0
 
 
 class Count(NamedTuple):
@@ -76,6 +79,8 @@ class Loader(GemmPart):
     is_abstract = True
     choices = MappingProxyType({"dtype": (*HALVES, *FLOAT8, *INT8)})
     halves: ClassVar[int] = 1
+    uses_tma: ClassVar[bool] = True
+    """Only then can the CTAs of a cluster share it."""
 
     dtype: str
     transposed: bool = False
@@ -101,6 +106,27 @@ class GatedLoader(Loader):
         gemm.require(gemm.a.halves == 1 and not self.transposed, "a gate is a B that is dense in K")
         joins = any(step.joins_halves for step in gemm.epilogue)
         gemm.require(joins, "a gated loader needs a gated activation")
+
+
+@dataclass(frozen=True)
+class GatherLoader(Loader):
+    """Row i of the dimension that groups divide is row `indices[i]` of its matrix.
+
+    The rows are padded to whole vectors, and less than 2 GiB apart.
+    """
+
+    uses_tma = False
+
+    indices: Address = runtime(0)
+
+    def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
+        return "128x256", "128x192p", "128x128p", "256x128" if self.transposed else "64x128p"
+
+    def check(self, gemm: "Gemm") -> None:
+        divided = "k" if self.transposed else "m" if gemm.a is self else None
+        gemm.require(gemm.scheduler.divides == divided, "it gathers the rows that groups divide")
+        gemm.require(gemm.a.uses_tma or gemm.b.uses_tma, "only one operand is gathered")
+        gemm.require(self.dtype in HALVES, "it gathers 16-bit rows")
 
 
 @dataclass(frozen=True)
@@ -145,6 +171,8 @@ class GroupedM(Scheduler):
     divides, only_tiles, ping_pong_stages = "m", _FEWER_TILES, 4
 
     offsets: Address = runtime(0)
+    has_rest: int = runtime(1)
+    """Whether the rows past the last group become zeros. Otherwise they are left alone."""
 
     def check(self, gemm: "Gemm") -> None:
         gemm.require(not gemm.a.transposed, "groups of rows need an A that is dense in K")
@@ -203,8 +231,8 @@ class PromotingLoop(MainLoop):
         return "256x128", "128x128", "128x64", "64x128p"
 
     def check(self, gemm: "Gemm") -> None:
-        is_dense = isinstance(gemm.scheduler, Batched) and gemm.out_dtype in FLOATS
-        gemm.require(gemm.a.dtype not in HALVES and is_dense, "only batched 8-bit sums promote")
+        is_dense = isinstance(gemm.scheduler, Batched | GroupedM) and gemm.out_dtype in FLOATS
+        gemm.require(gemm.a.dtype not in HALVES and is_dense, "only 8-bit sums of all K promote")
 
 
 @dataclass(frozen=True)
@@ -222,7 +250,8 @@ class BlockScaledLoop(PromotingLoop):
     columns: Scales = runtime(Scales())
 
     def stage_bytes(self, tiling: "Tiling") -> int:
-        return 4 * (tiling.rows + (tiling.columns if self.per_column else 4))
+        """A group may start up to three rows into a vector."""
+        return 4 * (tiling.rows + 4 + (tiling.columns if self.per_column else 4))
 
 
 @dataclass(frozen=True)
@@ -282,6 +311,13 @@ class Bias(Step):
 
     vectors: Matrix = runtime(Matrix())
     is_float32: int = runtime(0)
+
+
+@dataclass(frozen=True)
+class ZeroRest(Step):
+    """Clears the rows past the last group, whose scales may hold anything."""
+
+    is_linear = True
 
 
 @dataclass(frozen=True)
@@ -419,3 +455,20 @@ class ActivationBackward(Output):
     def check(self, gemm: "Gemm") -> None:
         is_alone = not any(isinstance(step, SavePreact) for step in gemm.epilogue)
         gemm.require(self.dtype in HALVES and is_alone, "the gradient is 16-bit, and stored alone")
+
+
+@dataclass(frozen=True)
+class RoutedActivationBackward(ActivationBackward):
+    """Each row was weighted after the next layer. So are its results here, by `weights[route]`.
+
+    The weight's own gradient is the dot product of the accumulators and the activation. A tile
+    writes its share to `dots[route, column // DOT_COLUMNS]`.
+    """
+
+    routes: Address = runtime(0)
+    weights: Address = runtime(0)
+    dots: Address = runtime(0)
+
+    def check(self, gemm: "Gemm") -> None:
+        super().check(gemm)
+        gemm.require(gemm.scheduler == GroupedM(), "routes are in groups of rows")

@@ -136,7 +136,7 @@ class _Form:
 
 @cache
 def _forms(spec: Gemm) -> list[_Form]:
-    clusters = (1, 1), (2, 1), (1, 2)
+    clusters = [(1, 1), *[(2, 1)] * spec.b.uses_tma, *[(1, 2)] * spec.a.uses_tma]
     return [_Form(replace(spec, tile=tile), pair) for tile in spec.tiles for pair in clusters]
 
 

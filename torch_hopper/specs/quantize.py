@@ -21,6 +21,9 @@ class Side(NamedTuple):
     scale_block_stride: int = 0
     amax: Address = 0
     """The largest magnitudes, for scales that span more than a tile."""
+    batch_stride: Long = 0
+    scale_batch_stride: int = 0
+    amax_batch_stride: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Quantize(Spec):
     source: Address = runtime(0)
     """A matrix whose rows are padded to a multiple of 8."""
     source_stride: Long = runtime(0)
+    source_batch_stride: Long = runtime(0)
+    batches: int = runtime(1)
     rows: int = runtime(0)
     columns: int = runtime(0)
     plain: Side = runtime(Side())

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
-from . import attention, attention_parts, gemm, gemm_parts, loss, norm, quantize, variants
+from . import attention, attention_parts, experts, gemm, gemm_parts, loss, norm, quantize, variants
 from .base import FLOAT8, FLOATS, HALVES, INT8, Part, Spec
 from .gemm_parts import GATED, UNGATED
 
@@ -30,6 +30,11 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         loss.MoveRows,
         loss.TokenStatistics,
         loss.TokenLosses,
+        experts.SortRoutes,
+        experts.CombineRoutes,
+        experts.DispatchRows,
+        experts.ActivateRows,
+        experts.ActivateRowsBackward,
     )
 }
 PART_TYPES: dict[str, dict[str, type[Part]]] = {
@@ -155,6 +160,8 @@ def core() -> list[Spec]:
             *_activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu")),
             *(spec for half in HALVES for spec in variants.loss(half)),
             *variants.loss("bfloat16", softcap=True),
+            *variants.moe("bfloat16", "swiglu"),
+            *variants.moe("bfloat16", "swiglu", transposed=True, interleaved=True),
             *_scaled([(FLOAT8[0], FLOAT8[0])], "bfloat16"),
             variants.gemm("int8", "int8", "int32"),
             variants.gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
@@ -196,6 +203,10 @@ def everything() -> list[Spec]:
             _activations(half, (*UNGATED, *GATED)),
             _activations_in_other_layouts(half),
             variants.loss(half, softcap=True),
+            *(variants.moe(half, *form) for form in product((*UNGATED, *GATED), (False, True))),
+            *(variants.moe(half, name, interleaved=True) for name in GATED),
+            *(variants.moe_in_fp8(half, "swiglu", interleaved) for interleaved in (False, True)),
+            _scaled([(e4m3, e4m3)], half, grouping="rows"),
             _scaled([*product(FLOAT8, FLOAT8), ("int8", "int8")], half),
         ]
     return with_relatives(spec for group in groups for spec in group)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from . import attention_parts
+from . import attention_parts, experts
 from . import gemm_parts as parts
 from .attention import (
     Attention,
@@ -57,6 +57,8 @@ def gemm(
             yield from (parts.Scale(), parts.Addend())
         if out_dtype != "int32" and grouping in ("none", "rows"):
             yield parts.Bias()
+        if grouping == "rows" and scaling != "none":
+            yield parts.ZeroRest()
         if activation != "none":
             yield from [parts.SavePreact()] * (scaling == "none")
             yield parts.Activation(activation)
@@ -84,8 +86,7 @@ def loss(dtype: str, softcap: bool = False) -> Iterator[Spec]:
 
     def counted(dimension: str, transposed: bool, *epilogue: parts.Step) -> Gemm:
         loaders = parts.TmaLoader(dtype, dimension == "k"), parts.TmaLoader(dtype, transposed)
-        spec = Gemm(*loaders, epilogue, parts.Counted(dimension=dimension))
-        return replace(spec, tile=spec.tiles[0])
+        return _tiled(*loaders, epilogue, parts.Counted(dimension=dimension))
 
     logits = parts.Bias(), parts.Scale(), *[parts.Softcap()] * softcap
     yield from (OrderTokens(), MoveRows(dtype, dtype))
@@ -104,6 +105,44 @@ def same_loss(spec: Spec) -> list[Spec]:
     if not (isinstance(spec, Gemm) and isinstance(spec.scheduler, parts.Counted)):
         return []
     return list(loss(spec.a.dtype, parts.Softcap() in spec.epilogue))
+
+
+def _tiled(*members: Any) -> Gemm:
+    spec = Gemm(*members)
+    return replace(spec, tile=spec.tiles[0])
+
+
+def moe(
+    dtype: str, activation: str, transposed: bool = False, interleaved: bool = False
+) -> Iterator[Spec]:
+    """The kernels of a mixture of experts and of its gradients, by the layout of its weights."""
+    gathered, grouped, store = parts.GatherLoader(dtype), parts.GroupedM(), parts.Store(dtype)
+    weight, flipped = (parts.TmaLoader(dtype, flag) for flag in (transposed, not transposed))
+    yield experts.SortRoutes()
+    if not (transposed or interleaved):
+        loader = parts.GatedLoader(dtype) if activation in parts.GATED else weight
+        steps = parts.Bias(), parts.SavePreact(), parts.Activation(activation), store
+        yield _tiled(gathered, loader, steps, grouped)
+    yield gemm(dtype, dtype, dtype, False, transposed, "rows")
+    yield experts.CombineRoutes(dtype)
+    if not interleaved:
+        through = parts.RoutedActivationBackward(dtype, activation)
+        yield _tiled(gathered, flipped, (through,), grouped)
+    yield gemm(dtype, dtype, dtype, False, not transposed, "rows")
+    factors = parts.GatherLoader(dtype, True), parts.TmaLoader(dtype, True)
+    yield from (_tiled(*pair, (store,), parts.GroupedK()) for pair in (factors, factors[::-1]))
+    yield from (_tiled(gathered, own, (parts.Bias(), store), grouped) for own in (weight, flipped))
+    for kind in (experts.ActivateRows, experts.ActivateRowsBackward):
+        yield kind(dtype, "none", activation, interleaved)
+
+
+def moe_in_fp8(dtype: str, activation: str, interleaved: bool = False) -> Iterator[Spec]:
+    """What a recipe adds to `moe`, but for the quantisation of the weights."""
+    for recipe, scaling in (("row", "promoted"), ("1x128", "blocks")):
+        yield experts.DispatchRows(dtype, recipe)
+        yield gemm(FLOAT8[0], FLOAT8[0], dtype, grouping="rows", scaling=scaling)
+        for kind in (experts.ActivateRows, experts.ActivateRowsBackward):
+            yield kind(dtype, recipe, activation, interleaved)
 
 
 def attention(

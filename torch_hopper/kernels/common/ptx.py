@@ -14,6 +14,7 @@ from .dsl import (
     instruction,
     maximum,
     minimum,
+    select,
     thread_index,
 )
 
@@ -162,6 +163,13 @@ def lanes_reduce(
     """Reduce every `stride`-th lane within aligned groups of `lanes`; each gets its result."""
     for distance in lane_distances(stride, lanes):
         value = combine(value, shuffle(value, distance, "bfly"))
+    return value
+
+
+def prefix_sum(value: Value) -> Value:
+    """Of this lane's integer and those of the lanes before it."""
+    for distance in lane_distances(1, 32):
+        value += select(lane_index() >= distance, shuffle(value, distance, "up"), 0)
     return value
 
 

@@ -24,9 +24,7 @@ class TicketSearch:
         """Looks at 32 segments at a time. Past the last ticket, `segment` is `segments` or more."""
         lane, passed = ptx.lane_index(), Var(Int32(32))
         with repeat_while(lambda: (passed.get() == 32) & (self.segment.get() < segments)):
-            end = tickets_of(self.segment.get() + lane)
-            for distance in (1, 2, 4, 8, 16):
-                end += select(lane >= distance, ptx.shuffle(end, distance, "up"), 0)
+            end = ptx.prefix_sum(tickets_of(self.segment.get() + lane))
             count = ptx.population_count(ptx.ballot(self.first_ticket.get() + end <= ticket))
             self.first_ticket.add(select(count > 0, ptx.shuffle(end, count - 1), 0))
             self.segment.add(count)

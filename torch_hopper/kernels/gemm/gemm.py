@@ -24,7 +24,7 @@ from ..common.dsl import Int32, Value, Var, either, instruction, loop, thread_in
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels, part_class
 from ..common.pipeline import PingPongBarrier, PipelineState, initialise_pipelines
 from ..common.roles import run_roles, specialised_launch
-from .loaders.tma_loader import TmaLoader
+from .loaders.loader import Loader
 from .main_loops.main_loop import MainLoop
 from .part import Cta
 from .schedulers.scheduler import Scheduler
@@ -41,8 +41,8 @@ class GemmKernel(Kernel[Gemm]):
             return part_class(part, f"{__package__}.{folder}")(part, spec, *more)
 
         super().__init__(spec)
-        self.a: TmaLoader = build("loaders", spec.a, "a")
-        self.b: TmaLoader = build("loaders", spec.b, "b")
+        self.a: Loader = build("loaders", spec.a, "a")
+        self.b: Loader = build("loaders", spec.b, "b")
         self.scheduler: Scheduler = build("schedulers", spec.scheduler)
         self.main_loop: MainLoop = build("main_loops", spec.main_loop)
         self.steps: list[Step] = [build("steps", step) for step in spec.epilogue]
@@ -71,7 +71,7 @@ class GemmKernel(Kernel[Gemm]):
             self.consume,
             self.spec.tiling.warpgroups,
             awaits=False,
-            busy_producers=self.scheduler.is_busy,
+            busy_producers=any(part.is_busy for part in self.parts),
         )
 
     def load(self) -> None:
@@ -87,7 +87,7 @@ class GemmKernel(Kernel[Gemm]):
             for block in loop(0, work.blocks):
                 tiles = stages.operands(state.wait_empty())
                 with when(ptx.elected()):
-                    state.full.arrive_expecting(stages.size)
+                    state.full.arrive_expecting(self.a.expected_bytes + self.b.expected_bytes)
                     for loader, tile in zip((self.a, self.b), tiles, strict=True):
                         loader.load(maps, tile, work, block, state.full)
                 state.advance()
@@ -130,6 +130,7 @@ class GemmKernel(Kernel[Gemm]):
     def compute_tile(self, consumer: Consumer, slot: Value) -> None:
         queue = self.cta.queue
         work = queue.read(slot)
+        self.main_loop.begin(work)
         for step in self.steps:
             step.begin(work)
         consumer.turns.wait()

@@ -36,6 +36,11 @@ class GemmPart(Generic[Declared]):
         """`part` holds its options and its run-time arguments."""
         self.part, self.spec = part, spec
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has a producer warp that needs more registers than those usually get."""
+        return False
+
     def tensor_maps(self) -> Maps:
         """On the host. They come back in `cta.maps`."""
         return {}

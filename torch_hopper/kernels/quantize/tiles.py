@@ -29,14 +29,15 @@ _TILE, _THREADS, _SHARED_BYTES = 128, 256, 2048
 class Tiles(Kernel[Quantize]):
     def launch(self) -> Launch:
         tiles = ptx.ceil_div(self.spec.rows, _TILE) * ptx.ceil_div(self.spec.columns, _TILE)
-        return Launch(tiles, _THREADS, _SHARED_BYTES, ctas_per_sm=2)
+        return Launch((tiles, self.spec.batches, 1), _THREADS, _SHARED_BYTES, ctas_per_sm=2)
 
     def run(self, maps: Maps) -> None:
         spec, thread, cta = self.spec, thread_index(), cta_index()
-        shape, sides = (spec.rows, spec.columns), (spec.plain, spec.transposed)
-        shares = spec.rows_share_scale
+        shape, shares, batch = (spec.rows, spec.columns), spec.rows_share_scale, cta_index(1)
         if spec.has_amax:  # backwards, as the end of the tensor is still in the L2
-            cta = cta_count() - 1 - cta
+            cta, batch = cta_count() - 1 - cta, spec.batches - 1 - batch
+        sides = _of_batch(spec.plain, batch), _of_batch(spec.transposed, batch)
+        source = ptx.advanced(spec.source, (batch, spec.source_batch_stride))
         tile = ptx.unsigned_divmod(cta, ptx.ceil_div(shape[1], _TILE))
         within = (thread >> 6) * 32 + (thread & 24), (thread & 32) * 2 + (thread & 7) * 8
         row, column = (_TILE * index + own for index, own in zip(tile, within, strict=True))
@@ -44,7 +45,7 @@ class Tiles(Kernel[Quantize]):
         size, vectors = ITEM_BYTES[spec.dtype], []
         for i in range(8):
             address, exists = (
-                ptx.advanced(spec.source, (row + i, spec.source_stride), (column, size)),
+                ptx.advanced(source, (row + i, spec.source_stride), (column, size)),
                 (row + i < shape[0]) & (column < shape[1]),
             )
             vectors.append(
@@ -97,6 +98,14 @@ class Tiles(Kernel[Quantize]):
                     address = target.data + Int64(place[0] + i) * target.stride + Int64(place[1])
                     words = ptx.pack([value * factor for value in values], spec.out_dtype)
                     ptx.store("global", address, words, place[0] + i < shape[index])
+
+
+def _of_batch(side: Side, batch: Value) -> Side:
+    return side._replace(
+        data=ptx.advanced(side.data, (batch, side.batch_stride)),
+        scales=ptx.advanced(side.scales, (4 * batch, side.scale_batch_stride)),
+        amax=ptx.advanced(side.amax, (4 * batch, side.amax_batch_stride)),
+    )
 
 
 def _larger(a: Value, b: Value) -> Value:

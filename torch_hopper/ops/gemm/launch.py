@@ -74,9 +74,9 @@ class Operands:
         return [parts.Scale(alpha=alpha), added, self.bias(bias)]
 
     def dense_scales(self, scales: Tensor, size: int) -> Scales:
-        """`scales` is [scale blocks, size], or has 1 in the place of either."""
-        matrix = self.inputs.whole_vectors(scales.expand(-1, size))
-        return Scales(matrix.address, 1, matrix.stride // 4)
+        """`scales` is [..., scale blocks, size], or has 1 in the place of either."""
+        matrix = self.inputs.whole_vectors(scales.expand(*scales.shape[:-1], size))
+        return Scales(matrix.address, 1, matrix.stride // 4, matrix.batch_stride // 4)
 
     def compute(self, steps: Sequence[Step], sizes: Sequence[int], dtype: torch.dtype) -> Tensor:
         """A new tensor of `sizes` and then the output's width."""
@@ -88,9 +88,12 @@ class Operands:
                 out = self._like.new_empty((*sizes, n))
                 self.run(*steps, parts.UnalignedStore(name, matrix=rows_of(out, m)))
                 return out
-        out = new_output(self._like, sizes, n, dtype)
-        self.run(*steps, parts.Store(name, matrix=rows_of(out, m)))
-        return trimmed(out, n)
+        return trimmed(self.store(steps, new_output(self._like, sizes, n, dtype)), n)
+
+    def store(self, steps: Sequence[Step], out: Tensor) -> Tensor:
+        """Into a contiguous tensor whose rows are whole vectors."""
+        self.run(*steps, parts.Store(dtype_name(out.dtype), matrix=rows_of(out, self.problem.m)))
+        return out
 
     def _composed(self, *epilogue: Step) -> Gemm:
         return Gemm(self.a, self.b, epilogue, self.scheduler, self.main_loop)

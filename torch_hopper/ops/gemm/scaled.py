@@ -1,4 +1,6 @@
-"""`scaled_gemm`."""
+"""`scaled_gemm` and `scaled_grouped_gemm`."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,25 +12,31 @@ from ...specs.gemm_parts import (
     Activation,
     BlockScaledLoop,
     Dequantize,
+    GroupedM,
     MainLoop,
     PromotingLoop,
     Scales,
     Step,
+    ZeroRest,
 )
 from ..checks import FLOAT8, FLOATS, check_choice, check_tensor, refuse_shape
 from ..quantize.recipes import RECIPES, scale_shape
 from ..registry import Call
 from . import few_rows
-from .gemm import OUT_DTYPE, check_addend, check_matrices
+from .gemm import OUT_DTYPE, GroupedGemm, check_addend, check_matrices
 from .launch import Operands
+
+_OPERANDS = "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b"
+_RECIPES = 'str recipe_a="tensor", str recipe_b="tensor"'
 
 
 class ScaledGemm(
     Call,
-    schema="scaled_gemm(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, *,"
-    f' str recipe_a="tensor", str recipe_b="tensor", str activation="none", {OUT_DTYPE},'
-    " bool use_fast_accum=False) -> Tensor",
+    schema=f"scaled_gemm({_OPERANDS}, Tensor? bias=None, *, {_RECIPES},"
+    f' str activation="none", {OUT_DTYPE}, bool use_fast_accum=False) -> Tensor',
 ):
+    rank_of_b = 2
+
     def __init__(
         self,
         a: Tensor,
@@ -52,20 +60,21 @@ class ScaledGemm(
         )
         check_tensor("a", a, a.device, (*FLOAT8, torch.int8))
         check_tensor("b", b, a.device, FLOAT8 if a.dtype in FLOAT8 else (torch.int8,))
-        check_matrices(a, b)
+        check_matrices(a, b, ((2,), (self.rank_of_b,)))
         check_choice("recipe_a", recipe_a, ("tensor", "row", "1x128"))
         check_choice("recipe_b", recipe_b, RECIPES)
         check_choice("activation", activation, ("none", *UNGATED))
         check_choice("out_dtype", self.dtype, FLOATS)
-        check_addend("bias", bias, a, b.shape[1:])
-        shapes = scale_shape(recipe_a, *a.shape), scale_shape(recipe_b, *b.shape[::-1])[::-1]
+        *groups, k, n = b.shape
+        check_addend("bias", bias, a, (*groups, n))
+        shapes = scale_shape(recipe_a, *a.shape), (*groups, *scale_shape(recipe_b, n, k)[::-1])
         for name, scale, shape in zip(("scale_a", "scale_b"), self.scales, shapes, strict=True):
             check_tensor(name, scale, a.device, (torch.float32,), shape or None)
             if not shape and scale.numel() != 1:
                 refuse_shape(name, scale, 'that of a single element, for the recipe "tensor"')
 
     def allocate(self) -> Tensor:
-        return self.a.new_empty((self.a.shape[0], self.b.shape[1]), dtype=self.dtype)
+        return self.a.new_empty((self.a.shape[0], self.b.shape[-1]), dtype=self.dtype)
 
     def reference(self) -> Tensor:
         a = reference.dequantised(self.a, self.scales[0], RECIPES[self.recipes[0]])
@@ -77,38 +86,71 @@ class ScaledGemm(
     def launch(self) -> Tensor:
         if self.a.numel() == 0 or self.b.numel() == 0:
             return self.reference()
-        (scale_a, scale_b), sizes = self.scales, self.a.shape[:1]
-        scales = rows, columns = _described(scale_a, 0), _described(scale_b, 1)
-        has_blocks = any(RECIPES[recipe][1] for recipe in self.recipes)
-        is_linear = not has_blocks and self.activation == "none"
+        sizes = self.a.shape[:1]
+        is_linear = not self._has_blocks and self.activation == "none"
         if is_linear and sizes[0] <= FEW_ROWS and few_rows.suits(self.a, weight := self.b.T):
+            scales = _described(self.scales[0], -2), _described(self.scales[1], -1)
             return few_rows.compute(self.a, weight, sizes, self.dtype, self.bias, scales=scales)
-        operands = Operands(self.a, self.b)
-        steps: list[Step] = [operands.bias(self.bias)]
-        if has_blocks:
-            per_column = RECIPES[self.recipes[1]][0] == 1
-            by_block = scale_a.reshape(1, 1) if scale_a.numel() == 1 else scale_a.T
-            operands.main_loop = BlockScaledLoop(
-                per_column,
-                rows=operands.dense_scales(by_block, operands.problem.m),
-                columns=operands.dense_scales(scale_b, operands.problem.n)
-                if per_column
-                else columns,
-            )
-        else:
-            is_fast = self.is_fast or self.a.dtype == torch.int8
-            operands.main_loop = MainLoop() if is_fast else PromotingLoop()
-            if columns.stride:
-                columns = Scales(operands.inputs.vectors(scale_b[0]).address, 1)
-            steps.insert(0, Dequantize(rows=rows, columns=columns))
+        operands, steps = self._composition()
         if self.activation != "none":
             steps.append(Activation(self.activation))
         return operands.compute(steps, sizes, self.dtype)
 
+    @property
+    def _has_blocks(self) -> bool:
+        return any(RECIPES[recipe][1] for recipe in self.recipes)
+
+    def _composition(self) -> tuple[Operands, list[Step]]:
+        (scale_a, scale_b), operands = self.scales, Operands(self.a, self.b)
+        columns, bias = _described(scale_b, -1), operands.bias(self.bias)
+        if self._has_blocks:
+            if per_column := RECIPES[self.recipes[1]][0] == 1:
+                columns = operands.dense_scales(scale_b, operands.problem.n)
+            by_block = scale_a.reshape(1, 1) if scale_a.numel() == 1 else scale_a.T
+            rows = operands.dense_scales(by_block, operands.problem.m)
+            operands.main_loop = BlockScaledLoop(per_column, rows=rows, columns=columns)
+            return operands, [bias]
+        is_fast = self.is_fast or self.a.dtype == torch.int8
+        operands.main_loop = MainLoop() if is_fast else PromotingLoop()
+        if columns.stride:
+            vectors = operands.inputs.vectors(scale_b[..., 0, :])
+            columns = Scales(vectors.address, 1, batch_stride=vectors.batch_stride // 4)
+        return operands, [Dequantize(rows=_described(scale_a, -2), columns=columns), bias]
+
+
+class ScaledGroupedGemm(
+    ScaledGemm,
+    schema=f"scaled_grouped_gemm({_OPERANDS}, Tensor offs, Tensor? bias=None, *, {_RECIPES},"
+    f" {OUT_DTYPE}, bool use_fast_accum=False) -> Tensor",
+):
+    rank_of_b = 3
+
+    def __init__(self, *tensors: Any, **options: Any) -> None:
+        super().__init__(*tensors[:4], *tensors[5:], **options)
+        self.offs, (scale_a, scale_b) = tensors[4], self.scales
+        check_tensor("offs", self.offs, self.device, (torch.int32,), self.b.shape[:1])
+        self.scales = scale_a, scale_b[:, None, None] if scale_b.dim() == 1 else scale_b
+
+    def reference(self) -> Tensor:
+        blocks = RECIPES[self.recipes[0]], RECIPES[self.recipes[1]][::-1]
+        a, b = map(reference.dequantised, (self.a, self.b), self.scales, blocks)
+        return reference.grouped(a, b, self.offs, self.bias, self.allocate())
+
+    def launch(self) -> Tensor:
+        if self.a.numel() == 0 or self.b.numel() == 0:
+            a, b = (x.new_empty(x.shape, dtype=torch.bfloat16) for x in (self.a, self.b))
+            wide = GroupedGemm(a, b, self.offs, self.bias, out_dtype=torch.float32).launch()
+            return wide.to(self.dtype)
+        operands, steps = self.composition(has_rest=1)
+        return operands.compute(steps, self.a.shape[:1], self.dtype)
+
+    def composition(self, has_rest: int) -> tuple[Operands, list[Step]]:
+        (operands, steps), self.offs = self._composition(), self.offs.contiguous()
+        operands.scheduler = GroupedM(offsets=self.offs.data_ptr(), has_rest=has_rest)
+        return operands, [*steps, ZeroRest()]
+
 
 def _described(scale: Tensor, dim: int) -> Scales:
     """`dim` is the one that runs along M or N."""
-    strides = [0, 0]
-    if scale.dim() == 2:
-        strides = [scale.stride(i) if scale.shape[i] > 1 else 0 for i in (dim, 1 - dim)]
-    return Scales(scale.data_ptr(), *strides)
+    dims = (dim, -3 - dim, -3)[: scale.dim()] if scale.dim() > 1 else ()
+    return Scales(scale.data_ptr(), *(scale.stride(i) if scale.shape[i] > 1 else 0 for i in dims))

@@ -25,6 +25,8 @@ class QuantizeBoth(
     results = 4
     scales_by_block = True
     """Whether a matrix's "1x128" scales are column-major, as the GEMM reads them."""
+    batch: tuple[int, ...] = ()
+    """Comes before the shapes of one matrix."""
 
     def __init__(self, source: Tensor, dtype: torch.dtype, recipe: str, transposes: bool) -> None:
         self.source, self.dtype, self.recipe, self.device = source, dtype, recipe, source.device
@@ -48,12 +50,15 @@ class QuantizeBoth(
     def _new_scales(self, shape: tuple[int, ...]) -> Tensor:
         if self.scales_by_block and self.recipe == "1x128":
             return self.source.new_empty(shape[::-1], dtype=torch.float32).T
-        return self.source.new_empty(shape, dtype=torch.float32)
+        return self.source.new_empty((*self.batch, *shape), dtype=torch.float32)
 
     def allocate(self) -> Any:
         return self._outputs(
             [
-                (self.source.new_empty(data, dtype=self.dtype), self._new_scales(scale))
+                (
+                    self.source.new_empty((*self.batch, *data), dtype=self.dtype),
+                    self._new_scales(scale),
+                )
                 for data, scale in self.shapes
             ]
         )
@@ -68,14 +73,16 @@ class QuantizeBoth(
     def launch(self) -> Any:
         if self.source.numel() == 0:
             return self.reference()
-        source = aligned(as_matrix(self.source), round_up(self.source.shape[-1], 8))
-        (rows, width), (sharing, span) = source.shape, RECIPES[self.recipe]
-        amax = (
-            None if span else source.new_zeros(rows + width if sharing else 2, dtype=torch.float32)
-        )
+        source = self.source if self.batch else as_matrix(self.source)
+        source, batches = aligned(source, round_up(source.shape[-1], 8)), math.prod(self.batch)
+        (rows, width), (sharing, span) = source.shape[-2:], RECIPES[self.recipe]
+        lines = rows + width if sharing else 2
+        amax = None if span else source.new_zeros(batches * lines, dtype=torch.float32)
         outputs, sides = [], [Side(), Side()]
         for index, (shape, scales) in enumerate(self.shapes):
-            data = source.new_empty((*shape[:-1], round_up(shape[-1], 8)), dtype=self.dtype)
+            data = source.new_empty(
+                (*self.batch, *shape[:-1], round_up(shape[-1], 8)), dtype=self.dtype
+            )
             scale = self._new_scales(scales)
             own_amax = 0 if amax is None else amax.data_ptr() + 4 * index * (rows if sharing else 1)
             line, block = as_matrix(scale).stride() if scales else (0, 0)
@@ -86,13 +93,18 @@ class QuantizeBoth(
                 line,
                 block * (span > 0),
                 own_amax,
+                data.numel() // batches,
+                scale.numel() // batches,
+                lines,
             )
             outputs.append((data, scale, shape[-1]))
         spec = Quantize(
             dtype_name(source.dtype),
             "none",
             source=source.data_ptr(),
-            source_stride=source.stride(0) * source.itemsize,
+            source_stride=source.stride(-2) * source.itemsize,
+            source_batch_stride=source.stride(0) * source.itemsize,
+            batches=batches,
             rows=rows,
             columns=self.source.shape[-1],
             plain=sides[0],
@@ -105,6 +117,19 @@ class QuantizeBoth(
             replace(spec, out_dtype=dtype_name(self.dtype), has_amax=amax is not None), self.device
         )
         return self._outputs([(trimmed(data, width), scale) for data, scale, width in outputs])
+
+
+class QuantizeBatch(QuantizeBoth):
+    """Each matrix by itself, by "row" or by "128x128"."""
+
+    def __init__(self, source: Tensor, dtype: torch.dtype, recipe: str, transposes: bool) -> None:
+        super().__init__(source[0], dtype, recipe, transposes)
+        self.source, self.batch = source, tuple(source.shape[:1])
+
+    def reference(self) -> Any:
+        options = self.dtype, self.recipe, len(self.shapes) > 1
+        results = zip(*(QuantizeBoth(x, *options).reference() for x in self.source), strict=True)
+        return tuple(None if own[0] is None else torch.stack(own) for own in results)
 
 
 class PublicQuantize(

@@ -11,22 +11,19 @@ from ...common.kernel import Maps
 from ...common.pipeline import Barrier
 from ...common.shared import Tile
 from ..layout import Layout
-from ..part import GemmPart
-from ..stages import operand_tile
 from ..work import Work
+from .loader import Loader
 
 
-class TmaLoader(GemmPart[gemm_parts.Loader]):
+class TmaLoader(Loader[gemm_parts.Loader]):
     def __init__(self, part: gemm_parts.Loader, spec: Gemm, name: str) -> None:
-        """`name` is "a" or "b"."""
-        super().__init__(part, spec)
-        self._name, self.layout = name, Layout(spec, is_operand=True, halves=part.halves)
-        problem, raster, tiling = spec.problem, spec.raster, spec.tiling
-        self._size, extent, self._sharers, self._streams = {
-            "a": (problem.m, tiling.rows, raster.cluster_columns, raster.streams_a),
-            "b": (problem.n, tiling.columns, raster.cluster_rows, raster.streams_b),
+        super().__init__(part, spec, name)
+        self.layout, raster = Layout(spec, is_operand=True, halves=part.halves), spec.raster
+        self._sharers, self._streams = {
+            "a": (raster.cluster_columns, raster.streams_a),
+            "b": (raster.cluster_rows, raster.streams_b),
         }[name]
-        self._shape = operand_tile(0, extent, part.transposed)
+        self.expected_bytes = self._shape.size
 
     def _dense_first(self, position: Value, k: Value) -> tuple[Value, Value]:
         """TMA takes 8-bit elements in pairs."""
@@ -42,12 +39,11 @@ class TmaLoader(GemmPart[gemm_parts.Loader]):
         return self.layout.coordinates(work, strided + piece * (self._shape.rows // 2))
 
     def _place(self, work: Work, block: Value, piece: Value) -> tuple[Value, list[Value]]:
-        position = work.row if self._name == "a" else work.column
-        dense, strided = self._dense_first(position, work.first_k + block * self.spec.block_k)
+        k = work.first_k + block * self.spec.block_k
+        dense, strided = self._dense_first(self.position(work), k)
         return dense, self.piece_coordinates(work, strided, piece)
 
     def load(self, maps: Maps, tile: Tile, work: Work, block: Value, full: Barrier) -> None:
-        """From one thread."""
         policy = select(self._streams != 0, Int64(tma.EVICT_FIRST), tma.EVICT_NORMAL)
 
         def load(piece: Value, multicast: bool) -> None:
@@ -62,7 +58,6 @@ class TmaLoader(GemmPart[gemm_parts.Loader]):
         either(self._sharers > 1, lambda: load(cluster.rank(), multicast=True), load_both)
 
     def prefetch(self, work: Work, blocks: int) -> None:
-        """Brings a tile's first `blocks` into the L2."""
         columns = range(0, self._shape.columns, self._shape.panel)
         for block in loop(0, minimum(work.blocks, blocks)):
             with when(ptx.elected()):

@@ -4,25 +4,22 @@ Beside each stage lie the scales of its rows, and then those of its columns.
 """
 
 from ....specs import gemm_parts
-from ....specs.gemm_parts import Scales
 from ...common import ptx, tma
 from ...common.dsl import Float32, Value, instruction, loop, minimum, when
 from ...common.kernel import await_earlier_kernels
 from ...common.pipeline import PipelineState
 from ...common.wgmma import column_of, row_of
 from ..part import Cta
+from ..scales import of_group, scale_address
 from ..work import Work
 from .promoting_loop import PromotingLoop
-
-
-def _scale_address(scales: Scales, index: Value, block: Value) -> Value:
-    return scales.address + 4 * ptx.advanced(0, (index, scales.stride), (block, scales.k_stride))
 
 
 class BlockScaledLoop(PromotingLoop[gemm_parts.BlockScaledLoop]):
     def join(self, cta: Cta) -> None:
         super().join(cta)
         self._stage_bytes = self.part.stage_bytes(self.spec.tiling)
+        self._row_bytes = 4 * (self.spec.tiling.rows + 4)
         self._memory = cta.arena.take(self.spec.stages * self._stage_bytes)
         cta.stages.pipeline.add_producers()
         cta.queue.add_readers()
@@ -38,40 +35,50 @@ class BlockScaledLoop(PromotingLoop[gemm_parts.BlockScaledLoop]):
     def _load_tile(self, state: PipelineState, work: Work) -> None:
         """By bulk copies. A copy for each lane would stall the MMAs by a tenth."""
         part, problem, tiling = self.part, self.spec.problem, self.spec.tiling
-        vectors = [(part.rows, work.row, problem.m, tiling.rows)]
-        vectors += [(part.columns, work.column, problem.n, tiling.columns)] * part.per_column
+        columns = of_group(part.columns, self.spec, work)
+        vectors = [(part.rows, work.row - self._skew(work), problem.m, tiling.rows + 4)]
+        vectors += [(columns, work.column, problem.n, tiling.columns)] * part.per_column
+        # The rows past the last group read one block past the end of K.
+        first_block = 0 if self.spec.scheduler.divides else work.first_k >> 7
         sizes = [4 * ptx.clamp((end - first + 3) & -4, 0, most) for _, first, end, most in vectors]
         for index in loop(0, work.blocks):
             target = self._memory + state.wait_empty() * self._stage_bytes
-            block, full = (work.first_k >> 7) + index, state.full
+            block, full = first_block + index, state.full
             with when(ptx.elected()):
                 if not part.per_column:
                     column = minimum(work.column, problem.n - 1) >> 7
-                    source = _scale_address(part.columns, column, block)
+                    source = scale_address(columns, column, block)
                     instruction(
-                        "cp.async.ca.shared.global [$0], [$1], 4;", target + 4 * tiling.rows, source
+                        "cp.async.ca.shared.global [$0], [$1], 4;", target + self._row_bytes, source
                     )
                     instruction("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", full.address)
                 full.arrive_expecting(sum(sizes))
                 for (scales, first, _, most), size in zip(vectors, sizes, strict=True):
                     with when(size > 0):
-                        tma.load_bytes(target, _scale_address(scales, first, block), size, full)
+                        tma.load_bytes(target, scale_address(scales, first, block), size, full)
                     target += 4 * most
             state.advance()
+
+    def _skew(self, work: Work) -> Value:
+        """How far into a vector of scales a tile starts."""
+        return work.row & 3 if self.spec.scheduler.divides else 0
+
+    def begin(self, work: Work) -> None:
+        self._own_row = self.consumer.rows[0] + (ptx.lane_index() >> 2) + self._skew(work)
 
     def open_stage(self, stage: Value) -> None:
         """Loads the factors of this thread's rows. They include a scale that all columns share."""
         rows, first = self.consumer.rows, self._memory + stage * self._stage_bytes
-        own, self._stage_scales = first + 4 * (rows[0] + (ptx.lane_index() >> 2)), first
+        own, self._stage_scales = first + 4 * self._own_row, first
         offsets = [256 * strip + half for strip in range(len(rows)) for half in (0, 32)]
         self._factors = [ptx.load("shared", own, Float32, offset=offset)[0] for offset in offsets]
         if not self.part.per_column:
-            shared = ptx.load("shared", first, Float32, offset=4 * self.spec.tiling.rows)[0]
+            shared = ptx.load("shared", first, Float32, offset=self._row_bytes)[0]
             self._factors = [factor * shared for factor in self._factors]
 
     def promoted(self, totals: list[Value], terms: list[Value], strip: int) -> list[Value]:
         if self.part.per_column:
-            address = self._stage_scales + 4 * self.spec.tiling.rows + 8 * (ptx.lane_index() & 3)
+            address = self._stage_scales + self._row_bytes + 8 * (ptx.lane_index() & 3)
             pairs = [
                 ptx.load("volatile.shared", address, Float32, 2, offset=4 * column_of(i))
                 for i in range(0, len(terms), 4)

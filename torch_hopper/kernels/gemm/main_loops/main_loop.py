@@ -9,6 +9,7 @@ from ...common.dsl import Float32, Int32, Value, loop, minimum
 from ...common.wgmma import Operand, Registers
 from ..part import Cta, GemmPart
 from ..tile import Consumer
+from ..work import Work
 
 _EARLY_BLOCKS = 5
 Declared = TypeVar("Declared", bound=gemm_parts.MainLoop)
@@ -26,6 +27,9 @@ class MainLoop(GemmPart[Declared]):
 
     def start(self, consumer: Consumer) -> None:
         self.consumer, self.dtypes = consumer, (self.spec.a.dtype, self.spec.b.dtype)
+
+    def begin(self, work: Work) -> None:
+        """Before each tile."""
 
     def new_accumulator(self) -> Registers:
         zero = Int32(0) if self.spec.a.dtype in INT8 else Float32(0)

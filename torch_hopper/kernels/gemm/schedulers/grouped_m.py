@@ -1,4 +1,4 @@
-"""Groups of rows. The rows past the last group become zeros."""
+"""Groups of rows. The rows past the last group may be one more, of zeros."""
 
 from ....specs import gemm_parts
 from ...common.dsl import Int32, Value, select
@@ -14,7 +14,9 @@ class GroupedM(Scheduler[gemm_parts.GroupedM]):
             return self.group(self.part.offsets, group, problem.m)
 
         work, exists = self.seek(
-            ticket, problem.batches + 1, lambda group: problem._replace(m=rows_of(group)[1])
+            ticket,
+            problem.batches + self.part.has_rest,
+            lambda group: problem._replace(m=rows_of(group)[1]),
         )
         origin, length = rows_of(work.batch)
         # The rest multiplies one block from past the end of K, which reads as zeros.

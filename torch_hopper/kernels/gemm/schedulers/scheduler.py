@@ -22,11 +22,6 @@ class Scheduler(GemmPart[Declared]):
     keeps_maps = True
     """Whether all tiles use the same descriptors."""
 
-    @property
-    def is_busy(self) -> bool:
-        """Whether its warp needs more registers than a producer usually gets."""
-        return False
-
     def locate(self, ticket: Value) -> tuple[Work, Value]:
         """A ticket's tile, and whether it exists. Tickets rise from call to call."""
         raise NotImplementedError

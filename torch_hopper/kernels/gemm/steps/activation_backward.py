@@ -6,6 +6,7 @@ them. The other warpgroup's main loop hides the waits.
 """
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from ....specs import gemm_parts
 from ....specs.gemm import Gemm
@@ -15,6 +16,7 @@ from ...common.dsl import Value, when
 from ...common.kernel import Maps
 from ...common.pipeline import Pipeline, PipelineState
 from ...common.shared import Tile
+from ...common.wgmma import row_of
 from ..activations import differentiate
 from ..layout import Layout
 from ..part import Cta
@@ -22,9 +24,11 @@ from ..tile import Consumer, OutputTile, describe_output, panel_width
 from ..work import Work
 from .step import Step
 
+Declared = TypeVar("Declared", bound=gemm_parts.ActivationBackward)
 
-class ActivationBackward(Step[gemm_parts.ActivationBackward]):
-    def __init__(self, part: gemm_parts.ActivationBackward, spec: Gemm) -> None:
+
+class ActivationBackward(Step[Declared]):
+    def __init__(self, part: Declared, spec: Gemm) -> None:
         super().__init__(part, spec)
         self._halves, self._width = 1 + (part.name in GATED), panel_width(spec)
         self._input = Layout(spec, is_operand=False, halves=self._halves)
@@ -82,19 +86,29 @@ class ActivationBackward(Step[gemm_parts.ActivationBackward]):
                         tma.prefetch_box(tile.maps["preact"], place)
             self._arrivals.wait_full()
             self._arrivals.advance()
-            self._replace(tile.accumulators[strip].get()[column // 2 : (column + self._width) // 2])
+            grads = tile.accumulators[strip].get()[column // 2 : (column + self._width) // 2]
+            self._replace(grads, strip)
             ptx.fence_async_proxy()
             ptx.sync_warp()
             with when(ptx.elected()):
                 for slot, place in self._boxes(self._output, work, panel):
                     tma.store_tile(tile.maps["out"], slot.address, place)
                 tma.commit_stores()
+            if column + self._width == self.spec.tiling.columns:
+                self.end_strip(work, strip)
 
-    def _replace(self, grads: Sequence[Value]) -> None:
-        name, dtype = self.part.name, self.part.dtype
+    def results(self, strip: int, row: int, grad: Value, *inputs: Value) -> list[Value]:
+        """Of an element in the first or the second of this thread's rows of a strip."""
+        return differentiate(self.part.name, grad, *inputs)
+
+    def end_strip(self, work: Work, strip: int) -> None:
+        pass
+
+    def _replace(self, grads: Sequence[Value], strip: int) -> None:
+        dtype = self.part.dtype
         for column in range(0, self._width, 16):
             inputs = (ptx.unpack(slot.read_block(column), dtype) for slot in self._slots[:-1])
             elements = zip(grads[column // 2 : column // 2 + 8], *inputs, strict=True)
-            results = zip(*(differentiate(name, *element) for element in elements), strict=True)
-            for slot, values in zip(self._slots, results, strict=True):
+            results = [self.results(strip, row_of(i), *own) for i, own in enumerate(elements)]
+            for slot, values in zip(self._slots, zip(*results, strict=True), strict=True):
                 slot.write_block(column, ptx.pack(values, dtype))

@@ -1,0 +1,1 @@
+"""The kernels around the GEMMs of a mixture of experts."""

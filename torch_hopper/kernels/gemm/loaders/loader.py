@@ -1,0 +1,42 @@
+"""What a loader can do."""
+
+from typing import TypeVar
+
+from ....specs import gemm_parts
+from ....specs.gemm import Gemm
+from ...common.dsl import Value
+from ...common.kernel import Maps
+from ...common.pipeline import Barrier
+from ...common.shared import Tile
+from ..part import GemmPart
+from ..stages import operand_tile
+from ..work import Work
+
+Declared = TypeVar("Declared", bound=gemm_parts.Loader)
+
+
+class Loader(GemmPart[Declared]):
+    expected_bytes = 0
+    """What `load` counts on a stage's barrier."""
+
+    def __init__(self, part: Declared, spec: Gemm, name: str) -> None:
+        """`name` is "a" or "b"."""
+        super().__init__(part, spec)
+        self._name, (self._size, extent) = (
+            name,
+            {
+                "a": (spec.problem.m, spec.tiling.rows),
+                "b": (spec.problem.n, spec.tiling.columns),
+            }[name],
+        )
+        self._shape = operand_tile(0, extent, part.transposed)
+
+    def position(self, work: Work) -> Value:
+        """Of a tile, along M or N."""
+        return work.row if self._name == "a" else work.column
+
+    def load(self, maps: Maps, tile: Tile, work: Work, block: Value, full: Barrier) -> None:
+        """From one thread of the loaders' warp."""
+
+    def prefetch(self, work: Work, blocks: int) -> None:
+        """Brings a tile's first `blocks` into the L2."""

@@ -1,0 +1,155 @@
+"""The ops that `moe` is made of. They take matrices whose widths are whole vectors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...reference import experts as reference
+from ...reference.gemm import dequantised, widened
+from ..checks import check_tensor
+from ..quantize.quantize import QuantizeBatch
+from ..quantize.recipes import RECIPES
+from ..registry import Call
+from .launch import Launch, is_transposed
+from .layer import OPTIONS, TENSORS, Layer, checked_options
+
+_TRANSPOSES = "Tensor? in_t, Tensor? in_scale, Tensor? out_t, Tensor? out_scale"
+"""Under an fp8 recipe, the weights as the backward multiplies them."""
+
+
+class MoeCall(Call):
+    def __init__(self, *tensors: Any, **options: Any) -> None:
+        self.layer, (self.activation, self.recipe) = Layer(*tensors), checked_options(**options)
+        self.layer.check(self.activation)
+        self.device = self.layer.source.device
+
+    def routes(self, routing: Tensor) -> reference.Routes:
+        block = RECIPES[self.recipe.activations] if self.recipe else None
+        return reference.Routes(routing, self.layer.weights, block)
+
+    def dequantized(self, narrow: Sequence[Tensor]) -> Tensor:
+        assert self.recipe
+        return dequantised(narrow[0], narrow[1], RECIPES[self.recipe.weights])
+
+
+class Moe(
+    MoeCall,
+    schema=f"_moe({TENSORS.format('')}, bool saves, *, {OPTIONS})"
+    f" -> (Tensor out, Tensor routing, Tensor? preact, {_TRANSPOSES})",
+):
+    """The rows of `preact` past the last expert's hold anything."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args[:-1], **options)
+        self.saves = args[-1]
+
+    def _quantized(self, run: Callable[[Call], Any]) -> tuple[list, list]:
+        """Both weights' data and scales, and then the same of their transposes."""
+        sides: list = [(None,) * 4] * 2
+        if self.recipe:
+            for index, weight in enumerate(self.layer[1:3]):
+                flips = is_transposed(weight)
+                lying = weight.mT if flips else weight
+                both = run(
+                    QuantizeBatch(
+                        lying, torch.float8_e4m3fn, self.recipe.weights, self.saves or flips
+                    )
+                )
+                sides[index] = (*both[2:], *both[:2]) if flips else both
+        return [side[:2] for side in sides], [
+            x if self.saves else None for side in sides for x in side[2:]
+        ]
+
+    def _new_outputs(self) -> list[Any]:
+        source, (experts, inner, _) = self.layer.source, self.layer.weight_in.shape
+        count = self.layer.indices.numel()
+        return [
+            source.new_empty(source.shape),
+            source.new_empty(experts + 3 * count, dtype=torch.int32),
+            source.new_empty(count, inner) if self.saves else None,
+        ]
+
+    def allocate(self) -> tuple:
+        return *self._new_outputs(), *self._quantized(lambda step: step.allocate())[1]
+
+    def reference(self) -> tuple:
+        layer, (out, routing, saved) = self.layer, self._new_outputs()
+        narrow, transposes = self._quantized(lambda step: step.reference())
+        weight_in, weight_out = map(self.dequantized, narrow) if self.recipe else layer[1:3]
+        routes = self.routes(routing.copy_(reference.sort_routes(layer.indices, len(weight_in))))
+        preact = routes.linear(layer.source[routes.tokens], weight_in, layer.bias_in)
+        if saved is not None:
+            saved.zero_()[: len(preact)] = preact
+        preact = widened(preact.to(out.dtype)) if self.recipe else preact
+        rows = routes.linear(self.activation.forward(preact), weight_out, layer.bias_out)
+        return out.copy_(routes.combine(rows * routes.weights)), routing, saved, *transposes
+
+    def launch(self) -> tuple:
+        out, routing, saved = self._new_outputs()
+        narrow, transposes = self._quantized(lambda step: step.launch())
+        if self.layer.indices.numel() == 0:
+            return out.zero_(), routing.zero_(), saved, *transposes
+        Launch(self.layer, self.activation, self.recipe, routing, narrow).forward(out, saved)
+        return out, routing, saved, *transposes
+
+
+class MoeBackward(
+    MoeCall,
+    schema=f"_moe_backward({TENSORS.format('')}, Tensor routing, Tensor preact, {_TRANSPOSES},"
+    f" Tensor grad_out, int[] needs, *, {OPTIONS})"
+    " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+):
+    """Gives the gradient of each of the layer's tensors that `needs` one, in its own layout."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args[:7], **options)
+        self.routing, self.preact, *transposes, self.grad_out, self.needs = args[7:]
+        self.narrow, source = [transposes[:2], transposes[2:]], self.layer.source
+        check_tensor("grad_out", self.grad_out, self.device, (source.dtype,), source.shape)
+
+    def _new_gradient(self, like: Any, needs: int) -> Tensor | None:
+        if not needs:
+            return None
+        if like.dim() == 3 and is_transposed(like):
+            return like.new_empty(like.mT.shape).mT
+        return like.new_empty(like.shape)
+
+    def allocate(self) -> tuple:
+        return tuple(map(self._new_gradient, self.layer, self.needs))
+
+    def reference(self) -> tuple:
+        layer, routes = self.layer, self.routes(self.routing)
+        in_t, out_t = (
+            map(self.dequantized, self.narrow) if self.recipe else (w.mT for w in layer[1:3])
+        )
+        grad, preact = (
+            widened(self.grad_out[routes.tokens]),
+            widened(self.preact[: len(routes.routes)]),
+        )
+        through, hidden = routes.linear(grad, out_t), self.activation.forward(preact)
+        grad_preact = self.activation.backward(through * routes.weights, preact)
+        dots = (through * hidden).sum(1)
+        if layer.bias_out is not None:
+            experts = layer.indices.flatten()[routes.routes]
+            dots += (grad * layer.bias_out[experts]).sum(1)
+        gradients = (
+            routes.combine(routes.linear(grad_preact, in_t)),
+            routes.outer_products(grad_preact, layer.source[routes.tokens]),
+            routes.outer_products(grad, hidden * routes.weights),
+            None,
+            dots.new_zeros(layer.weights.numel())
+            .index_copy(0, routes.routes, dots)
+            .view(layer.weights.shape),
+            routes.outer_products(torch.ones_like(routes.weights), grad_preact)[:, 0],
+            routes.outer_products(routes.weights, grad)[:, 0],
+        )
+        pairs = zip(self.allocate(), gradients, strict=True)
+        return tuple(None if out is None else out.copy_(gradient) for out, gradient in pairs)
+
+    def launch(self) -> tuple:
+        if self.layer.indices.numel() == 0:
+            return tuple(None if out is None else out.zero_() for out in self.allocate())
+        launch = Launch(self.layer, self.activation, self.recipe, self.routing, self.narrow)
+        return launch.backward(self.grad_out, self.preact, self.needs)
