@@ -72,7 +72,8 @@ class HopperOps(TorchOps):
 
 
 class Fp8Ops(HopperOps):
-    mlp = TorchOps.mlp
+    def mlp(self, x: Tensor, gate_and_up: Tensor, down: Tensor) -> Tensor:
+        return torch_hopper.mlp(x, gate_and_up, down, activation="swiglu", fp8_recipe="row")
 
     def linear(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch_hopper.fp8_linear(x, weight)

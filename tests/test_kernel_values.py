@@ -35,6 +35,11 @@ def mlp(device, dtype, size):
     return torch_hopper.mlp, args, {"activation": "swiglu"}
 
 
+def fp8_mlp(device, dtype, size):
+    op, args, options = mlp(device, dtype, size)
+    return op, args, options | {"fp8_recipe": "row"}
+
+
 def fp8_linear_by_blocks(device, dtype, size):
     return hopper.fp8_linear, leaves(device, dtype, (size, 144), (40, 144)), {"recipe": "block"}
 
@@ -44,7 +49,16 @@ def fast_scaled_gemm(device, dtype, size):
     return hopper.scaled_gemm, [a, a.T, one, one], {"use_fast_accum": True, "activation": "relu"}
 
 
-CASES = [*SAMPLES, long_attention, long_gemm, few_rows, mlp, fp8_linear_by_blocks, fast_scaled_gemm]
+CASES = [
+    *SAMPLES,
+    long_attention,
+    long_gemm,
+    few_rows,
+    mlp,
+    fp8_mlp,
+    fp8_linear_by_blocks,
+    fast_scaled_gemm,
+]
 
 
 def results_of(case, device, grads=None):

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy import assert_follows, randn, run_with_gradients
+from accuracy import assert_follows, randn, run_with_gradients, widened
 from test_every_op import assert_compiled_alike, restrided
 from test_gemm import ACTIVATIONS, every_plan
 from torch.utils.flop_counter import FlopCounterMode
@@ -107,3 +107,56 @@ def test_flops():
     with FlopCounterMode(display=False) as counter:
         run_with_gradients(swiglu_mlp, layers("cpu"))
     assert counter.get_total_flops() == 3 * 2 * 198 * (40 * 528 + 264 * 52)
+
+
+def assert_near_exact(activation, recipe, args, run=lambda function: function):
+    function = run(partial(torch_hopper.mlp, activation=activation, fp8_recipe=recipe))
+    *actual, grads = run_with_gradients(function, args)
+    exact = run_with_gradients(partial(plain, activation), widened(args), grads)
+    for ours, expected in zip([*actual[0], *actual[1]], [*exact[0], *exact[1]], strict=True):
+        assert ours.shape == expected.shape
+        assert (ours - expected).norm() <= (0.12 if recipe == "tensor" else 0.09) * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("activation", "recipe", "hidden"),
+    [
+        ("swiglu", "row", 136),
+        ("geglu", "block", 72),
+        ("gelu", "tensor", 19),
+        ("swiglu", "block", 19),
+    ],
+)
+def test_fp8(kernel_device, activation, recipe, hidden):
+    args = layers(kernel_device, activation, rows=(2, 67), hidden=hidden)
+    args[3].requires_grad_(recipe == "tensor")  # whose gradient needs a 16-bit one of the input
+    assert_near_exact(activation, recipe, args)
+
+
+@pytest.mark.parametrize("trained", range(5))
+def test_fp8_with_all_but_one_tensor_frozen(device, trained):
+    args = [t.requires_grad_(i == trained) for i, t in enumerate(layers(device))]
+    assert_near_exact("swiglu", "row", args)
+
+
+def test_fp8_compiles_under_autocast_and_takes_no_rows(device):
+    def compiled(function):
+        return torch.compile(
+            torch.autocast(device, torch.bfloat16)(function), fullgraph=True, backend="aot_eager"
+        )
+
+    assert_near_exact("swiglu", "row", layers(device, dtype=torch.float32), compiled)
+    assert_near_exact("swiglu", "row", layers(device, rows=(0, 3)))
+
+
+def test_fp8_refuses_a_double_backward_and_bad_arguments():
+    x, *others = layers("cpu")
+    (grad,) = torch.autograd.grad(
+        swiglu_mlp(x, *others, fp8_recipe="row").sum(), x, create_graph=True
+    )
+    with pytest.raises(NotImplementedError, match="has no gradient"):
+        grad.sum().backward()
+    with pytest.raises(ValueError, match="recipe is 'column'"):
+        swiglu_mlp(x, *others, fp8_recipe="column")
+    with pytest.raises(ValueError, match="shape of weight_in"):
+        swiglu_mlp(x, others[0][1:], others[1], fp8_recipe="row")

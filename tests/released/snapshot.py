@@ -67,7 +67,8 @@ def run_samples():
 
     for sample in SAMPLES:
         op, args, options = sample("cpu", torch.bfloat16, 72)
-        run_with_gradients(lambda *args: op(*args, **options), args)  # noqa: B023
+        if f"{op.default.name()}(" in (FOLDER / "schemas.txt").read_text():
+            run_with_gradients(lambda *args: op(*args, **options), args)  # noqa: B023
     x = torch.ones(8, 512, dtype=torch.bfloat16)
     torch_hopper.fp8_linear(x.half(), x, recipe="tensor")
     torch_hopper.fp8_linear(x.requires_grad_(), x, recipe="block").sum().backward()

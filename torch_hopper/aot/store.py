@@ -16,6 +16,7 @@ PACKAGE = Path(__file__).parent.parent
 BUNDLED = PACKAGE / "compiled"
 _BORROWED = {
     "loss": ("specs/gemm_parts", "kernels/gemm/logits"),
+    "quantize": ("specs/gemm_parts", "kernels/gemm/activations"),
     "experts": (
         "specs/gemm_parts",
         "specs/quantize",

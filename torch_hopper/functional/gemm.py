@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..ops.gemm.fp8_mlp import fp8_mlp
+
 _ops = torch.ops.hopper
 
 
@@ -128,6 +130,7 @@ def mlp(
     bias_out: Tensor | None = None,
     *,
     activation: str,
+    fp8_recipe: str | None = None,
 ) -> Tensor:
     """`linear` of `linear_act`, with a faster backward that keeps no output of the activation.
 
@@ -136,6 +139,7 @@ def mlp(
         weight_in: [H, K], or [2 H, K] under a gate, and `bias_in` as long.
         weight_out: [N, H], and `bias_out` [N].
         activation: as in `linear_act`.
+        fp8_recipe: makes both layers those of `fp8_linear`, with this recipe.
 
     Returns:
         [..., N].
@@ -146,6 +150,8 @@ def mlp(
         >>> torch_hopper.mlp(x, weight, weight.T, activation="gelu").shape
         torch.Size([2, 5, 64])
     """
+    if fp8_recipe is not None:
+        return fp8_mlp(input, weight_in, weight_out, bias_in, bias_out, activation, fp8_recipe)
     hidden, saved = _linear_act(input, weight_in, bias_in, activation)
     if saved is None:
         return linear(hidden, weight_out, bias_out)

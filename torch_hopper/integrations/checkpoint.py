@@ -17,6 +17,7 @@ OPS_TO_SAVE = [
     _ops._linear_of_activation.default,
     _ops.scaled_gemm.default,
     _ops._fp8_linear.default,
+    _ops._fp8_mlp.default,
     _ops.scaled_grouped_gemm.default,
     _ops._moe.default,
 ]

@@ -33,6 +33,9 @@ def register() -> None:
         ("fmha_backward", "fmha_varlen_backward", "_fmha_backward_with_delta"): _attention_backward,
         ("fmha_kvcache",): _cached_attention,
         ("_summed_loss", "_logit_statistics_backward"): _logits_and_gradients,
+        ("_fp8_mlp",): lambda x, first, second, *_, **__: (
+            2 * math.prod(x.shape[:-1]) * (first.numel() + second.numel())
+        ),
         ("_moe",): partial(_experts, 1, 1),
         ("_moe_backward",): _experts_backward,
     }

@@ -88,3 +88,10 @@ def trimmed(tensor: Tensor, width: int) -> Tensor:
     if tensor.shape[-1] == width:
         return tensor
     return tensor[..., :width].clone(memory_format=torch.contiguous_format)
+
+
+def pad_hidden(tensor: Tensor, dim: int, halves: int, more: int) -> Tensor:
+    """With zeros after each of the `halves` of a dimension. It has a gradient."""
+    by_half = tensor.unflatten(dim, (halves, tensor.shape[dim] // halves))
+    padding = (0, 0) * (tensor.dim() - dim - 1) + (0, more)
+    return torch.nn.functional.pad(by_half, padding).flatten(dim, dim + 1)

@@ -115,6 +115,23 @@ class Call:
         return call.allocate()
 
 
+class Composed(Call):
+    """An op whose steps are ops of their own."""
+
+    def composed(self, run: Callable[[Call], Any]) -> Any:
+        """`run` gives the outputs of a step."""
+        raise NotImplementedError
+
+    def allocate(self) -> Any:
+        return self.composed(lambda step: step.allocate())
+
+    def reference(self) -> Any:
+        return self.composed(lambda step: step.reference())
+
+    def launch(self) -> Any:
+        return self.composed(lambda step: step.launch())
+
+
 class NoKernel(ValueError):
     """Raised by `launch` for a dtype that only the reference takes."""
 

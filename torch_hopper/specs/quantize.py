@@ -1,10 +1,11 @@
 """Quantisation kernels."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
-from .base import FLOAT8, FLOATS, Address, Long, Spec, runtime
+from .base import FLOAT8, FLOATS, HALVES, Address, Long, Spec, runtime
+from .gemm_parts import GATED, UNGATED, Matrix
 
 LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
 SMALLEST_SCALE = 2.0**-60
@@ -48,3 +49,21 @@ class Quantize(Spec):
     plain: Side = runtime(Side())
     transposed: Side = runtime(Side())
     rows_share_scale: int = runtime(0)
+
+
+@dataclass(frozen=True)
+class QuantizeActivation(Quantize):
+    """Of the activation of `source`, or of that input's gradient. Halves are whole vectors."""
+
+    kind = "quantize_activation"
+    kernel = "activation:ActivationTiles"
+    choices = MappingProxyType(
+        {"dtype": HALVES, "out_dtype": (*FLOAT8, "none"), "activation": (*UNGATED, *GATED)}
+    )
+
+    _: KW_ONLY
+    activation: str
+    is_gradient: bool = False
+    grad: Matrix = runtime(Matrix())
+    """Of the activation's output."""
+    hidden: int = runtime(0)

@@ -19,6 +19,7 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         attention.AttentionMerge,
         attention.ScaledAttentionForward,
         quantize.Quantize,
+        quantize.QuantizeActivation,
         norm.NormForward,
         norm.NormBackward,
         norm.NormParameterGradients,
@@ -108,6 +109,17 @@ def _quantisers(dtypes: Iterable[str], out_dtypes: Iterable[str]) -> Iterator[Sp
         )
 
 
+def _activation_quantisers(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
+    """Only the gradient of the recipe "tensor" is e5m2."""
+    forms = ("none", False), (FLOAT8[0], False), (FLOAT8[0], True)
+    for name in names:
+        yield quantize.QuantizeActivation(dtype, FLOAT8[1], True, activation=name, is_gradient=True)
+        for form, is_gradient in product(forms, (False, True)):
+            yield quantize.QuantizeActivation(
+                dtype, *form, activation=name, is_gradient=is_gradient
+            )
+
+
 def with_relatives(specs: Iterable[Spec]) -> list[Spec]:
     """What their calls may choose at any size. A relative has relatives of its own."""
     found = dict.fromkeys(specs)
@@ -167,6 +179,7 @@ def core() -> list[Spec]:
             variants.gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
             *_quantisers(["bfloat16"], FLOAT8),
             *_quantisers(["float32"], FLOAT8[:1]),
+            *_activation_quantisers("bfloat16", ["swiglu"]),
             *(attention.ScaledAttentionForward(FLOAT8[0], dim, dim) for dim in (64, 128, 256)),
         ]
     )
@@ -202,6 +215,7 @@ def everything() -> list[Spec]:
             *(_gemms(half, out_dtype, _LAYOUTS) for out_dtype in (half, "float32")),
             _activations(half, (*UNGATED, *GATED)),
             _activations_in_other_layouts(half),
+            _activation_quantisers(half, (*UNGATED, *GATED)),
             variants.loss(half, softcap=True),
             *(variants.moe(half, *form) for form in product((*UNGATED, *GATED), (False, True))),
             *(variants.moe(half, name, interleaved=True) for name in GATED),

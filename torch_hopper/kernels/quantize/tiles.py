@@ -5,6 +5,8 @@ above each other, so stores fill whole sectors in both directions without passin
 memory. Scales of a whole row or tensor take two launches: one finds the amax, one applies it.
 """
 
+from typing import TypeVar
+
 from ...specs.base import ITEM_BYTES
 from ...specs.quantize import LARGEST, SMALLEST_SCALE, Quantize, Side
 from ..common import ptx
@@ -24,12 +26,37 @@ from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.shared import Arena
 
 _TILE, _THREADS, _SHARED_BYTES = 128, 256, 2048
+_Spec = TypeVar("_Spec", bound=Quantize)
 
 
-class Tiles(Kernel[Quantize]):
+class Tiles(Kernel[_Spec]):
     def launch(self) -> Launch:
         tiles = ptx.ceil_div(self.spec.rows, _TILE) * ptx.ceil_div(self.spec.columns, _TILE)
         return Launch((tiles, self.spec.batches, 1), _THREADS, _SHARED_BYTES, ctas_per_sm=2)
+
+    def load(
+        self, matrix: Value, stride: Value, row: Value, column: Value, exists: Value
+    ) -> list[Value]:
+        """The words of 8 elements, or zeros."""
+        size = ITEM_BYTES[self.spec.dtype]
+        address, exists = (
+            ptx.advanced(matrix, (row, stride), (column, size)),
+            exists & (row < self.spec.rows),
+        )
+        return [
+            w
+            for at in range(0, 8 * size, 16)
+            for w in ptx.load("global", address, Int32, 4, exists, at)
+        ]
+
+    def values(self, source: Value, row: Value, column: Value) -> list[list[Value]]:
+        """This thread's 8 rows of 8."""
+        spec = self.spec
+        vectors = [
+            self.load(source, spec.source_stride, row + i, column, column < spec.columns)
+            for i in range(8)
+        ]
+        return [ptx.unpack(words, spec.dtype) for words in vectors]
 
     def run(self, maps: Maps) -> None:
         spec, thread, cta = self.spec, thread_index(), cta_index()
@@ -42,20 +69,7 @@ class Tiles(Kernel[Quantize]):
         within = (thread >> 6) * 32 + (thread & 24), (thread & 32) * 2 + (thread & 7) * 8
         row, column = (_TILE * index + own for index, own in zip(tile, within, strict=True))
         await_earlier_kernels()
-        size, vectors = ITEM_BYTES[spec.dtype], []
-        for i in range(8):
-            address, exists = (
-                ptx.advanced(source, (row + i, spec.source_stride), (column, size)),
-                (row + i < shape[0]) & (column < shape[1]),
-            )
-            vectors.append(
-                [
-                    w
-                    for at in range(0, 8 * size, 16)
-                    for w in ptx.load("global", address, Int32, 4, exists, at)
-                ]
-            )
-        rows = [ptx.unpack(words, spec.dtype) for words in vectors]
+        rows = self.values(source, row, column)
         lines = rows, list(map(list, zip(*rows, strict=True)))
 
         # Entry 128 * side + i is the amax of the tile's row or column i.

@@ -1,16 +1,17 @@
 """`moe`, which brings its arguments into the form that the private op takes."""
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..._torch_internals import are_transforms_active
 from ...reference.experts import Activation
 from ...specs.gemm_parts import GATED
 from ..checks import FLOATS, check_tensor
-from ..launching import as_matrix, round_up, trimmed
+from ..gemm.fp8_linear import saves_of
+from ..launching import as_matrix, pad_hidden, round_up, trimmed
 from ..registry import LIBRARY
 from .layer import OPTIONS, TENSORS, Layer, checked_options
 from .private import Moe
@@ -27,14 +28,10 @@ def _padded(layer: Layer, activation: Activation, multiple: int) -> Layer:
     runs, more_inner = (
         (1, halves * more_hidden) if activation.interleaved else (halves, more_hidden)
     )
-
-    def inner(tensor: Tensor, *last: int) -> Tensor:
-        by_run = tensor.unflatten(1, (runs, tensor.shape[1] // runs))
-        return F.pad(by_run, (*last, 0, more_inner)).flatten(1, 2)
-
+    inner = partial(pad_hidden, dim=1, halves=runs, more=more_inner)
     return layer._replace(
         source=F.pad(layer.source, (0, more_width)),
-        weight_in=inner(layer.weight_in, 0, more_width),
+        weight_in=F.pad(inner(layer.weight_in), (0, more_width)),
         weight_out=F.pad(layer.weight_out, (0, more_hidden, 0, more_width)),
         bias_in=None if layer.bias_in is None else inner(layer.bias_in),
         bias_out=None if layer.bias_out is None else F.pad(layer.bias_out, (0, more_width)),
@@ -52,12 +49,8 @@ def moe(*tensors: Any, **options: Any) -> Tensor:
         indices=as_matrix(layer.indices),
         weights=as_matrix(layer.weights).to(wide),
     )
-    # A transform shows only whether its own level needs a gradient.
-    needed = are_transforms_active() or any(t is not None and t.requires_grad for t in layer)
     padded = _padded(layer, activation, 16 if recipe else 8)
-    out = trimmed(
-        Moe.op(*padded, torch.is_grad_enabled() and needed, **options)[0], source.shape[-1]
-    )
+    out = trimmed(Moe.op(*padded, saves_of(*layer), **options)[0], source.shape[-1])
     return out if source.dim() == 2 else out.view(source.shape)
 
 

@@ -10,7 +10,7 @@ from ..._torch_internals import are_transforms_active
 from ..checks import FLOATS, HALVES, check_choice, check_tensor, floats_on
 from ..launching import as_matrix
 from ..quantize.quantize import QuantizeBoth
-from ..registry import LIBRARY, Call
+from ..registry import LIBRARY, Call, Composed
 from .linear import LAYER, Layer
 from .scaled import ScaledGemm
 
@@ -38,6 +38,7 @@ def operands_of(a: Any, b: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 
 class Fp8Linear(
     Layer,
+    Composed,
     schema="_fp8_linear(Tensor input, Tensor weight, Tensor? bias, str recipe,"
     " bool saves_input, bool saves_weight, bool use_fast_accum=False)"
     " -> (Tensor out, Tensor? input_t,"
@@ -64,15 +65,14 @@ class Fp8Linear(
         for name, tensor in (("input", self.source), ("weight", self.weight)):
             check_tensor(name, tensor, self.device, FLOATS)
 
-    def _composed(self, run: Callable[[Call], Any]) -> tuple:
-        """Its steps are ops of their own, and `run` gives the outputs of each."""
+    def composed(self, run: Callable[[Call], Any]) -> tuple:
+        step = QuantizeBoth(as_matrix(self.source), _E4M3, self.recipe.activations, self.saves[0])
+        return self.of_quantized(run(step), run)
+
+    def of_quantized(self, x: Any, run: Callable[[Call], Any]) -> tuple:
+        """The outputs, from the input's data, scales and their transposes."""
         recipes = self.recipe[:2]
-        x, w = (
-            run(QuantizeBoth(matrix, _E4M3, recipe, saves))
-            for matrix, recipe, saves in zip(
-                (as_matrix(self.source), self.weight), recipes, self.saves, strict=True
-            )
-        )
+        w = run(QuantizeBoth(self.weight, _E4M3, self.recipe.weights, self.saves[1]))
         options: dict[str, Any] = {
             "recipe_a": recipes[0],
             "recipe_b": recipes[1],
@@ -81,14 +81,11 @@ class Fp8Linear(
         product = ScaledGemm(*operands_of(x, w), self.bias, use_fast_accum=self.is_fast, **options)
         return run(product), *x[2:], *w[2:]
 
-    def allocate(self) -> tuple:
-        return self._composed(lambda step: step.allocate())
 
-    def reference(self) -> tuple:
-        return self._composed(lambda step: step.reference())
-
-    def launch(self) -> tuple:
-        return self._composed(lambda step: step.launch())
+def saves_of(*others: Tensor | None) -> bool:
+    """Whether one of them needs a gradient. A transform shows that only for its own level."""
+    needed = are_transforms_active() or any(t is not None and t.requires_grad for t in others)
+    return torch.is_grad_enabled() and needed
 
 
 def fp8_linear(
@@ -99,9 +96,7 @@ def fp8_linear(
     recipe: str = "row",
     use_fast_accum: bool | None = None,
 ) -> Tensor:
-    # A transform shows only whether its own level needs a gradient.
-    needed = (other.requires_grad or are_transforms_active() for other in (weight, source))
-    saves = (torch.is_grad_enabled() and needs for needs in needed)
+    saves = saves_of(weight), saves_of(source)
     # Fast sums can lose 2% beyond a K of 128, and up to there they are no faster.
     out = Fp8Linear.op(source, weight, bias, recipe, *saves, bool(use_fast_accum))[0]
     return out.view(*source.shape[:-1], out.shape[1])

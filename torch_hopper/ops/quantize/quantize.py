@@ -14,11 +14,12 @@ from ..launching import aligned, as_matrix, dtype_name, launch, round_up, trimme
 from ..registry import Call
 from .recipes import RECIPES, scale_shape
 
+BOTH = "(Tensor data, Tensor scale, Tensor? transposed, Tensor? transposed_scale)"
+
 
 class QuantizeBoth(
     Call,
-    schema="_quantize_both(Tensor input, ScalarType dtype, str recipe, bool transposes)"
-    " -> (Tensor data, Tensor scale, Tensor? transposed, Tensor? transposed_scale)",
+    schema=f"_quantize_both(Tensor input, ScalarType dtype, str recipe, bool transposes) -> {BOTH}",
 ):
     """The transpose is that of the input as a matrix, quantised along its own rows."""
 
@@ -35,14 +36,25 @@ class QuantizeBoth(
         check_choice("recipe", recipe, RECIPES)
         if source.dim() != 2 if recipe == "128x128" else source.dim() == 0:
             refuse_shape("input", source, "[rows, columns]" if source.dim() else "[..., columns]")
-        *sizes, width = source.shape
+        *sizes, width = shape = self.shape_of(source)
         rows = math.prod(sizes)
         check_sizes(rows=rows, columns=width)
         own = scale_shape(recipe, rows, width)
-        self.shapes = [(tuple(source.shape), (*sizes, own[1]) if RECIPES[recipe][0] == 1 else own)]
+        self.shapes = [(shape, (*sizes, own[1]) if RECIPES[recipe][0] == 1 else own)]
         """Of the data and the scales of each side."""
         if transposes:
             self.shapes.append(((width, rows), scale_shape(recipe, width, rows)))
+
+    def shape_of(self, source: Tensor) -> tuple[int, ...]:
+        """Of what is quantised."""
+        return tuple(source.shape)
+
+    def matrix(self) -> Tensor:
+        """What is quantised, by plain PyTorch."""
+        return as_matrix(self.source)
+
+    def new_spec(self, **fields: Any) -> Quantize:
+        return Quantize(**fields)
 
     def _outputs(self, sides: list[tuple[Tensor, Tensor]]) -> Any:
         return (*(tensor for side in sides for tensor in side), None, None)[: self.results]
@@ -64,7 +76,7 @@ class QuantizeBoth(
         )
 
     def reference(self) -> Any:
-        matrix, sides = as_matrix(self.source), []
+        matrix, sides = self.matrix(), []
         for source, (shape, scales) in zip((matrix, matrix.T), self.shapes, strict=False):
             data, scale = reference.quantize(source, self.dtype, RECIPES[self.recipe], scales)
             sides.append((data.reshape(shape).clone(), self._new_scales(scales).copy_(scale)))
@@ -75,7 +87,7 @@ class QuantizeBoth(
             return self.reference()
         source = self.source if self.batch else as_matrix(self.source)
         source, batches = aligned(source, round_up(source.shape[-1], 8)), math.prod(self.batch)
-        (rows, width), (sharing, span) = source.shape[-2:], RECIPES[self.recipe]
+        rows, width, (sharing, span) = source.shape[-2], self.shapes[0][0][-1], RECIPES[self.recipe]
         lines = rows + width if sharing else 2
         amax = None if span else source.new_zeros(batches * lines, dtype=torch.float32)
         outputs, sides = [], [Side(), Side()]
@@ -98,15 +110,15 @@ class QuantizeBoth(
                 lines,
             )
             outputs.append((data, scale, shape[-1]))
-        spec = Quantize(
-            dtype_name(source.dtype),
-            "none",
+        spec = self.new_spec(
+            dtype=dtype_name(source.dtype),
+            out_dtype="none",
             source=source.data_ptr(),
             source_stride=source.stride(-2) * source.itemsize,
             source_batch_stride=source.stride(0) * source.itemsize,
             batches=batches,
             rows=rows,
-            columns=self.source.shape[-1],
+            columns=width,
             plain=sides[0],
             transposed=sides[1],
             rows_share_scale=int(sharing != 1),

@@ -1,0 +1,76 @@
+"""`mlp` in fp8: two layers as in `fp8_linear`, with no 16-bit activation between them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...specs.gemm_parts import GATED, UNGATED
+from ..checks import check_choice, refuse_shape
+from ..launching import pad_hidden
+from ..quantize.activation import QuantizeActivation
+from ..registry import Call, Composed
+from .fp8_linear import Fp8Linear, saves_of
+
+_SAVED = ", ".join(["Tensor?"] * 8)
+
+
+class Fp8Mlp(
+    Composed,
+    schema="_fp8_mlp(Tensor input, Tensor weight_in, Tensor weight_out, Tensor? bias_in,"
+    " Tensor? bias_out, str activation, str recipe, bool saves_inputs, bool saves_weights)"
+    f" -> (Tensor, Tensor, {_SAVED})",
+):
+    """Gives the output, the activation's input, and what `_fp8_linear` saves of each layer."""
+
+    def __init__(
+        self,
+        source: Tensor,
+        weight_in: Tensor,
+        weight_out: Tensor,
+        bias_in: Tensor | None,
+        bias_out: Tensor | None,
+        activation: str,
+        recipe: str,
+        *saves: bool,
+    ) -> None:
+        self.first = Fp8Linear(source, weight_in, bias_in, recipe, *saves)
+        self.device, self.activation = source.device, activation
+        # Only its shape and dtype count.
+        hidden = source.new_empty(()).expand(1, weight_in.shape[0] // (1 + (activation in GATED)))
+        self.second = Fp8Linear(hidden, weight_out, bias_out, recipe, *saves)
+
+    def composed(self, run: Callable[[Call], Any]) -> tuple:
+        preact, *saved = run(self.first)
+        options = torch.float8_e4m3fn, self.first.recipe.activations, self.first.saves[0]
+        hidden = run(QuantizeActivation(preact, None, self.activation, *options))
+        out, *more = self.second.of_quantized(hidden, run)
+        return out, preact, *saved, *more
+
+
+def fp8_mlp(
+    source: Tensor,
+    weight_in: Tensor,
+    weight_out: Tensor,
+    bias_in: Tensor | None,
+    bias_out: Tensor | None,
+    activation: str,
+    recipe: str,
+) -> Tensor:
+    check_choice("activation", activation, (*UNGATED, *GATED))
+    halves = 1 + (activation in GATED)
+    if weight_out.dim() != 2:
+        refuse_shape("weight_out", weight_out, "[out_features, hidden]")
+    if weight_in.dim() != 2 or weight_in.shape[0] != halves * weight_out.shape[1]:
+        refuse_shape("weight_in", weight_in, f"[{halves * weight_out.shape[1]}, in_features]")
+    if more := -weight_out.shape[1] % 8:
+        weight_in, weight_out = (
+            pad_hidden(weight_in, 0, halves, more),
+            pad_hidden(weight_out, 1, 1, more),
+        )
+        bias_in = None if bias_in is None else pad_hidden(bias_in, 0, halves, more)
+    tensors = source, weight_in, weight_out, bias_in, bias_out
+    saves = saves_of(weight_in, weight_out), saves_of(*tensors)
+    out = Fp8Mlp.op(*tensors, activation, recipe, *saves)[0]
+    return out.view(*source.shape[:-1], out.shape[1])

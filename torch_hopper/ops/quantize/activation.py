@@ -1,0 +1,52 @@
+"""The private op that quantises an activation, or its input's gradient, as it computes it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...reference import gemm as reference
+from ...specs import quantize as specs
+from ...specs.gemm_parts import GATED
+from ..checks import HALVES
+from ..gemm.matrices import Matrices
+from ..launching import dtype_name
+from .quantize import BOTH, QuantizeBoth
+
+
+class QuantizeActivation(
+    QuantizeBoth,
+    schema="_quantize_activation(Tensor preact, Tensor? grad_out, str activation, ScalarType dtype,"
+    f" str recipe, bool transposes) -> {BOTH}",
+):
+    """Both are matrices, and the activation's width is a multiple of 8."""
+
+    def __init__(
+        self,
+        preact: Tensor,
+        grad_out: Tensor | None,
+        activation: str,
+        dtype: torch.dtype,
+        recipe: str,
+        transposes: bool,
+    ) -> None:
+        self.grad_out, self.activation = grad_out, activation
+        self.hidden = preact.shape[1] // (1 + (activation in GATED))
+        super().__init__(preact, dtype, recipe, transposes)
+
+    def shape_of(self, source: Tensor) -> tuple[int, ...]:
+        return source.shape[0], self.hidden if self.grad_out is None else source.shape[1]
+
+    def matrix(self) -> Tensor:
+        preact = reference.widened(self.source)
+        if self.grad_out is None:
+            return reference.activate(self.activation, preact)
+        return reference.activation_backward(
+            self.activation, reference.widened(self.grad_out), preact
+        )
+
+    def new_spec(self, **fields: Any) -> specs.Quantize:
+        fields["dtype"], self._inputs = dtype_name(self.source.dtype, HALVES), Matrices()
+        if self.grad_out is not None:
+            fields |= {"is_gradient": True, "grad": self._inputs.whole_vectors(self.grad_out)}
+        return specs.QuantizeActivation(**fields, activation=self.activation, hidden=self.hidden)
