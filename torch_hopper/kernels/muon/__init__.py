@@ -1,0 +1,1 @@
+"""The passes of Muon over its weights."""

@@ -1,0 +1,5 @@
+"""Optimizers."""
+
+from .muon import Muon
+
+__all__ = ["Muon"]
