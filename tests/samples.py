@@ -192,6 +192,16 @@ def scaled_grouped_gemm(device, dtype, size):
     return hopper.scaled_grouped_gemm, [a, b.mT, *scales, group_ends(device, size)], options
 
 
+def symmetric_gemm(device, dtype, size):
+    a, c = randn(2, size, 40, device=device, dtype=dtype), randn(size, size, device=device)
+    args = [a, a.mT.contiguous(), (c + c.T).to(dtype)]
+    return hopper.symmetric_gemm, [x.requires_grad_() for x in args], {"alpha": 0.5, "beta": 2.0}
+
+
+def newton_schulz(device, dtype, size):
+    return hopper.newton_schulz, [randn(2, size, 24, device=device, dtype=dtype)], {"steps": 2}
+
+
 SMOOTH = [
     *(fmha, fmha_with_options, fmha_varlen),
     *(rms_norm, layer_norm, add_rms_norm, add_layer_norm),
@@ -209,4 +219,6 @@ SAMPLES = [
     scaled_grouped_gemm,
     quantize,
     scaled_fmha,
+    symmetric_gemm,
+    newton_schulz,
 ]

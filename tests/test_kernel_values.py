@@ -49,6 +49,15 @@ def fast_scaled_gemm(device, dtype, size):
     return hopper.scaled_gemm, [a, a.T, one, one], {"use_fast_accum": True, "activation": "relu"}
 
 
+def muon_step(device, dtype, size):
+    def step(weight, grad):
+        weight.grad = grad
+        torch_hopper.optim.Muon([weight], lr=1.0, ns_steps=1).step()
+        return weight
+
+    return step, [randn(size, 24, device=device) / 8 for _ in range(2)], {}
+
+
 CASES = [
     *SAMPLES,
     long_attention,
@@ -58,6 +67,7 @@ CASES = [
     fp8_mlp,
     fp8_linear_by_blocks,
     fast_scaled_gemm,
+    muon_step,
 ]
 
 

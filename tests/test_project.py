@@ -23,6 +23,7 @@ LAYERS = [
     "autograd",
     "functional",
     "nn",
+    "optim",
     "integrations",
 ]
 
@@ -61,7 +62,7 @@ def test_one_module_holds_the_private_names_of_torch():
     assert found == ["_torch_internals.py"]
 
 
-@pytest.mark.parametrize("name", sorted(set(torch_hopper.__all__) - {"nn"}))
+@pytest.mark.parametrize("name", sorted(set(torch_hopper.__all__) - {"nn", "optim"}))
 def test_a_public_function_has_a_real_signature_and_an_example_that_runs(device, name):
     function = getattr(torch_hopper, name)
     kinds = {parameter.kind.name for parameter in inspect.signature(function).parameters.values()}
@@ -107,7 +108,9 @@ def test_the_example_runs_under_torchrun():
     assert second < first
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operators.md", "docs/integrations.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/operators.md", "docs/integrations.md", "docs/muon.md"]
+)
 def test_the_manuals_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

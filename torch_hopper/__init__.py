@@ -1,6 +1,6 @@
 """GEMM, attention and norm kernels for NVIDIA Hopper. Importing registers `torch.ops.hopper`."""
 
-from . import nn
+from . import nn, optim
 from .functional.attention import fmha, fmha_kvcache, fmha_varlen
 from .functional.eight_bit import fp8_linear, quantize, scaled_fmha, scaled_gemm
 from .functional.experts import moe, scaled_grouped_gemm
@@ -14,6 +14,7 @@ from .functional.gemm import (
     mlp,
 )
 from .functional.loss import linear_cross_entropy, linear_log_probs
+from .functional.muon import newton_schulz, symmetric_gemm
 from .functional.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .functional.sdpa import scaled_dot_product_attention
 from .nn import convert
@@ -38,11 +39,14 @@ __all__ = [
     "linear_log_probs",
     "mlp",
     "moe",
+    "newton_schulz",
     "nn",
+    "optim",
     "quantize",
     "rms_norm",
     "scaled_dot_product_attention",
     "scaled_fmha",
     "scaled_gemm",
     "scaled_grouped_gemm",
+    "symmetric_gemm",
 ]

@@ -1,8 +1,8 @@
 """Gradients, autocast rules and `vmap` of the ops. Importing registers them."""
 
-from . import attention, experts, fp8_linear, gemm, loss, norm
+from . import attention, experts, fp8_linear, gemm, loss, muon, norm
 from .vmap import register_vmap
 
-__all__ = ["attention", "experts", "fp8_linear", "gemm", "loss", "norm"]
+__all__ = ["attention", "experts", "fp8_linear", "gemm", "loss", "muon", "norm"]
 
 register_vmap()

@@ -15,7 +15,8 @@ from .._torch_internals import is_fake
 def register() -> None:
     """Call it before a `FlopCounterMode` is created, which copies the formulas."""
     formulas: dict[tuple[str, ...], Any] = {
-        ("gemm", "scaled_gemm"): _product,
+        ("gemm", "scaled_gemm", "symmetric_gemm"): _product,
+        ("newton_schulz",): _newton_schulz,
         ("gemm_accumulate_",): lambda c, a, b, **_: _product(a, b),
         ("gemm_list",): lambda a, b, **_: sum(map(_product, a, b)),
         ("grouped_gemm", "scaled_grouped_gemm"): lambda a, b, *_, **__: 2 * a.numel() * b.shape[-1],
@@ -47,6 +48,12 @@ def register() -> None:
 def _product(a: Tensor, b: Tensor, *_: Any, **__: Any) -> int:
     batches = math.prod(a.shape[:-2] or b.shape[:-2])
     return 2 * batches * a.shape[-2] * a.shape[-1] * b.shape[-1]
+
+
+def _newton_schulz(x: Tensor, steps: int = 5, **_: Any) -> int:
+    """Of the plain iteration, with both triangles."""
+    short, long = sorted(x.shape[-2:])
+    return 2 * steps * math.prod(x.shape[:-2]) * short**2 * (2 * long + short)
 
 
 def _logits_and_gradients(x: Tensor, weight: Tensor, *rest: Any, **_: Any) -> int:

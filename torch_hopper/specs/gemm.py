@@ -171,7 +171,12 @@ class Gemm(Spec):
 
     @property
     def can_split(self) -> bool:
-        return self.scheduler.can_split and self.is_linear and type(self.output) is Store
+        return self.scheduler.can_split and self.is_linear and isinstance(self.output, Store)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is linear, and stores each element once."""
+        return self.can_split and type(self.output) is Store
 
     @property
     def partial_dtype(self) -> str:
@@ -184,7 +189,7 @@ class Gemm(Spec):
     @property
     def has_unaligned_form(self) -> bool:
         """Whether `UnalignedStore` can take the place of its `Store`."""
-        return self.can_split and self.out_dtype == self.a.dtype and not self.a.transposed
+        return self.is_plain and self.out_dtype == self.a.dtype and not self.a.transposed
 
     def unaligned(self) -> "Gemm":
         output = UnalignedStore(self.out_dtype, matrix=self.output.matrix)
@@ -194,7 +199,7 @@ class Gemm(Spec):
     def has_few_rows_form(self) -> bool:
         """Whether `FewRows` can take its place."""
         is_dense_in_k = not (self.a.transposed or self.b.transposed or self.a.dtype in INT8)
-        return is_dense_in_k and self.can_split and not self.main_loop.has_scales
+        return is_dense_in_k and self.is_plain and not self.main_loop.has_scales
 
     def relatives(self) -> list[Spec]:
         forms, others = [self], list[Spec]()

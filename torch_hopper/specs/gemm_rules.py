@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .base import ITEM_BYTES, ceil_div
 from .gemm import BLOCK_BYTES, FEW_ROWS, Gemm, Problem, Raster
+from .gemm_parts import Triangular
 from .tickets import run_length
 
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 33, 66, 132)
@@ -67,8 +68,10 @@ class _Form:
         self._own_limits = self.mma_cycles**6 + staged**6
         self._sharing = _SHARING[self._divides] if ITEM_BYTES[spec.a.dtype] == 2 else 1
         activation = (not spec.is_linear) * costs.activation
+        self._is_triangular = isinstance(spec.scheduler, Triangular)
+        stored_byte = costs.stored_byte * (1 + self._is_triangular)
         self._epilogues = [
-            tiling.rows * tiling.columns * (size * costs.stored_byte + activation)
+            tiling.rows * tiling.columns * (size * stored_byte + activation)
             for size in (ITEM_BYTES[form.out_dtype] for form in self.specs)
         ]
 
@@ -83,6 +86,8 @@ class _Form:
         if self._divides == "m":
             tickets = min(m // self._rows + (batches + 1) // 2, m) * columns
             rows = ceil_div(rows, batches)
+        elif self._is_triangular:
+            tickets = ceil_div(columns * (columns + 1) // 2 * self._columns, self._rows) * batches
         elif self._divides == "k":
             k = k // batches + self._block_k // 2
         return rows, columns, tickets, -(-k // self._block_k)
@@ -136,7 +141,8 @@ class _Form:
 
 @cache
 def _forms(spec: Gemm) -> list[_Form]:
-    clusters = [(1, 1), *[(2, 1)] * spec.b.uses_tma, *[(1, 2)] * spec.a.uses_tma]
+    shares_a = spec.a.uses_tma and not isinstance(spec.scheduler, Triangular)
+    clusters = [(1, 1), *[(2, 1)] * spec.b.uses_tma, *[(1, 2)] * shares_a]
     return [_Form(replace(spec, tile=tile), pair) for tile in spec.tiles for pair in clusters]
 
 

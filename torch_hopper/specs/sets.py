@@ -4,7 +4,18 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
-from . import attention, attention_parts, experts, gemm, gemm_parts, loss, norm, quantize, variants
+from . import (
+    attention,
+    attention_parts,
+    experts,
+    gemm,
+    gemm_parts,
+    loss,
+    muon,
+    norm,
+    quantize,
+    variants,
+)
 from .base import FLOAT8, FLOATS, HALVES, INT8, Part, Spec
 from .gemm_parts import GATED, UNGATED
 
@@ -36,6 +47,8 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         experts.DispatchRows,
         experts.ActivateRows,
         experts.ActivateRowsBackward,
+        muon.AdvanceMomentum,
+        muon.ApplyUpdate,
     )
 }
 PART_TYPES: dict[str, dict[str, type[Part]]] = {
@@ -213,6 +226,8 @@ def everything() -> list[Spec]:
         groups += [
             *(_attention([half], buckets, **options) for options in _attention_options(half)),
             *(_gemms(half, out_dtype, _LAYOUTS) for out_dtype in (half, "float32")),
+            muon.kernels(half),
+            [muon.symmetric(half, half, layout) for layout in _LAYOUTS],
             _activations(half, (*UNGATED, *GATED)),
             _activations_in_other_layouts(half),
             _activation_quantisers(half, (*UNGATED, *GATED)),
