@@ -1,0 +1,55 @@
+"""Turns gradients back, and takes them through the heads' norm. `lanes.py` shows the layout.
+
+A thread sums the weight's gradient over its heads, and the CTA adds its threads' sums in shared
+memory, in a fixed order.
+"""
+
+from ...specs.rope import LANE_ELEMENTS, THREADS, VECTOR, RopeNormBackward
+from ..common import ptx
+from ..common.dsl import Float32, Value, Var, cta_index, loop, select, thread_index, when
+from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
+from ..common.shared import Arena
+from ..common.wgmma import Registers
+from .lanes import Lane, cta_count
+
+_SHARED_BYTES = 4 * THREADS * LANE_ELEMENTS
+
+
+class RopeNormBackwardKernel(Kernel[RopeNormBackward]):
+    def launch(self) -> Launch:
+        return Launch(cta_count(self.spec), THREADS, _SHARED_BYTES, ctas_per_sm=2)
+
+    def run(self, maps: Maps) -> None:
+        lane, memory = Lane(self.spec), Arena(size=_SHARED_BYTES).take(_SHARED_BYTES)
+        sums, values = (Registers(LANE_ELEMENTS, Float32(0)) for _ in range(2))
+        await_earlier_kernels()
+        for head in lane.heads():
+            source = lane.load(head, lane.group.unnormalised, lane.normalises)
+            grads = lane.turned(head, lane.load(head, lane.group.source), -1.0)
+            values.set(grads)
+            with when(lane.normalises):
+                # Without an epsilon, the zeros of a head past the end would give NaN.
+                factor = select(head.exists, lane.norm_factor(source), 0.0)
+                normalised = [x * factor for x in source]
+                sums.set(list(map(ptx.fma, grads, normalised, sums.get())))
+                weighted = [g * w for g, w in zip(grads, lane.weights(), strict=True)]
+                along = -lane.mean_of_products(weighted, normalised)
+                pairs = zip(normalised, weighted, strict=True)
+                values.set([ptx.fma(x, along, grad) * factor for x, grad in pairs])
+            lane.store(head, values.get())
+        with when(lane.normalises):
+            self._add_up(lane, sums.get(), memory)
+
+    def _add_up(self, lane: Lane, sums: list[Value], memory: Value) -> None:
+        width, pitch = self.spec.problem.width, 4 * LANE_ELEMENTS * lane.lanes
+        for first in range(0, LANE_ELEMENTS, 4):
+            own = memory + lane.slot * pitch + 4 * lane.columns[first // VECTOR]
+            ptx.store("shared", own, sums[first : first + 4], offset=4 * (first % VECTOR))
+        ptx.sync_threads()
+        for first in loop(0, width, THREADS):
+            column, total = first + thread_index(), Var(Float32(0))
+            for slot in loop(0, lane.slots):
+                address = memory + slot * pitch + 4 * column
+                total.add(ptx.load("shared", address, Float32, guard=column < width)[0])
+            target = ptx.advanced(self.spec.sums, (cta_index(), 4 * width), (column, 4))
+            ptx.store("global", target, [total.get()], column < width)

@@ -1,0 +1,127 @@
+"""What both directions share: which elements a thread holds, and how they turn.
+
+    CTAs      | first group ......... | second group .. | third group .. |
+    a CTA     | head | head | ...      a power of two of lanes each; it steps through its group
+    a lane    | vector | vector |      the same columns of both halves, or 16 adjacent ones
+
+No warp waits for another. The lanes of a head meet in shuffles.
+"""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ...specs.base import ITEM_BYTES
+from ...specs.rope import LANE_ELEMENTS, THREADS, VECTOR, Group, Rope, RopeNormBackward, Rows
+from ..common import ptx
+from ..common.dsl import Float32, Int32, Value, cta_index, either, loop, select, thread_index
+from ..common.wgmma import Registers
+
+
+class Head(NamedTuple):
+    batch: Value
+    position: Value
+    index: Value
+    exists: Value
+
+    def address(self, rows: Rows) -> Value:
+        return ptx.advanced(rows.address, *zip(self[:3], rows[1:], strict=True))
+
+
+def _selected(condition: Value, first: Any, second: Any) -> Any:
+    if not isinstance(first, tuple):
+        return select(condition, first, second)
+    return type(first)(*(_selected(condition, *pair) for pair in zip(first, second, strict=True)))
+
+
+def _load_vector(address: Value, column: Value, dtype: str, guard: Value) -> list[Value]:
+    first = ptx.advanced(address, (column, ITEM_BYTES[dtype]))
+    offsets = range(0, VECTOR * ITEM_BYTES[dtype], 16)
+    words = [word for at in offsets for word in ptx.load("global", first, Int32, 4, guard, at)]
+    return ptx.unpack(words, dtype)
+
+
+def cta_count(spec: Rope | RopeNormBackward) -> Value:
+    return spec.first.ctas + spec.second.ctas + spec.third.ctas
+
+
+class Lane:
+    def __init__(self, spec: Rope | RopeNormBackward) -> None:
+        self.spec, problem, cta = spec, spec.problem, cta_index()
+        second, third = spec.first.ctas, spec.first.ctas + spec.second.ctas
+        later = _selected(cta < third, spec.second, spec.third)
+        self.group: Group = _selected(cta < second, spec.first, later)
+        self._cta = cta - select(cta < second, Int32(0), select(cta < third, second, third))
+        self.lanes = ptx.shift_left(1, problem.log_lanes)
+        self.slots, self.slot = (
+            Int32(THREADS) >> problem.log_lanes,
+            thread_index() >> problem.log_lanes,
+        )
+        self._index = thread_index() & (self.lanes - 1)
+        first = self._index * LANE_ELEMENTS
+        self._turns, self.columns = first < self.group.turned, [first, first + VECTOR]
+        if not spec.interleaved:
+            halves = first >> 1, (first + self.group.turned) >> 1
+            self.columns = [select(self._turns, *p) for p in zip(halves, self.columns, strict=True)]
+        self.normalises = self.group.weight != 0
+
+    def heads(self) -> Iterator[Head]:
+        """All threads of a CTA make the same steps, so that whole warps shuffle."""
+        problem, group = self.spec.problem, self.group
+        rows = problem.tokens * group.heads
+        for first in loop(self._cta * self.slots, rows, group.ctas * self.slots):
+            token, head = ptx.unsigned_divmod(first + self.slot, group.heads)
+            yield Head(*ptx.unsigned_divmod(token, problem.positions), head, token < problem.tokens)
+
+    def _places(self, address: Value, guard: Value) -> list[tuple[Value, Value, Value]]:
+        return [(address, at, guard & (at < self.spec.problem.width)) for at in self.columns]
+
+    def load(self, head: Head, rows: Rows, is_wanted: Value = True) -> list[Value]:
+        """Zeros past the head's end."""
+        places, dtype = self._places(head.address(rows), head.exists & is_wanted), self.spec.dtype
+        return [x for *place, guard in places for x in _load_vector(*place, dtype, guard)]  # type: ignore[call-arg]
+
+    def store(self, head: Head, values: Sequence[Value]) -> None:
+        dtype, places = self.spec.dtype, self._places(head.address(self.group.out), head.exists)
+        for first, (address, column, guard) in zip((0, VECTOR), places, strict=True):
+            words = ptx.pack(values[first : first + VECTOR], dtype)
+            target = ptx.advanced(address, (column, ITEM_BYTES[dtype]))
+            for index in range(0, len(words), 4):
+                ptx.store("global", target, words[index : index + 4], guard, 4 * index)
+
+    def _own_or_float32(self, is_float32: Value, places: Sequence[tuple]) -> list[Value]:
+        values = Registers(len(places) * VECTOR, Float32(0))
+
+        def load(dtype: str) -> None:
+            values.set([x for a, at, guard in places for x in _load_vector(a, at, dtype, guard)])
+
+        either(is_float32 != 0, lambda: load("float32"), lambda: load(self.spec.dtype))
+        return values.get()
+
+    def weights(self) -> list[Value]:
+        problem, places = self.spec.problem, self._places(self.group.weight, self.normalises)
+        loaded = self._own_or_float32(problem.has_float32_weights, places)
+        return [weight + problem.weight_offset for weight in loaded]
+
+    def turned(self, head: Head, values: Sequence[Value], direction: Value) -> list[Value]:
+        spec, guard = self.spec, head.exists & self._turns
+        places = [(head.address(t), self._index * VECTOR, guard) for t in (spec.cos, spec.sin)]
+        angles, out = self._own_or_float32(spec.problem.has_float32_angles, places), list(values)
+        for pair in range(VECTOR):
+            i, j = (2 * pair, 2 * pair + 1) if spec.interleaved else (pair, pair + VECTOR)
+            cos, sin = angles[pair], angles[VECTOR + pair] * direction
+            out[i] = select(self._turns, ptx.fma(values[i], cos, -(values[j] * sin)), values[i])
+            out[j] = select(self._turns, ptx.fma(values[j], cos, values[i] * sin), values[j])
+        return out
+
+    def mean_of_products(self, left: Sequence[Value], right: Sequence[Value]) -> Value:
+        """Over the whole head."""
+        total = ptx.tree_reduce(operator.add, [a * b for a, b in zip(left, right, strict=True)])
+        for distance in ptx.lane_distances(1, 32):
+            other = ptx.shuffle(total, distance, "bfly")
+            total = total + select(self.lanes > distance, other, 0.0)
+        return total * self.spec.problem.inverse_width
+
+    def norm_factor(self, values: Sequence[Value]) -> Value:
+        mean_square = self.mean_of_products(values, values) + self.spec.problem.eps
+        return ptx.compute("rsqrt.approx.f32", Float32, mean_square)

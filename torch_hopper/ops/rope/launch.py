@@ -1,0 +1,168 @@
+"""Runs rotary embeddings on Hopper."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...reference.rope import Settings
+from ...specs import rope as specs
+from ...specs.base import FLOATS
+from ...specs.norm import NormParameterGradients, Target
+from ..hardware import gpu_of
+from ..launching import address, aligned, dtype_name, launch, round_up
+
+_CTAS_PER_SM, _SUMMING_CTAS_PER_SM = 64, 4
+
+
+class Heads(NamedTuple):
+    """[..., heads, D] tensors of one group. `out` is a view that the kernels can write."""
+
+    source: Tensor
+    out: Tensor
+    weight: Tensor | None = None
+    unnormalised: Tensor | None = None
+    grad_weight: Tensor | None = None
+    turns: bool = True
+
+
+def fills_vectors(width: int, pairs: int) -> bool:
+    return width % specs.VECTOR == pairs % specs.VECTOR == 0
+
+
+class _Padding:
+    """Moves the parts of a head to whole vectors, with zeros between them."""
+
+    def __init__(self, width: int, pairs: int, interleaved: bool) -> None:
+        self.pairs = round_up(pairs, specs.VECTOR)
+        self.width = 2 * self.pairs + round_up(width - 2 * pairs, specs.VECTOR)
+        second = pairs if interleaved else self.pairs
+        self._runs = (0, pairs), (second, pairs), (2 * self.pairs, width - 2 * pairs)
+
+    def spread(self, tensor: Tensor) -> Tensor:
+        out = tensor.new_zeros(*tensor.shape[:-1], self.width)
+        parts = tensor.split([length for _, length in self._runs], -1)
+        for (start, length), part in zip(self._runs, parts, strict=True):
+            out[..., start : start + length] = part
+        return out
+
+    def gathered(self, tensor: Tensor) -> Tensor:
+        return torch.cat([tensor.narrow(-1, *run) for run in self._runs], -1)
+
+
+def padded_width(width: int, pairs: int) -> int:
+    return _Padding(width, pairs, False).width
+
+
+def run(groups: Sequence[Heads], cos: Tensor, sin: Tensor, how: Settings, backward: bool) -> None:
+    width, pairs = groups[0].source.shape[-1], cos.shape[-1]
+    if fills_vectors(width, pairs):
+        return _Launch(groups, cos, sin, how, width).run(backward)
+    padding = _Padding(width, pairs, how.interleaved)
+    padded = [
+        Heads._make([*(t if t is None else padding.spread(t) for t in group[:-1]), group.turns])  # type: ignore[arg-type]
+        for group in groups
+    ]
+    tables = (torch.nn.functional.pad(t, (0, padding.pairs - pairs)) for t in (cos, sin))
+    _Launch(padded, *tables, how, width).run(backward)  # type: ignore[call-arg, arg-type]
+    for group, wide in zip(groups, padded, strict=True):
+        for target, result in ((group.out, wide.out), (group.grad_weight, wide.grad_weight)):
+            if target is not None and result is not None:
+                target.copy_(padding.gathered(result))
+    return None
+
+
+class _Launch:
+    """Of heads in whole vectors. It keeps the copies of its inputs alive."""
+
+    def __init__(
+        self, groups: Sequence[Heads], cos: Tensor, sin: Tensor, how: Settings, true_width: int
+    ) -> None:
+        self._groups, self._like, self._kept_alive = groups, groups[0].source, []  # type: ignore[var-annotated]
+        *sizes, _, self._width = self._like.shape
+        self._positions, self._turned = sizes[-1] if sizes else 1, 2 * cos.shape[-1]
+        self._weights, has_float32_weights = self._alike([group.weight for group in groups])
+        tables, has_float32_angles = self._alike([cos, sin] if self._turned else [None, None])
+        cos_rows, sin_rows = (
+            self._rows(t if t is None else t.expand(*sizes, -1).unsqueeze(-2)) for t in tables
+        )
+        self._problem = specs.Problem(
+            math.prod(sizes),
+            self._positions,
+            self._width,
+            specs.log_lanes(self._width),
+            1 / true_width,
+            how.eps,
+            how.weight_offset,
+            has_float32_weights,
+            has_float32_angles,
+        )
+        self._fields: dict[str, Any] = {
+            "dtype": dtype_name(self._like.dtype),
+            "interleaved": how.interleaved,
+            "problem": self._problem,
+            "cos": cos_rows,
+            "sin": sin_rows,
+        }
+
+    def _alike(self, tensors: Sequence[Tensor | None]) -> tuple[list[Tensor | None], int]:
+        """All in the heads' dtype, or else all in fp32, and whether it is that."""
+        is_own = all(t is None or t.dtype == self._like.dtype for t in tensors)
+        alike = [
+            t if t is None else aligned(t if is_own else t.float(), t.shape[-1]) for t in tensors
+        ]
+        self._kept_alive += alike
+        return alike, int(not is_own)
+
+    def _rows(self, tensor: Tensor | None) -> specs.Rows:
+        if tensor is None:
+            return specs.Rows()
+        if tensor.dim() != 4:
+            tensor = tensor.reshape(-1, self._positions, *tensor.shape[-2:])
+        tensor = aligned(tensor, tensor.shape[-1])
+        self._kept_alive.append(tensor)
+        pairs = zip(tensor.shape[:3], tensor.stride(), strict=False)
+        return specs.Rows(tensor.data_ptr(), *(s * tensor.itemsize * (n > 1) for n, s in pairs))
+
+    def _divide(self, ctas_per_sm: int) -> list[int]:
+        """Describes the groups, and returns each one's number of CTAs."""
+        heads = [group.source.shape[-2] for group in self._groups]
+        most = ctas_per_sm * gpu_of(self._like.device).processors
+        ctas = specs.share_ctas([self._problem.tokens * n for n in heads], self._width, most)
+        for index, (name, group) in enumerate(
+            zip(("first", "second", "third"), self._groups, strict=False)
+        ):
+            self._fields[name] = specs.Group(
+                ctas[index],
+                heads[index],
+                self._turned * group.turns,
+                self._rows(group.source),
+                self._rows(group.out),
+                address(self._weights[index]),
+                self._rows(group.unnormalised),
+            )
+        return ctas
+
+    def run(self, backward: bool) -> None:
+        device = self._like.device
+        if not backward or all(weight is None for weight in self._weights):
+            self._divide(_CTAS_PER_SM)
+            return launch(specs.Rope(**self._fields, direction=-1.0 if backward else 1.0), device)
+        ctas = self._divide(_SUMMING_CTAS_PER_SM)
+        sums = self._like.new_empty((sum(ctas), self._width), dtype=torch.float32)
+        launch(specs.RopeNormBackward(**self._fields, sums=address(sums)), device)
+        firsts = itertools.accumulate(ctas, initial=0)
+        for group, count, first in zip(self._groups, ctas, firsts, strict=False):
+            if (target := group.grad_weight) is not None:
+                total = NormParameterGradients(
+                    sums=address(sums) + 4 * self._width * first,
+                    clusters=count,
+                    parameters=1,
+                    width=self._width,
+                    grad_weight=Target(address(target), FLOATS.index(dtype_name(target.dtype))),
+                )
+                launch(total, device)
+        return None
