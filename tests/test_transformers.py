@@ -10,7 +10,7 @@ from accuracy import assert_accurate
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import torch_hopper
-from torch_hopper.nn import conversion
+from torch_hopper.nn import adoption
 
 transformers = pytest.importorskip("transformers")
 
@@ -317,7 +317,7 @@ def test_a_converted_norm_survives_copies_and_pickles():
     stored = pickle.dumps(ours)
     for twin in (copy.deepcopy(ours), pickle.loads(stored)):
         assert type(twin.model.norm) is kind and torch.equal(twin(ids).logits, ours(ids).logits)
-    conversion._adopted.cache_clear()  # as in a new process
+    adoption.adopted.cache_clear()  # as in a new process
     assert torch.equal(pickle.loads(stored)(ids).logits, ours(ids).logits)
     fresh, x = kind(8, eps=1e-3), torch.randn(3, 8)
     torch.testing.assert_close(fresh(x), torch.nn.functional.rms_norm(x, (8,), eps=1e-3))

@@ -34,6 +34,7 @@ class HopperMask:
         bias: Tensor | None = None,
         may_be_packed: bool = False,
         starts: Tensor | None = None,
+        filled: Tensor | None = None,
     ) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
         self.causal, self.window_size, self.may_be_packed = causal, window_size, may_be_packed
@@ -43,6 +44,8 @@ class HopperMask:
         """What the band does not say, such as padding, in the form that `fmha` takes."""
         self.starts = starts
         """[batch, length - 1], True where the next token starts a document."""
+        self.filled = filled
+        """[batch], int32: how many of the keys one query sees, where only the device knows it."""
         self.bounds: Tensor | None = None
         """The documents as `cu_seqlens`, once a layer has needed them."""
         self._moved: dict[torch.device, HopperMask] = {}
@@ -61,7 +64,14 @@ class HopperMask:
             self._moved[target.device] = moved
         return self._moved[target.device]
 
+    def with_filled_as_bias(self) -> "HopperMask":
+        assert self.filled is not None
+        bias = torch.arange(self.keys, device=self.device) < self.filled[:, None, None, None]
+        return HopperMask(self.shape, self.dtype, self.device, bias=bias)
+
     def as_tensor(self) -> Tensor:
+        if self.filled is not None:
+            return self.with_filled_as_bias().as_tensor()
         if not torch.compiler.is_compiling():
             warnings.warn(
                 "torch_hopper: the model works on its attention mask, which is therefore built in"

@@ -29,6 +29,8 @@ def create_mask(*, attention_mask: Any = None, **request: Any) -> HopperMask | N
                 return None
             return HopperMask(*like, bias=padding)
         band = _as_band(name, attention_mask, **request)
+        if band is None and name == "causal_mask_function" and shape[2] == 1:
+            band = _as_filled_slots(attention_mask, **request)
         if band is not None:
             return HopperMask(*like, **band)
     request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
@@ -88,6 +90,29 @@ def _as_band(
     }
 
 
+def _as_filled_slots(
+    attention_mask: Tensor | None,
+    *,
+    batch_size: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    **others: Any,
+) -> dict[str, Any] | None:
+    """One step with a static cache, whose length is a tensor. `fmha_kvcache` takes no padding."""
+    if not isinstance(q_offset, Tensor) or q_offset.numel() != 1 or kv_offset != 0:
+        return None
+    filled = (q_offset.reshape(1) + 1).int().repeat(batch_size)
+    if attention_mask is not None:
+        if not can_read(attention_mask):
+            return None
+        whole: Any = prepare_padding_mask(attention_mask, kv_length, 0)
+        is_empty = torch.arange(whole.shape[1], device=whole.device) >= filled[:, None]
+        if not (whole | is_empty).all():
+            return None
+    return {"filled": filled}
+
+
 def _any(sees_ahead: Tensor) -> bool:
     """Some models let an image's tokens see each other, beneath the function for documents."""
     if can_read(sees_ahead):
@@ -99,6 +124,9 @@ def _any(sees_ahead: Tensor) -> bool:
 
 def _padding(attention_mask: Tensor | None, first: int, keys: int) -> Tensor | None:
     if attention_mask is None:
+        return None
+    # A row that repeats one element cannot pad. Unlike its values, a graph knows its stride.
+    if attention_mask.stride(1) == 0 and attention_mask.shape[1] >= first + keys:
         return None
     whole: Any = prepare_padding_mask(attention_mask, keys, first)
     visible = whole[:, None, None, first : first + keys]

@@ -16,7 +16,7 @@ from ._transformers_documents import find_documents
 from ._transformers_masks import create_mask
 from ._transformers_models import eager_keywords, marks_causal_layers
 
-_NAME = "hopper"
+NAME = "hopper"
 _UNSUPPORTED = ("output_attentions", "head_mask", "cache", "block_table", "block_indices")
 """Keywords that transformers' other implementations act on, and that no kernel takes."""
 
@@ -35,8 +35,8 @@ def register(max_documents: int = 256) -> None:
     """
     if max_documents < 0:
         refuse("max_documents", max_documents, "at least 0")
-    AttentionInterface.register(_NAME, partial(_attention, max_documents=max_documents))
-    AttentionMaskInterface.register(_NAME, create_mask)
+    AttentionInterface.register(NAME, partial(_attention, max_documents=max_documents))
+    AttentionMaskInterface.register(NAME, create_mask)
 
 
 def _attention(
@@ -60,19 +60,23 @@ def _attention(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
+    heads_first: bool = True,
     **others: Any,
 ) -> tuple[Tensor, None]:
     model_file = type(module).__module__
     # Models forward all their keywords, so an unknown one is no fault in itself.
     for name in (*_UNSUPPORTED, *eager_keywords(model_file)):
         if others.get(name) is not None and others[name] is not False:
-            refuse(name, "given", f'left out with attn_implementation="{_NAME}"; "eager" takes it')
-    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+            refuse(name, "given", f'left out with attn_implementation="{NAME}"; "eager" takes it')
+    q, k, v = (t.transpose(1, 2) if heads_first else t for t in (query, key, value))
     if attention_mask is None and is_causal is None:
         is_causal = marks_causal_layers(model_file) and getattr(module, "is_causal", True)
     mask = _described(attention_mask, q, k, bool(is_causal), sliding_window)
     if mask.keys != k.shape[1]:
         k, v = k[:, : mask.keys], v[:, : mask.keys]
+    is_plain = dropout == 0 and position_bias is None and indices is None and cu_seq_lens_q is None
+    if mask.filled is not None and not (is_plain and _is_decoding(q, k, v)):
+        mask = mask.with_filled_as_bias()
     bias = _both(mask.bias, None if position_bias is None else position_bias[..., : mask.keys])
     if indices is not None:
         bias = _both(bias, _selected(indices, mask.keys))
@@ -104,7 +108,9 @@ def _attention(
         out, lse = fmha_varlen(*packed, sinks=s_aux, **options | training, return_lse=True)
         out, lse = out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
     elif bias is None and dropout == 0 and _is_decoding(q, k, v):
-        lengths = q.new_full(q.shape[:1], k.shape[1], dtype=torch.int32)
+        lengths = mask.filled
+        if lengths is None:
+            lengths = q.new_full(q.shape[:1], k.shape[1], dtype=torch.int32)
         out, lse = fmha_kvcache(q, k, v, lengths, s_aux, **options, return_lse=True)
     else:
         out, lse = fmha(q, k, v, s_aux, bias, **options, **training, return_lse=True)

@@ -1,0 +1,60 @@
+"""The part of the walk that needs transformers."""
+
+from functools import partial
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ...nn.adoption import check_forward
+from ..transformers import NAME
+from . import attention, decoder_layer, models
+from .logits import Head
+from .walk import Walk
+
+
+def fuse_models(walk: Walk, fp8: bool) -> None:
+    found = {name: x for name, x in walk.modules.items() if isinstance(x, PreTrainedModel)}
+    if not found:
+        return
+    models.own_configs(walk.model)
+    for name, model in found.items():
+        if not any(_is_within(name, other) for other in found):
+            _set_attention(walk, name, model)
+        if isinstance(model.get_output_embeddings(), Head):
+            walk.fuse(name, "loss without logits", models.LanguageModel, check_forward)
+        for child, layers in model.named_children():
+            if isinstance(layers, nn.ModuleList):
+                _fuse_layers(walk, model, _joined(name, child))
+
+
+def _joined(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def _is_within(name: str, outer: str) -> bool:
+    return name != outer and name.startswith(f"{outer}." if outer else "")
+
+
+def _set_attention(walk: Walk, name: str, model: Any) -> None:
+    """That is one setting for a whole model. It stays if all its attention is in `skip`."""
+    modules = (x for own, x in walk.modules.items() if _is_within(own, name))
+    if not any("Attention" in type(module).__name__ for module in modules):
+        return
+    model.set_attn_implementation(NAME)
+    if model.config._attn_implementation != NAME:
+        walk.report.skipped[_joined(name, "config")] = "the model's attention cannot be replaced"
+
+
+def _fuse_layers(walk: Walk, model: Any, name: str) -> None:
+    plan_attention = partial(attention.plan, rotary=getattr(model, "rotary_emb", None))
+    layers = {_joined(name, own): x for own, x in walk.model.get_submodule(name).named_children()}
+    for own, layer in layers.items():
+        if f"{own}.self_attn" in walk.modules:
+            walk.fuse(f"{own}.self_attn", "attention", attention.FusedAttention, plan_attention)
+        if own in walk.modules and hasattr(layer, "self_attn") and hasattr(layer, "mlp"):
+            walk.fuse(own, "decoder layer", decoder_layer.FusedDecoderLayer, decoder_layer.plan)
+    is_usual = all(isinstance(layer, decoder_layer.FusedDecoderLayer) for layer in layers.values())
+    if layers and is_usual and not hasattr(model, "marks_whole_rows"):
+        model.register_forward_pre_hook(models.mark_whole_rows, with_kwargs=True)
+        model.marks_whole_rows = True

@@ -1,0 +1,203 @@
+"""`_project` and `_gated_mlp`, and their backward ops. The result has the residual's dtype."""
+
+import math
+from collections.abc import Sequence
+from operator import methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...specs.gemm_parts import GATED
+from ..checks import check_choice, check_tensor
+from ..gemm.gemm import Gemm
+from ..gemm.linear import LinearAct
+from ..gemm.mlp import BackwardThroughActivation
+from ..launching import as_matrix
+from ..registry import Call
+from .projections import FIELDS, LAYERS, Needs, Projections, Run, gradients_schema
+from .steps import GatedActivation, joined
+
+
+def _matrices(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else as_matrix(tensor) for tensor in tensors]
+
+
+class _Block(Call):
+    def __init__(self, rows: Tensor) -> None:
+        self.device, self.sizes = rows.device, rows.shape[:-1]
+        self.rows = math.prod(self.sizes)
+
+    def compute(self, run: Run) -> tuple:
+        raise NotImplementedError
+
+    def reference(self) -> tuple:
+        return self.compute(methodcaller("reference"))
+
+    def launch(self) -> tuple:
+        return self.compute(methodcaller("launch"))
+
+    def shaped(self, matrix: Tensor | None) -> Tensor | None:
+        """Detached, as autograd lets nobody edit a node's output in place if it is a view."""
+        return None if matrix is None else matrix.view(*self.sizes, matrix.shape[1]).detach()
+
+    def check_residual(self, residual: Tensor | None, source: Tensor, width: int) -> None:
+        if residual is not None:
+            dtypes = {source.dtype, torch.float32}
+            check_tensor("residual", residual, self.device, dtypes, (*self.sizes, width))
+
+
+class Project(
+    _Block,
+    schema=f"_project(Tensor input, Tensor? residual, Tensor? dropped, {LAYERS})"
+    " -> (Tensor out, Tensor? low)",
+):
+    def __init__(
+        self, source: Tensor, residual: Tensor | None, dropped: Tensor | None, *layers: Any
+    ) -> None:
+        super().__init__(source)
+        self.source, self.residual, self.dropped = source, residual, dropped
+        self.layers = Projections(layers, source, source.shape[-1])
+        self.check_residual(residual, source, self.layers.width)
+
+    def allocate(self) -> tuple:
+        like = self.source if self.residual is None else self.residual
+        return like.new_empty(*self.sizes, self.layers.width), self.layers.new_low(self.rows)
+
+    def compute(self, run: Run) -> tuple:
+        out, low = self.layers.forward(run, *_matrices(self.source, self.dropped, self.residual))
+        return self.shaped(out), low
+
+
+class ProjectBackward(
+    _Block,
+    schema="_project_backward(Tensor grad_out, Tensor? input, Tensor? dropped, Tensor? low,"
+    f" int[] needs, {LAYERS})"
+    f" -> (Tensor? grad_input, Tensor? grad_dropped, {gradients_schema('grad_')})",
+):
+    """`needs` is whether the input needs a gradient, and then `Needs`."""
+
+    def __init__(self, grad: Tensor, *rest: Any) -> None:
+        super().__init__(grad)
+        self.grad, (self.source, self.dropped, self.low, needs), layers = grad, rest[:4], rest[4:]
+        self.of_input, self.needs = needs[0], Needs(*needs[1:])
+        self.layers = Projections(layers, grad, layers[0].shape[1])
+
+    def allocate(self) -> tuple:
+        shape = *self.sizes, self.layers.in_features
+        wanted = self.of_input, self.of_input and self.dropped is not None
+        of_inputs = (self.grad.new_empty(shape) if needed else None for needed in wanted)
+        return *of_inputs, *self.layers.new_gradients(self.needs)
+
+    def compute(self, run: Run) -> tuple:
+        layers, (grad, x, dropped) = self.layers, _matrices(self.grad, self.source, self.dropped)
+        grad_low, grad_input, grad_dropped = layers.low_gradient(run, grad), None, None
+        if self.of_input:
+            grad_input = layers.input_gradient(run, grad, grad_low if dropped is None else None)
+            if dropped is not None and grad_low is not None:
+                grad_dropped = run(Gemm(grad_low, layers.downs()))
+        inputs = x, x if dropped is None else dropped, self.low
+        gradients = layers.gradients(run, self.needs, grad, inputs, grad_low)
+        return self.shaped(grad_input), self.shaped(grad_dropped), *gradients
+
+
+class _Mlp(_Block):
+    """The gate and the other half are the first layer, or the first two. The third follows them."""
+
+    def __init__(self, rows: Tensor, activation: str, layers: Sequence[Any]) -> None:
+        super().__init__(rows)
+        check_choice("activation", activation, GATED)
+        self.activation = activation
+        self.inner = Projections(layers[: 2 * FIELDS], rows, layers[0].shape[-1])
+        self.outer = Projections(layers[2 * FIELDS :], rows, self.inner.width // 2)
+
+
+class GatedMlp(
+    _Mlp,
+    schema=f"_gated_mlp(Tensor input, Tensor? residual, str activation, bool saves, {LAYERS})"
+    " -> (Tensor out, Tensor? preact, Tensor? inner_low, Tensor? outer_low)",
+):
+    def __init__(
+        self, source: Tensor, residual: Tensor | None, activation: str, saves: bool, *layers: Any
+    ) -> None:
+        super().__init__(source, activation, layers)
+        self.source, self.residual, self.saves = source, residual, saves
+        check_tensor(
+            "input", source, self.device, [source.dtype], (*self.sizes, layers[0].shape[1])
+        )
+        self.check_residual(residual, source, self.outer.width)
+
+    def allocate(self) -> tuple:
+        like = self.source if self.residual is None else self.residual
+        preact = self.source.new_empty(self.rows, self.inner.width) if self.saves else None
+        lows = self.inner.new_low(self.rows), self.outer.new_low(self.rows)
+        return like.new_empty(*self.sizes, self.outer.width), preact, *lows
+
+    def _activates_in_gemm(self) -> bool:
+        """That takes one weight. Joining two moves less memory only beside enough rows."""
+        first, *others = self.inner.layers
+        if self.inner.rank or any((x.bias is None) != (first.bias is None) for x in others):
+            return False
+        return not others or 3 * self.rows > 4 * self.inner.in_features
+
+    def compute(self, run: Run) -> tuple:
+        x, residual = _matrices(self.source, self.residual)
+        if self._activates_in_gemm():
+            weights, biases, *_ = map(list, zip(*self.inner.layers, strict=True))
+            bias = None if biases[0] is None else joined(biases, biases[0].dtype)
+            options: dict[str, Any] = {"activation": self.activation, "save_preact": self.saves}
+            hidden, preact = run(LinearAct(x, joined(weights, x.dtype), bias, **options))
+            inner_low = None
+        else:
+            preact, inner_low = self.inner.forward(run, x)
+            hidden = run(GatedActivation(preact, self.activation))
+        out, outer_low = self.outer.forward(run, hidden, residual=residual)
+        return self.shaped(out), preact if self.saves else None, inner_low, outer_low
+
+
+class GatedMlpBackward(
+    _Mlp,
+    schema="_gated_mlp_backward(Tensor grad_out, Tensor? input, Tensor preact, Tensor? inner_low,"
+    f" Tensor? outer_low, str activation, int[] needs, {LAYERS})"
+    f" -> (Tensor? grad_input, {gradients_schema('inner_')}, {gradients_schema('outer_')})",
+):
+    """`needs` is whether the input needs a gradient, and then the inner and the outer `Needs`."""
+
+    def __init__(self, grad: Tensor, source: Tensor | None, preact: Tensor, *rest: Any) -> None:
+        (*self.lows, activation, needs), layers = rest[:4], rest[4:]
+        super().__init__(grad, activation, layers)
+        self.grad, self.source, self.preact = grad, source, preact
+        self.of_input, self.needs = needs[0], (Needs(*needs[1:4]), Needs(*needs[4:]))
+
+    def allocate(self) -> tuple:
+        shape = *self.sizes, self.inner.in_features
+        return (
+            self.grad.new_empty(shape) if self.of_input else None,
+            *self.inner.new_gradients(self.needs[0]),
+            *self.outer.new_gradients(self.needs[1]),
+        )
+
+    def _through_activation(self, run: Run, grad: Tensor, grad_low: Tensor | None) -> Tensor:
+        """An adapter lengthens the GEMM's K, as its term must be in the sum before the epilogue."""
+        (layer,) = self.outer.layers
+        weight = self.outer.narrowed(layer.weight)
+        if grad_low is not None:
+            grad, weight = torch.cat([grad, grad_low], 1), torch.cat([weight, self.outer.downs()])
+        return run(BackwardThroughActivation(grad, weight, self.preact, self.activation))
+
+    def compute(self, run: Run) -> tuple:
+        grad, x = _matrices(self.grad, self.source)
+        grad_low = self.outer.low_gradient(run, grad)
+        parts = self._through_activation(run, grad, grad_low)
+        grad_preact, hidden = parts[:, :2].flatten(1), parts[:, 2]
+        outer = self.outer.gradients(
+            run, self.needs[1], grad, (hidden, hidden, self.lows[1]), grad_low
+        )
+        grad_low = self.inner.low_gradient(run, grad_preact)
+        inner = self.inner.gradients(
+            run, self.needs[0], grad_preact, (x, x, self.lows[0]), grad_low
+        )
+        grad_input = (
+            self.inner.input_gradient(run, grad_preact, grad_low) if self.of_input else None
+        )
+        return self.shaped(grad_input), *inner, *outer

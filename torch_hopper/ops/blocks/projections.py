@@ -1,0 +1,188 @@
+"""Linear layers that share an input, each perhaps with a low-rank adapter.
+
+Their outputs lie side by side in one matrix, and so do the adapters' inner activations, `low`.
+Parameters may be wider than the input. They are then rounded for the GEMMs, as autocast would
+round them, and get gradients of their own dtype.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...specs.gemm import FEW_ROWS
+from ..checks import FLOATS, HALVES, check_tensor, floats_on, refuse_shape
+from ..gemm.gemm import Gemm
+from ..registry import Call
+from .steps import GemmInto, joined
+
+SLOTS = 3
+LAYERS = ", ".join(
+    f"Tensor? weight{i}, Tensor? bias{i}, Tensor? down{i}, Tensor? up{i}, float scale{i}"
+    for i in range(SLOTS)
+)
+"""The last arguments of a block's op."""
+Run = Callable[[Call], Any]
+
+
+class Layer(NamedTuple):
+    """`x @ weight.T + bias + scale * (x @ down.T) @ up.T`. An empty slot has no weight."""
+
+    weight: Any = None
+    bias: Any = None
+    down: Any = None
+    up: Any = None
+    scale: float = 1.0
+
+
+FIELDS = len(Layer._fields)
+
+
+class Needs(NamedTuple):
+    """Which gradients to compute. Each counts for all the layers."""
+
+    weights: bool
+    biases: bool
+    adapters: bool
+
+
+class Gradients(NamedTuple):
+    """The first three hold those of all the layers that have such a parameter, joined."""
+
+    weights: Tensor | None = None
+    biases: Tensor | None = None
+    downs: Tensor | None = None
+    up0: Tensor | None = None
+    up1: Tensor | None = None
+    up2: Tensor | None = None
+
+
+def gradients_schema(prefix: str) -> str:
+    return ", ".join(f"Tensor? {prefix}{name}" for name in Gradients._fields)
+
+
+def layers_of(args: Sequence[Any]) -> list[Layer]:
+    """Those that are present."""
+    slots = (args[first : first + FIELDS] for first in range(0, len(args), FIELDS))
+    return [Layer(*slot) for slot in slots if slot[0] is not None]
+
+
+def _spans(sizes: Sequence[int]) -> list[tuple[int, int]]:
+    return list(zip(itertools.accumulate(sizes, initial=0), sizes, strict=False))
+
+
+class Projections:
+    """Its methods take and give matrices. `run` gives a step's reference, or launches it."""
+
+    def __init__(self, args: Sequence[Any], like: Tensor, in_features: int) -> None:
+        self.layers, self.dtype, self._like = layers_of(args), like.dtype, like
+        self.in_features, device = in_features, like.device
+        check_tensor("input", like, device, floats_on(device, HALVES))
+        for layer in self.layers:
+            if layer.weight.dim() != 2 or layer.weight.shape[1] != in_features:
+                refuse_shape("weight", layer.weight, f"[out_features, {in_features}]")
+            width, rank = layer.weight.shape[0], 0 if layer.down is None else layer.down.shape[0]
+            shapes = None, (width,), (rank, in_features), (width, rank)
+            for name, tensor, shape in zip(Layer._fields, layer[:4], shapes, strict=False):
+                if tensor is not None:
+                    check_tensor(name, tensor, device, floats_on(device, FLOATS), shape)
+        self._columns = _spans([layer.weight.shape[0] for layer in self.layers])
+        self._ranks = _spans([0 if x.down is None else x.down.shape[0] for x in self.layers])
+        self.width, self.rank = sum(self._columns[-1]), sum(self._ranks[-1])
+
+    def narrowed(self, parameter: Tensor) -> Tensor:
+        return joined([parameter], self.dtype)
+
+    def downs(self) -> Tensor:
+        return joined([layer.down for layer in self.layers if layer.down is not None], self.dtype)
+
+    def _own(self, matrix: Any, spans: list[tuple[int, int]], index: int) -> Tensor:
+        return matrix if len(self.layers) == 1 else matrix.narrow(1, *spans[index])
+
+    def new_low(self, rows: int) -> Tensor | None:
+        return self._like.new_empty(rows, self.rank) if self.rank else None
+
+    def forward(
+        self, run: Run, x: Tensor, dropped: Tensor | None = None, residual: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The outputs and `low`. Adapters read `dropped`, if given. A residual needs one layer."""
+        low = run(Gemm(x if dropped is None else dropped, self.downs().T)) if self.rank else None
+        if len(self.layers) == 1 or x.shape[0] <= FEW_ROWS:
+            outputs = [self._alone(run, i, x, low, residual) for i in range(len(self.layers))]
+            return joined(outputs, outputs[0].dtype, 1), low
+        out = x.new_empty(x.shape[0], self.width)
+        for index, layer in enumerate(self.layers):
+            own, adds = self._own(out, self._columns, index), layer.up is not None
+            if adds:  # first, so that the large GEMM hides the time of reading it again
+                factors = self._own(low, self._ranks, index), self.narrowed(layer.up).T
+                run(GemmInto(own, *factors, adds=False, alpha=layer.scale))
+            run(GemmInto(own, x, self.narrowed(layer.weight).T, layer.bias, adds=adds))
+        return out, low
+
+    def _alone(
+        self, run: Run, index: int, x: Tensor, low: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        layer, addend = self.layers[index], residual
+        dtype = self.dtype if residual is None else residual.dtype
+        if layer.up is not None:
+            # Rounded into the residual, a young adapter's small share would be lost.
+            wide = torch.float32 if residual is not None and dtype in HALVES else dtype
+            factors = self._own(low, self._ranks, index), self.narrowed(layer.up).T
+            addend = run(Gemm(*factors, None, residual, alpha=layer.scale, out_dtype=wide))
+        return run(Gemm(x, self.narrowed(layer.weight).T, layer.bias, addend, out_dtype=dtype))
+
+    def low_gradient(self, run: Run, grad: Tensor) -> Tensor | None:
+        out = self.new_low(grad.shape[0])
+        for index, layer in enumerate(self.layers):
+            if layer.up is not None:
+                factors = self._own(grad, self._columns, index), self.narrowed(layer.up)
+                target = self._own(out, self._ranks, index)
+                run(GemmInto(target, *factors, adds=False, alpha=layer.scale))
+        return out
+
+    def input_gradient(self, run: Run, grad: Tensor, grad_low: Tensor | None) -> Tensor:
+        out = grad.new_empty(grad.shape[0], self.in_features)
+        terms = [] if grad_low is None else [(grad_low, self.downs())]
+        terms += [(self._own(grad, self._columns, i), x.weight) for i, x in enumerate(self.layers)]
+        for index, (left, right) in enumerate(terms):
+            run(GemmInto(out, left, self.narrowed(right), adds=index > 0))
+        return out
+
+    def _gradient_dtype(self, parameter: Tensor) -> torch.dtype:
+        return self.dtype if parameter.dtype == self.dtype else torch.float32
+
+    def new_gradients(self, needs: Needs) -> Gradients:
+        def new(wanted: bool, parameters: Sequence[Tensor | None]) -> Tensor | None:
+            present = [parameter for parameter in parameters if parameter is not None]
+            if not (wanted and present):
+                return None
+            shape = sum(parameter.shape[0] for parameter in present), *present[0].shape[1:]
+            return self._like.new_empty(shape, dtype=self._gradient_dtype(present[0]))
+
+        weights, biases, downs, ups, _ = zip(*self.layers, strict=True)
+        whole = new(needs.weights, weights), new(needs.biases, biases), new(needs.adapters, downs)
+        return Gradients(*whole, *(new(needs.adapters, [up]) for up in ups))
+
+    def gradients(
+        self, run: Run, needs: Needs, grad: Tensor, inputs: Sequence[Any], grad_low: Any
+    ) -> Gradients:
+        """`inputs` is the layers' input, the adapters' input, and `low`."""
+        (x, dropped, low), out, first = inputs, self.new_gradients(needs), 0
+        if out.weights is not None:
+            run(GemmInto(out.weights, grad.T, x, adds=False))
+        if out.downs is not None:
+            run(GemmInto(out.downs, grad_low.T, dropped, adds=False))
+        for index, (layer, grad_up) in enumerate(zip(self.layers, out[3:], strict=False)):
+            if grad_up is not None:
+                factors = (
+                    self._own(grad, self._columns, index).T,
+                    self._own(low, self._ranks, index),
+                )
+                run(GemmInto(grad_up, *factors, adds=False, alpha=layer.scale))
+            if out.biases is not None and layer.bias is not None:
+                target = out.biases.narrow(0, first, layer.bias.shape[0])
+                torch.sum(self._own(grad, self._columns, index), 0, dtype=target.dtype, out=target)
+                first += layer.bias.shape[0]
+        return out

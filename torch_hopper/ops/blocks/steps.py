@@ -1,0 +1,80 @@
+"""Steps of a block that are no ops of their own."""
+
+import torch
+from torch import Tensor
+
+from ...reference import gemm as reference
+from ...specs import gemm_parts as parts
+from ...specs.gemm import Gate, Problem
+from ..checks import HALVES
+from ..gemm import few_rows
+from ..gemm.gemm import Gemm
+from ..gemm.launch import Operands
+from ..gemm.matrices import Matrices, describe, new_output, padded_width, rows_of
+from ..launching import dtype_name, launch, trimmed
+from ..registry import Call
+
+
+class GemmInto(Call):
+    """Writes `alpha * a @ b + bias` to `out`, which may be some columns of a matrix, or adds it."""
+
+    def __init__(
+        self,
+        out: Tensor,
+        a: Tensor,
+        b: Tensor,
+        bias: Tensor | None = None,
+        *,
+        adds: bool,
+        alpha: float = 1.0,
+    ) -> None:
+        self.out, self.gemm = (
+            out,
+            Gemm(a, b, bias, out if adds else None, alpha=alpha, out_dtype=out.dtype),
+        )
+
+    def reference(self) -> None:
+        self.out.copy_(self.gemm.reference())
+
+    def launch(self) -> None:
+        out, gemm, width = self.out, self.gemm, self.out.shape[1]
+        is_whole = width == padded_width(width, out.dtype) and gemm.a.numel() and width
+        target = describe(out) if is_whole else None
+        if target is None or few_rows.suits(gemm.a, gemm.b.T):
+            out.copy_(gemm.launch())
+            return
+        operands = Operands(gemm.a, gemm.b)
+        steps = operands.linear_steps(gemm.bias, gemm.c, gemm.alpha)
+        operands.run(*steps, parts.Store(dtype_name(out.dtype), matrix=target))
+
+
+class GatedActivation(Call):
+    """[rows, 2 hidden] -> [rows, hidden]."""
+
+    def __init__(self, preact: Tensor, activation: str) -> None:
+        self.preact, self.activation = preact, activation
+
+    def reference(self) -> Tensor:
+        out = reference.activate(self.activation, reference.widened(self.preact))
+        return out.to(self.preact.dtype)
+
+    def launch(self) -> Tensor:
+        if self.preact.numel() == 0:
+            return self.reference()
+        inputs, (rows, width) = Matrices(), self.preact.shape
+        halves = inputs.whole_vectors(self.preact.unflatten(1, (2, -1)).transpose(0, 1))
+        out = new_output(self.preact, (rows,), width // 2, self.preact.dtype)
+        spec = Gate(
+            dtype_name(out.dtype, HALVES),
+            self.activation,
+            problem=Problem(rows, width // 2),
+            out=rows_of(out, rows),
+            preact=parts.Matrix(halves.address, halves.stride, half_stride=halves.batch_stride),
+        )
+        launch(spec, out.device)
+        return trimmed(out, width // 2)
+
+
+def joined(tensors: list[Tensor], dtype: torch.dtype, dim: int = 0) -> Tensor:
+    whole = tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+    return whole if whole.dtype == dtype else whole.to(dtype)
