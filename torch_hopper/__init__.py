@@ -16,7 +16,9 @@ from .functional.gemm import (
 from .functional.loss import linear_cross_entropy, linear_log_probs
 from .functional.muon import newton_schulz, symmetric_gemm
 from .functional.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from .functional.rope import rope
 from .functional.sdpa import scaled_dot_product_attention
+from .integrations.optimizing import optimize
 from .nn import convert
 
 __version__ = "0.2.0"
@@ -42,8 +44,10 @@ __all__ = [
     "newton_schulz",
     "nn",
     "optim",
+    "optimize",
     "quantize",
     "rms_norm",
+    "rope",
     "scaled_dot_product_attention",
     "scaled_fmha",
     "scaled_gemm",

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from .._torch_internals import is_fake
+from . import _block_flops
 
 
 @cache
@@ -32,6 +33,7 @@ def register() -> None:
         ),
         ("fmha", "fmha_varlen", "scaled_fmha"): _attention,
         ("fmha_backward", "fmha_varlen_backward", "_fmha_backward_with_delta"): _attention_backward,
+        **_block_flops.FORMULAS,
         ("fmha_kvcache",): _cached_attention,
         ("_summed_loss", "_logit_statistics_backward"): _logits_and_gradients,
         ("_fp8_mlp",): lambda x, first, second, *_, **__: (

@@ -301,3 +301,14 @@ class ActivationGradient(Elementwise):
     activation: str
     grad_out: Matrix = runtime(Matrix())
     preact: Matrix = runtime(Matrix())
+
+
+@dataclass(frozen=True)
+class Gate(Elementwise):
+    kind = "gate"
+    kernel = "gate:GateKernel"
+    choices = MappingProxyType({"dtype": HALVES, "activation": tuple(GATED)})
+
+    dtype: str
+    activation: str
+    preact: Matrix = runtime(Matrix())

@@ -14,6 +14,7 @@ from . import (
     muon,
     norm,
     quantize,
+    rope,
     variants,
 )
 from .base import FLOAT8, FLOATS, HALVES, INT8, Part, Spec
@@ -34,10 +35,13 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         norm.NormForward,
         norm.NormBackward,
         norm.NormParameterGradients,
+        rope.Rope,
+        rope.RopeNormBackward,
         gemm.Gemm,
         gemm.FewRows,
         gemm.SplitSum,
         gemm.ActivationGradient,
+        gemm.Gate,
         loss.OrderTokens,
         loss.MoveRows,
         loss.TokenStatistics,
@@ -81,6 +85,11 @@ def _norms(dtypes: Iterable[tuple[str, str, str]]) -> Iterator[Spec]:
         yield norm.NormBackward(dtype, out_dtype, centred, residual)
 
 
+def _ropes(dtypes: Iterable[str]) -> Iterator[Spec]:
+    for dtype, interleaved in product(dtypes, (False, True)):
+        yield from (rope.Rope(dtype, interleaved), rope.RopeNormBackward(dtype, interleaved))
+
+
 _LINEAR_LAYOUTS = (False, False), (False, True), (True, True)
 """Of a linear layer's output, its input's gradient and its weight's gradient."""
 _LAYOUTS = *_LINEAR_LAYOUTS, (True, False)
@@ -99,6 +108,7 @@ def _activations(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
         yield variants.gemm(dtype, dtype, dtype, activation=name)
         yield variants.gemm(dtype, dtype, dtype, b_transposed=True, gradient_of=name)
         yield gemm.ActivationGradient(dtype, name)
+        yield from [gemm.Gate(dtype, name)] * (name in GATED)
 
 
 def _activations_in_other_layouts(dtype: str) -> Iterator[Spec]:
@@ -180,6 +190,8 @@ def core() -> list[Spec]:
                 (half, half, residual) for half in HALVES for residual in ("none", half, "float32")
             ),
             *_norms(("float32", out_dtype, "none") for out_dtype in ("float32", "bfloat16")),
+            *_ropes(["bfloat16"]),
+            norm.NormBackward("float32", "bfloat16", False, "float32"),
             *(spec for half in HALVES for spec in _gemms(half, half, _LINEAR_LAYOUTS)),
             *(variants.gemm(half, half, "float32", True, True, "depth") for half in HALVES),
             *_activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu")),
@@ -218,6 +230,7 @@ def everything() -> list[Spec]:
             for dim, result in product((64, 128, 256), (*HALVES, e4m3))
         ),
         _norms(product(FLOATS, FLOATS, ("none", *FLOATS))),
+        _ropes(FLOATS),
         _quantisers(FLOATS, (*FLOAT8, "int8")),
         (variants.gemm(a, b, "int32") for a, b in product(INT8, INT8)),
         *(_scaled([(e4m3, e4m3)], "bfloat16", activation=name) for name in UNGATED),
