@@ -44,6 +44,10 @@ class TorchOps:
         residual = residual + x
         return F.rms_norm(residual, weight.shape, weight, EPS).to(x.dtype), residual
 
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        (first, second), cos, sin = x.chunk(2, -1), cos[:, None], sin[:, None]
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
     def attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(
@@ -63,6 +67,9 @@ class HopperOps(TorchOps):
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         return torch_hopper.add_rms_norm(x, residual, weight, eps=EPS)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return torch_hopper.rope(x, cos, sin)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return torch_hopper.fmha(q, k, v, causal=True)
@@ -84,11 +91,6 @@ OPS = {"hopper": HopperOps(), "fp8": Fp8Ops(), "torch": TorchOps()}
 
 def matrix(rows: int, columns: int) -> nn.Parameter:
     return nn.Parameter(torch.randn(rows, columns) * 0.02)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
 
 
 class Block(nn.Module):
@@ -113,7 +115,7 @@ class Block(nn.Module):
         ops = self.ops
         x, residual = ops.add_norm(x, residual, self.attention_norm)
         q, k, v = ops.linear(x, self.qkv).unflatten(-1, (sum(self.heads), -1)).split(self.heads, -2)
-        x = ops.attention(rotate(q, cos, sin), rotate(k, cos, sin), v)
+        x = ops.attention(ops.rope(q, cos, sin), ops.rope(k, cos, sin), v)
         x, residual = ops.add_norm(ops.linear(x.flatten(-2), self.out), residual, self.mlp_norm)
         return ops.mlp(x, self.gate_and_up, self.down), residual
 
@@ -128,7 +130,7 @@ class Llama(nn.Module):
         self.blocks = nn.ModuleList(Block(config, self.ops) for _ in range(config.layers))
         self.norm = nn.Parameter(torch.ones(config.width))
         frequencies = 10_000 ** -torch.arange(0, 1, 2 * config.heads / config.width)
-        angles = torch.outer(torch.arange(config.length), frequencies).unsqueeze(1)
+        angles = torch.outer(torch.arange(config.length), frequencies)
         self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
 
     def forward(self, tokens: Tensor) -> Tensor:
