@@ -208,6 +208,18 @@ def test_core_serves_models_in_bf16(recorded, family, autocast):
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "gemma3_text"])
+def test_core_serves_optimised_models_and_their_adapters(recorded, family, autocast):
+    peft = pytest.importorskip("peft")
+    model = converted(family, torch.float32 if autocast else torch.bfloat16)
+    torch_hopper.optimize(model)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        train_and_generate(model)
+        train_and_generate(peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")))
+    assert not lacking(CORE, for_all_sizes(recorded()))
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
 def test_core_serves_a_model_in_fp8(recorded, autocast):
     model = converted("llama", torch.float32 if autocast else torch.bfloat16, fp8=True)
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):

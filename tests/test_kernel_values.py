@@ -35,6 +35,18 @@ def mlp(device, dtype, size):
     return torch_hopper.mlp, args, {"activation": "swiglu"}
 
 
+def fp8_mlp(device, dtype, size):
+    op, args, options = mlp(device, dtype, size)
+    return op, args, options | {"fp8_recipe": "row"}
+
+
+def gated_mlp_of_few_rows(device, dtype, size):
+    """Its two weights are not joined, so the gate is a kernel of its own."""
+    x, *weights = leaves(device, dtype, (3, 16), (24, 16), (24, 16), (16, 24))
+    layers = [field for weight in weights for field in (weight, None, None, None, 1.0)]
+    return lambda *args: hopper._gated_mlp(*args)[0], [x, None, "swiglu", True, *layers], {}
+
+
 def fp8_linear_by_blocks(device, dtype, size):
     return hopper.fp8_linear, leaves(device, dtype, (size, 144), (40, 144)), {"recipe": "block"}
 
@@ -44,7 +56,27 @@ def fast_scaled_gemm(device, dtype, size):
     return hopper.scaled_gemm, [a, a.T, one, one], {"use_fast_accum": True, "activation": "relu"}
 
 
-CASES = [*SAMPLES, long_attention, long_gemm, few_rows, mlp, fp8_linear_by_blocks, fast_scaled_gemm]
+def muon_step(device, dtype, size):
+    def step(weight, grad):
+        weight.grad = grad
+        torch_hopper.optim.Muon([weight], lr=1.0, ns_steps=1).step()
+        return weight
+
+    return step, [randn(size, 24, device=device) / 8 for _ in range(2)], {}
+
+
+CASES = [
+    *SAMPLES,
+    long_attention,
+    long_gemm,
+    few_rows,
+    mlp,
+    fp8_mlp,
+    fp8_linear_by_blocks,
+    fast_scaled_gemm,
+    muon_step,
+    gated_mlp_of_few_rows,
+]
 
 
 def results_of(case, device, grads=None):

@@ -12,11 +12,14 @@ from torch._functorch import config as _functorch_config
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
+from torch.nn.modules import module as _modules
+from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 __all__ = [
     "enable_single_level_autograd_function",
     "is_fake",
+    "outside_tracing",
     "tree_leaves",
     "tree_map",
     "tree_map_only",
@@ -102,6 +105,20 @@ def with_parameters(module: torch.nn.Module, **parameters: Tensor) -> torch.nn.M
     stand_in = copy.copy(module)
     stand_in._parameters = parameters  # type: ignore[assignment]
     return stand_in
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it runs more than its `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _modules._global_forward_hooks
+        or _modules._global_forward_pre_hooks
+        or _modules._global_backward_hooks
+        or _modules._global_backward_pre_hooks
+    )
 
 
 def remove_library(library: torch.library.Library) -> None:

@@ -1,7 +1,7 @@
 """Formulas for `FlopCounterMode`. By its conventions, only products count, masked or not."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,16 +9,18 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from .._torch_internals import is_fake
+from . import _block_flops
 
 
 @cache
 def register() -> None:
     """Call it before a `FlopCounterMode` is created, which copies the formulas."""
     formulas: dict[tuple[str, ...], Any] = {
-        ("gemm", "scaled_gemm"): _product,
+        ("gemm", "scaled_gemm", "symmetric_gemm"): _product,
+        ("newton_schulz",): _newton_schulz,
         ("gemm_accumulate_",): lambda c, a, b, **_: _product(a, b),
         ("gemm_list",): lambda a, b, **_: sum(map(_product, a, b)),
-        ("grouped_gemm",): lambda a, b, *_, **__: 2 * a.numel() * b.shape[-1],
+        ("grouped_gemm", "scaled_grouped_gemm"): lambda a, b, *_, **__: 2 * a.numel() * b.shape[-1],
         (
             "linear",
             "linear_act",
@@ -31,8 +33,14 @@ def register() -> None:
         ),
         ("fmha", "fmha_varlen", "scaled_fmha"): _attention,
         ("fmha_backward", "fmha_varlen_backward", "_fmha_backward_with_delta"): _attention_backward,
+        **_block_flops.FORMULAS,
         ("fmha_kvcache",): _cached_attention,
         ("_summed_loss", "_logit_statistics_backward"): _logits_and_gradients,
+        ("_fp8_mlp",): lambda x, first, second, *_, **__: (
+            2 * math.prod(x.shape[:-1]) * (first.numel() + second.numel())
+        ),
+        ("_moe",): partial(_experts, 1, 1),
+        ("_moe_backward",): _experts_backward,
     }
     for names, formula in formulas.items():
         ops = [getattr(torch.ops.hopper, name) for name in names]
@@ -44,9 +52,27 @@ def _product(a: Tensor, b: Tensor, *_: Any, **__: Any) -> int:
     return 2 * batches * a.shape[-2] * a.shape[-1] * b.shape[-1]
 
 
+def _newton_schulz(x: Tensor, steps: int = 5, **_: Any) -> int:
+    """Of the plain iteration, with both triangles."""
+    short, long = sorted(x.shape[-2:])
+    return 2 * steps * math.prod(x.shape[:-2]) * short**2 * (2 * long + short)
+
+
 def _logits_and_gradients(x: Tensor, weight: Tensor, *rest: Any, **_: Any) -> int:
     of_input, of_weight = rest[-3:-1]
     return 2 * x.numel() * weight.shape[0] * (1 + of_input + of_weight)
+
+
+def _experts(first: int, second: int, x: Tensor, *rest: Any, **_: Any) -> int:
+    """So many GEMMs of each layer's size. Dropped slots count too."""
+    weight_in, weight_out, indices = rest[:3]
+    hidden = first * weight_in.shape[1] + second * weight_out.shape[2]
+    return 2 * indices.numel() * x.shape[1] * hidden
+
+
+def _experts_backward(*args: Any, **_: Any) -> int:
+    of_input, of_weight_in, of_weight_out = args[-1][:3]
+    return _experts(of_input + of_weight_in, 1 + of_weight_out, *args)
 
 
 def _has_values(tensor: Tensor) -> bool:

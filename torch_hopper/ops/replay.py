@@ -57,6 +57,7 @@ def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
             "Optional[Tensor]": f"None if {name} is None else ({tensor(name)})",
             "List[Tensor]": f"tuple([({tensor('_item')}) for _item in {name}])",
             "List[int]": f"None if {name} is None else tuple({name})",
+            "List[float]": f"None if {name} is None else tuple({name})",
         }
         parameters.append(f"{name}=None")
         parts.append(forms.get(kind, name))

@@ -1,10 +1,11 @@
 """Quantisation kernels."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
-from .base import FLOAT8, FLOATS, Address, Long, Spec, runtime
+from .base import FLOAT8, FLOATS, HALVES, Address, Long, Spec, runtime
+from .gemm_parts import GATED, UNGATED, Matrix
 
 LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
 SMALLEST_SCALE = 2.0**-60
@@ -21,6 +22,9 @@ class Side(NamedTuple):
     scale_block_stride: int = 0
     amax: Address = 0
     """The largest magnitudes, for scales that span more than a tile."""
+    batch_stride: Long = 0
+    scale_batch_stride: int = 0
+    amax_batch_stride: int = 0
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,28 @@ class Quantize(Spec):
     source: Address = runtime(0)
     """A matrix whose rows are padded to a multiple of 8."""
     source_stride: Long = runtime(0)
+    source_batch_stride: Long = runtime(0)
+    batches: int = runtime(1)
     rows: int = runtime(0)
     columns: int = runtime(0)
     plain: Side = runtime(Side())
     transposed: Side = runtime(Side())
     rows_share_scale: int = runtime(0)
+
+
+@dataclass(frozen=True)
+class QuantizeActivation(Quantize):
+    """Of the activation of `source`, or of that input's gradient. Halves are whole vectors."""
+
+    kind = "quantize_activation"
+    kernel = "activation:ActivationTiles"
+    choices = MappingProxyType(
+        {"dtype": HALVES, "out_dtype": (*FLOAT8, "none"), "activation": (*UNGATED, *GATED)}
+    )
+
+    _: KW_ONLY
+    activation: str
+    is_gradient: bool = False
+    grad: Matrix = runtime(Matrix())
+    """Of the activation's output."""
+    hidden: int = runtime(0)

@@ -4,7 +4,19 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
-from . import attention, attention_parts, gemm, gemm_parts, loss, norm, quantize, variants
+from . import (
+    attention,
+    attention_parts,
+    experts,
+    gemm,
+    gemm_parts,
+    loss,
+    muon,
+    norm,
+    quantize,
+    rope,
+    variants,
+)
 from .base import FLOAT8, FLOATS, HALVES, INT8, Part, Spec
 from .gemm_parts import GATED, UNGATED
 
@@ -19,17 +31,28 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         attention.AttentionMerge,
         attention.ScaledAttentionForward,
         quantize.Quantize,
+        quantize.QuantizeActivation,
         norm.NormForward,
         norm.NormBackward,
         norm.NormParameterGradients,
+        rope.Rope,
+        rope.RopeNormBackward,
         gemm.Gemm,
         gemm.FewRows,
         gemm.SplitSum,
         gemm.ActivationGradient,
+        gemm.Gate,
         loss.OrderTokens,
         loss.MoveRows,
         loss.TokenStatistics,
         loss.TokenLosses,
+        experts.SortRoutes,
+        experts.CombineRoutes,
+        experts.DispatchRows,
+        experts.ActivateRows,
+        experts.ActivateRowsBackward,
+        muon.AdvanceMomentum,
+        muon.ApplyUpdate,
     )
 }
 PART_TYPES: dict[str, dict[str, type[Part]]] = {
@@ -62,6 +85,11 @@ def _norms(dtypes: Iterable[tuple[str, str, str]]) -> Iterator[Spec]:
         yield norm.NormBackward(dtype, out_dtype, centred, residual)
 
 
+def _ropes(dtypes: Iterable[str]) -> Iterator[Spec]:
+    for dtype, interleaved in product(dtypes, (False, True)):
+        yield from (rope.Rope(dtype, interleaved), rope.RopeNormBackward(dtype, interleaved))
+
+
 _LINEAR_LAYOUTS = (False, False), (False, True), (True, True)
 """Of a linear layer's output, its input's gradient and its weight's gradient."""
 _LAYOUTS = *_LINEAR_LAYOUTS, (True, False)
@@ -80,6 +108,7 @@ def _activations(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
         yield variants.gemm(dtype, dtype, dtype, activation=name)
         yield variants.gemm(dtype, dtype, dtype, b_transposed=True, gradient_of=name)
         yield gemm.ActivationGradient(dtype, name)
+        yield from [gemm.Gate(dtype, name)] * (name in GATED)
 
 
 def _activations_in_other_layouts(dtype: str) -> Iterator[Spec]:
@@ -101,6 +130,17 @@ def _quantisers(dtypes: Iterable[str], out_dtypes: Iterable[str]) -> Iterator[Sp
             quantize.Quantize(dtype, "none"),
             quantize.Quantize(dtype, out_dtype, has_amax),
         )
+
+
+def _activation_quantisers(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
+    """Only the gradient of the recipe "tensor" is e5m2."""
+    forms = ("none", False), (FLOAT8[0], False), (FLOAT8[0], True)
+    for name in names:
+        yield quantize.QuantizeActivation(dtype, FLOAT8[1], True, activation=name, is_gradient=True)
+        for form, is_gradient in product(forms, (False, True)):
+            yield quantize.QuantizeActivation(
+                dtype, *form, activation=name, is_gradient=is_gradient
+            )
 
 
 def with_relatives(specs: Iterable[Spec]) -> list[Spec]:
@@ -150,16 +190,21 @@ def core() -> list[Spec]:
                 (half, half, residual) for half in HALVES for residual in ("none", half, "float32")
             ),
             *_norms(("float32", out_dtype, "none") for out_dtype in ("float32", "bfloat16")),
+            *_ropes(["bfloat16"]),
+            norm.NormBackward("float32", "bfloat16", False, "float32"),
             *(spec for half in HALVES for spec in _gemms(half, half, _LINEAR_LAYOUTS)),
             *(variants.gemm(half, half, "float32", True, True, "depth") for half in HALVES),
             *_activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu")),
             *(spec for half in HALVES for spec in variants.loss(half)),
             *variants.loss("bfloat16", softcap=True),
+            *variants.moe("bfloat16", "swiglu"),
+            *variants.moe("bfloat16", "swiglu", transposed=True, interleaved=True),
             *_scaled([(FLOAT8[0], FLOAT8[0])], "bfloat16"),
             variants.gemm("int8", "int8", "int32"),
             variants.gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
             *_quantisers(["bfloat16"], FLOAT8),
             *_quantisers(["float32"], FLOAT8[:1]),
+            *_activation_quantisers("bfloat16", ["swiglu"]),
             *(attention.ScaledAttentionForward(FLOAT8[0], dim, dim) for dim in (64, 128, 256)),
         ]
     )
@@ -185,6 +230,7 @@ def everything() -> list[Spec]:
             for dim, result in product((64, 128, 256), (*HALVES, e4m3))
         ),
         _norms(product(FLOATS, FLOATS, ("none", *FLOATS))),
+        _ropes(FLOATS),
         _quantisers(FLOATS, (*FLOAT8, "int8")),
         (variants.gemm(a, b, "int32") for a, b in product(INT8, INT8)),
         *(_scaled([(e4m3, e4m3)], "bfloat16", activation=name) for name in UNGATED),
@@ -193,9 +239,16 @@ def everything() -> list[Spec]:
         groups += [
             *(_attention([half], buckets, **options) for options in _attention_options(half)),
             *(_gemms(half, out_dtype, _LAYOUTS) for out_dtype in (half, "float32")),
+            muon.kernels(half),
+            [muon.symmetric(half, half, layout) for layout in _LAYOUTS],
             _activations(half, (*UNGATED, *GATED)),
             _activations_in_other_layouts(half),
+            _activation_quantisers(half, (*UNGATED, *GATED)),
             variants.loss(half, softcap=True),
+            *(variants.moe(half, *form) for form in product((*UNGATED, *GATED), (False, True))),
+            *(variants.moe(half, name, interleaved=True) for name in GATED),
+            *(variants.moe_in_fp8(half, "swiglu", interleaved) for interleaved in (False, True)),
+            _scaled([(e4m3, e4m3)], half, grouping="rows"),
             _scaled([*product(FLOAT8, FLOAT8), ("int8", "int8")], half),
         ]
     return with_relatives(spec for group in groups for spec in group)

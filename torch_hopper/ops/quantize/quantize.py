@@ -14,17 +14,20 @@ from ..launching import aligned, as_matrix, dtype_name, launch, round_up, trimme
 from ..registry import Call
 from .recipes import RECIPES, scale_shape
 
+BOTH = "(Tensor data, Tensor scale, Tensor? transposed, Tensor? transposed_scale)"
+
 
 class QuantizeBoth(
     Call,
-    schema="_quantize_both(Tensor input, ScalarType dtype, str recipe, bool transposes)"
-    " -> (Tensor data, Tensor scale, Tensor? transposed, Tensor? transposed_scale)",
+    schema=f"_quantize_both(Tensor input, ScalarType dtype, str recipe, bool transposes) -> {BOTH}",
 ):
     """The transpose is that of the input as a matrix, quantised along its own rows."""
 
     results = 4
     scales_by_block = True
     """Whether a matrix's "1x128" scales are column-major, as the GEMM reads them."""
+    batch: tuple[int, ...] = ()
+    """Comes before the shapes of one matrix."""
 
     def __init__(self, source: Tensor, dtype: torch.dtype, recipe: str, transposes: bool) -> None:
         self.source, self.dtype, self.recipe, self.device = source, dtype, recipe, source.device
@@ -33,14 +36,25 @@ class QuantizeBoth(
         check_choice("recipe", recipe, RECIPES)
         if source.dim() != 2 if recipe == "128x128" else source.dim() == 0:
             refuse_shape("input", source, "[rows, columns]" if source.dim() else "[..., columns]")
-        *sizes, width = source.shape
+        *sizes, width = shape = self.shape_of(source)
         rows = math.prod(sizes)
         check_sizes(rows=rows, columns=width)
         own = scale_shape(recipe, rows, width)
-        self.shapes = [(tuple(source.shape), (*sizes, own[1]) if RECIPES[recipe][0] == 1 else own)]
+        self.shapes = [(shape, (*sizes, own[1]) if RECIPES[recipe][0] == 1 else own)]
         """Of the data and the scales of each side."""
         if transposes:
             self.shapes.append(((width, rows), scale_shape(recipe, width, rows)))
+
+    def shape_of(self, source: Tensor) -> tuple[int, ...]:
+        """Of what is quantised."""
+        return tuple(source.shape)
+
+    def matrix(self) -> Tensor:
+        """What is quantised, by plain PyTorch."""
+        return as_matrix(self.source)
+
+    def new_spec(self, **fields: Any) -> Quantize:
+        return Quantize(**fields)
 
     def _outputs(self, sides: list[tuple[Tensor, Tensor]]) -> Any:
         return (*(tensor for side in sides for tensor in side), None, None)[: self.results]
@@ -48,18 +62,21 @@ class QuantizeBoth(
     def _new_scales(self, shape: tuple[int, ...]) -> Tensor:
         if self.scales_by_block and self.recipe == "1x128":
             return self.source.new_empty(shape[::-1], dtype=torch.float32).T
-        return self.source.new_empty(shape, dtype=torch.float32)
+        return self.source.new_empty((*self.batch, *shape), dtype=torch.float32)
 
     def allocate(self) -> Any:
         return self._outputs(
             [
-                (self.source.new_empty(data, dtype=self.dtype), self._new_scales(scale))
+                (
+                    self.source.new_empty((*self.batch, *data), dtype=self.dtype),
+                    self._new_scales(scale),
+                )
                 for data, scale in self.shapes
             ]
         )
 
     def reference(self) -> Any:
-        matrix, sides = as_matrix(self.source), []
+        matrix, sides = self.matrix(), []
         for source, (shape, scales) in zip((matrix, matrix.T), self.shapes, strict=False):
             data, scale = reference.quantize(source, self.dtype, RECIPES[self.recipe], scales)
             sides.append((data.reshape(shape).clone(), self._new_scales(scales).copy_(scale)))
@@ -68,14 +85,16 @@ class QuantizeBoth(
     def launch(self) -> Any:
         if self.source.numel() == 0:
             return self.reference()
-        source = aligned(as_matrix(self.source), round_up(self.source.shape[-1], 8))
-        (rows, width), (sharing, span) = source.shape, RECIPES[self.recipe]
-        amax = (
-            None if span else source.new_zeros(rows + width if sharing else 2, dtype=torch.float32)
-        )
+        source = self.source if self.batch else as_matrix(self.source)
+        source, batches = aligned(source, round_up(source.shape[-1], 8)), math.prod(self.batch)
+        rows, width, (sharing, span) = source.shape[-2], self.shapes[0][0][-1], RECIPES[self.recipe]
+        lines = rows + width if sharing else 2
+        amax = None if span else source.new_zeros(batches * lines, dtype=torch.float32)
         outputs, sides = [], [Side(), Side()]
         for index, (shape, scales) in enumerate(self.shapes):
-            data = source.new_empty((*shape[:-1], round_up(shape[-1], 8)), dtype=self.dtype)
+            data = source.new_empty(
+                (*self.batch, *shape[:-1], round_up(shape[-1], 8)), dtype=self.dtype
+            )
             scale = self._new_scales(scales)
             own_amax = 0 if amax is None else amax.data_ptr() + 4 * index * (rows if sharing else 1)
             line, block = as_matrix(scale).stride() if scales else (0, 0)
@@ -86,15 +105,20 @@ class QuantizeBoth(
                 line,
                 block * (span > 0),
                 own_amax,
+                data.numel() // batches,
+                scale.numel() // batches,
+                lines,
             )
             outputs.append((data, scale, shape[-1]))
-        spec = Quantize(
-            dtype_name(source.dtype),
-            "none",
+        spec = self.new_spec(
+            dtype=dtype_name(source.dtype),
+            out_dtype="none",
             source=source.data_ptr(),
-            source_stride=source.stride(0) * source.itemsize,
+            source_stride=source.stride(-2) * source.itemsize,
+            source_batch_stride=source.stride(0) * source.itemsize,
+            batches=batches,
             rows=rows,
-            columns=self.source.shape[-1],
+            columns=width,
             plain=sides[0],
             transposed=sides[1],
             rows_share_scale=int(sharing != 1),
@@ -105,6 +129,19 @@ class QuantizeBoth(
             replace(spec, out_dtype=dtype_name(self.dtype), has_amax=amax is not None), self.device
         )
         return self._outputs([(trimmed(data, width), scale) for data, scale, width in outputs])
+
+
+class QuantizeBatch(QuantizeBoth):
+    """Each matrix by itself, by "row" or by "128x128"."""
+
+    def __init__(self, source: Tensor, dtype: torch.dtype, recipe: str, transposes: bool) -> None:
+        super().__init__(source[0], dtype, recipe, transposes)
+        self.source, self.batch = source, tuple(source.shape[:1])
+
+    def reference(self) -> Any:
+        options = self.dtype, self.recipe, len(self.shapes) > 1
+        results = zip(*(QuantizeBoth(x, *options).reference() for x in self.source), strict=True)
+        return tuple(None if own[0] is None else torch.stack(own) for own in results)
 
 
 class PublicQuantize(
