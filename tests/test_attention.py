@@ -54,10 +54,8 @@ def test_head_dimensions(device, dims, deterministic, dtype):
 
 
 @pytest.mark.parametrize("dims", [(260, 260), (384, 64), (512, 512), (64, 300)], ids=str)
-def test_wide_heads_have_only_a_forward(device, dims):
-    check(*qkv(device, 150, 197, dims=dims, grad=False), causal=True)
-    with pytest.raises(ValueError, match="at most 256 where a gradient"):
-        hopper.fmha(*qkv(device, 8, 8, dims=dims))
+def test_wide_heads(device, dims):
+    check(*qkv(device, 150, 197, dims=dims), causal=True)
 
 
 @pytest.mark.gpu

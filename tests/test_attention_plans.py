@@ -4,8 +4,9 @@ import math
 
 import pytest
 import torch
-from accuracy import randn
-from attention_cases import check, packed, qkv
+from accuracy import assert_follows, randn
+from attention_cases import check, floor, hopper, packed, qkv
+from plain_attention import attention
 
 from torch_hopper.specs import attention_rules as rules
 
@@ -56,7 +57,23 @@ def test_other_head_sizes(kernel_device, dims):
 
 @pytest.mark.parametrize("dims", [(384, 64), (512, 300)], ids=str)
 def test_wide_heads(kernel_device, dims):
-    check(*qkv(kernel_device, 70, 100, (1, 1), dims, (1,), grad=False))
+    check(*qkv(kernel_device, 70, 100, (1, 1), dims, (1,)), causal=True)
+
+
+def test_wide_heads_with_parts_and_packed(kernel_device):
+    sizes, seed = {"heads": (2, 1), "dims": (264, 8)}, torch.tensor(3, device=kernel_device)
+    inputs = qkv(kernel_device, 20, 40, batch=(1,), **sizes)
+    visible = torch.rand(20, 40, device=kernel_device) < 0.7
+    check(*inputs, None, visible, None, seed, dropout_p=0.25)
+    # The lowest float makes a whole row coarse.
+    bias = randn(20, 40, device=kernel_device, dtype=torch.float32)
+    bias[3] = torch.finfo(torch.float32).min
+    ours, plain = (
+        lambda *args, attend=attend: attend(*args, softcap=4.0)[0]
+        for attend in (hopper.fmha, attention)
+    )
+    assert_follows(ours, plain, *inputs, None, bias.requires_grad_(), floor=floor)
+    check(*packed(kernel_device, [5, 20], [18, 3], **sizes), causal=True)
 
 
 @pytest.mark.parametrize("part", ["softcap", "padding", "bias", "alibi", "dropout", "sinks"])

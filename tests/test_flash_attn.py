@@ -1,6 +1,7 @@
 """The functions with flash-attn's arguments."""
 
 import contextlib
+import math
 from functools import partial
 
 import pytest
@@ -111,10 +112,58 @@ def test_kvcache_rotates_queries_and_new_keys(interleaved, causal):
     assert_close([caches[0, :, 5:], out], [rotated(k, [5, 6]), expected], rtol=0, atol=1e-5)
 
 
+def test_the_returned_probabilities_hold_the_dropout_mask(device):
+    """Values that are the identity make the output the dropped probabilities."""
+    q, k = randn(2, 2, 70, 2, 128, device=device)
+    v = torch.eye(128).to(q)[:70, None].expand_as(q)
+    options = {"causal": True, "alibi_slopes": torch.rand(2, device=device) / 8, "softcap": 5.0}
+    out, lse, signed = flash_attn.flash_attn_func(q, k, v, 0.3, return_attn_probs=True, **options)
+    assert signed.shape == (2, 2, 128, 128) and not signed.triu(1).any()
+    assert torch.equal(signed[:, :, :70] > 0, out.transpose(1, 2) > 0)
+    # The first block of keys comes last, and so has lost the row's max.
+    expected = attention(q, k, v, None, None, options["alibi_slopes"], causal=True, softcap=5.0)[0]
+    first = signed[:, :, :70, :32].abs().float()
+    expected = expected.transpose(1, 2).float()
+    assert_close(first, expected[..., :32] / expected.amax(3, keepdim=True), atol=0.04, rtol=0.04)
+
+    ends, q, k = int32(0, 50, 140, device=device), q.flatten(0, 1), k.flatten(0, 1)
+    v = torch.eye(128).to(q)[[*range(50), *range(90)], None].expand_as(q)
+    out, lse, signed = flash_attn.flash_attn_varlen_func(
+        q, k, v, ends, ends, 90, 90, 0.3, return_attn_probs=True, **options
+    )
+    assert lse.shape == (2, 140) and not signed[0, :, 50:].any()
+    assert torch.equal(
+        torch.cat([signed[0, :, :50], signed[1, :, :90]], 1) > 0, out.transpose(0, 1) > 0
+    )
+
+
+@pytest.mark.parametrize(("longest", "page"), [(5, 16), (100, 16), (5, 12)])
+def test_packed_queries_on_pages(device, longest, page):
+    q, pools = randn(7, 4, 32, device=device), randn(2, 9, page, 2, 32, device=device)
+    table, slopes = torch.randperm(9).to(device).int().view(3, 3), torch.rand(3, 4, device=device)
+    bounds = int32(0, 5, 5, 7, device=device), int32(0, 20, 23, 56, device=device)
+    k, v = (
+        torch.cat([own[0, :20], own[1, :3], own[2, :33]]) for own in pools[:, table].flatten(2, 3)
+    )
+    attend = partial(flash_attn.flash_attn_varlen_func, causal=True, alibi_slopes=slopes)
+    with no_host_sync(device):
+        actual = attend(q, *pools, *bounds, longest, 40, block_table=table)
+    assert_close(actual, attend(q, k, v, *bounds, longest, 40), atol=0.02, rtol=0.02)
+
+
+def test_a_cache_with_left_padding_and_alibi():
+    (q, k, v), caches, slopes = exact(3, 2, 3, 2, 8), exact(2, 3, 16, 2, 8), exact(2, 2).abs()
+    caches[:, 2, :4] = math.nan
+    sequences = int32(7, 13), int32(2, 0), int32(4, 0)
+    out = flash_attn.flash_attn_with_kvcache(
+        q, *caches, k, v, None, None, *sequences, alibi_slopes=slopes
+    )
+    for index, own in enumerate((caches[:, 2:, 4:10], caches[:, :1])):
+        assert_close(out[index, None], attention(q[index, None], *own, slopes=slopes[index])[0])
+
+
 def test_refusals():
     q, ends = exact(2, 4, 2, 8), int32(0, 4)
-    with pytest.raises(ValueError, match="return_attn_probs"):
-        flash_attn.flash_attn_func(q, q, q, 0.1, return_attn_probs=True)
     with pytest.raises(ValueError, match="block_table"):
         flash_attn.flash_attn_varlen_func(q[0], q, q, ends, ends, 4, 4, block_table=ends)
     with pytest.raises(ValueError, match="shape of qkv"):

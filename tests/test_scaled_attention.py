@@ -1,7 +1,8 @@
-"""e4m3 attention, element by element against fp64 on the dequantised values."""
+"""8-bit attention, element by element against fp64 on the dequantised values."""
 
 import pytest
 import torch
+from accuracy import assert_accurate
 from attention_cases import hopper, qkv
 from plain_attention import attention
 
@@ -48,3 +49,17 @@ def test_flat_negative_and_sharp_scores(device, dim, scale):
 @pytest.mark.parametrize("out_dtype", [torch.float16, E4M3], ids=str)
 def test_options_on_an_odd_width(device, out_dtype):
     check(device, (150, 300), 72, out_dtype, softcap=6.0, softmax_scale=-0.15)
+
+
+@pytest.mark.parametrize(
+    ("dim", "options"), [(40, {"softcap": 5.0}), (128, {"causal": True}), (256, {})]
+)
+def test_int8_is_as_exact_as_16_bits(kernel_device, dim, options):
+    wide = qkv(kernel_device, 40, 150, (2, 2), (dim, dim), (1,), grad=False)
+    narrow = [(rows * 40).clamp(-128, 127).to(torch.int8) for rows in wide]
+    scales = torch.tensor([[[1.0, -2]], [[1, 0.5]], [[3, 1]]], device=kernel_device) / 40
+    outputs = hopper.scaled_fmha(*narrow, *scales, **options)
+    exact = [rows.double() * s[:, None, :, None] for rows, s in zip(narrow, scales, strict=True)]
+    plain = attention(*(rows.bfloat16() for rows in exact), **options)
+    for triple in zip(outputs, attention(*exact, **options), plain, strict=True):
+        assert_accurate(*triple)

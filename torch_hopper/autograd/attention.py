@@ -18,14 +18,14 @@ from ..ops.attention.fmha import (
 )
 from ..ops.attention.inputs import check_differentiable
 from ..ops.attention.kvcache import FmhaKvcache
+from ..ops.attention.scaled import ScaledFmhaVarlen
 from ..ops.checks import refuse
 from .autocast import register_autocast
 from .registry import Context, needs_of, register_gradient, register_no_gradient
 
 
 def _save(ctx: Context, *tensors: Any) -> tuple:
-    q, _, v, *_, slopes, _ = tensors
-    check_differentiable(q, v)
+    slopes = tensors[-2]
     if slopes is not None and slopes.requires_grad:
         refuse("alibi_slopes.requires_grad", True, "False: it gets no gradient, so detach it")
     ctx.set_materialize_grads(False)
@@ -67,7 +67,8 @@ def _backward(ctx: Context, grad_out: Tensor | None, grad_lse: Tensor | None) ->
 
 def _save_flex(ctx: Context, args: tuple, outputs: Any) -> tuple:
     q, k, v, lists, mask_tensors, *score_tensors = args
-    check_differentiable(q, v)
+    if lists:
+        check_differentiable(q, v)
     ctx.set_materialize_grads(False)
     ctx.counts = len(lists), len(mask_tensors)
     return *outputs, q, k, v, *lists, *mask_tensors, *(t for t in score_tensors if t is not None)
@@ -104,3 +105,4 @@ register_no_gradient(FmhaBackward)
 register_no_gradient(FmhaVarlenBackward)
 register_no_gradient(BackwardWithDelta)
 register_no_gradient(BackwardWithBias)
+register_no_gradient(ScaledFmhaVarlen)

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from .._torch_internals import activation_memory_budget
 
 
-def _seed(q: Tensor, dropout_p: float, given: Tensor | None) -> Tensor | None:
+def new_seed(q: Tensor, dropout_p: float, given: Tensor | None = None) -> Tensor | None:
     """Drawn on the device, so that checkpointing repeats it and a CUDA graph's replay does not."""
     if given is not None or dropout_p <= 0:
         return given
@@ -55,7 +55,7 @@ def fmha(
     """Attention: `softmax(softmax_scale * q @ k^T + bias) @ v`, for each head.
 
     Args:
-        q: [B, Sq, Hq, D], fp16 or bf16. D is at most 256, or 512 without a gradient.
+        q: [B, Sq, Hq, D], fp16 or bf16. D is at most 512.
         k: [B, Sk, Hkv, D]. Hq is a multiple of Hkv.
         v: [B, Sk, Hkv, Dv].
         sinks: [Hq], one more logit in each denominator.
@@ -82,7 +82,7 @@ def fmha(
     options = mask_options(softmax_scale, causal, window_size, align, softcap)
     if dropout_p != 0 or deterministic:
         options.update(dropout_p=dropout_p, deterministic=deterministic)
-    seed = _seed(q, dropout_p, dropout_seed) if dropout_p else dropout_seed
+    seed = new_seed(q, dropout_p, dropout_seed) if dropout_p else dropout_seed
     outputs = torch.ops.hopper.fmha.default(q, k, v, sinks, bias, alibi_slopes, seed, **options)
     return outputs if return_lse else outputs[0]
 
@@ -134,7 +134,7 @@ def fmha_varlen(
         options.update(dropout_p=dropout_p, deterministic=deterministic)
     outputs = torch.ops.hopper.fmha_varlen.default(
         *(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k),
-        *(sinks, alibi_slopes, _seed(q, dropout_p, dropout_seed)),
+        *(sinks, alibi_slopes, new_seed(q, dropout_p, dropout_seed)),
         **options,
     )
     return outputs if return_lse else outputs[0]
@@ -155,16 +155,24 @@ def fmha_kvcache(
     softcap: float = 0.0,
     num_splits: int = 0,
     return_lse: bool = False,
+    scale_k: Tensor | None = None,
+    scale_v: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
 ) -> Any:
     """`fmha` over a contiguous or paged cache, which it only reads. It has no gradient.
 
     Args:
         q: [B, Sq, Hq, D].
         k_cache: [B, slots, Hkv, D], or [pages, page size, Hkv, D] with a `block_table`.
+            It has `q`'s dtype, or is e4m3.
         v_cache: the same, with Dv.
         cache_seqlens: [B], int32: the filled slots of each sequence.
         block_table: [B, pages of a sequence], int32. The page size is a multiple of 16.
         num_splits: into how many parts the keys are divided among the SMs. 0 chooses.
+        scale_k: fp32, a scalar or [B, Hkv], which multiplies an e4m3 `k_cache`. 1 by default.
+        scale_v: the same for `v_cache`.
+        cache_leftpad: [B], int32: how many of the filled slots are padding, at the start.
 
     The others, and the results, are those of `fmha`.
 
@@ -178,6 +186,10 @@ def fmha_kvcache(
     options = mask_options(softmax_scale, causal, window_size, align, softcap)
     if num_splits != 0:
         options["num_splits"] = num_splits
+    if not (scale_k is None and scale_v is None):
+        options.update(scale_k=scale_k, scale_v=scale_v)
+    if not (alibi_slopes is None and cache_leftpad is None):
+        options.update(alibi_slopes=alibi_slopes, cache_leftpad=cache_leftpad)
     arguments = q, k_cache, v_cache, cache_seqlens, sinks, block_table
     outputs = torch.ops.hopper.fmha_kvcache.default(*arguments, **options)
     return outputs if return_lse else outputs[0]

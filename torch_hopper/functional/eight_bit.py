@@ -117,10 +117,10 @@ def scaled_fmha(
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
 ) -> Any:
-    """`fmha` over e4m3 tensors. It has no gradient.
+    """`fmha` over e4m3 or int8 tensors. It has no gradient.
 
     Args:
-        q: [B, Sq, Hq, D], e4m3, with `k` and `v` as in `fmha`.
+        q: [B, Sq, Hq, D], e4m3 or int8, with `k` and `v` as in `fmha`.
         scale_q: fp32, a scalar or [B, Hkv], which multiplies `q`; likewise `scale_k`, `scale_v`.
         scale_out: the same, by which the output is divided.
         out_dtype: bf16 (the default), fp16 or e4m3.

@@ -54,9 +54,6 @@ def check_training(dropout_p: Any, deterministic: object, return_attn_probs: obj
         refuse("dropout_p", dropout_p, f"a number: {_ORDER}")
     check_numbers(dropout_p=dropout_p)
     check_flags(deterministic=deterministic, return_attn_probs=return_attn_probs)
-    # Without dropout, flash-attn too returns only the log-sum-exp and an empty tensor.
-    if return_attn_probs and dropout_p > 0:
-        refuse("return_attn_probs", True, "False when dropout_p > 0: no kernel stores the mask")
 
 
 def check_numbers(**arguments: object) -> None:

@@ -17,6 +17,11 @@ def positions_from(starts: Tensor, count: int) -> Tensor:
     return starts.unsqueeze(1) + torch.arange(count, device=starts.device)
 
 
+def as_bytes(rows: Tensor) -> Tensor:
+    """PyTorch cannot index or choose among 8-bit floats on every device."""
+    return rows.view(torch.uint8) if rows.itemsize == 1 else rows
+
+
 def append(caches: _Pair, new: _Pair, starts: Tensor, block_table: Tensor | None) -> None:
     """Writes each sequence's [count, heads, head_dim] rows from its start on, if not negative."""
     count = new[0].shape[1]
@@ -68,6 +73,10 @@ def rolled(tensor: Tensor, shifts: Tensor, dim: int) -> Tensor:
 
 
 def rotated(rows: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    if rows.itemsize == 1:
+        largest = torch.finfo(rows.dtype).max
+        turned = rotated(rows.float(), positions, cos, sin, interleaved)
+        return turned.clamp(-largest, largest).to(rows.dtype)
     half = cos.shape[-1]
     if cos.dim() != 2 or cos.shape != sin.shape or 2 * half > rows.shape[-1] or not len(cos):
         accepted = f"rotary_sin's: [at least 1, at most {rows.shape[-1] // 2}]"

@@ -5,20 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional.attention import fmha, fmha_kvcache, fmha_varlen
-from ..ops.checks import check_tensor, refuse, refuse_shape
-from ..specs.attention import PAGE_MULTIPLE
-from ._flash_attn_checks import (
-    check_flags,
-    check_needed,
-    check_numbers,
-    check_room,
-    check_scores,
-    check_training,
-    page_table,
-)
-from ._kv_cache import append, positions_from, rolled, rotated
+from ..functional.attention import fmha, fmha_varlen, new_seed
+from ..ops.checks import check_tensor, refuse_shape
+from ..reference.attention import Options
+from ..specs.attention import MAX_HEAD_DIM, PAGE_MULTIPLE
+from ._attention_probabilities import signed_probabilities
+from ._cached_attention import Cache, NewRows, Rotation, cached_attention
+from ._flash_attn_checks import check_flags, check_numbers, check_scores, check_training, page_table
+from ._varlen import packed_pages, padded, paged_attention
 
+_FEW_QUERIES = 64
+"""Up to so many a sequence, copying its pages would take longer than attending to them."""
 __all__ = [
     "flash_attn_func",
     "flash_attn_kvpacked_func",
@@ -55,8 +52,8 @@ def flash_attn_func(
         softcap: if not 0, scores become `softcap * tanh(score / softcap)`.
         alibi_slopes: fp32, [heads] or [batch, heads].
         deterministic: makes the gradients repeat bitwise.
-        return_attn_probs: also returns the [batch, heads, queries] log-sum-exp and an empty tensor.
-            It is refused with dropout.
+        return_attn_probs: also returns the [batch, heads, queries] log-sum-exp, and a tensor for
+            tests. With dropout that has each score's weight, negated where it is dropped.
 
     Returns:
         [batch, queries, heads, head_dim].
@@ -67,11 +64,13 @@ def flash_attn_func(
     """
     check_scores(softmax_scale, causal, window_size, softcap)
     check_training(dropout_p, deterministic, return_attn_probs)
+    seed = new_seed(q, dropout_p)
     out, lse = fmha(
         q,
         k,
         v,
         alibi_slopes=alibi_slopes,
+        dropout_seed=seed,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
@@ -80,7 +79,10 @@ def flash_attn_func(
         deterministic=deterministic,
         return_lse=True,
     )
-    return (out, lse, out.new_empty(0)) if return_attn_probs else out
+    if not (return_attn_probs and seed is not None):
+        return (out, lse, out.new_empty(0)) if return_attn_probs else out
+    options = _options(softmax_scale, causal, window_size, softcap, dropout_p)
+    return out, lse, signed_probabilities(q, k, None, alibi_slopes, seed, options)
 
 
 def flash_attn_varlen_func(
@@ -108,7 +110,8 @@ def flash_attn_varlen_func(
         k, v: [total keys, kv_heads, head_dim].
         cu_seqlens_q, cu_seqlens_k: int32, [sequences + 1]: the bounds of the sequences.
         max_seqlen_q, max_seqlen_k: any upper bounds of their lengths.
-        block_table: must be None; `flash_attn_with_kvcache` reads a paged cache.
+        block_table: int32, [sequences, pages of a sequence]. With it, `k` and `v` are
+            [pages, page size, kv_heads, head_dim].
 
     Returns:
         [total queries, heads, head_dim]. The log-sum-exp is [heads, total queries].
@@ -121,26 +124,30 @@ def flash_attn_varlen_func(
     check_numbers(max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k)
     check_scores(softmax_scale, causal, window_size, softcap)
     check_training(dropout_p, deterministic, return_attn_probs)
+    options: dict[str, Any] = {"softmax_scale": softmax_scale, "causal": causal, "softcap": softcap}
+    options |= {"window_size": window_size, "alibi_slopes": alibi_slopes}
+    bounds, longest = (cu_seqlens_q, cu_seqlens_k), (max_seqlen_q, max_seqlen_k)
+    seed = new_seed(q, dropout_p)
     if block_table is not None:
-        refuse("block_table", "given", "None; flash_attn_with_kvcache reads a paged cache")
-    out, lse = fmha_varlen(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        max_seqlen_q,
-        max_seqlen_k,
-        alibi_slopes=alibi_slopes,
-        softmax_scale=softmax_scale,
-        causal=causal,
-        window_size=window_size,
-        softcap=softcap,
-        dropout_p=dropout_p,
-        deterministic=deterministic,
-        return_lse=True,
-    )
-    return (out, lse, out.new_empty(0)) if return_attn_probs else out
+        check_tensor("cu_seqlens_k", cu_seqlens_k, q.device, (torch.int32,), cu_seqlens_q.shape)
+        page_table(cu_seqlens_k[1:], k, v, None, block_table)
+        is_trained = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
+        is_readable = (
+            k.shape[1] % PAGE_MULTIPLE == 0 and max(k.shape[3], v.shape[3]) <= MAX_HEAD_DIM
+        )
+        if is_readable and 0 < max_seqlen_q <= _FEW_QUERIES and not (is_trained or dropout_p):
+            cache = k, v, cu_seqlens_k.diff(), block_table
+            out, lse = paged_attention(q, cu_seqlens_q, max_seqlen_q, *cache, 0, options)
+            return (out, lse, out.new_empty(0)) if return_attn_probs else out
+        k, v = (packed_pages(own, block_table, cu_seqlens_k, max_seqlen_k) for own in (k, v))
+    options |= {"dropout_p": dropout_p, "dropout_seed": seed, "deterministic": deterministic}
+    out, lse = fmha_varlen(q, k, v, *bounds, *longest, return_lse=True, **options)
+    if not (return_attn_probs and seed is not None):
+        return (out, lse, out.new_empty(0)) if return_attn_probs else out
+    q, k = map(padded, (q, k), bounds, longest)
+    lengths = cu_seqlens_q.diff(), cu_seqlens_k.diff()
+    scores = _options(softmax_scale, causal, window_size, softcap, dropout_p)
+    return out, lse, signed_probabilities(q, k, lengths, alibi_slopes, seed, scores)
 
 
 def flash_attn_qkvpacked_func(
@@ -272,14 +279,14 @@ def flash_attn_with_kvcache(
     Args:
         q: [batch, queries, heads, head_dim].
         k_cache, v_cache: [batch, slots, kv_heads, head_dim], or with a `block_table`
-            [pages, page size, kv_heads, head_dim], where the page size is a multiple of 16.
+            [pages, page size, kv_heads, head_dim].
         k, v: [batch, new rows, kv_heads, head_dim].
         rotary_cos, rotary_sin: [positions, rotated width / 2]. They rotate `q` and `k`.
         cache_seqlens: an int, or int32 [batch]: the slots in use before the call; all by default.
         cache_batch_idx: int32, [batch]: the row of the caches that each sequence uses.
-        cache_leftpad, alibi_slopes: must be None.
+        cache_leftpad: int32, [batch]: how many of those slots are padding, at the start.
         block_table: int32, [batch, pages of a sequence].
-        softmax_scale, causal, window_size, softcap: as for `flash_attn_func`.
+        softmax_scale, causal, window_size, softcap, alibi_slopes: as for `flash_attn_func`.
         rotary_interleaved: rotates neighbours together, and not the two halves.
         num_splits: into how many parts the keys are divided among the SMs; 0 chooses.
         return_softmax_lse: also returns the [batch, heads, queries] log-sum-exp.
@@ -295,61 +302,25 @@ def flash_attn_with_kvcache(
     check_scores(softmax_scale, causal, window_size, softcap)
     check_numbers(cache_seqlens=cache_seqlens, num_splits=num_splits)
     check_flags(rotary_interleaved=rotary_interleaved, return_softmax_lse=return_softmax_lse)
-    for name, tensor in (("cache_leftpad", cache_leftpad), ("alibi_slopes", alibi_slopes)):
-        if tensor is not None:
-            refuse(name, "given", "None: fmha_kvcache has no such option")
-    check_needed("k", k, v=v, cache_seqlens=cache_seqlens)
-    check_needed("v", v, k=k)
-    check_needed("rotary_cos", rotary_cos, rotary_sin=rotary_sin, k=k)
-    check_needed("rotary_sin", rotary_sin, rotary_cos=rotary_cos)
-    table = page_table(q, k_cache, v_cache, cache_batch_idx, block_table)
-    capacity = k_cache.shape[1] * (1 if table is None else table.shape[1])
-    known = None if isinstance(cache_seqlens, Tensor) else cache_seqlens
-    if isinstance(cache_seqlens, Tensor):
-        check_tensor("cache_seqlens", cache_seqlens, q.device, (torch.int32,), q.shape[:1])
-        lengths = cache_seqlens
-    else:
-        lengths = q.new_full(q.shape[:1], capacity if known is None else known, dtype=torch.int32)
-
-    overflow = None
-    if k is not None and v is not None:
-        count, is_masked = k.shape[1], causal or tuple(window_size) != (-1, -1)
-        for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
-            check_tensor(name, new, q.device, (cache.dtype,), (len(q), count, *cache.shape[2:]))
-        check_room(known, count, capacity, "slots of a sequence")
-        if rotary_cos is not None and rotary_sin is not None:
-            # Without a mask, flash-attn puts every query at the first new position.
-            query_count = q.shape[1] if is_masked else 1
-            check_room(known, max(count, query_count), len(rotary_cos), "rows of rotary_cos")
-            rotation = rotary_cos, rotary_sin, rotary_interleaved
-            q = rotated(q, positions_from(lengths, query_count), *rotation)
-            k = rotated(k, positions_from(lengths, count), *rotation)
-        append((k_cache, v_cache), (k, v), lengths, table)
-        lengths = lengths + count
-        if known is None and is_masked and q.shape[1] > 1:
-            # The mask ends with the cache, so the queries that fit must be the last ones.
-            overflow = (lengths - capacity).clamp(min=0)
-            q = rolled(q, overflow, 1)
-
-    if cache_batch_idx is not None and k_cache.shape[1] % PAGE_MULTIPLE:
-        rows = cache_batch_idx.clamp(0, len(k_cache) - 1)
-        k_cache, v_cache, table = k_cache[rows], v_cache[rows], None
-    out, lse = fmha_kvcache(
+    out, lse = cached_attention(
         q,
-        k_cache,
-        v_cache,
-        lengths,
-        block_table=table,
+        Cache(k_cache, v_cache, cache_seqlens, cache_batch_idx, cache_leftpad, block_table),
+        NewRows(k, v),
+        Rotation(rotary_cos, rotary_sin, rotary_interleaved),
+        alibi_slopes=alibi_slopes,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
         softcap=softcap,
         num_splits=num_splits,
-        return_lse=True,
     )
-    if overflow is not None:
-        out, lse = rolled(out, -overflow, 1), rolled(lse, -overflow, 2)
     return (out, lse) if return_softmax_lse else out
+
+
+def _options(
+    scale: float | None, causal: bool, window: tuple[int, int], softcap: float, dropout_p: float
+) -> Options:
+    return Options(scale, window[0], 0 if causal else window[1], False, softcap, dropout_p)
 
 
 def _unpack(name: str, packed: Tensor) -> tuple[Tensor, ...]:

@@ -77,6 +77,25 @@ def _parts(operands: Operands, bounds: tuple[Tensor, Tensor] | None) -> Iterator
         yield _Part(sequence, slice(*query_ends), slice(*key_ends))
 
 
+def positioned(
+    logits: Tensor,
+    queries: int | Tensor,
+    keys: int | Tensor,
+    slopes: Tensor | None,
+    options: Options,
+) -> Tensor:
+    """In place: ALiBi and the band, for sequences that have so many queries and keys."""
+    rows, columns = (torch.arange(size, device=logits.device) for size in logits.shape[-2:])
+    ahead = columns - rows.unsqueeze(1) - (0 if options.top_left else keys - queries)
+    hidden = (options.left >= 0) & (-ahead > options.left)
+    hidden = hidden | ((options.right >= 0) & (ahead > options.right))
+    if slopes is not None:
+        logits -= slopes.to(logits.dtype)[..., None, None] * ahead.abs()
+    return logits.masked_fill_(
+        hidden | (rows.unsqueeze(1) >= queries) | (columns >= keys), -math.inf
+    )
+
+
 class _Scores:
     """One part's logits, and its operands: widened, with K and V repeated for each query head."""
 
@@ -99,19 +118,13 @@ class _Scores:
         if self.function:
             logits = self.function.result.clone()
 
-        queries, keys = (torch.arange(size, device=logits.device) for size in logits.shape[-2:])
-        ahead = keys - queries.unsqueeze(1) - (0 if options.top_left else len(keys) - len(queries))
-        hidden = (options.left >= 0) & (-ahead > options.left)
-        hidden = hidden | ((options.right >= 0) & (ahead > options.right))
         if operands.bias is not None and operands.bias.dtype == torch.bool:
-            hidden = hidden | ~operands.bias
+            logits.masked_fill_(~operands.bias, -math.inf)
         elif operands.bias is not None:
             logits += operands.bias
-        if (slopes := operands.slopes) is not None:
-            if slopes.dim() == 2 and part.sequence is not None:
-                slopes = slopes[part.sequence]
-            logits -= slopes.to(wide)[..., None, None] * ahead.abs()
-        self.logits = logits.masked_fill_(hidden, -math.inf)
+        if (slopes := operands.slopes) is not None and slopes.dim() == 2:
+            slopes = slopes if part.sequence is None else slopes[part.sequence]
+        self.logits = positioned(logits, logits.shape[2], logits.shape[3], slopes, options)
 
         self.dropout: Tensor | float = 1.0
         if options.dropout_p > 0 and operands.seed is not None:

@@ -27,13 +27,15 @@ from .attention_parts import (
     SplitBlocks,
 )
 from .attention_programs import MAX_TENSORS
-from .base import FLOAT8, HALVES, SHARED_BYTES, Address, Long, Spec, runtime
+from .base import FLOAT8, HALVES, ITEM_BYTES, SHARED_BYTES, Address, Long, Spec, runtime
 
 MAX_HEAD_DIM = 256
 MAX_FORWARD_HEAD_DIM = 512
 HEAD_DIM_BUCKETS = ((32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (160, 160), (256, 256))
 FORWARD_BUCKETS = (*HEAD_DIM_BUCKETS, (384, 256), (512, 256))
 """Wider values take a launch for each 256 columns."""
+WIDE_BUCKET = 512, 512
+"""The backward's, for all that is wider than `MAX_HEAD_DIM`."""
 CHUNK_ROWS = 16
 """Rows that one warp holds, and so the unit in which the fp32 copy of dQ is laid out."""
 PAGE_MULTIPLE = 16
@@ -85,10 +87,12 @@ class Tiling(NamedTuple):
     """Whether dV starts before dS is computed, which frees registers sooner."""
     paired_tiles: int = 0
     """Up to this many tiles a head, the L2 limits a triangular mask more than its balance does."""
+    twins: int = 1
+    """How many warpgroups have the same rows, and divide the columns of the result."""
 
     @property
     def rows(self) -> int:
-        return 64 * self.warpgroups
+        return 64 * self.warpgroups // self.twins
 
 
 @dataclass(frozen=True)
@@ -123,6 +127,16 @@ class Attention(Spec):
     @property
     def out_dtype(self) -> str:
         return self.dtype
+
+    @property
+    def value_dtype(self) -> str:
+        """Of the MMA of the probabilities and the values."""
+        return self.dtype
+
+    @property
+    def item_bytes(self) -> tuple[int, int, int]:
+        """Of q, k and v in memory."""
+        return ITEM_BYTES[self.dtype], ITEM_BYTES[self.dtype], ITEM_BYTES[self.value_dtype]
 
     @property
     def is_plain(self) -> bool:
@@ -252,6 +266,8 @@ class AttentionBackward(AttentionGradient):
     kernel = "backward:Backward"
     choices = MappingProxyType({"dtype": HALVES, "gradients": ("qkv", "q", "kv", "k", "v")})
 
+    buckets = (*HEAD_DIM_BUCKETS, WIDE_BUCKET)
+
     gradients: str = "qkv"
     """Which of q, k and v get their gradient from this kernel."""
     grad_k: Heads = runtime(Heads())
@@ -307,9 +323,14 @@ class AttentionBackward(AttentionGradient):
     def validate(self) -> None:
         super().validate()
         self.require(self in self.relatives(), "these gradients do not share a pass")
+        takes_bytes = self.is_listed or self.score_bytes == 1
+        self.require(self.tiling.twins == 1 or not takes_bytes, "wide heads take no mask of bits")
 
     @property
     def tiling(self) -> Tiling:
+        if self.head_dim > MAX_HEAD_DIM:
+            block = 32 if self.gradients == "v" else 16
+            return Tiling(2, block, 2, 1, turns=0, stages_output=False, twins=2)
         is_narrow = self.head_dim <= 64
         if self.gradients == "qkv":
             return Tiling(
@@ -481,6 +502,37 @@ class AttentionOverCache(Attention):
         self.require(not self.needs_query, "its rows are not positions, which these parts need")
 
 
+class HeadScales(NamedTuple):
+    """fp32, for each sequence and K/V head. Strides count elements. An absent scale is 1."""
+
+    address: Address = 0
+    batch_stride: int = 0
+    head_stride: int = 0
+
+
+@dataclass(frozen=True)
+class AttentionOverNarrowCache(AttentionOverCache):
+    """The cache is e4m3, and `dtype` is that of the queries."""
+
+    kind = "fmha_kvcache_e4m3"
+    kernel = "narrow_cache:NarrowCache"
+
+    scale_k: HeadScales = runtime(HeadScales())
+    scale_v: HeadScales = runtime(HeadScales())
+
+    @property
+    def item_bytes(self) -> tuple[int, int, int]:
+        return 2, 1, 1
+
+    @property
+    def value_dtype(self) -> str:
+        return "float16"
+
+    @property
+    def tiling(self) -> Tiling:
+        return super().tiling._replace(stages=4)
+
+
 @dataclass(frozen=True)
 class AttentionMerge(Spec):
     kind = "fmha_merge"
@@ -498,21 +550,13 @@ class AttentionMerge(Spec):
     lse: Address = runtime(0)
 
 
-class HeadScales(NamedTuple):
-    """fp32, for each batch and K/V head. Strides count elements. An absent scale is 1."""
-
-    address: Address = 0
-    batch_stride: int = 0
-    head_stride: int = 0
-
-
 @dataclass(frozen=True)
 class ScaledAttentionForward(Attention):
-    """Its `scale` may have any sign."""
+    """Its `scale` may have any sign. Beside int8 queries and keys, it takes fp16 values."""
 
     kind = "scaled_fmha"
     kernel = "scaled:Scaled"
-    choices = MappingProxyType({"dtype": FLOAT8[:1], "result": (*HALVES, FLOAT8[0])})
+    choices = MappingProxyType({"dtype": (FLOAT8[0], "int8"), "result": (*HALVES, FLOAT8[0])})
     buckets = (64, 64), (128, 128), (256, 256)
 
     result: str = "bfloat16"
@@ -526,9 +570,15 @@ class ScaledAttentionForward(Attention):
         return self.result
 
     @property
+    def value_dtype(self) -> str:
+        return "float16" if self.dtype == "int8" else self.dtype
+
+    @property
     def tiling(self) -> Tiling:
-        sizes = {64: (3, 128, 3, 2), 128: (3, 96, 3, 2), 256: (2, 96, 2, 1)}[self.head_dim]
-        return Tiling(*sizes, stages_output=False)
+        sizes = {64: (3, 128, 3, 2), 128: (3, 96, 3, 2), 256: (2, 96, 2, 1)}
+        if self.dtype == "int8":
+            sizes = {64: (4, 64, 4, 2), 128: (2, 128, 3, 2), 256: (2, 64, 3, 2)}
+        return Tiling(*sizes[self.head_dim], stages_output=False)
 
     def validate(self) -> None:
         super().validate()

@@ -132,6 +132,8 @@ class CacheTiles(Scheduler):
     """A tile for each split of each sequence of a cache. Without `lengths`, all are full."""
 
     lengths: Address = runtime(0)
+    starts: Address = runtime(0)
+    """How many slots of each are padding, if any."""
 
 
 @dataclass(frozen=True)
@@ -247,10 +249,25 @@ class Bias(ScoreChange):
 
 @dataclass(frozen=True)
 class Alibi(ScoreChange):
-    registers, needs_query = 8, True
+    registers = 8
 
     slopes: Address = runtime(0)
     sequence_stride: int = runtime(0)
+
+    @property
+    def needs_query(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class GroupedAlibi(Alibi):
+    """For the rows of a `GroupedBand`."""
+
+    group: int = runtime(1)
+
+    @property
+    def needs_query(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True)

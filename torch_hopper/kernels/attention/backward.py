@@ -11,6 +11,8 @@
     warp 3         in "qkv", adds the consumers' parts of dQ to its copy; or streams a bias
     warpgroups 1+  64 rows each; P and dS feed the last MMAs from registers
 
+Heads wider than 256 have the main loop of `wide_steps.py`.
+
 Only in "qkv" does the order of a sum vary, so every other form is deterministic.
 """
 
@@ -30,6 +32,7 @@ from .query_gradient import QueryGradient, QueryGradientMemory
 from .statistics import FoldedStatistics, LoadedStatistics, RowStatistics, Statistics
 from .storing import Output, Storer
 from .tensors import sequence_map
+from .wide_steps import WideSteps
 from .work import Work
 
 
@@ -67,6 +70,8 @@ class Backward(AttentionKernel[AttentionBackward]):
         v_tile = arena.tiles(self.keys, spec.value_dim, key_stages * needs_values)
         self.streamed = self.score_streams(arena, maps)
         memory = QueryGradientMemory(arena, spec) if one_pass else None
+        if tiling.twins > 1 and needs_values:
+            self.mailboxes = arena.take(2 * 2 * 4 * tiling.rows * tiling.block)
         self.statistics, lse, delta = self._statistics(arena)
         query_side = [
             Stream(arena, q_tile, query_stages, maps["q"], problem, True, lse),
@@ -91,10 +96,10 @@ class Backward(AttentionKernel[AttentionBackward]):
 
         def consume(warp: Value) -> None:
             fused = QueryGradient(memory, spec.dtype, k_tile, warp) if memory else None
-            steps, outputs = (
-                BackwardSteps(self, fused, warp),
-                [Output(t, maps[n]) for n, t in self.stored.items()],
-            )
+            outputs = [Output(tensor, maps[name]) for name, tensor in self.stored.items()]
+            steps = WideSteps(self, warp) if tiling.twins > 1 else BackwardSteps(self, fused, warp)
+            if tiling.twins > 1:
+                outputs = [output.twins_half(warp, spec.head_dim // 2) for output in outputs]
             with queue.each() as slot:
                 results = list(zip(outputs, steps.run_tile(slot), strict=True))
                 if fused:

@@ -35,8 +35,9 @@ class BackwardSteps:
         self.packed_probabilities = Registers(tiling.block // 4, Int32(0))
         self.packed_grad_scores = Registers(tiling.block // 4, Int32(0))
         # dK or dQ, which is made of dS; and dV, which is made of P.
-        self.gradient = wgmma.accumulator(spec.head_dim) if spec.gradients != "v" else None
-        self.value_gradient = wgmma.accumulator(spec.value_dim) if "v" in spec.gradients else None
+        keys, values = (dim // tiling.twins for dim in (spec.head_dim, spec.value_dim))
+        self.gradient = wgmma.accumulator(keys) if spec.gradients != "v" else None
+        self.value_gradient = wgmma.accumulator(values) if "v" in spec.gradients else None
         self.accumulators = [total for total in (self.gradient, self.value_gradient) if total]
         # Where `scores` goes on to hold P itself, packing it can wait, which saves registers.
         self.packs_late = not (spec.has_derivative or spec.dropout or tiling.early_values)
@@ -82,11 +83,11 @@ class BackwardSteps:
         tiles = [s.tile.stage(stage) for s, stage in zip(kernel.columns, stages, strict=True)]
         # Read now: once the MMAs run, they leave shared memory no time for it.
         offsets, deltas, has_coarse = kernel.statistics.read(stages[0])
-        self._start_first_mmas(tiles, stages[0])
+        self.start_first_mmas(tiles, stages[0])
 
-        wgmma.finish(self.scores, pending=len(kernel.rows) - 1)
+        self.finish_scores()
         compute = partial(self._compute_probabilities, changes, dropout, offsets)
-        learn = partial(changes.backward, self.scores.get()) if spec.learns else list
+        learn = self.learner(changes) if spec.learns else list
 
         def usual(scores: Callable[[], list[Value]]) -> None:
             either(is_edge, lambda: compute(scores(), current_block()), lambda: compute(scores()))
@@ -116,7 +117,7 @@ class BackwardSteps:
             ptx.sync_warp()
             state.release()
         if self.tiling.early_values:
-            self._accumulate(self.value_gradient, self.packed_probabilities, tiles[1])
+            self.accumulate(self.value_gradient, self.packed_probabilities, tiles[1])
         if self.gradient:
             wgmma.finish(self.grad_probabilities, pending=int(self.tiling.early_values))
             if not spec.transposed:
@@ -133,7 +134,7 @@ class BackwardSteps:
         spec = self.spec
         return spec.power_scale if changes.scale is spec.scale else changes.scale * ptx.LOG2_E
 
-    def _start_first_mmas(self, tiles: list[Tile], stage: Value) -> None:
+    def start_first_mmas(self, tiles: list[Tile], stage: Value) -> None:
         self.turns.wait()
         for index, (stream, state) in enumerate(
             zip(self.kernel.rows, self.row_states, strict=True)
@@ -147,7 +148,14 @@ class BackwardSteps:
             wgmma.start_mma(result, *operands, self.spec.dtype, accumulate=False, plus=plus)
         self.turns.hand_over()
 
-    def _accumulate(self, total: Registers | None, left: Registers, right: Tile) -> None:
+    def finish_scores(self) -> None:
+        wgmma.finish(self.scores, pending=len(self.kernel.rows) - 1)
+
+    def learner(self, changes: ScoreChanges) -> Callable[[list[Value]], list[Value]]:
+        """While the scores are still as the MMA left them."""
+        return partial(changes.backward, self.scores.get())
+
+    def accumulate(self, total: Registers | None, left: Registers, right: Tile) -> None:
         if total:
             wgmma.start_mma(total, left, by_columns(right), self.spec.dtype, accumulate=True)
 
@@ -160,8 +168,8 @@ class BackwardSteps:
         if one_pass:
             one_pass.start()
         if not self.tiling.early_values:
-            self._accumulate(self.value_gradient, self.packed_probabilities, tiles[1])
-        self._accumulate(self.gradient, self.packed_grad_scores, tiles[0])
+            self.accumulate(self.value_gradient, self.packed_probabilities, tiles[1])
+        self.accumulate(self.gradient, self.packed_grad_scores, tiles[0])
         if takes_turn:
             self.turns.hand_over()
         if one_pass:

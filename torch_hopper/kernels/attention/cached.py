@@ -26,8 +26,8 @@ class Cached(ForwardKernel[AttentionOverCache]):
         spec = self.spec
         return {
             "q": self.query_map(spec.q, self.tiling.rows, spec.head_dim),
-            "k": self._cache_map(spec.k, spec.k_strides, spec.head_dim),
-            "v": self._cache_map(spec.v, spec.v_strides, spec.value_dim),
+            "k": self._cache_map(spec.k, spec.k_strides, self.key_units),
+            "v": self._cache_map(spec.v, spec.v_strides, self.value_units),
         }
 
     def _cache_map(self, cache: Heads, units: PageStrides, columns: int) -> TensorMap:
@@ -42,9 +42,13 @@ class Cached(ForwardKernel[AttentionOverCache]):
         stream.strides = self.spec.k_strides if name == "k" else self.spec.v_strides
         return stream
 
+    def output_scale(self, work: Work) -> Value:
+        return 1.0
+
     def write(self, work: Work, warp: Value, output: list[Value], rows: list[Normaliser]) -> None:
+        scale = self.output_scale(work)
         work = work._replace(batch=work.batch * self.spec.iterator.splits + work.split)
-        self.write_output(work, warp, output, [row.factor for row in rows])
+        self.write_output(work, warp, output, [row.factor * scale for row in rows])
         self.write_lse(work, warp, [[row.base, row.rest] for row in rows])
 
 
@@ -55,7 +59,7 @@ class _PagedStream(Stream):
     def _locate(self, place: Place, position: Value) -> tuple[Value, Value]:
         """A piece's coordinates in the clipped dimension and in that of the ends."""
         pages, valid = self.pages, ptx.clamp(place.length - position, 0, PAGE_MULTIPLE)
-        index, slot = ptx.unsigned_divmod(position, pages.size)
+        index, slot = ptx.unsigned_divmod(place.origin + position, pages.size)
         entry = pages.table + 4 * ptx.advanced(Int64(index), (place.batch, pages.table_stride))
         listed = ptx.load("global", entry, Int32, guard=(pages.table != 0) & (valid > 0))[0]
         page = select(pages.table != 0, ptx.clamp(listed, 0, pages.pages - 1), place.batch)

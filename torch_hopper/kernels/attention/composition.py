@@ -23,6 +23,9 @@ def build(folder: str, part: Part, *arguments: Any) -> Any:
 
 
 class AttentionKernel(Kernel[_Spec]):
+    helpers = 0
+    """Warpgroups after the consumers, which have no rows."""
+
     def __init__(self, spec: _Spec, transposed: bool = False) -> None:
         """With `transposed`, rows are keys."""
         super().__init__(spec)
@@ -46,7 +49,7 @@ class AttentionKernel(Kernel[_Spec]):
         return [ScoreStream(arena, tile, maps["scores"], self.spec, self.transposed)]
 
     def launch(self) -> Launch:
-        return specialised_launch(self.spec.scheduler.ctas, self.tiling.warpgroups)
+        return specialised_launch(self.spec.scheduler.ctas, self.tiling.warpgroups + self.helpers)
 
     def query_map(self, tensor: Heads, *box: Any) -> TensorMap:
         problem = self.spec.problem

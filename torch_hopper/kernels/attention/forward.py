@@ -15,7 +15,6 @@ its step with the next tile's first S.
 from typing import TypeVar
 
 from ...specs.attention import CHUNK_ROWS, Attention, AttentionForward
-from ...specs.base import ITEM_BYTES
 from ..common import ptx, tma
 from ..common.dsl import Float32, Value, when
 from ..common.kernel import Maps
@@ -36,20 +35,20 @@ _Spec = TypeVar("_Spec", bound=Attention)
 
 
 class ForwardKernel(AttentionKernel[_Spec]):
-    """What the forward shares with its forms for a cache and for e4m3."""
+    """What the forward shares with its forms for a cache and for 8 bits."""
 
     steps: type[ForwardSteps] = ForwardSteps
     has_busy_producers = False
 
     def __init__(self, spec: _Spec) -> None:
         super().__init__(spec)
-        sizes = (dim * ITEM_BYTES[spec.dtype] // 2 for dim in (spec.head_dim, spec.value_dim))
-        self.key_units, self.value_units = sizes
+        pairs = zip((spec.head_dim, spec.head_dim, spec.value_dim), spec.item_bytes, strict=True)
+        self.query_units, self.key_units, self.value_units = (dim * n // 2 for dim, n in pairs)
 
     def tensor_maps(self) -> Maps:
         spec, tiling = self.spec, self.tiling
         maps = {
-            "q": self.query_map(spec.q, tiling.rows, self.key_units),
+            "q": self.query_map(spec.q, tiling.rows, self.query_units),
             "k": self.key_map(spec.k, tiling.block, self.key_units),
             "v": self.key_map(spec.v, tiling.block, self.value_units),
         }
@@ -59,7 +58,7 @@ class ForwardKernel(AttentionKernel[_Spec]):
 
     def run(self, maps: Maps) -> None:
         spec, tiling, arena = self.spec, self.tiling, Arena()
-        q_tile = arena.tiles(tiling.rows, self.key_units, tiling.row_stages)
+        q_tile = arena.tiles(tiling.rows, self.query_units, tiling.row_stages)
         k_tile = arena.tiles(tiling.block, self.key_units, tiling.stages)
         v_tile = arena.tiles(tiling.block, self.value_units, tiling.stages)
         self.streamed = self.score_streams(arena, maps)
@@ -67,27 +66,25 @@ class ForwardKernel(AttentionKernel[_Spec]):
         self.queue = WorkQueue(arena, Work, slots=4).add_readers(self.warps)
         q = Stream(arena, q_tile, tiling.row_stages, maps["q"], spec.problem, is_query_side=True)
         k, v = self.kv_stream(arena, k_tile, maps, "k"), self.kv_stream(arena, v_tile, maps, "v")
-        producers, values = self.producers(arena, q, k, v)
-        self.buffers = q, k, values
+        producers, keys, values = self.producers(arena, q, k, v)
+        self.buffers = q, keys, values
         for buffers in self.buffers:
             buffers.pipeline.add_consumers(self.warps)
         self.storer = Storer(arena, self.warps, self.packed, tiling.stages_output)
         self.output, self.arena = Output(spec.out, maps.get("out")), arena
         initialise_pipelines(arena)
-        run_roles(
-            producers, self.consume, tiling.warpgroups, busy_producers=self.has_busy_producers
-        )
+        warpgroups = tiling.warpgroups + self.helpers
+        run_roles(producers, self.consume, warpgroups, busy_producers=self.has_busy_producers)
 
     def kv_stream(self, arena: Arena, tile: Tile, maps: Maps, name: str) -> Stream:
         return Stream(arena, tile, self.tiling.stages, maps[name], self.spec.problem)
 
     def producers(
         self, arena: Arena, q: Stream, k: Stream, v: Stream
-    ) -> tuple[list[Role], Buffers]:
-        """Their roles, and where the consumers find V."""
-        return producer_roles(
-            self.scheduler, self.queue, [q], [[s] for s in (k, v, *self.streamed)]
-        ), v
+    ) -> tuple[list[Role], Buffers, Buffers]:
+        """Their roles, and where the consumers find K and V."""
+        columns = [[stream] for stream in (k, v, *self.streamed)]
+        return producer_roles(self.scheduler, self.queue, [q], columns), k, v
 
     def consume(self, warp: Value) -> None:
         self.steps(self, warp).run()

@@ -28,12 +28,12 @@ class ForwardSteps:
         self.streamed = [PipelineState(stream.pipeline) for stream in kernel.streamed]
         self.opened, self.finished = (PipelineState(self.queue.pipeline) for _ in range(2))
         self.turns = PingPongBarrier(warp >> 2, self.tiling.warpgroups, self.tiling.turns > 0)
-        self.scores = wgmma.accumulator(self.tiling.block)
+        self.scores = self.products = wgmma.accumulator(self.tiling.block)
         self.output = wgmma.accumulator(self.spec.value_dim)
         self.probabilities = Registers(
-            self.tiling.block * ITEM_BYTES[self.spec.dtype] // 8, Int32(0)
+            self.tiling.block * ITEM_BYTES[self.spec.value_dtype] // 8, Int32(0)
         )
-        self.softmax, self.walk = OnlineSoftmax(self.spec.dtype), kernel.iterator.walk()
+        self.softmax, self.walk = OnlineSoftmax(self.spec.value_dtype), kernel.iterator.walk()
         self.slot, self.blocks = Var(Int32(0)), Var(Int32(0))
         self.scale = ptx.uniform(self.spec.scale)  # or each step would wait for its load
         self.unmasked = Registers(2, Int32(0))
@@ -84,11 +84,11 @@ class ForwardSteps:
         if has_previous:
             values = self.values(self.v_state.wait_full())
             wgmma.start_mma(
-                self.output, self.probabilities, values, self.spec.dtype, accumulate=True
+                self.output, self.probabilities, values, self.spec.value_dtype, accumulate=True
             )
         self.turns.hand_over()
 
-        wgmma.finish(self.scores, pending=int(has_previous))
+        self.finish_scores(pending=int(has_previous))
         self.k_state.release()
         if self.tiling.row_stages == 1:
             with when(self.walk.is_last(block.work)):
@@ -138,7 +138,7 @@ class ForwardSteps:
     def start_scores(self) -> None:
         tile = self.q.tile.stage(self.q_state.stage).from_row(64 * (self.warp >> 2))
         keys = by_rows(self.k.tile.stage(self.k_state.stage))
-        wgmma.start_mma(self.scores, by_rows(tile), keys, self.spec.dtype, accumulate=False)
+        wgmma.start_mma(self.products, by_rows(tile), keys, self.spec.dtype, accumulate=False)
 
     def rescale_early(self, factors: list[Value]) -> None:
         wgmma.finish(self.output, self.probabilities)
@@ -157,7 +157,11 @@ class ForwardSteps:
         self.finished.release()
         self.output.fill(0.0)
 
-    # What the form for e4m3 does otherwise.
+    # What the forms for 8 bits do otherwise.
+
+    def finish_scores(self, pending: int) -> None:
+        """From the `products` of the MMA."""
+        wgmma.finish(self.scores, pending=pending)
 
     def scale_of(self, work: Work) -> Value:
         return self.spec.scale
@@ -173,7 +177,7 @@ class ForwardSteps:
         return by_columns(self.v.tile.stage(stage))
 
     def packed(self, probabilities: list[Value]) -> list[Value]:
-        return ptx.pack(probabilities, self.spec.dtype)
+        return ptx.pack(probabilities, self.spec.value_dtype)
 
     def rescale(self, factors: list[Value]) -> None:
         self.output.set([value * factors[row_of(i)] for i, value in enumerate(self.output.get())])

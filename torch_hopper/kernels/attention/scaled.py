@@ -1,4 +1,4 @@
-"""The attention forward kernel for e4m3 inputs, which arrive as tensors of 16-bit pairs.
+"""The attention forward kernel for 8-bit inputs, which arrive as tensors of 16-bit pairs.
 
     warp 0         schedules tiles; loads Q
     warp 1         streams K and V
@@ -6,16 +6,19 @@
     warpgroups 1+  as in `forward.py`, with P rounded to e4m3
 
 Shared memory also holds the transposed V, and what `promotion.py` has moved out of O.
+
+That is for e4m3. With int8, only S is an 8-bit MMA, and the rest is `forward.py` in fp16: integer
+probabilities would lose the many small ones of a long row.
 """
 
-from ...specs.attention import HeadScales, ScaledAttentionForward
-from ..common import ptx
-from ..common.dsl import Float32, Int64, Value, Var, instruction, select, when
+from ...specs.attention import ScaledAttentionForward
+from ..common import ptx, wgmma
+from ..common.dsl import Float32, Int32, Int64, Value, instruction, select, when
 from ..common.roles import Role
 from ..common.shared import Arena
-from ..common.wgmma import Operand, by_rows, column_of, row_of
+from ..common.wgmma import Operand, Registers, by_rows, column_of, row_of
 from .forward import ForwardKernel
-from .forward_steps import ForwardSteps
+from .head_scales import HeadScaledSteps, head_scale
 from .loading import Buffers, Stream, producer_roles
 from .promotion import Promotion
 from .softmax import Normaliser
@@ -25,44 +28,39 @@ from .work import Work
 _E4M3 = "float8_e4m3fn"
 
 
-def _scale(scales: HeadScales, work: Work) -> Value:
-    index = work.batch * scales.batch_stride + work.kv_head * scales.head_stride
-    address = ptx.advanced(scales.address, (index, 4))
-    return ptx.load_over("global", address, [Float32(1)], scales.address != 0)[0]
-
-
-def _magnitude(scale: Value) -> Value:
-    return ptx.fmax(ptx.fabs(scale), 1e-30)
-
-
-class _ScaledSteps(ForwardSteps):
+class _SignedSteps(HeadScaledSteps):
     spec: ScaledAttentionForward
 
-    def run(self) -> None:
-        self._scale = Var(Float32(1))
-        self._promotion = Promotion(self.kernel.arena, self.output, self.tiling, self.warp)
-        super().run()
-
-    def _signed_scale(self, work: Work) -> Value:
-        return self.spec.scale * _scale(self.spec.scale_q, work) * _scale(self.spec.scale_k, work)
+    def signed_scale(self, work: Work) -> Value:
+        spec = self.spec
+        return spec.scale * head_scale(spec.scale_q, work) * head_scale(spec.scale_k, work)
 
     def open_tile(self) -> None:
         super().open_tile()
-        self._scale.set(self._signed_scale(self.queue.read(self.slot.get())))
         first, last = self.unmasked.get()
-        self.unmasked.set([first, ptx.uniform(select(self._scale.get() < 0, -1, last))])
-
-    def scale_of(self, work: Work) -> Value:
-        return _magnitude(self._signed_scale(work))
-
-    def open_scale(self) -> Value:
-        return _magnitude(self._scale.get())
+        self.unmasked.set([first, ptx.uniform(select(self.tile_scale.get() < 0, -1, last))])
 
     def edge_scores(self) -> list[Value]:
         """A negative scale makes every block an edge, where its sign goes into the scores."""
-        with when(self._scale.get() < 0):
+        with when(self.tile_scale.get() < 0):
             self.scores.set([-score for score in self.scores.get()])
         return self.scores.get()
+
+
+class _Int8Steps(_SignedSteps):
+    def run(self) -> None:
+        self.products = Registers(len(self.scores), Int32(0))
+        super().run()
+
+    def finish_scores(self, pending: int) -> None:
+        wgmma.finish(self.products, pending=pending)
+        self.scores.set(list(map(Float32, self.products.get())))
+
+
+class _E4m3Steps(_SignedSteps):
+    def run(self) -> None:
+        self._promotion = Promotion(self.kernel.arena, self.output, self.tiling, self.warp)
+        super().run()
 
     def values(self, stage: Value) -> Operand:
         return by_rows(self.v.tile.stage(stage))
@@ -89,21 +87,27 @@ class _ScaledSteps(ForwardSteps):
 
 
 class Scaled(ForwardKernel[ScaledAttentionForward]):
-    steps, has_busy_producers = _ScaledSteps, True
+    def __init__(self, spec: ScaledAttentionForward) -> None:
+        super().__init__(spec)
+        self.has_busy_producers = spec.dtype == _E4M3
+        self.steps = _E4m3Steps if spec.dtype == _E4M3 else _Int8Steps
 
     def producers(
         self, arena: Arena, q: Stream, k: Stream, v: Stream
-    ) -> tuple[list[Role], Buffers]:
+    ) -> tuple[list[Role], Buffers, Buffers]:
+        if self.spec.dtype != _E4M3:
+            return super().producers(arena, q, k, v)
         stages = self.tiling.stages
         tile = arena.last_tiles(self.spec.head_dim, self.tiling.block // 2, stages)
         transposed, roles = (
             Buffers(arena, tile, stages),
             producer_roles(self.scheduler, self.queue, [q], [[k, v]]),
         )
-        return roles + transposer_roles(self.queue, v, transposed), transposed
+        return roles + transposer_roles(self.queue, v, transposed), k, transposed
 
     def write(self, work: Work, warp: Value, output: list[Value], rows: list[Normaliser]) -> None:
-        scale = _scale(self.spec.scale_v, work) * ptx.reciprocal(_scale(self.spec.scale_out, work))
+        of_values, of_out = (head_scale(s, work) for s in (self.spec.scale_v, self.spec.scale_out))
+        scale = of_values * ptx.reciprocal(of_out)
         write = self._write_e4m3 if self.spec.out_dtype == _E4M3 else self.write_output
         write(work, warp, output, [row.factor * scale for row in rows])
         self.write_lse(work, warp, [[row.base + row.rest] for row in rows])

@@ -6,6 +6,7 @@ end of their step. A coarse log-sum-exp travels as 0, and flags its stage.
 
 import math
 import operator
+from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from ..common.wgmma import Registers, column_of, row_of
 from .corrections import is_coarse, load_corrections, write_corrections
 from .delta import start_row
 from .masks.mask import Mask
+from .wide_steps import meet_twin
 from .work import Block, Work
 
 
@@ -55,11 +57,15 @@ class RowStatistics(Statistics):
         self._spec, self._mask = spec, mask
 
     def open_tile(self, work: Work, warp: Value) -> None:
-        started = [
+        started: Iterable[Callable[[], tuple[Value, Value]]] = (
             start_row(self._spec, work.batch, work.head, work.row_origin + row, row < work.rows)
             for row in work.thread_rows(warp)
-        ]
+        )
+        has_twin = self._spec.tiling.twins > 1
+        started = started if has_twin else list(started)  # two wide rows do not fit the registers
         lses, deltas = zip(*(finish() for finish in started), strict=True)
+        if has_twin:
+            meet_twin(warp)  # which writes the same, but first clears the corrections
         has_coarse = ptx.any_lane(is_coarse(lses[0]) | is_coarse(lses[1]))
         self._shifts, offsets = Registers(2, Float32(0)), Registers(2, Float32(0))
         offsets.set([_offset(select(is_coarse(lse), 0.0, lse)) for lse in lses])

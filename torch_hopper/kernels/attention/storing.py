@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...specs.attention import CHUNK_ROWS, Heads
-from ..common.dsl import TensorMap, Value
+from ..common.dsl import Int64, TensorMap, Value
 from ..common.shared import Arena, panel_columns
 from ..common.writers import Panel, PanelWriter, RowWriter
 from .tensors import Place, row_address
@@ -15,6 +15,14 @@ class Output(NamedTuple):
     tensor: Heads
     descriptor: TensorMap | None = None
     """With a box of `CHUNK_ROWS`."""
+    first_warp: Value = 0
+    """Of those that write it."""
+
+    def twins_half(self, warp: Value, columns: int) -> "Output":
+        """The columns of one of two warpgroups that have the same rows."""
+        first, tensor = (warp >> 2) * columns, self.tensor
+        own = tensor._replace(address=tensor.address + Int64(2 * first), width=tensor.width - first)
+        return Output(own, first_warp=warp & 4)
 
     def thread_rows(self, work: Work, warp: Value) -> list[tuple[Value, Value]]:
         """The address of each of the thread's rows, and whether that row exists."""
@@ -23,7 +31,7 @@ class Output(NamedTuple):
                 row_address(self.tensor, work.batch, work.row_origin + row, work.head),
                 row < work.rows,
             )
-            for row in work.thread_rows(warp)
+            for row in work.thread_rows(warp - self.first_warp)
         ]
 
 

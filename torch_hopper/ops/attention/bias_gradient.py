@@ -27,8 +27,8 @@ class BiasGradient:
             self._form = "added_by_key" if own[2] == 1 else "added"
         self._memory = bias.new_zeros((*outer, round_up(self._keys, 2)), dtype=dtype)
 
-    def prepare(self, inputs: AttentionInputs) -> Prepared:
-        ready, memory = Prepared(inputs), self._memory
+    def prepare(self, inputs: AttentionInputs, is_backward: bool) -> Prepared:
+        ready, memory = Prepared(inputs, is_backward), self._memory
         strides = (
             memory.stride(dim) * memory.itemsize * (memory.shape[dim] > 1) for dim in range(3)
         )

@@ -1,6 +1,7 @@
 """The ops behind `flex_attention`. They have `fmha`'s layout, and take functions as text."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -15,7 +16,7 @@ from ..registry import Call
 from . import launch as attention_launch
 from .block_mask import BlockMaskInputs
 from .fmha import OUTPUTS, checked_saved
-from .inputs import AttentionInputs, check_program
+from .inputs import AttentionInputs, check_differentiable, check_program
 from .prepared import Prepared, padded
 
 # The tensors of a score function are no list, as those in a list get no gradient.
@@ -60,8 +61,10 @@ class _Flex(Call):
         function = (self.program, self.tensors) if self.program and has_scores else None
         return reference.Operands(q, k, v, visible, None, None, function)
 
-    def _prepared(self, inputs: AttentionInputs, gradients: dict[int, Tensor]) -> Prepared:
-        ready = Prepared(inputs)
+    def _prepared(
+        self, gradients: dict[int, Tensor], inputs: AttentionInputs, is_backward: bool
+    ) -> Prepared:
+        ready = Prepared(inputs, is_backward)
         if self.program:
             table: list[int] = []
             for index, tensor in enumerate(self.tensors):
@@ -87,7 +90,7 @@ class Flex(_Flex, schema=f"_flex_attention({_INPUTS}) -> ({OUTPUTS})"):
         return outputs
 
     def launch(self) -> tuple[Tensor, Tensor]:
-        return attention_launch.forward(self.inputs, lambda inputs: self._prepared(inputs, {}))
+        return attention_launch.forward(self.inputs, partial(self._prepared, {}))
 
 
 class FlexBackward(
@@ -100,6 +103,8 @@ class FlexBackward(
 
     def __init__(self, *args: Tensor, learned: int = 0, **options: object) -> None:
         super().__init__(*args[4:], **options)  # type: ignore[arg-type]
+        if self.mask:
+            check_differentiable(self.inputs.q, self.inputs.v)
         self.saved = checked_saved(self.inputs, *args[:4])
         self.learned = {i: tensor for i, tensor in enumerate(self.tensors) if learned >> i & 1}
         for index, tensor in self.learned.items():
@@ -129,6 +134,6 @@ class FlexBackward(
             refuse("requires_grad of a tensor of score_mod", True, accepted)
         whole, targets = self._new_gradients()
         results = attention_launch.backward(
-            self.inputs, self.saved, False, lambda inputs: self._prepared(inputs, targets)
+            self.inputs, self.saved, False, partial(self._prepared, targets)
         )
         return *results, whole

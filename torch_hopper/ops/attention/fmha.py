@@ -9,7 +9,7 @@ from ..checks import FLOATS, check_tensor, floats_on
 from ..registry import Call
 from . import launch as attention_launch
 from .bias_gradient import BiasGradient
-from .inputs import AttentionInputs, Bounds, check_differentiable, check_max_seqlens
+from .inputs import AttentionInputs, Bounds, check_max_seqlens
 
 MASK = (
     "float? softmax_scale=None, bool causal=False, SymInt[2] window_size=[-1, -1],"
@@ -88,7 +88,6 @@ def checked_saved(
     inputs: AttentionInputs, grad_out: Tensor, out: Tensor, lse: Tensor, grad_lse: Tensor | None
 ) -> reference.Saved:
     q = inputs.q
-    check_differentiable(q, inputs.v)
     for name, rows in (("grad_out", grad_out), ("out", out)):
         check_tensor(name, rows, q.device, (q.dtype,), inputs.out_shape)
     for name, statistic in (("lse", lse), ("grad_lse", grad_lse)):

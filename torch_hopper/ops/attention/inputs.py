@@ -22,6 +22,7 @@ from ..checks import (
 )
 
 Bounds = tuple[Tensor, Tensor]
+E4M3 = torch.float8_e4m3fn
 
 
 class AttentionInputs:
@@ -45,12 +46,13 @@ class AttentionInputs:
         deterministic: bool = False,
         paged: bool = False,
         dtypes: tuple[torch.dtype, ...] | None = None,
+        key_dtypes: tuple[torch.dtype, ...] | None = None,
     ) -> None:
         self.q, self.k, self.v, self.bounds = q, k, v, bounds
         self.sinks, self.bias, self.alibi_slopes = sinks, bias, alibi_slopes
         self.dropout_seed, self.deterministic = dropout_seed, deterministic
         self.device = q.device
-        self._check_qkv(dtypes or floats_on(q.device, HALVES), paged)
+        self._check_qkv(dtypes or floats_on(q.device, HALVES), key_dtypes or (q.dtype,), paged)
         self.sequences = self._count_sequences(*bounds) if bounds else q.shape[0]
         if len(window_size) != 2 or window_size[0] < -1 or window_size[1] < -1:
             refuse("window_size", list(window_size), "two integers, each -1 (no limit) or more")
@@ -64,12 +66,14 @@ class AttentionInputs:
         self.options = Options(softmax_scale, left, right, align == "top_left", softcap, dropout_p)
         self._check_optional_tensors()
 
-    def _check_qkv(self, dtypes: tuple[torch.dtype, ...], paged: bool) -> None:
+    def _check_qkv(
+        self, dtypes: tuple[torch.dtype, ...], key_dtypes: tuple[torch.dtype, ...], paged: bool
+    ) -> None:
         q, k, v = self.q.shape, self.k.shape, self.v.shape
         rank, outer = (3, "total") if self.bounds else (4, "batch, length")
         check_tensor("q", self.q, self.device, dtypes)
-        check_tensor("k", self.k, self.device, (self.q.dtype,))
-        check_tensor("v", self.v, self.device, (self.q.dtype,))
+        check_tensor("k", self.k, self.device, key_dtypes)
+        check_tensor("v", self.v, self.device, (self.k.dtype,))
         for name, shape in (("q", q), ("k", k), ("v", v)):
             if len(shape) != rank:
                 refuse(f"the shape of {name}", list(shape), f"[{outer}, heads, head_dim]")
@@ -138,9 +142,10 @@ class AttentionInputs:
 
 
 def check_differentiable(q: Tensor, v: Tensor) -> None:
+    """Under a `BlockMask`, whose cells are taller than the tiles of wider heads."""
     for name, tensor in (("q", q), ("v", v)):
         if tensor.dim() and tensor.shape[-1] > MAX_HEAD_DIM:
-            accepted = f"at most {MAX_HEAD_DIM} where a gradient is needed"
+            accepted = f"at most {MAX_HEAD_DIM} where a gradient is needed under a block_mask"
             refuse(f"the head dimension of {name}", tensor.shape[-1], accepted)
 
 

@@ -19,7 +19,8 @@ from . import split_keys
 from .inputs import AttentionInputs
 from .prepared import Prepared, heads_of, launch_persistent, lse_without_keys, padded_like
 
-Prepare = Callable[[AttentionInputs], Prepared]
+Prepare = Callable[[AttentionInputs, bool], Prepared]
+"""Its flag says whether this is the backward."""
 
 
 def forward(inputs: AttentionInputs, prepare: Prepare = Prepared) -> tuple[Tensor, Tensor]:
@@ -27,9 +28,9 @@ def forward(inputs: AttentionInputs, prepare: Prepare = Prepared) -> tuple[Tenso
     lse = q.new_empty(inputs.lse_shape, dtype=torch.float32)
     if q.numel() == 0 or inputs.k.numel() == 0:
         return q.new_zeros(inputs.out_shape), lse_without_keys(inputs, lse)
-    ready = prepare(inputs)
+    ready = prepare(inputs, False)
     if split_keys.suits(ready):
-        return split_keys.attend(inputs, ready, lse, ready.problem.keys)
+        return split_keys.attend(inputs, ready, lse, split_keys.Cache(ready.problem.keys))
     out = padded_like(q, width)
     sinks = ready.dense(None if inputs.sinks is None else inputs.sinks.float())
     slices = [(ready.v, out)]
@@ -52,7 +53,7 @@ def backward(
         delta = saved.lse.new_zeros(inputs.lse_shape)
         delta = delta if saved.grad_lse is None else torch.neg(saved.grad_lse, out=delta)
         return *(tensor.new_zeros(tensor.shape) for tensor in originals), *[delta] * returns_delta
-    ready = prepare(inputs)
+    ready = prepare(inputs, True)
     problem, splits = ready.problem, rules.kv_head_splits(ready.problem, ready.processors)
     if ready.bit_mask and ready.bit_mask.cells.heads > 1:
         splits = problem.heads // problem.kv_heads  # heads that share a tile must share its blocks

@@ -38,6 +38,17 @@ def heads_of(tensor: Tensor) -> Heads:
     return Heads(tensor.data_ptr(), batch_stride, row_stride, head_stride, width * size // 2)
 
 
+def aligned_rows(tensor: Tensor) -> Tensor:
+    """8-bit ones become bytes, which every op of PyTorch takes."""
+    rows = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    return aligned(rows, round_up(rows.shape[-1], ALIGNMENT // rows.itemsize))
+
+
+def problem_of(inputs: AttentionInputs, *bounds: int) -> Problem:
+    (batches, queries, heads), (keys, kv_heads) = (1, *inputs.q.shape)[-4:-1], inputs.v.shape[-3:-1]
+    return Problem(batches, inputs.sequences, queries, keys, heads, kv_heads, *bounds)
+
+
 def window_of(inputs: AttentionInputs, longest: int) -> dict[str, int]:
     """The fields of a band. A window that hides nothing counts as none."""
     options = inputs.options
@@ -83,24 +94,25 @@ def launch_persistent(spec: specs.Attention, device: torch.device) -> None:
 class Prepared:
     """The inputs as the kernels take them. It keeps alive the copies that they point to."""
 
-    def __init__(self, inputs: AttentionInputs) -> None:
+    def __init__(self, inputs: AttentionInputs, is_backward: bool = False) -> None:
         self._kept_alive: list[Tensor] = []
         q, self.scale, self.q_factor = positive_scale(inputs)
         self.q, self.k, self.v = self.rows(q), self.rows(inputs.k), self.rows(inputs.v)
-        (batches, queries, heads), (keys, kv_heads) = (1, *q.shape)[-4:-1], self.v.shape[-3:-1]
-        bounds = map(self.dense, inputs.bounds or ())
-        self.problem = Problem(batches, inputs.sequences, queries, keys, heads, kv_heads, *bounds)
-        self.band = parts.Band(**window_of(inputs, max(queries, keys)))
+        self.problem = problem_of(inputs, *map(self.dense, inputs.bounds or ()))
+        self.band = parts.Band(**window_of(inputs, max(self.problem.queries, self.problem.keys)))
         self.processors = gpu_of(inputs.device).processors
         self.dtype = dtype_name(q.dtype, HALVES)
         self.head_dim, self.value_dim = rules.bucket(self.q.shape[-1], self.v.shape[-1])
+        self._is_wide = is_backward and max(q.shape[-1], self.v.shape[-1]) > specs.MAX_HEAD_DIM
+        if self._is_wide:
+            self.head_dim, self.value_dim = specs.WIDE_BUCKET
         self.score_changes, self.dropout = softcap_of(inputs), None
         self.bit_mask: parts.BitMask | None = None
         """It takes the band's place."""
         if inputs.bias is not None:
             self.score_changes += (self._bias(inputs.bias),)
         if (slopes := inputs.alibi_slopes) is not None:
-            stride = heads if slopes.dim() == 2 else 0
+            stride = self.problem.heads if slopes.dim() == 2 else 0
             self.score_changes += (parts.Alibi(slopes=self.dense(slopes), sequence_stride=stride),)
         if probability := inputs.options.dropout_p:
             self.dropout = parts.Dropout(
@@ -114,7 +126,7 @@ class Prepared:
         return tensor
 
     def rows(self, tensor: Tensor) -> Tensor:
-        return self.keep(aligned(tensor, round_up(tensor.shape[-1], 8)))
+        return self.keep(aligned_rows(tensor))
 
     def dense(self, tensor: Tensor | None) -> int:
         return 0 if tensor is None else address(self.keep(tensor.contiguous()))
@@ -125,6 +137,8 @@ class Prepared:
         if any(stride * bias.itemsize >= 2**31 for stride in bias.stride()[-2:]):
             bias = bias.contiguous()
         per_query, per_key = (size > 1 for size in (1, 1, *bias.shape)[-2:])
+        if per_query and self._is_wide and bias.dtype == torch.bool:
+            bias = bias.to(self.q.dtype).log()  # a block's bytes would be too few for TMA
         if per_query:
             rows = bias if per_key else bias.expand(*bias.shape[:-1], parts.REPEATED_KEYS)
             # TMA takes bytes in pairs.

@@ -1,4 +1,4 @@
-"""`scaled_fmha`."""
+"""`scaled_fmha`, and its form for packed sequences."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,119 +7,116 @@ import torch
 from torch import Tensor
 
 from ...reference import attention as reference
-from ...specs.attention import MAX_HEAD_DIM, HeadScales, Problem, ScaledAttentionForward
+from ...specs.attention import MAX_HEAD_DIM, ScaledAttentionForward
 from ...specs.attention_parts import Band
 from ...specs.attention_rules import paired_tiles
-from ..checks import HALVES, check_choice, check_tensor, refuse
+from ..checks import HALVES, check_choice, refuse
 from ..hardware import gpu_of
-from ..launching import address, aligned, dtype_name, round_up, trimmed
+from ..launching import address, dtype_name, trimmed
 from ..registry import Call
 from .fmha import MASK, OUTPUTS
-from .inputs import AttentionInputs
-from .prepared import heads_of, launch_persistent, softcap_of, window_of
+from .head_scales import check_scales, dequantised, described, factors
+from .inputs import E4M3, AttentionInputs, Bounds
+from .prepared import aligned_rows, heads_of, launch_persistent, problem_of, softcap_of, window_of
 
-_E4M3 = torch.float8_e4m3fn
+_SCALES = "scale_q", "scale_k", "scale_v", "scale_out"
+_REST = (
+    "Tensor scale_q, Tensor scale_k, Tensor scale_v, Tensor? scale_out=None,"
+    f" *, {MASK}, ScalarType? out_dtype=None"
+)
 
 
-class ScaledFmha(
-    Call,
-    schema="scaled_fmha(Tensor q, Tensor k, Tensor v, Tensor scale_q, Tensor scale_k,"
-    f" Tensor scale_v, Tensor? scale_out=None, *, {MASK}, ScalarType? out_dtype=None)"
-    f" -> ({OUTPUTS})",
-):
+class _Scaled(Call):
     def __init__(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
+        bounds: Bounds | None,
         *scales: Tensor | None,
         out_dtype: torch.dtype | None = None,
         **options: Any,
     ) -> None:
         self.inputs = AttentionInputs(
-            q, k, v, None, None, None, None, None, dtypes=(_E4M3,), **options
+            q, k, v, bounds, None, None, None, None, dtypes=(E4M3, torch.int8), **options
         )
-        self.scales, self.dtype, self.device = (
-            (*scales, None)[:4],
-            out_dtype or torch.bfloat16,
-            q.device,
-        )
-        check_choice("out_dtype", self.dtype, (*HALVES, _E4M3))
+        self.scales = dict(zip(_SCALES, (*scales, None), strict=False))
+        self.dtype, self.device = out_dtype or torch.bfloat16, q.device
+        check_choice("out_dtype", self.dtype, (*HALVES, E4M3))
         for name, tensor in (("q", q), ("v", v)):
-            if tensor.shape[3] > MAX_HEAD_DIM:
-                refuse(f"the head dimension of {name}", tensor.shape[3], f"at most {MAX_HEAD_DIM}")
-        for name, scale in zip(
-            ("scale_q", "scale_k", "scale_v", "scale_out"), self.scales, strict=True
-        ):
-            if scale is not None:
-                shape = None if scale.numel() == 1 else (k.shape[0], k.shape[2])
-                check_tensor(name, scale, q.device, (torch.float32,), shape)
+            if tensor.shape[-1] > MAX_HEAD_DIM:
+                refuse(f"the head dimension of {name}", tensor.shape[-1], f"at most {MAX_HEAD_DIM}")
+        check_scales(self.inputs, **self.scales)
 
     def allocate(self) -> tuple[Tensor, Tensor]:
         return self.inputs.new_outputs(self.dtype)
 
+    def _sequences(self, side: int) -> slice | Tensor:
+        """Of each of the packed queries (0) or keys (1)."""
+        inputs = self.inputs
+        if not inputs.bounds:
+            return slice(None)
+        rows = torch.arange(len((inputs.q, inputs.k)[side]), device=self.device)
+        return torch.searchsorted(inputs.bounds[side][1:-1].contiguous(), rows, right=True)
+
     def reference(self) -> tuple[Tensor, Tensor]:
         inputs, (out, lse) = self.inputs, self.inputs.new_outputs(torch.float32)
-
-        def factor(scale: Tensor | None, like: Tensor) -> Tensor | float:
-            if scale is None or like.numel() == 0:
-                return 1.0
-            scale = scale.reshape(1, 1) if scale.numel() == 1 else scale
-            return scale.repeat_interleave(like.shape[2] // scale.shape[1], 1)[:, None, :, None]
-
         q, k, v = (
-            t.float() * factor(s, t)
-            for t, s in zip((inputs.q, inputs.k, inputs.v), self.scales, strict=False)
+            dequantised(getattr(inputs, x), self.scales[f"scale_{x}"], self._sequences(x != "q"))
+            for x in "qkv"
         )
-        reference.forward(
-            reference.Operands(q, k, v, None, None, None), None, None, inputs.options, out, lse
-        )
-        out /= factor(self.scales[3], out)
+        operands = reference.Operands(q, k, v, None, None, None)
+        reference.forward(operands, inputs.bounds, None, inputs.options, out, lse)
+        out /= factors(self.scales["scale_out"], out, self._sequences(0))
         largest = torch.finfo(self.dtype).max
-        return (out.clamp(-largest, largest) if self.dtype == _E4M3 else out).to(self.dtype), lse
+        return (out.clamp(-largest, largest) if self.dtype == E4M3 else out).to(self.dtype), lse
 
     def launch(self) -> tuple[Tensor, Tensor]:
         inputs = self.inputs
         if inputs.q.numel() == 0 or inputs.k.numel() == 0:
             out, lse = self.allocate()
             return out.zero_(), lse.fill_(-torch.inf)
-        q, k, v = (
-            aligned(tensor.view(torch.uint8), round_up(tensor.shape[3], 16))
-            for tensor in (inputs.q, inputs.k, inputs.v)
-        )
-        dim = next(dim for dim in (64, 128, 256) if dim >= max(q.shape[3], v.shape[3]))
-        (batches, queries, heads, _), (_, keys, kv_heads, width) = q.shape, v.shape
-        out = q.new_empty((batches, queries, heads, width), dtype=self.dtype)
+        values = inputs.v if inputs.v.dtype == E4M3 else inputs.v.half()
+        q, k, v = map(aligned_rows, (inputs.q, inputs.k, values))
+        dim = next(dim for dim in (64, 128, 256) if dim >= max(q.shape[-1], v.shape[-1]))
+        bounds = [ends.contiguous() for ends in inputs.bounds or ()]
+        problem = problem_of(inputs, *map(address, bounds))
+        out = q.new_empty((*q.shape[:-1], v.shape[-1]), dtype=self.dtype)
         lse = q.new_empty(inputs.lse_shape, dtype=torch.float32)
-        band, scales = (
-            Band(**window_of(inputs, max(queries, keys))),
-            list(map(_described, self.scales)),
-        )
+        band = Band(**window_of(inputs, max(problem.queries, problem.keys)))
+        scales: dict[str, Any] = {name: described(scale) for name, scale in self.scales.items()}
         spec = ScaledAttentionForward(
-            dtype_name(_E4M3),
+            dtype_name(inputs.q.dtype),
             dim,
             dim,
             softcap_of(inputs),
             mask=band,
             result=dtype_name(self.dtype),
-            problem=Problem(batches, batches, queries, keys, heads, kv_heads),
-            scale=inputs.options.scale(inputs.q.shape[3]),
+            problem=problem,
+            scale=inputs.options.scale(inputs.q.shape[-1]),
             q=heads_of(q),
             k=heads_of(k),
             v=heads_of(v),
             out=heads_of(out),
             lse=address(lse),
-            scale_q=scales[0],
-            scale_k=scales[1],
-            scale_v=scales[2],
-            scale_out=scales[3],
+            **scales,
         )
-        scheduler = paired_tiles(spec, spec.problem, band, gpu_of(self.device).processors)
+        scheduler = paired_tiles(spec, problem, band, gpu_of(self.device).processors)
         launch_persistent(replace(spec, scheduler=scheduler), self.device)
-        return trimmed(out, inputs.v.shape[3]), lse
+        return trimmed(out, inputs.v.shape[-1]), lse
 
 
-def _described(scale: Tensor | None) -> HeadScales:
-    if scale is None or scale.numel() == 1:
-        return HeadScales(address(scale))
-    return HeadScales(address(scale), *scale.stride())
+class ScaledFmha(
+    _Scaled, schema=f"scaled_fmha(Tensor q, Tensor k, Tensor v, {_REST}) -> ({OUTPUTS})"
+):
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, *scales: Any, **options: Any) -> None:
+        super().__init__(q, k, v, None, *scales, **options)
+
+
+class ScaledFmhaVarlen(
+    _Scaled,
+    schema="_scaled_fmha_varlen(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q,"
+    f" Tensor cu_seqlens_k, {_REST}) -> ({OUTPUTS})",
+):
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> None:
+        super().__init__(q, k, v, rest[:2], *rest[2:], **options)

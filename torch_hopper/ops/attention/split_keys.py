@@ -1,17 +1,28 @@
 """Runs the forward for few queries, on a cache or on plain keys: splits of keys, then a merge."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from ...specs import attention as specs
 from ...specs import attention_rules as rules
 from ...specs.attention import MAX_HEAD_DIM, Pages, PageStrides, Problem
-from ...specs.attention_parts import MAX_LENGTH, Bias, GroupedBand, SplitBlocks
+from ...specs.attention_parts import (
+    MAX_LENGTH,
+    Alibi,
+    Bias,
+    GroupedAlibi,
+    GroupedBand,
+    ScoreChange,
+    SplitBlocks,
+)
 from ...specs.base import ceil_div
 from ..checks import refuse
-from ..launching import address, launch, trimmed
+from ..launching import ALIGNMENT, address, launch, trimmed
+from .head_scales import described
 from .inputs import AttentionInputs
 from .prepared import Prepared, heads_of, launch_persistent, window_of
 
@@ -33,16 +44,21 @@ def suits(ready: Prepared) -> bool:
     )
 
 
+@dataclass(frozen=True)
+class Cache:
+    capacity: int
+    lengths: Tensor | None = None
+    """Without them, each sequence has `capacity` keys."""
+    table: Tensor | None = None
+    starts: Tensor | None = None
+    scale_k: Tensor | None = None
+    scale_v: Tensor | None = None
+
+
 def attend(
-    inputs: AttentionInputs,
-    ready: Prepared,
-    lse: Tensor,
-    capacity: int,
-    lengths: Tensor | None = None,
-    table: Tensor | None = None,
-    splits: int = 0,
+    inputs: AttentionInputs, ready: Prepared, lse: Tensor, cache: Cache, splits: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """Without `lengths`, each sequence has `capacity` keys."""
+    capacity, table = cache.capacity, cache.table
     batches, _, queries, _, heads, kv_heads, *_ = ready.problem
     (pages, slots, _, width), group, device = ready.v.shape, heads // kv_heads, inputs.device
     q = ready.rows(ready.q.unflatten(2, (kv_heads, group)).transpose(2, 3).flatten(1, 2))
@@ -51,11 +67,15 @@ def attend(
     splits = splits or rules.cache_splits(tiles, keys, ready.processors)
     parts = q.new_empty((batches * splits, rows, kv_heads, width))
     part_lses = lse.new_empty((batches * splits, kv_heads, rows, 2))
-    spec = specs.AttentionOverCache(
+    kind: Any = specs.AttentionOverCache
+    if inputs.k.itemsize == 1:
+        scales = {"scale_k": described(cache.scale_k), "scale_v": described(cache.scale_v)}
+        kind = partial(specs.AttentionOverNarrowCache, **scales)  # type: ignore[arg-type]
+    spec = kind(
         ready.dtype,
         ready.head_dim,
         ready.value_dim,
-        ready.score_changes,
+        tuple(_by_groups(change, group) for change in ready.score_changes),
         mask=mask,
         iterator=SplitBlocks(splits=splits),
         problem=Problem(batches, batches, rows, capacity, kv_heads, kv_heads),
@@ -72,7 +92,9 @@ def attend(
         v_strides=_checked_strides(ready.v),
     )
     scheduler = rules.cache_tiles(spec, tiles * splits, keys / splits, ready.processors)
-    scheduler = replace(scheduler, lengths=ready.dense(lengths))
+    scheduler = replace(
+        scheduler, lengths=ready.dense(cache.lengths), starts=ready.dense(cache.starts)
+    )
     launch_persistent(replace(spec, scheduler=scheduler), device)
     out = q.new_empty((batches, queries, heads, width))
     merge = specs.AttentionMerge(
@@ -89,10 +111,16 @@ def attend(
     return trimmed(out, inputs.v.shape[3]), lse
 
 
+def _by_groups(change: ScoreChange, group: int) -> ScoreChange:
+    if not isinstance(change, Alibi):
+        return change
+    return GroupedAlibi(slopes=change.slopes, sequence_stride=change.sequence_stride, group=group)
+
+
 def _page_strides(cache: Tensor) -> tuple[PageStrides, int]:
     """Also how many of their units the cache spans."""
     page, slot = (cache.stride(dim) if cache.shape[dim] > 1 else 0 for dim in (0, 1))
-    unit = math.gcd(page, slot) or 8
+    unit = math.gcd(page, slot) or ALIGNMENT // cache.itemsize
     span = (cache.shape[0] * page + cache.shape[1] * slot) // unit
     return PageStrides(unit * cache.itemsize, page // unit, slot // unit), span
 

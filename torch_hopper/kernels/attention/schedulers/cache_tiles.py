@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ....specs import attention_parts
 from ...common import ptx
-from ...common.dsl import when
+from ...common.dsl import Int32, when
 from ..iterators.split_blocks import SplitBlocks
 from ..work import Work
 from .scheduler import Scheduler
@@ -25,6 +25,10 @@ class CacheTiles(Scheduler[attention_parts.CacheTiles]):
                 address, lengths = ptx.advanced(self.part.lengths, (batch, 4)), self.part.lengths
                 stored = ptx.load_over("global", address, [problem.keys], lengths != 0)[0]
                 work = Work(row=tile * rows, rows=problem.queries, split=split)
-                work = work._replace(columns=ptx.clamp(stored, 0, problem.keys), head=head)
+                address, starts = ptx.advanced(self.part.starts, (batch, 4)), self.part.starts
+                padding = ptx.load("global", address, Int32, guard=starts != 0)[0]
+                stop = ptx.clamp(stored, 0, problem.keys)
+                first = ptx.clamp(padding, 0, stop)
+                work = work._replace(columns=stop - first, column_origin=first, head=head)
                 work = work._replace(kv_head=head, batch=batch, sequence=batch)
                 start(self.iterator.plan(self.mask.aligned(work)))

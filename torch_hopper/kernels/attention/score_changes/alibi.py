@@ -11,17 +11,26 @@ from .score_change import ScoreChange
 
 
 class Alibi(ScoreChange[attention_parts.Alibi]):
+    def rows(self, block: Block) -> tuple[list[Value], list[Value]]:
+        """The positions of the thread's rows, and their query heads: one for both, or one each."""
+        return block.thread_rows, [block.query_head]
+
     def open(self, block: Block) -> None:
-        index = maximum(block.work.sequence, 0) * self.part.sequence_stride + block.query_head
-        self._slope = ptx.load("global", ptx.advanced(self.part.slopes, (index, 4)), Float32)[0]
-        self._block = block
+        first = maximum(block.work.sequence, 0) * self.part.sequence_stride
+        self._block, (self._positions, heads) = block, self.rows(block)
+        addresses = (ptx.advanced(self.part.slopes, (first + head, 4)) for head in heads)
+        self._slopes = [ptx.load("global", address, Float32)[0] for address in addresses]
 
     def apply(self, scores: Sequence[Value]) -> list[Value]:
-        block = self._block
+        block, slopes = self._block, (self._slopes[0], self._slopes[-1])
         distances = [
-            Float32(row + block.work.shift - block.thread_column) for row in block.thread_rows
+            Float32(row + block.work.shift - block.thread_column) for row in self._positions
         ]
         return [
-            ptx.fma(ptx.fabs(distances[row_of(i)] - column_of(i)), -self._slope, score * self.scale)
+            ptx.fma(
+                ptx.fabs(distances[row_of(i)] - column_of(i)),
+                -slopes[row_of(i)],
+                score * self.scale,
+            )
             for i, score in enumerate(scores)
         ]

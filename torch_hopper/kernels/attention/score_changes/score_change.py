@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 from ....specs import attention_parts
-from ...common.dsl import Value
+from ...common.dsl import Value, when
 from ...common.kernel import part_class
 from ..work import Block
 
@@ -62,11 +62,15 @@ class ScoreChanges:
             gradients = change.chain(gradients)
         return list(gradients)
 
-    def backward(self, scores: list[Value], gradients: list[Value]) -> list[Value]:
+    def backward(
+        self, scores: list[Value], gradients: list[Value], adds: Value = True
+    ) -> list[Value]:
         """`chain` for a kernel that learns. It takes the logits' gradients, so it comes later."""
         first = self._changes[0]
         if first.part.has_derivative:
             first.apply(scores)
-        for change in self._changes:
-            change.learn(gradients)
-        return first.chain(gradients)
+        chained = first.chain(gradients)
+        with when(adds):
+            for change in self._changes:
+                change.learn(gradients)
+        return chained
