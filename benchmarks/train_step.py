@@ -4,6 +4,7 @@ import argparse
 import gc
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -42,20 +43,21 @@ def breakdown(step):
     return milliseconds
 
 
-def measure(config, ops, steps):
-    gc.collect()  # the model before is part of a reference cycle
-    torch.cuda.reset_peak_memory_stats()
+def stepping(config, ops):
     with torch.device("cuda"):
         model, tokens = (
             Llama(config, ops),
             torch.randint(config.vocabulary, (config.batch, config.length + 1)),
         )
-    model.compile_parts()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    return model, partial(train_step, model, optimizer, tokens)
 
-    def step():
-        train_step(model, optimizer, tokens)
 
+def measure(config, ops, steps):
+    gc.collect()  # the model before is part of a reference cycle
+    torch.cuda.reset_peak_memory_stats()
+    model, step = stepping(config, ops)
+    model.compile_parts()
     median = statistics.median([elapsed_ms(step) for _ in range(steps + 5)][5:])
     parts = ", ".join(f"{kind} {ms:.1f}" for kind, ms in breakdown(step).items())
     print(
@@ -65,12 +67,27 @@ def measure(config, ops, steps):
     )
 
 
+def eager(config, names, rounds):
+    """A small model is bound by the host, whose speed drifts. So the sets of ops take turns."""
+    steps = {name: stepping(config, name)[1] for name in names}
+
+    def milliseconds(step):
+        return elapsed_ms(lambda: [step() for _ in range(5)]) / 5
+
+    turns = [list(map(milliseconds, steps.values())) for _ in range(rounds + 2)][2:]
+    for name, times in zip(steps, zip(*turns, strict=True), strict=True):
+        print(f"{name}: {statistics.median(times):.2f} ms")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=SIZES, default="1b")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS))
+    parser.add_argument("--eager", action="store_true", help="without the compiler")
     arguments = parser.parse_args()
-    for name in arguments.ops:
+    if arguments.eager:
+        eager(SIZES[arguments.size], arguments.ops, arguments.steps)
+    for name in [] if arguments.eager else arguments.ops:
         torch.compiler.reset()
         measure(SIZES[arguments.size], name, arguments.steps)

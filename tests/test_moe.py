@@ -9,7 +9,7 @@ from accuracy import assert_follows, randn, run_with_gradients, widened
 
 import torch_hopper
 from torch_hopper.reference.experts import sort_routes
-from torch_hopper.specs import gemm_rules
+from torch_hopper.specs import experts, gemm_rules
 
 ACTIVATIONS = {
     "relu": F.relu,
@@ -155,7 +155,15 @@ def test_any_size(kernel_device, sizes, options):
     )
 
 
-@pytest.mark.parametrize("variant", range(8))
+@pytest.mark.parametrize("options", [{}, GPT_OSS], ids=["fused", "gpt-oss"])
+def test_wide_experts_take_copies_of_their_rows(kernel_device, monkeypatch, options):
+    monkeypatch.setattr(experts, "copies_rows", lambda *_: True)
+    args = layer(kernel_device, width=264, hidden=16, biases=True)
+    args[3] -= 1
+    assert_right(args, **options)
+
+
+@pytest.mark.parametrize("variant", range(3))
 def test_every_tile_and_cluster(kernel_device, monkeypatch, variant):
     def choose(*args):
         plans = list(gemm_rules.plans(*args))
@@ -215,8 +223,9 @@ def test_no_output_of_an_expert_is_saved(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 7, 64, 5000])
-def test_the_sizes_of_a_model(tokens):
-    assert_right(layer("cuda", tokens, 2048, 768, experts=16, top=8))
+@pytest.mark.parametrize("hidden", [768, 1408])
+def test_the_sizes_of_a_model(tokens, hidden):
+    assert_right(layer("cuda", tokens, 2048, hidden, experts=16, top=8))
 
 
 @pytest.mark.gpu

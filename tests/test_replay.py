@@ -177,3 +177,25 @@ def test_an_accumulation_notices_overlap_on_every_call():
         expected = target + a @ b
         torch.ops.hopper.gemm_accumulate_(target, a, b)
         assert torch.equal(target, expected)
+
+
+def test_a_temporary_is_freed_after_its_last_use():
+    made, alive = [], []
+
+    def kernel(*_):
+        alive.append(sum(reference() is not None for reference in made))
+
+    def watched(tensor):
+        if torch.overrides.has_torch_function_unary(tensor):
+            return torch.overrides.handle_torch_function(watched, (tensor,), tensor)
+        made.append(weakref.ref(copy := tensor.clone()))
+        return copy
+
+    x, anchor = torch.ones(4), torch.empty(0)
+    with Trace((x,)) as trace:
+        for _ in range(3):
+            temporary = watched(trace.inputs[0])
+            run_kernel(kernel, anchor, temporary.data_ptr())
+            del temporary
+    trace.finish(None)((x,))
+    assert alive == [1] * 6

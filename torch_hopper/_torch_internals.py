@@ -26,6 +26,8 @@ __all__ = [
 ]
 
 assert_async = torch._assert_async
+einsum = _C._VariableFunctions.einsum  # type: ignore[attr-defined]
+"""Without the Python wrapper, which takes as long again."""
 any_requires_grad = _C._any_requires_grad
 are_transforms_active = _C._are_functorch_transforms_active
 is_deterministic = _C._get_deterministic_algorithms

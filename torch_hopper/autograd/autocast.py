@@ -23,7 +23,7 @@ def _cached(weight: Tensor) -> Tensor | None:
         return None
     if torch.is_inference_mode_enabled() or internals.are_transforms_active():
         return None
-    copy = internals.base_of(torch.einsum("...->...", weight))
+    copy = internals.base_of(internals.einsum("...->...", (weight,)))
     # One that was made without gradients would cut the graph.
     return copy if copy.requires_grad or not torch.is_grad_enabled() else None
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..ops.gemm.gemm import Gemm, GemmAccumulate, GemmList, GroupedGemm
 from ..ops.gemm.linear import ActivationBackward, Linear, LinearAct
+from ..ops.gemm.matrices import is_column_major
 from ..ops.gemm.mlp import BackwardThroughActivation, LinearOfActivation
 from ..ops.launching import as_matrix
 from ..specs.gemm_parts import GATED
@@ -33,15 +34,11 @@ def _weight_dtype(ctx: Context) -> torch.dtype | None:
     return torch.float32 if ctx.has_master else None
 
 
-def _is_column_major(matrix: Tensor) -> bool:
-    return matrix.stride(-2) == 1 and matrix.stride(-1) != 1
-
-
 def _product_like(operand: Tensor, left: Tensor, right: Tensor, **options: Any) -> Tensor:
     """`left @ right` as the gradient of `operand`: in its layout, and summed over a broadcast."""
     if operand.dim() < left.dim():  # then both factors are batches
         left, right = left.transpose(0, 1).flatten(1), right.flatten(0, 1)
-    if _is_column_major(operand):
+    if is_column_major(operand):
         return Gemm.op(right.mT, left.mT, **options).mT
     return Gemm.op(left, right, **options)
 
@@ -109,7 +106,7 @@ def _grouped_backward(ctx: Context, grad: Tensor) -> tuple:
             GroupedGemm.op(grad, b.mT, offs) if b.dim() == 3 else GroupedGemm.op(b, grad.mT, offs).T
         )
     if needs[1]:
-        flips = b.dim() == 3 and _is_column_major(b)
+        flips = b.dim() == 3 and is_column_major(b)
         factors = (grad.T, a) if flips else (a.T, grad)
         grad_b = GroupedGemm.op(*factors, offs, out_dtype=_weight_dtype(ctx))
         grad_b = grad_b.mT if flips else grad_b

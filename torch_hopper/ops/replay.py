@@ -7,8 +7,10 @@ A launch that reads a value, or computes with an address, depends on more, and i
 
 import operator
 import os
+import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +18,7 @@ import torch
 import tvm_ffi
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function_unary
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .. import _torch_internals as internals
 from .._torch_internals import tree_leaves, tree_map_only
@@ -119,6 +122,15 @@ class _Address:
     __eq__ = _revealing(operator.eq)[0]
 
 
+def _with_releases(lines: list[str]) -> Iterator[str]:
+    """Deletes each tensor after its last use, or a replay would hold all at once."""
+    last_uses = {name: i for i, line in enumerate(lines) for name in re.findall(r"\bt\d+\b", line)}
+    for index, line in enumerate(lines[:-1]):
+        yield line
+        yield from (f"del {name}" for name, last in last_uses.items() if last == index)
+    yield lines[-1]
+
+
 class Trace(TorchFunctionMode):
     """Run a launch on `inputs` under this mode, and give its result to `finish`."""
 
@@ -127,7 +139,7 @@ class Trace(TorchFunctionMode):
         # Aliases, so that one tensor in two places gets two names.
         self.inputs = tree_map_only(Tensor, Tensor.detach, args)
         self.constants: dict[str, Any] = {}
-        self._named: dict[int, tuple[Tensor, str]] = {}
+        self._named, self._numbers = WeakTensorKeyDictionary(), count()
         # By index, because the last arguments may be left out where they have their default.
         targets = enumerate(map(self._targets, self.inputs))
         self.lines = [f"{target} = args[{index}]" for index, target in targets if target != "_"]
@@ -163,7 +175,7 @@ class Trace(TorchFunctionMode):
         self.lines.append(f"return {self._source(outputs)}")
         if self._verdict.is_opaque or not self._has_launched:
             return None
-        exec("\n    ".join(["def replay(args):", *self.lines]), self.constants)
+        exec("\n    ".join(["def replay(args):", *_with_releases(self.lines)]), self.constants)
         return self.constants.pop("replay")
 
     def _assign(self, result: Any, function: Any, args: tuple, kwargs: dict[str, Any]) -> None:
@@ -173,7 +185,7 @@ class Trace(TorchFunctionMode):
 
     def _targets(self, value: Any) -> str:
         if isinstance(value, Tensor):
-            return self._named.setdefault(id(value), (value, f"t{len(self._named)}"))[1]
+            return self._named.setdefault(value, f"t{next(self._numbers)}")
         if isinstance(value, (list, tuple)):
             return f"[{', '.join(map(self._targets, value))}]"
         return "_"
@@ -182,8 +194,8 @@ class Trace(TorchFunctionMode):
         if isinstance(value, _Address):
             return value.source
         if isinstance(value, Tensor):
-            if id(value) in self._named:
-                return self._named[id(value)][1]
+            if value in self._named:
+                return self._named[value]
             self._verdict.is_opaque |= value.numel() > 0
             return self._constant(value)
         if any(isinstance(leaf, (Tensor, _Address)) for leaf in tree_leaves(value)):

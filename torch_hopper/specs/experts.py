@@ -16,6 +16,15 @@ SORT_WARPS = 16
 ROW_RECIPES = ("none", "row", "1x128")
 
 
+def copies_rows(slots: int, experts: int, inner: int) -> bool:
+    """Whether tokens are copied to their places, and not gathered by the GEMMs.
+
+    Gathering slows a GEMM by an eighth, unless the weights' bytes bound it. From this width of
+    the first layer on, the copy costs less.
+    """
+    return inner >= 2304 and slots >= 128 * experts
+
+
 class Routing(NamedTuple):
     """Vectors of int32."""
 
@@ -84,20 +93,17 @@ class Rows(Routed):
     _: KW_ONLY
     width: int = runtime(0)
     source: Matrix = runtime(Matrix())
+    out: Matrix = runtime(Matrix())
     quantized: Matrix = runtime(Matrix())
     scales: Scales = runtime(Scales())
 
 
 @dataclass(frozen=True)
 class DispatchRows(Rows):
-    """Quantises each token's row once, and writes it to all its places."""
+    """Reads each token's row once, and writes it to all its places."""
 
     kind = "moe_dispatch"
     kernel = "rows:DispatchRowsKernel"
-
-    def validate(self) -> None:
-        super().validate()
-        self.require(self.recipe != "none", "16-bit rows are gathered by the GEMMs")
 
 
 class Swiglu(NamedTuple):
@@ -118,7 +124,6 @@ class ActivateRows(Rows):
     activation: str
     interleaved: bool = False
     swiglu: Swiglu = runtime(Swiglu())
-    out: Matrix = runtime(Matrix())
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,7 @@ TILINGS = {
     "192x192": Tiling(3, 1, 192),
     "256x128": Tiling(2, 2, 128),
     "128x128": Tiling(2, 1, 128),
+    "256x64": Tiling(2, 2, 64),
     "128x64": Tiling(2, 1, 64),
     "128x192p": Tiling(2, 2, 192, ping_pong=True),
     "128x128p": Tiling(2, 2, 128, ping_pong=True),

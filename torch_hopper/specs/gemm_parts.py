@@ -87,6 +87,9 @@ class Loader(GemmPart):
     """Its dense dimension is M or N, and not K."""
     matrix: Matrix = runtime(Matrix())
 
+    def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(tile for tile in tiles if not (self.transposed and tile == "256x64"))
+
     def check(self, gemm: "Gemm") -> None:
         gemm.require(self.dtype in HALVES or not self.transposed, "8-bit operands are dense in K")
 
@@ -120,7 +123,8 @@ class GatherLoader(Loader):
     indices: Address = runtime(0)
 
     def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
-        return "128x256", "128x192p", "128x128p", "256x128" if self.transposed else "64x128p"
+        """Each block costs it the same extra time, which only large tiles bear."""
+        return ("128x256",) if self.transposed else ("128x256", "128x192p", "64x128p")
 
     def check(self, gemm: "Gemm") -> None:
         divided = "k" if self.transposed else "m" if gemm.a is self else None
@@ -227,7 +231,7 @@ class MainLoop(GemmPart):
     def tiles(self, dtype: str) -> tuple[str, ...]:
         if dtype not in HALVES:
             return "128x256", "128x64", "128x192p", "128x128p", "64x128p"
-        return "128x256", "192x192", "128x64", "128x192p", "128x128p", "64x128p", "64x64p"
+        return "128x256", "192x192", "256x64", "128x64", "128x192p", "128x128p", "64x128p", "64x64p"
 
     def stage_bytes(self, tiling: "Tiling") -> int:
         """Beside the operands."""

@@ -16,6 +16,8 @@ _BAND_BYTES = 16e6
 """Of one operand, which stay in the L2 while the other streams past."""
 _LEAST_TILE_CYCLES = 1000
 """What the scheduler's warp takes to find and to publish one."""
+_RAGGED_ROW_CYCLES = 9.3
+"""What TMA takes for each row of a tile whose K is shorter than a block."""
 
 
 class _Costs(NamedTuple):
@@ -41,8 +43,8 @@ class _Costs(NamedTuple):
 
 
 _COSTS = _Costs(1.3e-4, 0.0145, 0.0019, 100, 0.022, 0.08, 3.6, 600, 5700, 0.0044, 5.5e-4)
-_SHARING = {"": 1.04, "m": 0.96, "k": 1.0}
-"""By what groups divide: the time of a 16-bit main loop that shares a tile, over taking turns."""
+_SHARING = 1.04
+"""The time of a dense 16-bit main loop that shares a tile, over taking turns."""
 
 
 class Plan(NamedTuple):
@@ -66,7 +68,7 @@ class _Form:
         self._tile_rows, self.mma_cycles = tiling.rows, tiling.block_cycles
         staged = BLOCK_BYTES * (tiling.rows + tiling.columns) * costs.staged_byte
         self._own_limits = self.mma_cycles**6 + staged**6
-        self._sharing = _SHARING[self._divides] if ITEM_BYTES[spec.a.dtype] == 2 else 1
+        self._sharing = _SHARING if ITEM_BYTES[spec.a.dtype] == 2 and not self._divides else 1
         activation = (not spec.is_linear) * costs.activation
         self._is_triangular = isinstance(spec.scheduler, Triangular)
         stored_byte = costs.stored_byte * (1 + self._is_triangular)
@@ -93,14 +95,15 @@ class _Form:
         return rows, columns, tickets, -(-k // self._block_k)
 
     def cycles(
-        self, m: int, tickets: int, blocks: int, is_split: bool, processors: int
+        self, problem: Problem, tickets: int, blocks: int, is_split: bool, processors: int
     ) -> tuple[float, int]:
         """What the SMs take, and how many are busy."""
         clusters, costs = processors // self.ctas, _COSTS
         ctas, epilogue = min(clusters, tickets) * self.ctas, self._epilogues[is_split]
         # Rows past the end are zeros that TMA does not load.
         loaded = BLOCK_BYTES * (
-            min(self._tile_rows, m) / self.cluster[1] + self.tiling.columns / self.cluster[0]
+            min(self._tile_rows, problem.m) / self.cluster[1]
+            + self.tiling.columns / self.cluster[0]
         )
         # A soft maximum: a second limit that is near costs time too.
         limit = (self._own_limits + (loaded * ctas * costs.l2_byte) ** 6) ** (1 / 6)
@@ -113,7 +116,8 @@ class _Form:
             busy = waves * each + costs.last_epilogue * epilogue
         else:
             busy = waves * (main_loop * self._sharing + epilogue + costs.tile)
-        return max(busy, (waves - 1) * _LEAST_TILE_CYCLES * self.ctas), ctas
+        ragged = (problem.k < self._block_k) * loaded / BLOCK_BYTES * _RAGGED_ROW_CYCLES
+        return max(busy, (waves - 1) * max(_LEAST_TILE_CYCLES * self.ctas, ragged)), ctas
 
     def plan(self, problem: Problem, splits: int, processors: int) -> Plan:
         (rows, columns, tickets, blocks), spec = self.shape(problem), self.specs[splits > 1]
@@ -142,7 +146,9 @@ class _Form:
 @cache
 def _forms(spec: Gemm) -> list[_Form]:
     shares_a = spec.a.uses_tma and not isinstance(spec.scheduler, Triangular)
-    clusters = [(1, 1), *[(2, 1)] * spec.b.uses_tma, *[(1, 2)] * shares_a]
+    # Beside gathered rows, a shared B saves less than the taller tiles waste at a group's end.
+    shares_b = spec.b.uses_tma and (spec.a.uses_tma or spec.a.transposed)
+    clusters = [(1, 1), *[(2, 1)] * shares_b, *[(1, 2)] * shares_a]
     return [_Form(replace(spec, tile=tile), pair) for tile in spec.tiles for pair in clusters]
 
 
@@ -179,7 +185,7 @@ def choose(spec: Gemm, problem: Problem, processors: int) -> Plan:
             tickets, blocks = whole_tickets * splits, -(-whole_blocks // splits)
             if total + max(tickets / clusters, 1) * blocks * form.mma_cycles >= least:
                 continue
-            busy, ctas = form.cycles(m, tickets, blocks, splits > 1, processors)
+            busy, ctas = form.cycles(problem, tickets, blocks, splits > 1, processors)
             # Fewer SMs keep too few bytes in flight.
             slowed = memory * (1 + 0.4 * max(1 - ctas / 112, 0))
             total = ((total + busy) ** 4 + slowed**4) ** (1 / 4) + extra

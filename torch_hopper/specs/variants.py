@@ -116,22 +116,25 @@ def moe(
     dtype: str, activation: str, transposed: bool = False, interleaved: bool = False
 ) -> Iterator[Spec]:
     """The kernels of a mixture of experts and of its gradients, by the layout of its weights."""
-    gathered, grouped, store = parts.GatherLoader(dtype), parts.GroupedM(), parts.Store(dtype)
+    grouped, store = parts.GroupedM(), parts.Store(dtype)
     weight, flipped = (parts.TmaLoader(dtype, flag) for flag in (transposed, not transposed))
-    yield experts.SortRoutes()
-    if not (transposed or interleaved):
-        loader = parts.GatedLoader(dtype) if activation in parts.GATED else weight
-        steps = parts.Bias(), parts.SavePreact(), parts.Activation(activation), store
-        yield _tiled(gathered, loader, steps, grouped)
-    yield gemm(dtype, dtype, dtype, False, transposed, "rows")
-    yield experts.CombineRoutes(dtype)
-    if not interleaved:
-        through = parts.RoutedActivationBackward(dtype, activation)
-        yield _tiled(gathered, flipped, (through,), grouped)
-    yield gemm(dtype, dtype, dtype, False, not transposed, "rows")
-    factors = parts.GatherLoader(dtype, True), parts.TmaLoader(dtype, True)
-    yield from (_tiled(*pair, (store,), parts.GroupedK()) for pair in (factors, factors[::-1]))
-    yield from (_tiled(gathered, own, (parts.Bias(), store), grouped) for own in (weight, flipped))
+    yield from (
+        experts.SortRoutes(),
+        experts.DispatchRows(dtype, "none"),
+        experts.CombineRoutes(dtype),
+    )
+    for rows in (parts.GatherLoader(dtype), parts.TmaLoader(dtype)):
+        if not (transposed or interleaved):
+            loader = parts.GatedLoader(dtype) if activation in parts.GATED else weight
+            steps = parts.Bias(), parts.SavePreact(), parts.Activation(activation), store
+            yield _tiled(rows, loader, steps, grouped)
+        if not interleaved:
+            through = parts.RoutedActivationBackward(dtype, activation)
+            yield _tiled(rows, flipped, (through,), grouped)
+        yield from (_tiled(rows, own, (parts.Bias(), store), grouped) for own in (weight, flipped))
+    gathered, plain = parts.GatherLoader(dtype, True), parts.TmaLoader(dtype, True)
+    for pair in ((gathered, plain), (plain, gathered), (plain, plain)):
+        yield _tiled(*pair, (store,), parts.GroupedK())
     for kind in (experts.ActivateRows, experts.ActivateRowsBackward):
         yield kind(dtype, "none", activation, interleaved)
 

@@ -54,16 +54,24 @@ class _RowKernel(Kernel[_Spec]):
         raise NotImplementedError
 
     def places(self) -> Iterator[Value]:
-        """Where this warp's quantised row goes."""
+        """Where this warp's row goes."""
         yield self.row
 
     def load(self, matrix: Matrix, column: Value, exists: Value) -> list[Value]:
         address = ptx.advanced(matrix.address, (self.row, matrix.stride), (column, 2))
         return ptx.unpack(ptx.load("global", address, Int32, 4, exists), self.spec.dtype)
 
-    def store(self, matrix: Matrix, column: Value, exists: Value, values: Sequence[Value]) -> None:
-        address = ptx.advanced(matrix.address, (self.row, matrix.stride), (column, 2))
-        ptx.store("global", address, ptx.pack(values, self.spec.dtype), exists)
+    def store(self, column: Value, exists: Value, values: Sequence[Value]) -> None:
+        out, words = self.spec.out, ptx.pack(values, self.spec.dtype)
+        for place in self.places():
+            address = ptx.advanced(out.address, (place, out.stride), (column, 2))
+            ptx.store("global", address, words, exists)
+
+    def write(self, vectors: Vectors) -> None:
+        if self.spec.recipe != "none":
+            return self.quantize(vectors, self.spec.width)
+        for at in _columns(self.spec.width):
+            self.store(*at, vectors(*at))
 
     def quantize(self, vectors: Vectors, width: Value) -> None:
         spec, is_whole, largest = self.spec, self.spec.recipe == "row", Var(Float32(0))
@@ -102,7 +110,7 @@ class DispatchRowsKernel(_RowKernel[DispatchRows]):
                 yield place
 
     def compute(self) -> None:
-        self.quantize(lambda *at: self.load(self.spec.source, *at), self.spec.width)
+        self.write(lambda *at: self.load(self.spec.source, *at))
 
 
 class ActivateRowsKernel(_RowKernel[_Activation]):
@@ -132,13 +140,7 @@ class ActivateRowsKernel(_RowKernel[_Activation]):
         return list(zip(*results, strict=True))
 
     def compute(self) -> None:
-        def activated(column: Value, exists: Value) -> list[Value]:
-            return list(self.results(column, exists, [Float32(0)] * _VECTOR)[-1])
-
-        if self.spec.recipe != "none":
-            return self.quantize(activated, self.spec.width)
-        for at in _columns(self.spec.width):
-            self.store(self.spec.out, *at, activated(*at))
+        self.write(lambda at, exists: list(self.results(at, exists, [Float32(0)] * _VECTOR)[-1]))
 
 
 class ActivateRowsBackwardKernel(ActivateRowsKernel[ActivateRowsBackward]):
@@ -155,8 +157,8 @@ class ActivateRowsBackwardKernel(ActivateRowsKernel[ActivateRowsBackward]):
                 joined = [value for pair in zip(*gradients, strict=True) for value in pair]
                 gradients = [joined[:_VECTOR], joined[_VECTOR:]]
             for own, values in zip(self.input_columns(column), gradients, strict=True):
-                self.store(spec.out, own, exists, values)
-            self.store(spec.out, input_width + column, exists, [x * weight for x in activation])
+                self.store(own, exists, values)
+            self.store(input_width + column, exists, [x * weight for x in activation])
         total = ptx.lanes_reduce(operator.add, dot.get(), 32)
         ptx.store("global", ptx.advanced(spec.dots, (route, 4)), [total], ptx.lane_index() == 0)
         if spec.recipe != "none":

@@ -9,10 +9,11 @@ from torch import Tensor
 from ...reference import experts as reference
 from ...reference.gemm import dequantised, widened
 from ..checks import check_tensor
+from ..gemm.matrices import is_column_major
 from ..quantize.quantize import QuantizeBatch
 from ..quantize.recipes import RECIPES
 from ..registry import Call
-from .launch import Launch, is_transposed
+from .launch import Backward, Forward
 from .layer import OPTIONS, TENSORS, Layer, checked_options
 
 _TRANSPOSES = "Tensor? in_t, Tensor? in_scale, Tensor? out_t, Tensor? out_scale"
@@ -50,7 +51,7 @@ class Moe(
         sides: list = [(None,) * 4] * 2
         if self.recipe:
             for index, weight in enumerate(self.layer[1:3]):
-                flips = is_transposed(weight)
+                flips = is_column_major(weight)
                 lying = weight.mT if flips else weight
                 both = run(
                     QuantizeBatch(
@@ -91,7 +92,7 @@ class Moe(
         narrow, transposes = self._quantized(lambda step: step.launch())
         if self.layer.indices.numel() == 0:
             return out.zero_(), routing.zero_(), saved, *transposes
-        Launch(self.layer, self.activation, self.recipe, routing, narrow).forward(out, saved)
+        Forward(self.layer, self.activation, self.recipe, routing, narrow).run(out, saved)
         return out, routing, saved, *transposes
 
 
@@ -112,7 +113,7 @@ class MoeBackward(
     def _new_gradient(self, like: Any, needs: int) -> Tensor | None:
         if not needs:
             return None
-        if like.dim() == 3 and is_transposed(like):
+        if like.dim() == 3 and is_column_major(like):
             return like.new_empty(like.mT.shape).mT
         return like.new_empty(like.shape)
 
@@ -151,5 +152,5 @@ class MoeBackward(
     def launch(self) -> tuple:
         if self.layer.indices.numel() == 0:
             return tuple(None if out is None else out.zero_() for out in self.allocate())
-        launch = Launch(self.layer, self.activation, self.recipe, self.routing, self.narrow)
-        return launch.backward(self.grad_out, self.preact, self.needs)
+        launch = Backward(self.layer, self.activation, self.recipe, self.routing, self.narrow)
+        return launch.run(self.grad_out, self.preact, self.needs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +14,20 @@ from ..checks import HALVES
 from ..gemm.launch import Operands
 from ..gemm.matrices import rows_of
 from ..gemm.scaled import ScaledGroupedGemm
-from ..launching import address, dtype_name, launch, round_up
+from ..launching import address, aligned, dtype_name, launch, round_up
 from ..quantize.recipes import scale_shape
 
 _MOST_SORT_CTAS, _LEAST_SPAN = 64, 128
 """Every CTA of the sort reads the counts of all. One alone needs no second launch."""
+
+
+class Rows(NamedTuple):
+    """One for each place."""
+
+    data: Tensor
+    scales: Tensor | None = None
+    are_tokens: bool = False
+    """Then `data` has one for each token, and a GEMM gathers them."""
 
 
 class Routes:
@@ -63,62 +73,67 @@ class Routes:
         launch(spec, self.device)
         return out
 
-    def quantized(self, spec: specs.Rows, width: int) -> tuple[Tensor, Tensor]:
-        """Runs `spec`, and gives its rows in e4m3 and their scales."""
+    def gathered(self, tokens: Tensor) -> Rows:
+        is_far_apart = tokens.stride(0) * tokens.itemsize >= 2**31
+        data = aligned(tokens.contiguous() if is_far_apart else tokens, tokens.shape[1])
+        return Rows(data, are_tokens=True)
+
+    def dispatch(self, tokens: Tensor, recipe: str) -> Rows:
+        """Copies each token to its places."""
+        data, width = self.gathered(tokens).data, tokens.shape[1]
+        source = parts.Matrix(data.data_ptr(), data.stride(0) * data.itemsize)
+        spec = specs.DispatchRows(
+            dtype_name(data.dtype), recipe, routing=self.routing, width=width, source=source
+        )
+        return self.written_by(spec, width)
+
+    def written_by(self, spec: specs.Rows, width: int) -> Rows:
+        """Runs it. With a recipe, the rows are e4m3."""
+        if spec.recipe == "none":
+            data = self._tensor.new_empty(self.count, width, dtype=getattr(torch, spec.dtype))
+            launch(replace(spec, out=rows_of(data, 0)), self.device)
+            return Rows(data)
         data = self._tensor.new_empty(self.count, width, dtype=torch.float8_e4m3fn)
         blocks, stride = scale_shape(spec.recipe, self.count, width)[1], round_up(self.count, 4)
         scales = data.new_empty(blocks, stride, dtype=torch.float32)
         described = parts.Scales(scales.data_ptr(), 1, stride)
         launch(replace(spec, quantized=rows_of(data, 0), scales=described), self.device)
-        return data, scales.T[: self.count]
+        return Rows(data, scales.T[: self.count])
 
-    def by_rows(self, rows: Tensor, weight: Tensor, gathers: bool = False) -> Operands:
-        """Of each place's row and its expert's `weight`. It `gathers` a token's row."""
-        operands = Operands(rows, weight, k_dim=-1, transposed=(False, None))
+    def by_rows(self, rows: Rows, weight: Tensor) -> Operands:
+        """Of each place's row and its expert's `weight`."""
+        operands = Operands(rows.data, weight, k_dim=-1, transposed=(False, None))
         operands.scheduler = parts.GroupedM(offsets=self.routing.ends, has_rest=0)
         operands.problem = operands.problem._replace(m=self.count)
-        if gathers:
-            operands.a = self._gathered(operands.a)
+        operands.a = self._loader(operands.a, rows)
         return operands
 
     def by_rows_in_fp8(
         self,
-        rows: Sequence[Tensor],
+        rows: Rows,
         weight: Sequence[Tensor],
         bias: Tensor | None,
         recipes: Sequence[str],
         out: Tensor,
     ) -> Tensor:
-        """Both operands are data and scales."""
-        call = ScaledGroupedGemm(
-            rows[0],
-            weight[0].mT,
-            rows[1],
-            weight[1].mT,
-            self._tensor[: self.experts],
-            bias,
-            recipe_a=recipes[0],
-            recipe_b=recipes[1],
-            out_dtype=out.dtype,
-        )
-        operands, steps = call.composition(has_rest=0)
+        """`weight` is data and scales."""
+        tensors = rows.data, weight[0].mT, rows.scales, weight[1].mT, self._tensor[: self.experts]
+        options = {"recipe_a": recipes[0], "recipe_b": recipes[1], "out_dtype": out.dtype}
+        operands, steps = ScaledGroupedGemm(*tensors, bias, **options).composition(has_rest=0)
         return operands.store(steps, out)
 
-    def outer_products(
-        self, left: Tensor, right: Tensor, gathers: str, dtype: torch.dtype
-    ) -> Tensor:
-        """`left.T @ right` for each expert. It `gathers` tokens' rows of "left" or "right"."""
-        operands = Operands(left.T, right, transposed=(True, True))
+    def outer_products(self, left: Rows, right: Rows) -> Tensor:
+        """`left.T @ right` for each expert."""
+        operands = Operands(left.data.T, right.data, transposed=(True, True))
         operands.scheduler = parts.GroupedK(offsets=self.routing.ends)
         operands.problem = operands.problem._replace(k=self.count, batches=self.experts)
-        if gathers == "left":
-            operands.a = self._gathered(operands.a)
-        if gathers == "right":
-            operands.b = self._gathered(operands.b)
-        return operands.compute([], (self.experts, left.shape[1]), dtype)
+        operands.a, operands.b = self._loader(operands.a, left), self._loader(operands.b, right)
+        return operands.compute([], (self.experts, left.data.shape[1]), left.data.dtype)
 
-    def _gathered(self, loader: parts.Loader) -> parts.Loader:
+    def _loader(self, plain: parts.Loader, rows: Rows) -> parts.Loader:
+        if not rows.are_tokens:
+            return plain
         tokens = self.routing.tokens
         return parts.GatherLoader(
-            loader.dtype, loader.transposed, matrix=loader.matrix, indices=tokens
+            plain.dtype, plain.transposed, matrix=plain.matrix, indices=tokens
         )

@@ -24,6 +24,10 @@ def describe(tensor: Tensor, dense: int = -1) -> Matrix | None:
     return Matrix(address, stride, batch_stride)
 
 
+def is_column_major(matrix: Tensor) -> bool:
+    return matrix.stride(-2) == 1 and matrix.stride(-1) != 1
+
+
 def padded_width(width: int, dtype: torch.dtype) -> int:
     return round_up(width, ALIGNMENT // dtype.itemsize)
 
