@@ -34,6 +34,14 @@ def is_address(value):
     return isinstance(value, int) and value >= LOWEST_ADDRESS
 
 
+class Keeping(torch.overrides.TorchFunctionMode):
+    """Every result, so that no later tensor gets its address."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        vars(self).setdefault("results", []).append(function(*args, **kwargs or {}))
+        return self.results[-1]
+
+
 def moved(tensor):
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
 
@@ -53,7 +61,7 @@ def test_a_replay_launches_the_same_on_its_own_tensors(monkeypatch, sample, size
     def check(call, args, options):
         args, others = (tree_map_only(torch.Tensor, moved, args) for _ in range(2))
         launched.clear()
-        with Trace(args) as trace:
+        with Keeping() as _kept, Trace(args) as trace:
             outputs = call(*trace.inputs, **options).launch()
         stale, own = set(filter(is_address, launched)), set(filter(is_address, flattened(others)))
         direct = observe(lambda: call(*others, **options).launch())
