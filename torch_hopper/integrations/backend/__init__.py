@@ -1,0 +1,47 @@
+"""`torch.compile(model, backend="hopper")`: our ops where they win, and Inductor for the rest."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from ..._torch_internals import inductor
+from . import _attention, _layers, _loss, _norms
+from ._graph import drop_idle_dropout, is_under_transform
+
+__all__ = ["compile_graph"]
+
+_RULES = (
+    drop_idle_dropout,
+    _norms.fuse_residual,  # while the linear layers around it are still PyTorch's
+    _attention.replace_sdpa,
+    _attention.replace_multi_head_attention,
+    _loss.fuse_head,
+    _layers.fuse_activation,
+    _layers.fuse_residual,
+)
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    example_inputs: list[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """The back end. `mode` and `options` of `torch.compile` go to Inductor."""
+    _rewrite(module)
+    return inductor(mode, options)(module, example_inputs)
+
+
+def _rewrite(root: fx.GraphModule) -> None:
+    """Also the graphs within it, such as those of `checkpoint`."""
+    modules = [module for module in root.modules() if isinstance(module, fx.GraphModule)]
+    if any(is_under_transform(module.graph) for module in modules):
+        return
+    for module in modules:
+        for rule in _RULES:
+            for node in module.graph.nodes:
+                rule(node)
+        module.graph.lint()
+        module.recompile()
