@@ -42,14 +42,14 @@ def test_every_plan_of_many_tiles(monkeypatch, shape, dtype):
     check_every_plan("cuda", monkeypatch, shape, "nt", dtype)
 
 
-@pytest.mark.parametrize("cells", [6, 9, 11])
-def test_pairs_cover_the_triangle_across_bands(kernel_device, monkeypatch, cells):
+@pytest.mark.parametrize("tiles", [6, 9, 11])
+def test_pairs_cover_the_triangle_across_bands(kernel_device, monkeypatch, tiles):
     def paired(*arguments):
         plans = gemm_rules.plans(*arguments)
         return next(p for p in plans if (p.spec.tile, p.raster.cluster_rows) == ("64x64p", 2))
 
     monkeypatch.setattr(gemm_rules, "choose", paired)
-    x = randn(64 * cells - 8, 8, device=kernel_device).mul(2).round()
+    x = randn(64 * tiles - 8, 8, device=kernel_device).mul(2).round()
     assert torch.equal(torch_hopper.symmetric_gemm(x, x.T), (x.float() @ x.float().T).bfloat16())
 
 
@@ -99,9 +99,8 @@ def test_bad_operands_are_refused(device):
         torch_hopper.symmetric_gemm(x.to(torch.int8), x.T.to(torch.int8))
 
 
-@pytest.mark.parametrize(("tile", "tickets"), [("128x128p", 264), ("128x256", 136)])
-def test_a_pair_of_ctas_wastes_no_square_tile(tile, tickets):
+def test_pairs_of_ctas_waste_no_tile():
     spec, problem = muon.symmetric("bfloat16", "bfloat16"), Problem(4096, 4096, 64)
     plans = gemm_rules.plans(spec, problem, processors=1000)
-    plan = next(p for p in plans if (p.spec.tile, p.raster.cluster_rows) == (tile, 2))
-    assert plan.raster.clusters == tickets
+    plan = next(p for p in plans if (p.spec.tile, p.raster.cluster_rows) == ("128x128p", 2))
+    assert 2 * plan.raster.clusters == 32 * 33 // 2

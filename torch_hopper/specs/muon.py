@@ -83,7 +83,7 @@ def _gemm(dtype: str, layout: tuple[bool, bool], *epilogue: parts.Step) -> Gemm:
     a, b = (parts.TmaLoader(dtype, transposed) for transposed in layout)
     is_symmetric = isinstance(epilogue[-1], parts.MirroredStore)
     scheduler = parts.Triangular() if is_symmetric else parts.Batched()
-    return Gemm(a, b, (parts.Scale(), parts.Addend(), *epilogue), scheduler, tile="128x256")
+    return Gemm(a, b, (parts.Scale(), parts.Addend(), *epilogue), scheduler, tile="128x128p")
 
 
 def symmetric(dtype: str, out_dtype: str, layout: tuple[bool, bool] = (False, False)) -> Gemm:

@@ -4,7 +4,7 @@ A warp holds 16 rows of a square. It stages them in its first slots, and hands 1
 transposed, to the second slots of each warp of its warpgroup. So both copies leave as whole panels.
 
 A square on the diagonal takes its lower half from its transpose, and is stored once. One that lies
-below it, in a cell of the diagonal, is left to its mirror image.
+below it, in a tile of the diagonal, is left to its mirror image.
 """
 
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ class MirroredStore(Step[gemm_parts.MirroredStore]):
 
     def apply(self, tile: OutputTile) -> None:
         panels, work = tile.panels(tile.maps["out"], self._layout), tile.work
-        is_off_diagonal = (work.row ^ work.column) >= self.spec.tiling.columns
+        is_off_diagonal = work.row != work.column
         for row in self.consumer.rows:
             for column in range(0, self.spec.tile_width, _SIDE):
                 top, left = work.row + (row & -_SIDE), work.column + column
