@@ -10,7 +10,7 @@ import torch
 from torch import _C, DispatchKey, DispatchKeySet, Tensor
 from torch._functorch import config as _functorch_config
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _modules
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
@@ -100,6 +100,16 @@ def activation_memory_budget() -> float:
 
 # As `torch.compiler.assume_constant_result` would, but that imports the whole compiler.
 activation_memory_budget._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_plain_fake(tensor: Tensor) -> bool:
+    """Whether it stands for a dense tensor of no subclass."""
+    return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
+    """The back end that `torch.compile` makes of these."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
 
 
 def with_parameters(module: torch.nn.Module, **parameters: Tensor) -> torch.nn.Module:

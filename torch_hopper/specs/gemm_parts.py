@@ -156,7 +156,7 @@ class Batched(Scheduler):
 class Triangular(Batched):
     """Of each tile of a square output and its mirror image, only one. A cluster shares B."""
 
-    only_tiles = "128x256", "128x128p", "64x64p"
+    only_tiles = "128x128p", "64x64p"
 
     def check(self, gemm: "Gemm") -> None:
         is_mirrored = isinstance(gemm.output, MirroredStore) and gemm.b.halves == 1

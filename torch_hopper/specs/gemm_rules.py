@@ -89,7 +89,7 @@ class _Form:
             tickets = min(m // self._rows + (batches + 1) // 2, m) * columns
             rows = ceil_div(rows, batches)
         elif self._is_triangular:
-            tickets = ceil_div(columns * (columns + 1) // 2 * self._columns, self._rows) * batches
+            tickets = ceil_div(columns * (columns + 1) // 2, self.ctas) * batches
         elif self._divides == "k":
             k = k // batches + self._block_k // 2
         return rows, columns, tickets, -(-k // self._block_k)
