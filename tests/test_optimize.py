@@ -2,8 +2,11 @@
 
 import copy
 import inspect
+import math
 import pickle
+import runpy
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -411,3 +414,13 @@ def test_fp8_is_taken_only_where_it_is_faster(device, monkeypatch):
     assert not calls(lambda: step(ours, ids)).keys() & {"_project", "_gated_mlp"}
     (_, actual), (_, expected) = step(ours, ids), step(plain, ids)
     assert 0.03 < (actual - expected).norm() / expected.norm() < 0.4
+
+
+def test_the_example_learns_as_pytorch_does(monkeypatch, capsys):
+    pytest.importorskip("accelerate")
+    path, losses = str(Path(__file__).parent.parent / "examples/finetune.py"), []
+    for ops in ("torch", "hopper"):
+        monkeypatch.setattr("sys.argv", [path, "--device", "cpu", "--steps", "10", "--ops", ops])
+        runpy.run_path(path, run_name="__main__")
+        losses.append(float(capsys.readouterr().out.split()[-1]))
+    assert losses[1] == pytest.approx(losses[0], rel=0.002) and losses[1] < math.log(256) - 0.1
