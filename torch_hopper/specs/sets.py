@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
-from . import attention, attention_parts, gemm, gemm_parts, loss, norm, quantize, variants
+from . import attention, attention_parts, experts, gemm, gemm_parts, loss, norm, quantize, variants
 from .base import FLOAT8, FLOATS, HALVES, INT8, Part, Spec
 from .gemm_parts import GATED, UNGATED
 
@@ -19,6 +19,7 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         attention.AttentionMerge,
         attention.ScaledAttentionForward,
         quantize.Quantize,
+        quantize.QuantizeActivation,
         norm.NormForward,
         norm.NormBackward,
         norm.NormParameterGradients,
@@ -30,6 +31,11 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         loss.MoveRows,
         loss.TokenStatistics,
         loss.TokenLosses,
+        experts.SortRoutes,
+        experts.CombineRoutes,
+        experts.DispatchRows,
+        experts.ActivateRows,
+        experts.ActivateRowsBackward,
     )
 }
 PART_TYPES: dict[str, dict[str, type[Part]]] = {
@@ -103,6 +109,17 @@ def _quantisers(dtypes: Iterable[str], out_dtypes: Iterable[str]) -> Iterator[Sp
         )
 
 
+def _activation_quantisers(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
+    """Only the gradient of the recipe "tensor" is e5m2."""
+    forms = ("none", False), (FLOAT8[0], False), (FLOAT8[0], True)
+    for name in names:
+        yield quantize.QuantizeActivation(dtype, FLOAT8[1], True, activation=name, is_gradient=True)
+        for form, is_gradient in product(forms, (False, True)):
+            yield quantize.QuantizeActivation(
+                dtype, *form, activation=name, is_gradient=is_gradient
+            )
+
+
 def with_relatives(specs: Iterable[Spec]) -> list[Spec]:
     """What their calls may choose at any size. A relative has relatives of its own."""
     found = dict.fromkeys(specs)
@@ -155,11 +172,14 @@ def core() -> list[Spec]:
             *_activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu")),
             *(spec for half in HALVES for spec in variants.loss(half)),
             *variants.loss("bfloat16", softcap=True),
+            *variants.moe("bfloat16", "swiglu"),
+            *variants.moe("bfloat16", "swiglu", transposed=True, interleaved=True),
             *_scaled([(FLOAT8[0], FLOAT8[0])], "bfloat16"),
             variants.gemm("int8", "int8", "int32"),
             variants.gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
             *_quantisers(["bfloat16"], FLOAT8),
             *_quantisers(["float32"], FLOAT8[:1]),
+            *_activation_quantisers("bfloat16", ["swiglu"]),
             *(attention.ScaledAttentionForward(FLOAT8[0], dim, dim) for dim in (64, 128, 256)),
         ]
     )
@@ -195,7 +215,12 @@ def everything() -> list[Spec]:
             *(_gemms(half, out_dtype, _LAYOUTS) for out_dtype in (half, "float32")),
             _activations(half, (*UNGATED, *GATED)),
             _activations_in_other_layouts(half),
+            _activation_quantisers(half, (*UNGATED, *GATED)),
             variants.loss(half, softcap=True),
+            *(variants.moe(half, *form) for form in product((*UNGATED, *GATED), (False, True))),
+            *(variants.moe(half, name, interleaved=True) for name in GATED),
+            *(variants.moe_in_fp8(half, "swiglu", interleaved) for interleaved in (False, True)),
+            _scaled([(e4m3, e4m3)], half, grouping="rows"),
             _scaled([*product(FLOAT8, FLOAT8), ("int8", "int8")], half),
         ]
     return with_relatives(spec for group in groups for spec in group)
