@@ -2,11 +2,14 @@
 
 import pytest
 import torch
-from accuracy import assert_follows, randn
+from accuracy import assert_accurate, assert_follows, randn
 from replaying import always_replaying
+from test_gemm import every_plan
 from torch.nn.functional import gelu, linear, silu
+from torch.utils._pytree import tree_map_only
 
 from torch_hopper.ops import registry
+from torch_hopper.ops.blocks.projections import Projections
 
 hopper = torch.ops.hopper
 EMPTY = None, None, None, None, 1.0
@@ -89,6 +92,17 @@ def test_an_adapter_with_its_own_input_and_a_residual(kernel_device, stream):
 )
 def test_a_gated_mlp(kernel_device, rows, options):
     assert_follows(gated_mlp, plain_mlp, *mlp_arguments(kernel_device, rows, **options))
+
+
+def test_two_weights_act_as_one_under_every_plan(kernel_device, monkeypatch):
+    args = tree_map_only(torch.Tensor, torch.detach, mlp_arguments(kernel_device, 140, hidden=72))
+    expected = linear(args[0].float(), torch.cat([args[4], args[9]]).float())
+    # The plans are those of one GEMM, so the second layer is left out.
+    monkeypatch.setattr(Projections, "forward", lambda _, run, hidden, **__: (hidden, None))
+    for hidden, preact, *_ in every_plan(monkeypatch, lambda: hopper._gated_mlp(*args)):
+        gate, up = expected.chunk(2, -1)
+        assert_accurate(preact, expected, expected.bfloat16())
+        assert_accurate(hidden, silu(gate) * up, (silu(gate) * up).bfloat16())
 
 
 def test_no_rows(kernel_device):

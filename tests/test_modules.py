@@ -100,3 +100,40 @@ def test_fp8_stays_near_the_16_bit_model(device):
     results = [(m(x), *torch.autograd.grad(m(x), m[1].weight, direction)) for m in (ours, plain)]
     for actual, expected in zip(*results, strict=True):
         assert 0.01 < (actual - expected).norm() / expected.norm() < 0.15
+
+
+class Named(nn.Linear):
+    """A subclass that computes what its base does."""
+
+
+def test_convert_takes_a_subclass_that_keeps_the_forward():
+    layer, x = Named(8, 8), torch.randn(3, 8)
+    expected = layer(x)
+    assert torch_hopper.convert(layer).converted == [""]
+    for twin in (layer, pickle.loads(pickle.dumps(layer))):
+        assert isinstance(twin, Named) and isinstance(twin, torch_hopper.nn.Linear)
+        torch.testing.assert_close(twin(x), expected)
+
+
+def test_convert_reaches_under_the_hooks_of_accelerate():
+    hooks = pytest.importorskip("accelerate.hooks")
+
+    class Doubling(hooks.ModelHook):
+        def post_forward(self, module, output):
+            return 2 * output
+
+    layer, x = hooks.add_hook_to_module(nn.Linear(8, 8), Doubling()), torch.randn(3, 8)
+    expected = layer(x)
+    torch_hopper.convert(layer)
+    torch.testing.assert_close(layer(x), expected)
+    assert "Hopper" in hooks.remove_hook_from_module(layer)(x).grad_fn.name()
+
+
+def test_fp8_spares_adapters():
+    peft = pytest.importorskip("peft")
+    adapted = peft.inject_adapter_in_model(
+        peft.LoraConfig(target_modules=["0"]), nn.Sequential(nn.Linear(8, 8))
+    )
+    report = torch_hopper.convert(adapted, fp8=True)
+    assert report.without_fp8 == ["0.lora_A.default", "0.lora_B.default"]
+    assert adapted[0].base_layer.fp8_recipe == "row" and not adapted[0].lora_A.default.fp8_recipe

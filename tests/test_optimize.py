@@ -103,7 +103,7 @@ def test_each_family_is_fused_and_trains_alike(family):
     kinds = Counter(report.fused.values())
     assert kinds["decoder layer"] == 2 and kinds["loss without logits"] == 1, str(report)
     assert kinds["attention"] == 2 * (family != "deepseek_v3"), str(report)
-    assert kinds["gated MLP"] in (0, 2), str(report)
+    assert kinds["gated MLP"] + kinds["experts"] >= 2, str(report)
     assert_steps_alike(ours, plain)
     mask, ids = padding("right"), tokens()
     labels = ids.masked_fill(mask == 0, -100)
@@ -277,7 +277,7 @@ def test_on_the_meta_device_and_without_drawing_random_numbers():
     assert not ours.model.norm.weight.any()
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss"])
 def test_compiled_whole(family):
     graphs = []
 
@@ -395,6 +395,20 @@ def test_skip():
     assert not optimize(plain, skip="*").fused and plain.config._attn_implementation == "eager"
     with pytest.raises(ValueError, match="skip"):
         optimize(plain, skip=[nn.Linear])
+
+
+def test_skipped_experts_keep_their_implementation():
+    plain = build("qwen3_moe")
+    optimize(ours := copy.deepcopy(plain), skip=["*.1.mlp.experts"])
+    assert_steps_alike(ours, plain)
+    assert sum(n for name, n in calls(lambda: ours(tokens())).items() if "moe" in name) == 1
+
+
+def test_attention_that_no_kernel_trains_is_left():
+    plain = build("llama", head_dim=320)
+    report = optimize(ours := copy.deepcopy(plain))
+    assert "wider than 256" in report.skipped["config"]
+    assert_steps_alike(ours, plain)
 
 
 def test_another_attention_can_be_chosen_afterwards():

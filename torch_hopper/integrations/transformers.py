@@ -13,6 +13,7 @@ from ..ops.checks import refuse
 from ..specs.attention import MAX_HEAD_DIM
 from ._hopper_mask import HopperMask
 from ._transformers_documents import find_documents
+from ._transformers_experts import register_experts
 from ._transformers_masks import create_mask
 from ._transformers_models import eager_keywords, marks_causal_layers
 
@@ -22,7 +23,7 @@ _UNSUPPORTED = ("output_attentions", "head_mask", "cache", "block_table", "block
 
 
 def register(max_documents: int = 256) -> None:
-    """Makes "hopper" an `attn_implementation`.
+    """Makes "hopper" an `attn_implementation`, and an `experts_implementation`.
 
     Args:
         max_documents: a compiled graph cannot count the documents that `position_ids` pack into a
@@ -37,6 +38,7 @@ def register(max_documents: int = 256) -> None:
         refuse("max_documents", max_documents, "at least 0")
     AttentionInterface.register(NAME, partial(_attention, max_documents=max_documents))
     AttentionMaskInterface.register(NAME, create_mask)
+    register_experts(NAME)
 
 
 def _attention(

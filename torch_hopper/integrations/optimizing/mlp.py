@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...functional.eight_bit import fp8_linear
+from ...functional.gemm import mlp
 from ...nn.adoption import Unsuitable
 from ...reference.gemm import activate
 from ...specs.gemm_parts import GATED
 from . import linears, probing
-from .linears import EMPTY_SLOT, Found
+from .linears import EMPTY_SLOT
 
 _ops = torch.ops.hopper
 
@@ -78,14 +78,12 @@ class FusedMlp(nn.Module):
             return linears.apply(modules[-1], activate(GATED[plan.activation], gate) * up, residual)
         inner, outer = group[:-1], group[-1]
         if recipe := linears.fp8_recipe(x.numel() // x.shape[-1], inner, [outer]):
-            return linears.added(residual, _in_fp8(x, inner, outer, plan.activation, recipe))
+            weight, bias = linears.joined_parameters(inner)
+            tensors = weight, outer.slot[0], bias, outer.slot[1]
+            out = mlp(x, *tensors, activation=plan.activation, fp8_recipe=recipe)
+            return linears.added(residual, out)
         if not linears.can_add(residual, x):
             return linears.added(residual, self.fused(x, None))
         slots = *inner[0].slot, *(inner[1].slot if len(inner) == 2 else EMPTY_SLOT), *outer.slot
         saves = torch.is_grad_enabled()
         return _ops._gated_mlp.default(x, residual, plan.activation, saves, *slots)[0]
-
-
-def _in_fp8(x: Tensor, inner: list[Found], outer: Found, activation: str, recipe: str) -> Tensor:
-    preact = fp8_linear(x, *linears.joined_parameters(inner), recipe=recipe)
-    return fp8_linear(activate(activation, preact), *outer.slot[:2], recipe=recipe)

@@ -1,5 +1,6 @@
 """The part of the walk that needs transformers."""
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...nn.adoption import check_forward
+from ...ops.checks import FLOATS
+from ...specs.attention import MAX_HEAD_DIM
+from .._transformers_experts import activation_of
 from ..transformers import NAME
 from . import attention, decoder_layer, models
 from .logits import Head
@@ -21,6 +25,7 @@ def fuse_models(walk: Walk, fp8: bool) -> None:
     for name, model in found.items():
         if not any(_is_within(name, other) for other in found):
             _set_attention(walk, name, model)
+            _set_experts(walk, name, model, fp8)
         if isinstance(model.get_output_embeddings(), Head):
             walk.fuse(name, "loss without logits", models.LanguageModel, check_forward)
         for child, layers in model.named_children():
@@ -41,16 +46,44 @@ def _set_attention(walk: Walk, name: str, model: Any) -> None:
     modules = (x for own, x in walk.modules.items() if _is_within(own, name))
     if not any("Attention" in type(module).__name__ for module in modules):
         return
+    widths = [getattr(module, "head_dim", None) for module in model.modules()]
+    if any(isinstance(width, int) and width > MAX_HEAD_DIM for width in widths):
+        reason = f"the attention of heads wider than {MAX_HEAD_DIM} has no gradient here"
+        walk.report.skipped[_joined(name, "config")] = reason
+        return
     model.set_attn_implementation(NAME)
     if model.config._attn_implementation != NAME:
         walk.report.skipped[_joined(name, "config")] = "the model's attention cannot be replaced"
+
+
+def _set_experts(walk: Walk, name: str, model: Any, fp8: bool) -> None:
+    """Each module asks its configuration what to run, so those that are left get their own."""
+    configs = []
+    for own, experts in model.named_modules(prefix=name):
+        if not hasattr(experts, "has_gate") or not hasattr(experts, "config"):
+            continue
+        if own in walk.modules and not (reason := _why_not(experts)):
+            configs.append(experts.config)
+            walk.report.fused[own] = "experts"
+            walk.report.without_fp8 |= {own: "they are experts"} if fp8 else {}
+            continue
+        experts.config = copy.copy(experts.config)
+        walk.report.skipped |= {own: reason} if own in walk.modules else {}
+    for config in configs:
+        config._experts_implementation_internal = NAME
+
+
+def _why_not(experts: nn.Module) -> str | None:
+    if any(parameter.dtype not in FLOATS for parameter in experts.parameters()):
+        return "its weights are quantised"
+    return None if activation_of(experts) else "`moe` does not have its activation"
 
 
 def _fuse_layers(walk: Walk, model: Any, name: str) -> None:
     plan_attention = partial(attention.plan, rotary=getattr(model, "rotary_emb", None))
     layers = {_joined(name, own): x for own, x in walk.model.get_submodule(name).named_children()}
     for own, layer in layers.items():
-        if f"{own}.self_attn" in walk.modules:
+        if f"{own}.self_attn" in walk.modules and model.config._attn_implementation == NAME:
             walk.fuse(f"{own}.self_attn", "attention", attention.FusedAttention, plan_attention)
         if own in walk.modules and hasattr(layer, "self_attn") and hasattr(layer, "mlp"):
             walk.fuse(own, "decoder layer", decoder_layer.FusedDecoderLayer, decoder_layer.plan)

@@ -2,40 +2,32 @@
 
 import math
 from collections.abc import Sequence
-from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...specs.gemm import FEW_ROWS
 from ...specs.gemm_parts import GATED
-from ..checks import check_choice, check_tensor
+from ..checks import check_choice, check_tensor, refuse_shape
 from ..gemm.gemm import Gemm
-from ..gemm.linear import LinearAct
 from ..gemm.mlp import BackwardThroughActivation
 from ..launching import as_matrix
-from ..registry import Call
+from ..registry import Composed
 from .projections import FIELDS, LAYERS, Needs, Projections, Run, gradients_schema
-from .steps import GatedActivation, joined
+from .steps import GatedActivation, PairedLinearAct, joined
 
 
 def _matrices(*tensors: Tensor | None) -> list[Any]:
     return [None if tensor is None else as_matrix(tensor) for tensor in tensors]
 
 
-class _Block(Call):
+class _Block(Composed):
+    """It allocates by itself, so that a traced graph has no guards on the choices of its steps."""
+
     def __init__(self, rows: Tensor) -> None:
         self.device, self.sizes = rows.device, rows.shape[:-1]
         self.rows = math.prod(self.sizes)
-
-    def compute(self, run: Run) -> tuple:
-        raise NotImplementedError
-
-    def reference(self) -> tuple:
-        return self.compute(methodcaller("reference"))
-
-    def launch(self) -> tuple:
-        return self.compute(methodcaller("launch"))
 
     def shaped(self, matrix: Tensor | None) -> Tensor | None:
         """Detached, as autograd lets nobody edit a node's output in place if it is a view."""
@@ -64,7 +56,7 @@ class Project(
         like = self.source if self.residual is None else self.residual
         return like.new_empty(*self.sizes, self.layers.width), self.layers.new_low(self.rows)
 
-    def compute(self, run: Run) -> tuple:
+    def composed(self, run: Run) -> tuple:
         out, low = self.layers.forward(run, *_matrices(self.source, self.dropped, self.residual))
         return self.shaped(out), low
 
@@ -89,7 +81,7 @@ class ProjectBackward(
         of_inputs = (self.grad.new_empty(shape) if needed else None for needed in wanted)
         return *of_inputs, *self.layers.new_gradients(self.needs)
 
-    def compute(self, run: Run) -> tuple:
+    def composed(self, run: Run) -> tuple:
         layers, (grad, x, dropped) = self.layers, _matrices(self.grad, self.source, self.dropped)
         grad_low, grad_input, grad_dropped = layers.low_gradient(run, grad), None, None
         if self.of_input:
@@ -110,6 +102,9 @@ class _Mlp(_Block):
         self.activation = activation
         self.inner = Projections(layers[: 2 * FIELDS], rows, layers[0].shape[-1])
         self.outer = Projections(layers[2 * FIELDS :], rows, self.inner.width // 2)
+        gate, *others = (layer.weight for layer in self.inner.layers)
+        if self.inner.width % 2 or any(other.shape != gate.shape for other in others):
+            refuse_shape("the gate's weight", gate, "that of one of two equal halves, or of both")
 
 
 class GatedMlp(
@@ -134,19 +129,18 @@ class GatedMlp(
         return like.new_empty(*self.sizes, self.outer.width), preact, *lows
 
     def _activates_in_gemm(self) -> bool:
-        """That takes one weight. Joining two moves less memory only beside enough rows."""
+        """That GEMM adds no adapter's term, and is slower than the one for few rows."""
         first, *others = self.inner.layers
-        if self.inner.rank or any((x.bias is None) != (first.bias is None) for x in others):
-            return False
-        return not others or 3 * self.rows > 4 * self.inner.in_features
+        are_alike = all((x.bias is None) == (first.bias is None) for x in others)
+        return are_alike and not self.inner.rank and self.rows > FEW_ROWS
 
-    def compute(self, run: Run) -> tuple:
+    def composed(self, run: Run) -> tuple:
         x, residual = _matrices(self.source, self.residual)
         if self._activates_in_gemm():
             weights, biases, *_ = map(list, zip(*self.inner.layers, strict=True))
             bias = None if biases[0] is None else joined(biases, biases[0].dtype)
-            options: dict[str, Any] = {"activation": self.activation, "save_preact": self.saves}
-            hidden, preact = run(LinearAct(x, joined(weights, x.dtype), bias, **options))
+            weights = list(map(self.inner.narrowed, weights))
+            hidden, preact = run(PairedLinearAct(x, weights, bias, self.activation, self.saves))
             inner_low = None
         else:
             preact, inner_low = self.inner.forward(run, x)
@@ -185,7 +179,7 @@ class GatedMlpBackward(
             grad, weight = torch.cat([grad, grad_low], 1), torch.cat([weight, self.outer.downs()])
         return run(BackwardThroughActivation(grad, weight, self.preact, self.activation))
 
-    def compute(self, run: Run) -> tuple:
+    def composed(self, run: Run) -> tuple:
         grad, x = _matrices(self.grad, self.source)
         grad_low = self.outer.low_gradient(run, grad)
         parts = self._through_activation(run, grad, grad_low)

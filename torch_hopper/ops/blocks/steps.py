@@ -7,9 +7,10 @@ from ...reference import gemm as reference
 from ...specs import gemm_parts as parts
 from ...specs.gemm import Gate, Problem
 from ..checks import HALVES
-from ..gemm import few_rows
+from ..gemm import activation_launch, few_rows
 from ..gemm.gemm import Gemm
 from ..gemm.launch import Operands
+from ..gemm.linear import LinearAct
 from ..gemm.matrices import Matrices, describe, new_output, padded_width, rows_of
 from ..launching import dtype_name, launch, trimmed
 from ..registry import Call
@@ -46,6 +47,28 @@ class GemmInto(Call):
         operands = Operands(gemm.a, gemm.b)
         steps = operands.linear_steps(gemm.bias, gemm.c, gemm.alpha)
         operands.run(*steps, parts.Store(dtype_name(out.dtype), matrix=target))
+
+
+class PairedLinearAct(Call):
+    """`linear_act` with a gate whose weight is one tensor, or one for each half."""
+
+    def __init__(
+        self, x: Tensor, weights: list[Tensor], bias: Tensor | None, activation: str, saves: bool
+    ) -> None:
+        self.x, self.weights, self.bias, self.activation = x, weights, bias, activation
+        self.saves = saves
+
+    def reference(self) -> tuple[Tensor, Tensor | None]:
+        tensors = self.x, torch.cat(self.weights), self.bias
+        return LinearAct(*tensors, activation=self.activation, save_preact=self.saves).reference()
+
+    def launch(self) -> tuple[Tensor, Tensor | None]:
+        gate, *other = self.weights
+        if self.x.numel() == 0 or gate.numel() == 0:
+            return self.reference()
+        return activation_launch.linear_act(
+            self.x, gate, self.bias, self.activation, self.saves, *other
+        )
 
 
 class GatedActivation(Call):

@@ -1,0 +1,30 @@
+"""A gated layer whose halves are two weights, with a TMA descriptor for each."""
+
+from ....specs import gemm_parts
+from ....specs.gemm import Gemm
+from ...common.dsl import Value, select
+from ...common.kernel import Maps
+from ..layout import Layout
+from ..work import Work
+from .tma_loader import TmaLoader
+
+_SECOND = "second_half"
+
+
+class PairedLoader(TmaLoader):
+    def __init__(self, part: gemm_parts.PairedLoader, spec: Gemm, name: str) -> None:
+        super().__init__(part, spec, name)
+        self.layout = Layout(spec, is_operand=True)
+        self._second = TmaLoader(gemm_parts.TmaLoader(part.dtype, matrix=part.second), spec, name)
+
+    def tensor_maps(self) -> Maps:
+        return super().tensor_maps() | {_SECOND: self._second.tensor_maps()[self._name]}
+
+    def descriptor(self, maps: Maps, piece: Value) -> Value:
+        first, second = maps[self._name], maps[_SECOND]
+        if isinstance(piece, int):
+            return second if piece else first
+        return select(piece == 0, first, second)
+
+    def piece_coordinates(self, work: Work, strided: Value, piece: Value) -> list[Value]:
+        return self.layout.coordinates(work, strided)
