@@ -11,6 +11,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from contest import randn
+from muon import NEWTON_SCHULZ, plain_newton_schulz
 from timing import elapsed_ms
 
 import torch_hopper
@@ -106,6 +107,18 @@ def moe(with_peers):
         yield case, 18 * tokens * top * width * hidden, ours(), peers, others
 
 
+def fifteen_gemms(x):
+    return [(gram := x @ x.mT) @ gram @ x for _ in range(5)]
+
+
+def newton_schulz(_with_peers):
+    for count, rows, columns in NEWTON_SCHULZ:
+        x, flops = randn(count, rows, columns), 10 * count * rows * rows * (2 * columns + rows)
+        ours, plain = (partial(f, x) for f in (torch_hopper.newton_schulz, plain_newton_schulz))
+        limit = partial(fifteen_gemms, x)
+        yield f"{count}x{rows}x{columns}", flops, ours, {"cublas": plain}, {"limit": limit}
+
+
 def peak_gib(call):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -130,7 +143,7 @@ def measure(flops, ours, peers, others):
     return rates | {f"{name}_gib": peak_gib(contenders[name]) for name in ("hopper", *peers)}
 
 
-FAMILIES = {family.__name__: family for family in (loss, moe)}
+FAMILIES = {family.__name__: family for family in (loss, moe, newton_schulz)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -40,6 +40,13 @@ def fp8_mlp(device, dtype, size):
     return op, args, options | {"fp8_recipe": "row"}
 
 
+def gated_mlp_of_few_rows(device, dtype, size):
+    """Its two weights are not joined, so the gate is a kernel of its own."""
+    x, *weights = leaves(device, dtype, (3, 16), (24, 16), (24, 16), (16, 24))
+    layers = [field for weight in weights for field in (weight, None, None, None, 1.0)]
+    return lambda *args: hopper._gated_mlp(*args)[0], [x, None, "swiglu", True, *layers], {}
+
+
 def fp8_linear_by_blocks(device, dtype, size):
     return hopper.fp8_linear, leaves(device, dtype, (size, 144), (40, 144)), {"recipe": "block"}
 
@@ -47,6 +54,15 @@ def fp8_linear_by_blocks(device, dtype, size):
 def fast_scaled_gemm(device, dtype, size):
     a, one = randn(size, 48, device=device, dtype=torch.float8_e5m2), torch.ones((), device=device)
     return hopper.scaled_gemm, [a, a.T, one, one], {"use_fast_accum": True, "activation": "relu"}
+
+
+def muon_step(device, dtype, size):
+    def step(weight, grad):
+        weight.grad = grad
+        torch_hopper.optim.Muon([weight], lr=1.0, ns_steps=1).step()
+        return weight
+
+    return step, [randn(size, 24, device=device) / 8 for _ in range(2)], {}
 
 
 CASES = [
@@ -58,6 +74,8 @@ CASES = [
     fp8_mlp,
     fp8_linear_by_blocks,
     fast_scaled_gemm,
+    muon_step,
+    gated_mlp_of_few_rows,
 ]
 
 

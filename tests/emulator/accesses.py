@@ -100,10 +100,12 @@ def load_matrices(warp, mask, count, transposes, address):
     return tuple(matrices.view(np.uint32).reshape(-1, 32))
 
 
-@models(r"stmatrix\.sync\.aligned\.m8n8\.x\d\.shared\.b16", ":*u")
-def store_matrices(warp, mask, address, values):
+@models(r"stmatrix\.sync\.aligned\.m8n8\.x\d(\.trans)?\.shared\.b16", ":*u")
+def store_matrices(warp, mask, transposes, address, values):
     require_converged(mask)
     shared, rows = warp.cta.shared, stacked(values, np.uint32).reshape(-1, 4)
+    if transposes:
+        rows = rows.view(np.uint16).reshape(-1, 8, 8).mT.reshape(-1, 8).copy().view(np.uint32)
     shared.write(warp, shared.locate(address[: len(rows)], 16), rows)
 
 

@@ -33,7 +33,7 @@ def _companions(spec: Spec) -> list[Spec]:
         return of_loss
     if isinstance(spec, Gemm) and spec.a.dtype in HALVES and spec.a.uses_tma:
         is_forward = isinstance(spec.output, gemm_parts.Store) and not spec.a.transposed
-        return _layer(spec) if is_forward else []
+        return _layer(spec) if is_forward and gemm_parts.BatchScale() not in spec.epilogue else []
     return []
 
 

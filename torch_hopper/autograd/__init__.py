@@ -1,8 +1,8 @@
 """Gradients, autocast rules and `vmap` of the ops. Importing registers them."""
 
-from . import attention, experts, fp8_linear, gemm, loss, norm
+from . import attention, blocks, experts, fp8_linear, gemm, loss, muon, norm, rope
 from .vmap import register_vmap
 
-__all__ = ["attention", "experts", "fp8_linear", "gemm", "loss", "norm"]
+__all__ = ["attention", "blocks", "experts", "fp8_linear", "gemm", "loss", "muon", "norm", "rope"]
 
 register_vmap()

@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from .._torch_internals import is_fake
+from . import _block_flops
 
 
 @cache
 def register() -> None:
     """Call it before a `FlopCounterMode` is created, which copies the formulas."""
     formulas: dict[tuple[str, ...], Any] = {
-        ("gemm", "scaled_gemm"): _product,
+        ("gemm", "scaled_gemm", "symmetric_gemm"): _product,
+        ("newton_schulz",): _newton_schulz,
         ("gemm_accumulate_",): lambda c, a, b, **_: _product(a, b),
         ("gemm_list",): lambda a, b, **_: sum(map(_product, a, b)),
         ("grouped_gemm", "scaled_grouped_gemm"): lambda a, b, *_, **__: 2 * a.numel() * b.shape[-1],
@@ -31,6 +33,7 @@ def register() -> None:
         ),
         ("fmha", "fmha_varlen", "scaled_fmha"): _attention,
         ("fmha_backward", "fmha_varlen_backward", "_fmha_backward_with_delta"): _attention_backward,
+        **_block_flops.FORMULAS,
         ("fmha_kvcache",): _cached_attention,
         ("_summed_loss", "_logit_statistics_backward"): _logits_and_gradients,
         ("_fp8_mlp",): lambda x, first, second, *_, **__: (
@@ -47,6 +50,12 @@ def register() -> None:
 def _product(a: Tensor, b: Tensor, *_: Any, **__: Any) -> int:
     batches = math.prod(a.shape[:-2] or b.shape[:-2])
     return 2 * batches * a.shape[-2] * a.shape[-1] * b.shape[-1]
+
+
+def _newton_schulz(x: Tensor, steps: int = 5, **_: Any) -> int:
+    """Of the plain iteration, with both triangles."""
+    short, long = sorted(x.shape[-2:])
+    return 2 * steps * math.prod(x.shape[:-2]) * short**2 * (2 * long + short)
 
 
 def _logits_and_gradients(x: Tensor, weight: Tensor, *rest: Any, **_: Any) -> int:

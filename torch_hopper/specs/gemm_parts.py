@@ -149,6 +149,17 @@ class Batched(Scheduler):
 
 
 @dataclass(frozen=True)
+class Triangular(Batched):
+    """Of each tile of a square output and its mirror image, only one. A cluster shares B."""
+
+    only_tiles = "128x256", "128x128p", "64x64p"
+
+    def check(self, gemm: "Gemm") -> None:
+        is_mirrored = isinstance(gemm.output, MirroredStore) and gemm.b.halves == 1
+        gemm.require(is_mirrored and gemm.a.dtype in HALVES, "a triangle is 16-bit, and mirrored")
+
+
+@dataclass(frozen=True)
 class Counted(Batched):
     """One GEMM, whose M or K is cut short by a count. Each batch of the output sums a part of K.
 
@@ -291,6 +302,22 @@ class Addend(Step):
 
 
 @dataclass(frozen=True)
+class BatchScale(Step):
+    """Multiplies by the batch's fp32 factor, if there are any."""
+
+    is_linear, only_tiles = True, ("128x256", "128x192p", "128x128p", "64x64p")
+
+    factors: Address = runtime(0)
+
+
+@dataclass(frozen=True)
+class ShiftDiagonal(Step):
+    is_linear = True
+
+    shift: float = runtime(0.0)
+
+
+@dataclass(frozen=True)
 class Dequantize(Step):
     """Multiplies by a scale of the row and one of the column."""
 
@@ -421,6 +448,18 @@ class Output(Step):
 @dataclass(frozen=True)
 class Store(Output):
     is_linear = True
+
+
+@dataclass(frozen=True)
+class MirroredStore(Store):
+    """Stores each tile in both triangles."""
+
+    @property
+    def slots(self) -> tuple[int, int]:  # type: ignore[override]
+        return (2, 2) if self.dtype in HALVES else (4, 4)
+
+    def check(self, gemm: "Gemm") -> None:
+        gemm.require(isinstance(gemm.scheduler, Triangular), "only a triangle is mirrored")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,19 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
-from . import attention, attention_parts, experts, gemm, gemm_parts, loss, norm, quantize, variants
+from . import (
+    attention,
+    attention_parts,
+    experts,
+    gemm,
+    gemm_parts,
+    loss,
+    muon,
+    norm,
+    quantize,
+    rope,
+    variants,
+)
 from .base import FLOAT8, FLOATS, HALVES, INT8, Part, Spec
 from .gemm_parts import GATED, UNGATED
 
@@ -23,10 +35,13 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         norm.NormForward,
         norm.NormBackward,
         norm.NormParameterGradients,
+        rope.Rope,
+        rope.RopeNormBackward,
         gemm.Gemm,
         gemm.FewRows,
         gemm.SplitSum,
         gemm.ActivationGradient,
+        gemm.Gate,
         loss.OrderTokens,
         loss.MoveRows,
         loss.TokenStatistics,
@@ -36,6 +51,8 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         experts.DispatchRows,
         experts.ActivateRows,
         experts.ActivateRowsBackward,
+        muon.AdvanceMomentum,
+        muon.ApplyUpdate,
     )
 }
 PART_TYPES: dict[str, dict[str, type[Part]]] = {
@@ -68,6 +85,11 @@ def _norms(dtypes: Iterable[tuple[str, str, str]]) -> Iterator[Spec]:
         yield norm.NormBackward(dtype, out_dtype, centred, residual)
 
 
+def _ropes(dtypes: Iterable[str]) -> Iterator[Spec]:
+    for dtype, interleaved in product(dtypes, (False, True)):
+        yield from (rope.Rope(dtype, interleaved), rope.RopeNormBackward(dtype, interleaved))
+
+
 _LINEAR_LAYOUTS = (False, False), (False, True), (True, True)
 """Of a linear layer's output, its input's gradient and its weight's gradient."""
 _LAYOUTS = *_LINEAR_LAYOUTS, (True, False)
@@ -86,6 +108,7 @@ def _activations(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
         yield variants.gemm(dtype, dtype, dtype, activation=name)
         yield variants.gemm(dtype, dtype, dtype, b_transposed=True, gradient_of=name)
         yield gemm.ActivationGradient(dtype, name)
+        yield from [gemm.Gate(dtype, name)] * (name in GATED)
 
 
 def _activations_in_other_layouts(dtype: str) -> Iterator[Spec]:
@@ -167,6 +190,8 @@ def core() -> list[Spec]:
                 (half, half, residual) for half in HALVES for residual in ("none", half, "float32")
             ),
             *_norms(("float32", out_dtype, "none") for out_dtype in ("float32", "bfloat16")),
+            *_ropes(["bfloat16"]),
+            norm.NormBackward("float32", "bfloat16", False, "float32"),
             *(spec for half in HALVES for spec in _gemms(half, half, _LINEAR_LAYOUTS)),
             *(variants.gemm(half, half, "float32", True, True, "depth") for half in HALVES),
             *_activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu")),
@@ -205,6 +230,7 @@ def everything() -> list[Spec]:
             for dim, result in product((64, 128, 256), (*HALVES, e4m3))
         ),
         _norms(product(FLOATS, FLOATS, ("none", *FLOATS))),
+        _ropes(FLOATS),
         _quantisers(FLOATS, (*FLOAT8, "int8")),
         (variants.gemm(a, b, "int32") for a, b in product(INT8, INT8)),
         *(_scaled([(e4m3, e4m3)], "bfloat16", activation=name) for name in UNGATED),
@@ -213,6 +239,8 @@ def everything() -> list[Spec]:
         groups += [
             *(_attention([half], buckets, **options) for options in _attention_options(half)),
             *(_gemms(half, out_dtype, _LAYOUTS) for out_dtype in (half, "float32")),
+            muon.kernels(half),
+            [muon.symmetric(half, half, layout) for layout in _LAYOUTS],
             _activations(half, (*UNGATED, *GATED)),
             _activations_in_other_layouts(half),
             _activation_quantisers(half, (*UNGATED, *GATED)),
