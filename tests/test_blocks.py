@@ -52,7 +52,7 @@ def gated_mlp(*args):
 def side_by_side(device, rows, dtype=torch.bfloat16):
     layers = [
         *layer(device, 48, 32, bias=True, rank=8, dtype=dtype),
-        *layer(device, 24, 32, dtype=dtype),
+        *layer(device, 720 if rows == 1 else 24, 32, rank=8 * (rows == 1), dtype=dtype),
         *layer(device, 13, 32, bias=True, rank=3, trains=False, dtype=dtype),
     ]
     return randn(2, rows, 32, device=device, grad=True), None, None, *layers

@@ -168,6 +168,16 @@ def test_logits_can_be_read_until_the_backward(family):
         outputs.logits.argmax(-1)
 
 
+def test_logits_lose_no_gradient_in_an_autograd_function():
+    class Total(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: (ctx.save_for_backward(x), x.sum())[1])
+        backward = staticmethod(lambda ctx, grad: grad.expand(ctx.saved_tensors[0].shape))
+
+    outputs = pair()[0](input_ids=tokens(), labels=tokens())
+    with pytest.raises(RuntimeError, match="contiguous"):
+        (outputs.loss + Total.apply(outputs.logits)).backward()
+
+
 def test_widening_the_outputs_computes_no_logits():
     accelerate = pytest.importorskip("accelerate.utils")
     ours, ids = pair(dtype=torch.bfloat16)[0], tokens()
@@ -176,13 +186,17 @@ def test_widening_the_outputs_computes_no_logits():
     assert accelerate.convert_to_fp32(outputs).logits.sum().dtype == torch.float32
 
 
-def test_a_loss_of_the_users_gets_real_values():
+@pytest.mark.parametrize("owner", ["user", "transformers"])
+def test_another_loss_gets_real_values(monkeypatch, owner):
     def loss(logits, labels, **_):
         return torch.logsumexp(logits[:, :-1], -1).mean() + (logits * logits).mean()
 
     models = pair()
     for model in models:
-        model.loss_function = loss
+        if owner == "user":
+            model.loss_function = loss
+        else:
+            monkeypatch.setitem(transformers.modeling_utils.LOSS_MAPPING, model.loss_type, loss)
     assert_steps_alike(*models)
 
 
@@ -285,12 +299,14 @@ def test_compiled_whole(family):
         graphs.append(str(graph.graph))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    ours, plain = pair(family, use_cache=False)
-    ours.compile(fullgraph=True, backend=backend)
+    ours, plain = pair(family, use_cache=False, num_hidden_layers=1)
+    ours.compile(fullgraph=True, backend=backend, dynamic=family == "qwen3")
     assert_steps_alike(ours, plain)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_steps_alike(ours, plain, tokens(batch=3 if family == "qwen3" else 2))
     assert "linear_cross_entropy" in graphs[0] and "varlen" not in graphs[0]
     with pytest.raises(RuntimeError, match="skip="):
-        ours(input_ids=tokens(), labels=tokens()).logits.argmax()
+        ours(input_ids=(ids := tokens()), labels=ids).logits.argmax()
 
 
 @torch._dynamo.config.patch(error_on_recompile=True)
@@ -325,6 +341,7 @@ def test_fsdp(order):
         assert_steps_alike(ours, plain)
         made = calls(lambda: step(ours, tokens()))
         assert made["_gated_mlp"] == 2 and made["linear_cross_entropy"] == 1
+        assert made["_project"] == 4
     finally:
         dist.destroy_process_group()
 
@@ -346,12 +363,13 @@ def test_generate(device, family, cache):
 
 
 def test_compiled_decoding_reads_the_filled_part_of_a_static_cache():
-    plain, ids = build("llama", dtype=torch.bfloat16).eval(), tokens()
+    plain, ids = build("llama", dtype=torch.bfloat16, num_hidden_layers=1).eval(), tokens()
     trio = copy.deepcopy(plain), copy.deepcopy(plain).float(), plain
     optimize(trio[0])
     trio[0].forward = torch.compile(trio[0].forward, backend="aot_eager", fullgraph=True)
     options = {"cache_implementation": "static"}
-    base.assert_generates_alike(trio, ids, torch.ones_like(ids), **options)
+    made = calls(lambda: base.assert_generates_alike(trio, ids, torch.ones_like(ids), **options))
+    assert made["fmha_kvcache"] >= 3
 
 
 def test_blocks_that_differ_are_left_alone():

@@ -132,7 +132,7 @@ def _check_module(module: nn.Module, has_halves: bool, is_gathered: bool) -> Non
 
 def _swap(module: Any) -> None:
     kind: Any = type(module)
-    if isinstance(module, tuple(_OURS.values())):
+    if kind.forward.__module__.startswith("torch_hopper."):
         return
     is_foreign = kind.__module__.startswith("transformers")
     base = next((base for base in _OURS if kind.forward is base.forward), None)

@@ -102,7 +102,7 @@ def fp8_gain(rows: int, width: int, in_features: int, gemms: int) -> float:
     return gemms * (_SAVED * rows * width * in_features - _PER_GEMM) - _PER_ELEMENT * elements
 
 
-def fp8_recipe(rows: int, *groups: Sequence[Found]) -> str | None:
+def fp8_recipe(x: Tensor, *groups: Sequence[Found]) -> str | None:
     """For groups of layers that share an input, if fp8 is wanted and makes them faster in all.
 
     Beside an adapter it does not: the two could then no longer share their passes over memory.
@@ -121,7 +121,7 @@ def fp8_recipe(rows: int, *groups: Sequence[Found]) -> str | None:
                 return None
         width = sum([found.slot[0].shape[0] for found in group])
         gemms = 2 + weight.requires_grad if training else 1
-        gain += fp8_gain(rows, width, weight.shape[1], gemms)
+        gain += fp8_gain(x.numel() // max(x.shape[-1], 1), width, weight.shape[1], gemms)
     return recipe if gain > 0 else None
 
 
@@ -156,7 +156,7 @@ def added(residual: Tensor | None, update: Tensor) -> Tensor:
 def project(group: Sequence[Found], x: Tensor, residual: Tensor | None = None) -> Tensor:
     """The layers' outputs side by side, as one node of the autograd graph."""
     x = narrowed(x)
-    if recipe := fp8_recipe(x.numel() // x.shape[-1], group):
+    if recipe := fp8_recipe(x, group):
         return added(residual, fp8_linear(x, *joined_parameters(group), recipe=recipe))
     if not can_add(residual, x):
         return added(residual, project(group, x))

@@ -101,7 +101,8 @@ class Deferred:
             or shape[1] != self.shape[-1]
         ):
             return self.computed().view(*shape)
-        return self.replaced(shape=(torch.Size(self.shape[:-1]).numel(), shape[1]))
+        rows = self.source.rows(self.shape).flatten(0, -2)
+        return self.replaced(shape=(rows.shape[0], shape[1]))
 
     def size(self, dim: int | None = None) -> Any:
         return torch.Size(self.shape) if dim is None else self.shape[dim]
@@ -162,11 +163,21 @@ _ARITHMETIC = "add", "radd", "sub", "rsub", "rtruediv", "pow", "neg", "matmul"
 for _name in ("getitem", "setitem", "len", *_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(Deferred, f"__{_name}__", _operator(f"__{_name}__"))
 
-_PROPERTIES: Any = Tensor.shape, Tensor.dtype, Tensor.device, Tensor.ndim, Tensor.requires_grad
+_PROPERTIES: Any = Tensor.shape, Tensor.dtype, Tensor.device, Tensor.ndim, Tensor.is_cuda
+_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 _NEEDS_NO_VALUES = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch.is_floating_point),
     *(descriptor.__get__ for descriptor in _PROPERTIES),
 }
+
+
+def _refuse_gradient(grad: Tensor | None) -> None:
+    """Only an autograd function takes a tensor without asking its class."""
+    if grad is not None:
+        raise RuntimeError(
+            "torch_hopper: deferred logits cannot enter an autograd function as they are."
+            ' Pass logits.contiguous(), or use optimize(model, skip=["*lm_head"]).'
+        )
 
 
 class LateLogits(Tensor):
@@ -176,9 +187,8 @@ class LateLogits(Tensor):
 
     @staticmethod
     def of(deferred: Deferred) -> Tensor:
-        if deferred.values is not None:
-            return deferred.values
         blank = torch.full((), torch.nan, dtype=deferred.dtype, device=deferred.device)
+        blank.requires_grad_().register_hook(_refuse_gradient)
         late = blank.expand(deferred.shape).as_subclass(LateLogits)
         late.deferred = deferred
         return late
@@ -187,6 +197,8 @@ class LateLogits(Tensor):
     def __torch_function__(
         cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
+        if function == _REQUIRES_GRAD:
+            return False  # or FSDP would make the values, to put its hooks on them
         if function in _NEEDS_NO_VALUES:
             return super().__torch_function__(function, types, args, kwargs)
         if function is Tensor.float and args[0].deferred.values is None:

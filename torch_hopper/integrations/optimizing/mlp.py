@@ -77,7 +77,7 @@ class FusedMlp(nn.Module):
             gate, up = halves if len(halves) == 2 else halves[0].chunk(2, -1)
             return linears.apply(modules[-1], activate(GATED[plan.activation], gate) * up, residual)
         inner, outer = group[:-1], group[-1]
-        if recipe := linears.fp8_recipe(x.numel() // x.shape[-1], inner, [outer]):
+        if recipe := linears.fp8_recipe(x, inner, [outer]):
             weight, bias = linears.joined_parameters(inner)
             tensors = weight, outer.slot[0], bias, outer.slot[1]
             out = mlp(x, *tensors, activation=plan.activation, fp8_recipe=recipe)

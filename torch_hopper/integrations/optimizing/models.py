@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ...nn.adoption import Unsuitable, check_forward
 from .._transformers_masks import can_read
 from ..transformers import NAME, register
 from . import linears
@@ -46,6 +47,13 @@ def mark_whole_rows(model: Any, args: tuple, keywords: dict[str, Any]) -> Any:
     return args, {**keywords, "attention_mask": visible}
 
 
+def check_own_code(model: nn.Module) -> None:
+    """Other code may hand its logits to an autograd function, which no stand-in gets through."""
+    check_forward(model)
+    if not type(model).forward.__module__.startswith("transformers."):
+        raise Unsuitable("its forward is not transformers' own, so it makes its logits")
+
+
 class LanguageModel(nn.Module):
     """Its head defers the logits of a training call with labels."""
 
@@ -54,6 +62,7 @@ class LanguageModel(nn.Module):
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
         head, is_training = self.get_output_embeddings(), self.training and torch.is_grad_enabled()
         has_loss = is_training and keywords.get("labels") is not None
+        has_loss = has_loss and "_loss_function" not in self.__dict__  # which is the user's code
         if not (has_loss and isinstance(head, Head) and linears.is_bare(head)):
             return super().forward(*args, **keywords)
         head.defers = True
@@ -63,8 +72,8 @@ class LanguageModel(nn.Module):
             head.defers = False
         if isinstance(outputs, tuple):
             return tuple([_for_caller(x, outputs[0]) for x in outputs])
-        if isinstance(outputs.logits, Deferred):
-            outputs.logits = _for_caller(outputs.logits, outputs.loss)
+        for name in [name for name, value in outputs.items() if isinstance(value, Deferred)]:
+            setattr(outputs, name, _for_caller(getattr(outputs, name), outputs.loss))
         return outputs
 
 

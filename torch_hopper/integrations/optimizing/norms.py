@@ -15,8 +15,9 @@ def is_ours(norm: Any, kind: Any = (RMSNorm, LayerNorm)) -> bool:
     """Whether an op can do its work from its weight, its epsilon and its offset."""
     if not (isinstance(norm, kind) and len(norm.normalized_shape) == 1 and is_bare(norm)):
         return False
-    weight = norm.weight
-    return weight is not None and is_plain(weight) and norm.eps is not None
+    weight, forward = norm.weight, type(norm).forward
+    is_unchanged = forward is RMSNorm.forward or forward is LayerNorm.forward
+    return is_unchanged and weight is not None and is_plain(weight) and norm.eps is not None
 
 
 def _normalise(x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple) -> Tensor:

@@ -7,7 +7,6 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from ...nn.adoption import check_forward
 from ...ops.checks import FLOATS
 from ...specs.attention import MAX_HEAD_DIM
 from .._transformers_experts import activation_of
@@ -27,7 +26,7 @@ def fuse_models(walk: Walk, fp8: bool) -> None:
             _set_attention(walk, name, model)
             _set_experts(walk, name, model, fp8)
         if isinstance(model.get_output_embeddings(), Head):
-            walk.fuse(name, "loss without logits", models.LanguageModel, check_forward)
+            walk.fuse(name, "loss without logits", models.LanguageModel, models.check_own_code)
         for child, layers in model.named_children():
             if isinstance(layers, nn.ModuleList):
                 _fuse_layers(walk, model, _joined(name, child))

@@ -129,13 +129,12 @@ class Walk:
             if not isinstance(leaf, Linear):
                 continue
             _specialise(leaf, Head if leaf in heads else FusedLinear)
-            leaf.fp8_recipe = None
             if fp8 and leaf in heads:
                 self.report.without_fp8[name] = "it is the output head"
             elif fp8 and name.endswith(".base_layer"):
                 self.report.without_fp8[name] = "it has adapters, beside which fp8 is slower"
             elif fp8:
-                leaf.fp8_recipe = "row"
+                leaf.fp8_recipe = leaf.fp8_recipe or "row"
 
     def _is_router(self, name: str, module: nn.Module) -> bool:
         parent, _, own = name.rpartition(".")
@@ -153,5 +152,6 @@ class Walk:
 def _specialise(layer: Any, kind: type) -> None:
     """Changes the class that `convert` gave it."""
     if not isinstance(layer, kind):
-        original = getattr(layer, "_original", None)
-        change_class(layer, adopted(original, kind) if original else kind)
+        original: Any = getattr(layer, "_original", type(layer))
+        is_plain = original in (Linear, FusedLinear)
+        change_class(layer, kind if is_plain else adopted(original, kind))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...specs.gemm import FEW_ROWS
 from ...specs.gemm_parts import GATED
-from ..checks import check_choice, check_tensor, refuse_shape
+from ..checks import check_choice, check_tensor, refuse, refuse_shape
 from ..gemm.gemm import Gemm
 from ..gemm.mlp import BackwardThroughActivation
 from ..launching import as_matrix
@@ -51,6 +51,8 @@ class Project(
         self.source, self.residual, self.dropped = source, residual, dropped
         self.layers = Projections(layers, source, source.shape[-1])
         self.check_residual(residual, source, self.layers.width)
+        if residual is not None and len(self.layers.layers) > 1:
+            refuse("residual", "given", "None beside several layers")
 
     def allocate(self) -> tuple:
         like = self.source if self.residual is None else self.residual

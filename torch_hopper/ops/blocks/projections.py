@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...specs.gemm import FEW_ROWS
 from ..checks import FLOATS, HALVES, check_tensor, floats_on, refuse_shape
 from ..gemm.gemm import Gemm
 from ..registry import Call
@@ -109,9 +108,8 @@ class Projections:
     ) -> tuple[Tensor, Tensor | None]:
         """The outputs and `low`. Adapters read `dropped`, if given. A residual needs one layer."""
         low = run(Gemm(x if dropped is None else dropped, self.downs().T)) if self.rank else None
-        if len(self.layers) == 1 or x.shape[0] <= FEW_ROWS:
-            outputs = [self._alone(run, i, x, low, residual) for i in range(len(self.layers))]
-            return joined(outputs, outputs[0].dtype, 1), low
+        if len(self.layers) == 1:
+            return self._alone(run, x, low, residual), low
         out = x.new_empty(x.shape[0], self.width)
         for index, layer in enumerate(self.layers):
             own, adds = self._own(out, self._columns, index), layer.up is not None
@@ -121,15 +119,13 @@ class Projections:
             run(GemmInto(own, x, self.narrowed(layer.weight).T, layer.bias, adds=adds))
         return out, low
 
-    def _alone(
-        self, run: Run, index: int, x: Tensor, low: Tensor | None, residual: Tensor | None
-    ) -> Tensor:
-        layer, addend = self.layers[index], residual
+    def _alone(self, run: Run, x: Tensor, low: Any, residual: Tensor | None) -> Tensor:
+        (layer,), addend = self.layers, residual
         dtype = self.dtype if residual is None else residual.dtype
         if layer.up is not None:
             # Rounded into the residual, a young adapter's small share would be lost.
             wide = torch.float32 if residual is not None and dtype in HALVES else dtype
-            factors = self._own(low, self._ranks, index), self.narrowed(layer.up).T
+            factors = low, self.narrowed(layer.up).T
             addend = run(Gemm(*factors, None, residual, alpha=layer.scale, out_dtype=wide))
         return run(Gemm(x, self.narrowed(layer.weight).T, layer.bias, addend, out_dtype=dtype))
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...reference import gemm as reference
 from ...specs import gemm_parts as parts
-from ...specs.gemm import Gate, Problem
+from ...specs.gemm import FEW_ROWS, Gate, Problem
 from ..checks import HALVES
 from ..gemm import activation_launch, few_rows
 from ..gemm.gemm import Gemm
@@ -39,14 +39,18 @@ class GemmInto(Call):
 
     def launch(self) -> None:
         out, gemm, width = self.out, self.gemm, self.out.shape[1]
-        is_whole = width == padded_width(width, out.dtype) and gemm.a.numel() and width
-        target = describe(out) if is_whole else None
-        if target is None or few_rows.suits(gemm.a, gemm.b.T):
+        has_work = gemm.a.numel() and width
+        target = describe(out) if width == padded_width(width, out.dtype) else None
+        if has_work and out.shape[0] <= FEW_ROWS and few_rows.suits(gemm.a, gemm.b.T):
+            few_rows.compute(
+                gemm.a, gemm.b.T, (), out.dtype, gemm.bias, gemm.c, gemm.alpha, out=out
+            )
+        elif has_work and target:
+            operands = Operands(gemm.a, gemm.b)
+            steps = operands.linear_steps(gemm.bias, gemm.c, gemm.alpha)
+            operands.run(*steps, parts.Store(dtype_name(out.dtype), matrix=target))
+        else:
             out.copy_(gemm.launch())
-            return
-        operands = Operands(gemm.a, gemm.b)
-        steps = operands.linear_steps(gemm.bias, gemm.c, gemm.alpha)
-        operands.run(*steps, parts.Store(dtype_name(out.dtype), matrix=target))
 
 
 class PairedLinearAct(Call):
@@ -98,6 +102,6 @@ class GatedActivation(Call):
         return trimmed(out, width // 2)
 
 
-def joined(tensors: list[Tensor], dtype: torch.dtype, dim: int = 0) -> Tensor:
-    whole = tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+def joined(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
+    whole = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
     return whole if whole.dtype == dtype else whole.to(dtype)
