@@ -357,9 +357,16 @@ def test_generate(device, family, cache):
         base.assert_generates_alike(trio, ids, mask, cache_implementation=cache)
 
     generate(padding("left", device))
-    assert calls(lambda: generate(torch.ones_like(ids)))["fmha_kvcache"] >= 3 * (
-        1 + (family == "qwen3")
-    )
+    assert calls(lambda: generate(torch.ones_like(ids)))["fmha_kvcache"] == 3 * 2
+
+
+def test_compiled_layers_get_exactly_the_documents_of_the_batch():
+    ours, plain = pair(use_cache=False, num_hidden_layers=1)
+    ours.model.layers[0].compile(fullgraph=True, backend="eager")
+    positions = torch.arange(LENGTH).remainder(10)[None]
+    assert_steps_alike(ours, plain, position_ids=positions)
+    made = calls(lambda: step(ours, tokens(), position_ids=positions))
+    assert made["fmha_varlen"] == made["aten::searchsorted"] == 1 > made["aten::_assert_async"]
 
 
 def test_compiled_decoding_reads_the_filled_part_of_a_static_cache():

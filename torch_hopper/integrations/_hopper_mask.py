@@ -64,6 +64,12 @@ class HopperMask:
             self._moved[target.device] = moved
         return self._moved[target.device]
 
+    def count_documents(self, starts: Tensor) -> Tensor:
+        """Gives `bounds`. Only the first call waits for the device."""
+        if self.bounds is None:
+            self.bounds = bounds_of(starts, int(starts.sum()))
+        return self.bounds
+
     def with_filled_as_bias(self) -> "HopperMask":
         assert self.filled is not None
         bias = torch.arange(self.keys, device=self.device) < self.filled[:, None, None, None]
@@ -126,3 +132,11 @@ def same_document(starts: Tensor) -> Tensor:
     """[batch, 1, length, length]."""
     documents = torch.nn.functional.pad(starts, (1, 0)).cumsum(1)
     return documents[:, None, :, None] == documents[:, None, None, :]
+
+
+def bounds_of(starts: Tensor, further: int) -> Tensor:
+    """With room for `further` documents beyond one a row."""
+    numbers = torch.nn.functional.pad(starts, (1, 0), value=True).flatten().cumsum(0)
+    # A number that no document has is found at the end, which makes an empty sequence.
+    wanted = torch.arange(1, starts.shape[0] + further + 2, device=numbers.device)
+    return torch.searchsorted(numbers, wanted, out_int32=True)

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._torch_internals import assert_async
-from ._hopper_mask import HopperMask, same_document
+from ._hopper_mask import HopperMask, bounds_of, same_document
 from ._transformers_masks import can_read
 
 
@@ -30,16 +29,14 @@ def find_documents(
     if starts is None:
         return Documents()
     if can_read(starts):
-        if mask.bounds is None:  # so that only the first layer waits for the device
-            mask.bounds = _bounds(starts, int(starts.sum()))
-        bounds = mask.bounds
+        bounds = mask.count_documents(starts)
     elif has_bias or not mask.causal:
         return Documents(bias=same_document(starts))
     else:
         # Room for every token would be right, but the backward keeps a tile for each document.
         message = "torch_hopper: the batch packs more documents than max_documents"
         assert_async(starts.sum() <= max_documents, message)
-        bounds = _bounds(starts, max_documents)
+        bounds = bounds_of(starts, max_documents)
     if not _is_packed(bounds, q):
         return Documents()
     return Documents(bias=same_document(starts)) if has_bias else Documents(bounds)
@@ -59,11 +56,3 @@ def _restarts(positions: Tensor | None, q: Tensor) -> Tensor | None:
         return None
     is_lowest = positions[:, 1:] == positions.amin(1, keepdim=True)
     return ((positions.diff() < 0) | is_lowest).expand(q.shape[0], -1)
-
-
-def _bounds(starts: Tensor, further: int) -> Tensor:
-    """With room for `further` documents beyond one a row."""
-    numbers = torch.nn.functional.pad(starts, (1, 0), value=True).flatten().cumsum(0)
-    # A number that no document has is found at the end, which makes an empty sequence.
-    wanted = torch.arange(1, starts.shape[0] + further + 2, device=numbers.device)
-    return torch.searchsorted(numbers, wanted, out_int32=True)

@@ -29,10 +29,13 @@ def create_mask(*, attention_mask: Any = None, **request: Any) -> HopperMask | N
                 return None
             return HopperMask(*like, bias=padding)
         band = _as_band(name, attention_mask, **request)
-        if band is None and name == "causal_mask_function" and shape[2] == 1:
-            band = _as_filled_slots(attention_mask, **request)
+        if band is None and shape[2] == 1:
+            band = _as_filled_slots(name, attention_mask, **request)
         if band is not None:
-            return HopperMask(*like, **band)
+            mask = HopperMask(*like, **band)
+            if mask.starts is not None and can_read(mask.starts):
+                mask.count_documents(mask.starts)  # which a compiled layer could not
+            return mask
     request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
     return HopperMask(*like, bias=sdpa_mask(attention_mask=attention_mask, **request))
 
@@ -55,8 +58,7 @@ def _as_band(
     **others: Any,
 ) -> dict[str, Any] | None:
     """The fields of a `HopperMask`."""
-    is_chunked = local_size and local_size == getattr(config, "attention_chunk_size", None)
-    if isinstance(q_offset, Tensor) or is_chunked:
+    if isinstance(q_offset, Tensor) or _is_chunked(local_size, config):
         return None
     keys, causal = q_offset + q_length - kv_offset, allow_is_bidirectional_skip is None
     if not 0 < keys <= kv_length or (not causal and keys != kv_length):
@@ -90,25 +92,37 @@ def _as_band(
     }
 
 
+def _is_chunked(local_size: int | None, config: Any) -> bool:
+    return bool(local_size) and local_size == getattr(config, "attention_chunk_size", None)
+
+
 def _as_filled_slots(
+    name: str,
     attention_mask: Tensor | None,
     *,
     batch_size: int,
     kv_length: int,
+    device: torch.device,
     q_offset: int | Tensor = 0,
     kv_offset: int = 0,
+    local_size: int | None = None,
+    config: Any = None,
     **others: Any,
 ) -> dict[str, Any] | None:
-    """One step with a static cache, whose length is a tensor. `fmha_kvcache` takes no padding."""
-    if not isinstance(q_offset, Tensor) or q_offset.numel() != 1 or kv_offset != 0:
+    """One step with a static cache, which is passed whole. `fmha_kvcache` takes no padding."""
+    is_within_window = local_size is not None and kv_length <= local_size
+    is_causal = name == ("and_mask" if is_within_window else "causal_mask_function")
+    if not is_causal or _is_chunked(local_size, config) or "allow_is_bidirectional_skip" in others:
         return None
-    filled = (q_offset.reshape(1) + 1).int().repeat(batch_size)
+    filled = (
+        torch.ones(batch_size, dtype=torch.int32, device=device) + (q_offset - kv_offset)
+    ).int()
     if attention_mask is not None:
         if not can_read(attention_mask):
             return None
-        whole: Any = prepare_padding_mask(attention_mask, kv_length, 0)
-        is_empty = torch.arange(whole.shape[1], device=whole.device) >= filled[:, None]
-        if not (whole | is_empty).all():
+        whole: Any = prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        is_empty = torch.arange(kv_length, device=device) >= filled[:, None]
+        if not (whole[:, kv_offset : kv_offset + kv_length] | is_empty).all():
             return None
     return {"filled": filled}
 
