@@ -325,25 +325,51 @@ def test_layers_with_adapters_share_one_graph_for_all_lengths(device):
             assert (ours - expected).norm() <= 0.01 * expected.norm()
 
 
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_ddp_that_looks_for_unused_parameters_makes_no_logits(one_rank):
+    ours, plain = pair()
+    ours = nn.parallel.DistributedDataParallel(ours, find_unused_parameters=True)
+    assert_steps_alike(ours, plain)
+    assert calls(lambda: step(ours, tokens()))["_project"] == 4
+
+
+def test_a_resized_head_makes_no_logits_either():
+    models = pair()
+    for model in models:
+        torch.manual_seed(0)
+        model.resize_token_embeddings(131, mean_resizing=False)
+    assert_steps_alike(*models)
+    assert calls(lambda: step(models[0], tokens()))["linear_cross_entropy"] == 1
+
+
+def test_a_graph_break_inside_the_model():
+    ours, plain = pair("gemma2", num_hidden_layers=1)
+    ours.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    ours.compile(backend="eager")
+    assert_steps_alike(ours, plain)
+
+
 @pytest.mark.parametrize("order", ["before", "after"])
-def test_fsdp(order):
+def test_fsdp(one_rank, order):
     plain = build("qwen3", tie_word_embeddings=True)
     ours = copy.deepcopy(plain)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        mesh, policy = dist.init_device_mesh("cpu", (1,)), MixedPrecisionPolicy(torch.float32)
-        if order == "before":
-            optimize(ours)
-        for module in (*ours.model.layers, ours):
-            fully_shard(module, mesh=mesh, mp_policy=policy)
-        if order == "after":
-            optimize(ours)
-        assert_steps_alike(ours, plain)
-        made = calls(lambda: step(ours, tokens()))
-        assert made["_gated_mlp"] == 2 and made["linear_cross_entropy"] == 1
-        assert made["_project"] == 4
-    finally:
-        dist.destroy_process_group()
+    mesh, policy = dist.init_device_mesh("cpu", (1,)), MixedPrecisionPolicy(torch.float32)
+    if order == "before":
+        optimize(ours)
+    for module in (*ours.model.layers, ours):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    if order == "after":
+        optimize(ours)
+    assert_steps_alike(ours, plain)
+    made = calls(lambda: step(ours, tokens()))
+    assert made["_gated_mlp"] == 2 and made["linear_cross_entropy"] == 1
+    assert made["_project"] == 4
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

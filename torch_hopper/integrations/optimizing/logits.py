@@ -164,7 +164,9 @@ for _name in ("getitem", "setitem", "len", *_ARITHMETIC, "eq", "ne", "lt", "le",
     setattr(Deferred, f"__{_name}__", _operator(f"__{_name}__"))
 
 _PROPERTIES: Any = Tensor.shape, Tensor.dtype, Tensor.device, Tensor.ndim, Tensor.is_cuda
-_REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+_HISTORY: Any = {Tensor.requires_grad: False, Tensor.grad_fn: None}
+_OUTSIDE_THE_GRAPH = {descriptor.__get__: value for descriptor, value in _HISTORY.items()}
+"""FSDP and DDP would otherwise make the values, to attach themselves to them."""
 _NEEDS_NO_VALUES = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch.is_floating_point),
     *(descriptor.__get__ for descriptor in _PROPERTIES),
@@ -197,12 +199,14 @@ class LateLogits(Tensor):
     def __torch_function__(
         cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        if function == _REQUIRES_GRAD:
-            return False  # or FSDP would make the values, to put its hooks on them
+        if function in _OUTSIDE_THE_GRAPH:
+            return _OUTSIDE_THE_GRAPH[function]
         if function in _NEEDS_NO_VALUES:
             return super().__torch_function__(function, types, args, kwargs)
-        if function is Tensor.float and args[0].deferred.values is None:
-            return cls.of(args[0].deferred.float())
+        # accelerate widens a model's outputs, and DDP may copy them inside an autograd function.
+        is_copy = function is Tensor.clone and not torch.is_grad_enabled()
+        if (is_copy or function is Tensor.float) and args[0].deferred.values is None:
+            return cls.of(args[0].deferred.replaced() if is_copy else args[0].deferred.float())
         args, keywords = tree_map_only(cls, lambda x: x.deferred.computed(), (args, kwargs or {}))
         return function(*args, **keywords)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ...nn.adoption import Unsuitable, check_forward
+from ...nn.adoption import Unsuitable, change_class, check_forward
 from .._transformers_masks import can_read
 from ..transformers import NAME, register
 from . import linears
@@ -58,6 +58,12 @@ class LanguageModel(nn.Module):
     """Its head defers the logits of a training call with labels."""
 
     keeps_signature = True
+
+    def set_output_embeddings(self, head: nn.Module) -> None:
+        """Resizing the vocabulary makes a new one."""
+        if type(head) is nn.Linear and linears.is_bare(head):
+            change_class(head, Head)
+        super().set_output_embeddings(head)  # type: ignore[misc]
 
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
         head, is_training = self.get_output_embeddings(), self.training and torch.is_grad_enabled()
