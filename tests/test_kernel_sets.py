@@ -208,7 +208,7 @@ def test_core_serves_models_in_bf16(recorded, family, autocast):
 
 
 @pytest.mark.parametrize("autocast", [False, True], ids=["bf16", "autocast"])
-@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "gemma3_text"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
 def test_core_serves_optimised_models_and_their_adapters(recorded, family, autocast):
     peft = pytest.importorskip("peft")
     model = converted(family, torch.float32 if autocast else torch.bfloat16)

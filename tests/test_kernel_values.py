@@ -40,11 +40,14 @@ def fp8_mlp(device, dtype, size):
     return op, args, options | {"fp8_recipe": "row"}
 
 
-def gated_mlp_of_few_rows(device, dtype, size):
-    """Its two weights are not joined, so the gate is a kernel of its own."""
-    x, *weights = leaves(device, dtype, (3, 16), (24, 16), (24, 16), (16, 24))
+def gated_mlp(device, dtype, size):
+    x, *weights = leaves(device, dtype, (size, 16), (24, 16), (24, 16), (16, 24))
     layers = [field for weight in weights for field in (weight, None, None, None, 1.0)]
     return lambda *args: hopper._gated_mlp(*args)[0], [x, None, "swiglu", True, *layers], {}
+
+
+def gated_mlp_of_few_rows(device, dtype, size):
+    return gated_mlp(device, dtype, 3)
 
 
 def fp8_linear_by_blocks(device, dtype, size):
@@ -72,6 +75,7 @@ CASES = [
     few_rows,
     mlp,
     fp8_mlp,
+    gated_mlp,
     fp8_linear_by_blocks,
     fast_scaled_gemm,
     muon_step,

@@ -2,8 +2,11 @@
 
 import copy
 import inspect
+import math
 import pickle
+import runpy
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -100,7 +103,7 @@ def test_each_family_is_fused_and_trains_alike(family):
     kinds = Counter(report.fused.values())
     assert kinds["decoder layer"] == 2 and kinds["loss without logits"] == 1, str(report)
     assert kinds["attention"] == 2 * (family != "deepseek_v3"), str(report)
-    assert kinds["gated MLP"] in (0, 2), str(report)
+    assert kinds["gated MLP"] + kinds["experts"] >= 2, str(report)
     assert_steps_alike(ours, plain)
     mask, ids = padding("right"), tokens()
     labels = ids.masked_fill(mask == 0, -100)
@@ -165,6 +168,16 @@ def test_logits_can_be_read_until_the_backward(family):
         outputs.logits.argmax(-1)
 
 
+def test_logits_lose_no_gradient_in_an_autograd_function():
+    class Total(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: (ctx.save_for_backward(x), x.sum())[1])
+        backward = staticmethod(lambda ctx, grad: grad.expand(ctx.saved_tensors[0].shape))
+
+    outputs = pair()[0](input_ids=tokens(), labels=tokens())
+    with pytest.raises(RuntimeError, match="contiguous"):
+        (outputs.loss + Total.apply(outputs.logits)).backward()
+
+
 def test_widening_the_outputs_computes_no_logits():
     accelerate = pytest.importorskip("accelerate.utils")
     ours, ids = pair(dtype=torch.bfloat16)[0], tokens()
@@ -173,13 +186,17 @@ def test_widening_the_outputs_computes_no_logits():
     assert accelerate.convert_to_fp32(outputs).logits.sum().dtype == torch.float32
 
 
-def test_a_loss_of_the_users_gets_real_values():
+@pytest.mark.parametrize("owner", ["user", "transformers"])
+def test_another_loss_gets_real_values(monkeypatch, owner):
     def loss(logits, labels, **_):
         return torch.logsumexp(logits[:, :-1], -1).mean() + (logits * logits).mean()
 
     models = pair()
     for model in models:
-        model.loss_function = loss
+        if owner == "user":
+            model.loss_function = loss
+        else:
+            monkeypatch.setitem(transformers.modeling_utils.LOSS_MAPPING, model.loss_type, loss)
     assert_steps_alike(*models)
 
 
@@ -274,7 +291,7 @@ def test_on_the_meta_device_and_without_drawing_random_numbers():
     assert not ours.model.norm.weight.any()
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss"])
 def test_compiled_whole(family):
     graphs = []
 
@@ -282,12 +299,14 @@ def test_compiled_whole(family):
         graphs.append(str(graph.graph))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    ours, plain = pair(family, use_cache=False)
-    ours.compile(fullgraph=True, backend=backend)
+    ours, plain = pair(family, use_cache=False, num_hidden_layers=1)
+    ours.compile(fullgraph=True, backend=backend, dynamic=family == "qwen3")
     assert_steps_alike(ours, plain)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_steps_alike(ours, plain, tokens(batch=3 if family == "qwen3" else 2))
     assert "linear_cross_entropy" in graphs[0] and "varlen" not in graphs[0]
     with pytest.raises(RuntimeError, match="skip="):
-        ours(input_ids=tokens(), labels=tokens()).logits.argmax()
+        ours(input_ids=(ids := tokens()), labels=ids).logits.argmax()
 
 
 @torch._dynamo.config.patch(error_on_recompile=True)
@@ -306,24 +325,51 @@ def test_layers_with_adapters_share_one_graph_for_all_lengths(device):
             assert (ours - expected).norm() <= 0.01 * expected.norm()
 
 
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_ddp_that_looks_for_unused_parameters_makes_no_logits(one_rank):
+    ours, plain = pair()
+    ours = nn.parallel.DistributedDataParallel(ours, find_unused_parameters=True)
+    assert_steps_alike(ours, plain)
+    assert calls(lambda: step(ours, tokens()))["_project"] == 4
+
+
+def test_a_resized_head_makes_no_logits_either():
+    models = pair()
+    for model in models:
+        torch.manual_seed(0)
+        model.resize_token_embeddings(131, mean_resizing=False)
+    assert_steps_alike(*models)
+    assert calls(lambda: step(models[0], tokens()))["linear_cross_entropy"] == 1
+
+
+def test_a_graph_break_inside_the_model():
+    ours, plain = pair("gemma2", num_hidden_layers=1)
+    ours.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    ours.compile(backend="eager")
+    assert_steps_alike(ours, plain)
+
+
 @pytest.mark.parametrize("order", ["before", "after"])
-def test_fsdp(order):
+def test_fsdp(one_rank, order):
     plain = build("qwen3", tie_word_embeddings=True)
     ours = copy.deepcopy(plain)
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        mesh, policy = dist.init_device_mesh("cpu", (1,)), MixedPrecisionPolicy(torch.float32)
-        if order == "before":
-            optimize(ours)
-        for module in (*ours.model.layers, ours):
-            fully_shard(module, mesh=mesh, mp_policy=policy)
-        if order == "after":
-            optimize(ours)
-        assert_steps_alike(ours, plain)
-        made = calls(lambda: step(ours, tokens()))
-        assert made["_gated_mlp"] == 2 and made["linear_cross_entropy"] == 1
-    finally:
-        dist.destroy_process_group()
+    mesh, policy = dist.init_device_mesh("cpu", (1,)), MixedPrecisionPolicy(torch.float32)
+    if order == "before":
+        optimize(ours)
+    for module in (*ours.model.layers, ours):
+        fully_shard(module, mesh=mesh, mp_policy=policy)
+    if order == "after":
+        optimize(ours)
+    assert_steps_alike(ours, plain)
+    made = calls(lambda: step(ours, tokens()))
+    assert made["_gated_mlp"] == 2 and made["linear_cross_entropy"] == 1
+    assert made["_project"] == 4
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -337,18 +383,26 @@ def test_generate(device, family, cache):
         base.assert_generates_alike(trio, ids, mask, cache_implementation=cache)
 
     generate(padding("left", device))
-    assert calls(lambda: generate(torch.ones_like(ids)))["fmha_kvcache"] >= 3 * (
-        1 + (family == "qwen3")
-    )
+    assert calls(lambda: generate(torch.ones_like(ids)))["fmha_kvcache"] == 3 * 2
+
+
+def test_compiled_layers_get_exactly_the_documents_of_the_batch():
+    ours, plain = pair(use_cache=False, num_hidden_layers=1)
+    ours.model.layers[0].compile(fullgraph=True, backend="eager")
+    positions = torch.arange(LENGTH).remainder(10)[None]
+    assert_steps_alike(ours, plain, position_ids=positions)
+    made = calls(lambda: step(ours, tokens(), position_ids=positions))
+    assert made["fmha_varlen"] == made["aten::searchsorted"] == 1 > made["aten::_assert_async"]
 
 
 def test_compiled_decoding_reads_the_filled_part_of_a_static_cache():
-    plain, ids = build("llama", dtype=torch.bfloat16).eval(), tokens()
+    plain, ids = build("llama", dtype=torch.bfloat16, num_hidden_layers=1).eval(), tokens()
     trio = copy.deepcopy(plain), copy.deepcopy(plain).float(), plain
     optimize(trio[0])
     trio[0].forward = torch.compile(trio[0].forward, backend="aot_eager", fullgraph=True)
     options = {"cache_implementation": "static"}
-    base.assert_generates_alike(trio, ids, torch.ones_like(ids), **options)
+    made = calls(lambda: base.assert_generates_alike(trio, ids, torch.ones_like(ids), **options))
+    assert made["fmha_kvcache"] >= 3
 
 
 def test_blocks_that_differ_are_left_alone():
@@ -394,6 +448,20 @@ def test_skip():
         optimize(plain, skip=[nn.Linear])
 
 
+def test_skipped_experts_keep_their_implementation():
+    plain = build("qwen3_moe")
+    optimize(ours := copy.deepcopy(plain), skip=["*.1.mlp.experts"])
+    assert_steps_alike(ours, plain)
+    assert sum(n for name, n in calls(lambda: ours(tokens())).items() if "moe" in name) == 1
+
+
+def test_attention_that_no_kernel_trains_is_left():
+    plain = build("llama", head_dim=320)
+    report = optimize(ours := copy.deepcopy(plain))
+    assert "wider than 256" in report.skipped["config"]
+    assert_steps_alike(ours, plain)
+
+
 def test_another_attention_can_be_chosen_afterwards():
     (ours, plain), ids = pair(), tokens()
     ours.set_attn_implementation("eager")
@@ -411,3 +479,13 @@ def test_fp8_is_taken_only_where_it_is_faster(device, monkeypatch):
     assert not calls(lambda: step(ours, ids)).keys() & {"_project", "_gated_mlp"}
     (_, actual), (_, expected) = step(ours, ids), step(plain, ids)
     assert 0.03 < (actual - expected).norm() / expected.norm() < 0.4
+
+
+def test_the_example_learns_as_pytorch_does(monkeypatch, capsys):
+    pytest.importorskip("accelerate")
+    path, losses = str(Path(__file__).parent.parent / "examples/finetune.py"), []
+    for ops in ("torch", "hopper"):
+        monkeypatch.setattr("sys.argv", [path, "--device", "cpu", "--steps", "10", "--ops", ops])
+        runpy.run_path(path, run_name="__main__")
+        losses.append(float(capsys.readouterr().out.split()[-1]))
+    assert losses[1] == pytest.approx(losses[0], rel=0.002) and losses[1] < math.log(256) - 0.1

@@ -32,6 +32,13 @@ _IN_SIGNATURE = {
 }
 _ALLOCATORS = Tensor.new_empty, torch.empty_like
 _CONVERSIONS = Tensor.contiguous, Tensor.float
+_TRANSPOSES: Any = Tensor.T, Tensor.mT
+_VIEWS = {
+    *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.unflatten, Tensor.unsqueeze),
+    *(Tensor.narrow, Tensor.split, Tensor.expand, Tensor.transpose, Tensor.__getitem__),
+    *(descriptor.__get__ for descriptor in _TRANSPOSES),
+}
+"""Where a kernel takes only the address of such a view, the replay does not make it."""
 
 
 def is_enabled() -> bool:
@@ -140,6 +147,7 @@ class Trace(TorchFunctionMode):
         self.inputs = tree_map_only(Tensor, Tensor.detach, args)
         self.constants: dict[str, Any] = {}
         self._named, self._numbers = WeakTensorKeyDictionary(), count()
+        self._bases, self._view_lines = WeakTensorKeyDictionary(), set[str]()
         # By index, because the last arguments may be left out where they have their default.
         targets = enumerate(map(self._targets, self.inputs))
         self.lines = [f"{target} = args[{index}]" for index, target in targets if target != "_"]
@@ -158,7 +166,9 @@ class Trace(TorchFunctionMode):
         if function is take_address:
             return _Address(result, f"{self._constant(args[0])}()", self._verdict)
         if function is Tensor.data_ptr:
-            return _Address(result, f"{self._source(args[0])}.data_ptr()", self._verdict)
+            base = self._bases.get(args[0], args[0])
+            address = _Address(base.data_ptr(), f"{self._source(base)}.data_ptr()", self._verdict)
+            return address if result == address.value else address + (result - address.value)
         if function in _IN_SIGNATURE or (function in _CONVERSIONS and result is args[0]):
             return result
         if function in _ALLOCATORS and result.is_cuda:
@@ -166,6 +176,8 @@ class Trace(TorchFunctionMode):
             self._assign(result, internals.empty_strided_cuda(), layout, {})
         elif function is Tensor.__setitem__ or all(map(torch.is_tensor, tree_leaves(result))):
             self._assign(result, function, args, kwargs or {})
+            if function in _VIEWS:
+                self._note_views(args[0], tree_leaves(result))
         else:
             self._verdict.is_opaque = True
         return result
@@ -175,8 +187,24 @@ class Trace(TorchFunctionMode):
         self.lines.append(f"return {self._source(outputs)}")
         if self._verdict.is_opaque or not self._has_launched:
             return None
-        exec("\n    ".join(["def replay(args):", *_with_releases(self.lines)]), self.constants)
+        lines = _with_releases(self._needed_lines())
+        exec("\n    ".join(["def replay(args):", *lines]), self.constants)
         return self.constants.pop("replay")
+
+    def _note_views(self, source: Tensor, results: list[Tensor]) -> None:
+        if all(t.numel() and t.untyped_storage() is source.untyped_storage() for t in results):
+            for view in (view for view in results if view is not source):
+                self._bases[view] = self._bases.get(source, source)
+            self._view_lines.add(self.lines[-1])
+
+    def _needed_lines(self) -> list[str]:
+        needed, used = [], set[str]()
+        for line in reversed(self.lines):
+            targets, _, value = line.rpartition(" = ")
+            if line not in self._view_lines or used.intersection(re.findall(r"t\d+", targets)):
+                needed.append(line)
+                used.update(re.findall(r"t\d+", value))
+        return needed[::-1]
 
     def _assign(self, result: Any, function: Any, args: tuple, kwargs: dict[str, Any]) -> None:
         named = (f"{key}={self._source(value)}" for key, value in kwargs.items())

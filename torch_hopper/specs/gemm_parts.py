@@ -112,6 +112,13 @@ class GatedLoader(Loader):
 
 
 @dataclass(frozen=True)
+class PairedLoader(GatedLoader):
+    """The same where the halves are two tensors. `matrix` is the gate's."""
+
+    second: Matrix = runtime(Matrix())
+
+
+@dataclass(frozen=True)
 class GatherLoader(Loader):
     """Row i of the dimension that groups divide is row `indices[i]` of its matrix.
 

@@ -1,6 +1,7 @@
 """The named sets of kernels that `build --set` compiles."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -108,7 +109,9 @@ def _activations(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
         yield variants.gemm(dtype, dtype, dtype, activation=name)
         yield variants.gemm(dtype, dtype, dtype, b_transposed=True, gradient_of=name)
         yield gemm.ActivationGradient(dtype, name)
-        yield from [gemm.Gate(dtype, name)] * (name in GATED)
+        if name in GATED:
+            joined = variants.gemm(dtype, dtype, dtype, activation=name)
+            yield from (gemm.Gate(dtype, name), replace(joined, b=gemm_parts.PairedLoader(dtype)))
 
 
 def _activations_in_other_layouts(dtype: str) -> Iterator[Spec]:

@@ -41,15 +41,27 @@ def _trimmed_halves(tensor: Tensor, halves: int, width: int) -> Tensor:
 
 
 def linear_act(
-    source: Tensor, weight: Tensor, bias: Tensor | None, activation: str, saves: bool
+    source: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    saves: bool,
+    second: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
+    """With `second`, `weight` is only the gate's half."""
     halves = _halves_in(activation)
     if halves == 1:
         operands = Operands(as_matrix(source), weight, k_dim=-1)
         added = operands.bias(bias)
     else:
-        operands = Operands(as_matrix(source), weight.unflatten(0, (2, -1)), -1, (None, False))
-        operands.b = parts.GatedLoader(operands.b.dtype, matrix=_as_halves(operands.b.matrix))
+        weight = weight.unflatten(0, (2, -1)) if second is None else weight
+        operands = Operands(as_matrix(source), weight, -1, (None, False))
+        dtype, matrix = operands.b.dtype, operands.b.matrix
+        operands.b = (
+            parts.GatedLoader(dtype, matrix=_as_halves(matrix))
+            if second is None
+            else parts.PairedLoader(dtype, matrix=matrix, second=operands.inputs.dense_in(second))
+        )
         operands.problem = operands.problem._replace(batches=1)
         added = operands.bias(None if bias is None else bias.unflatten(0, (2, -1)))
         added = replace(added, vectors=_as_halves(added.vectors))

@@ -35,6 +35,9 @@ class TmaLoader(Loader[gemm_parts.Loader]):
         box = self._shape.rows // 2, self._shape.columns
         return {self._name: self.layout.describe(self.part.matrix, *extents, box)}
 
+    def descriptor(self, maps: Maps, piece: Value) -> Value:
+        return maps[self._name]
+
     def piece_coordinates(self, work: Work, strided: Value, piece: Value) -> list[Value]:
         return self.layout.coordinates(work, strided + piece * (self._shape.rows // 2))
 
@@ -49,7 +52,9 @@ class TmaLoader(Loader[gemm_parts.Loader]):
         def load(piece: Value, multicast: bool) -> None:
             dense, outer = self._place(work, block, piece)
             target = tile.from_row(piece * (tile.rows // 2))
-            tma.load_tile(maps[self._name], target, outer, full, dense, multicast, policy)
+            tma.load_tile(
+                self.descriptor(maps, piece), target, outer, full, dense, multicast, policy
+            )
 
         def load_both() -> None:
             load(0, multicast=False)
@@ -63,4 +68,6 @@ class TmaLoader(Loader[gemm_parts.Loader]):
             with when(ptx.elected()):
                 for piece, column in product((0, 1), columns):
                     dense, outer = self._place(work, block, piece)
-                    tma.prefetch_box(self.cta.maps[self._name], [dense + column, *outer])
+                    tma.prefetch_box(
+                        self.descriptor(self.cta.maps, piece), [dense + column, *outer]
+                    )
