@@ -110,7 +110,10 @@ def test_the_example_runs_under_torchrun():
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", "docs/operators.md", "docs/integrations.md", "docs/muon.md", "docs/optimize.md"],
+    [
+        "README.md",
+        *(f"docs/{x}.md" for x in ("operators", "integrations", "muon", "optimize", "masks")),
+    ],
 )
 def test_the_manuals_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import _C, DispatchKey, DispatchKeySet, Tensor
@@ -25,6 +25,7 @@ __all__ = [
     "tree_map_only",
 ]
 
+_Function = TypeVar("_Function", bound=Callable)
 assert_async = torch._assert_async
 einsum = _C._VariableFunctions.einsum  # type: ignore[attr-defined]
 """Without the Python wrapper, which takes as long again."""
@@ -91,15 +92,18 @@ def bare_apply(function: Any, **context_defaults: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def constant_result(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, but that imports the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_result
 def activation_memory_budget() -> float:
     """Below 1, the compiler may recompute anything in the backward, random numbers too."""
     annotations = torch.fx.traceback.get_current_meta().get("custom", {})
     of_region = annotations.get("_region_activation_memory_budget")
     return _functorch_config.activation_memory_budget if of_region is None else of_region
-
-
-# As `torch.compiler.assume_constant_result` would, but that imports the whole compiler.
-activation_memory_budget._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_plain_fake(tensor: Tensor) -> bool:

@@ -124,6 +124,9 @@ RULES: dict[str, Callable[[Arguments], Rule]] = {
     "fmha_backward": lambda arguments: _attention(arguments, ("q", "k", "v")),
     "fmha_varlen_backward": lambda arguments: _attention(arguments, ("q", "k", "v")),
     "_fmha_backward_with_delta": lambda arguments: _attention(arguments, ("q", "k", "v", "lse")),
+    "_fmha_backward_with_bias": lambda arguments: _attention(
+        arguments, ("q", "k", "v", "lse", "bias")
+    ),
     **dict.fromkeys(("rms_norm", "layer_norm", "add_rms_norm", "add_layer_norm"), _norm),
     "_norm_backward": _norm_backward,
     "gemm": _gemm,

@@ -31,9 +31,11 @@ def register() -> None:
         ("_backward_through_activation",): lambda grad, weight, *_, **__: (
             2 * grad.numel() * weight.shape[1]
         ),
-        ("fmha", "fmha_varlen", "scaled_fmha"): _attention,
+        ("fmha", "fmha_varlen", "scaled_fmha", "_flex_attention"): _attention,
+        ("_flex_attention_backward",): lambda *x, **_: _attention_backward(x[0], *x[4:7]),
         ("fmha_backward", "fmha_varlen_backward", "_fmha_backward_with_delta"): _attention_backward,
         **_block_flops.FORMULAS,
+        ("_fmha_backward_with_bias",): _attention_backward,
         ("fmha_kvcache",): _cached_attention,
         ("_summed_loss", "_logit_statistics_backward"): _logits_and_gradients,
         ("_fp8_mlp",): lambda x, first, second, *_, **__: (

@@ -31,6 +31,9 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         attention.AttentionOverCache,
         attention.AttentionMerge,
         attention.ScaledAttentionForward,
+        attention.BlockStates,
+        attention.CellLists,
+        attention.MaskBits,
         quantize.Quantize,
         quantize.QuantizeActivation,
         norm.NormForward,
@@ -183,6 +186,7 @@ def core() -> list[Spec]:
     return with_relatives(
         [
             *_attention(HALVES, attention.HEAD_DIM_BUCKETS),
+            *_attention(["bfloat16"], usual, **attention.LISTED),
             *_attention(["bfloat16"], capped, softcap=True),
             *_attention(["bfloat16"], capped, softcap=True, bias="bool"),
             *_attention(["bfloat16"], (*of_encoders, *usual), dropout=True),
@@ -228,6 +232,7 @@ def everything() -> list[Spec]:
     groups: list[Iterable[Spec]] = [
         core(),
         _attention(HALVES, attention.FORWARD_BUCKETS),
+        _attention(HALVES, attention.FORWARD_BUCKETS, **attention.LISTED),
         (
             attention.ScaledAttentionForward(e4m3, dim, dim, result=result)
             for dim, result in product((64, 128, 256), (*HALVES, e4m3))
@@ -241,6 +246,12 @@ def everything() -> list[Spec]:
     for half in HALVES:
         groups += [
             *(_attention([half], buckets, **options) for options in _attention_options(half)),
+            [
+                attention.AttentionBackward(
+                    half, *dims, (attention_parts.Bias(half, True, "float32"),), gradients="q"
+                )
+                for dims in buckets
+            ],
             *(_gemms(half, out_dtype, _LAYOUTS) for out_dtype in (half, "float32")),
             muon.kernels(half),
             [muon.symmetric(half, half, layout) for layout in _LAYOUTS],
