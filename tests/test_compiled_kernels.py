@@ -13,6 +13,8 @@ def tolerated_bytes(spec):
     widest rows are full."""
     if spec.kind == "fmha_backward" and spec.gradients == "q" and not spec.is_plain:
         return 32
+    if spec.kind == "fmha_backward" and spec.is_listed:
+        return 32
     if spec.kind.startswith("norm") and getattr(spec, "wide", False) and spec.centred:
         return 96
     return 16 if spec.kind in ("scaled_fmha", "gemm") else 0

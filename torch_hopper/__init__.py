@@ -4,6 +4,7 @@ from . import nn, optim
 from .functional.attention import fmha, fmha_kvcache, fmha_varlen
 from .functional.eight_bit import fp8_linear, quantize, scaled_fmha, scaled_gemm
 from .functional.experts import moe, scaled_grouped_gemm
+from .functional.flex import flex_attention
 from .functional.gemm import (
     gemm,
     gemm_accumulate_,
@@ -26,6 +27,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "convert",
+    "flex_attention",
     "fmha",
     "fmha_kvcache",
     "fmha_varlen",

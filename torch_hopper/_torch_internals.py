@@ -4,13 +4,13 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import _C, DispatchKey, DispatchKeySet, Tensor
 from torch._functorch import config as _functorch_config
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _modules
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
@@ -25,7 +25,10 @@ __all__ = [
     "tree_map_only",
 ]
 
+_Function = TypeVar("_Function", bound=Callable)
 assert_async = torch._assert_async
+einsum = _C._VariableFunctions.einsum  # type: ignore[attr-defined]
+"""Without the Python wrapper, which takes as long again."""
 any_requires_grad = _C._any_requires_grad
 are_transforms_active = _C._are_functorch_transforms_active
 is_deterministic = _C._get_deterministic_algorithms
@@ -89,6 +92,13 @@ def bare_apply(function: Any, **context_defaults: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def constant_result(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, but that imports the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_result
 def activation_memory_budget() -> float:
     """Below 1, the compiler may recompute anything in the backward, random numbers too."""
     annotations = torch.fx.traceback.get_current_meta().get("custom", {})
@@ -96,8 +106,14 @@ def activation_memory_budget() -> float:
     return _functorch_config.activation_memory_budget if of_region is None else of_region
 
 
-# As `torch.compiler.assume_constant_result` would, but that imports the whole compiler.
-activation_memory_budget._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def is_plain_fake(tensor: Tensor) -> bool:
+    """Whether it stands for a dense tensor of no subclass."""
+    return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
+    """The back end that `torch.compile` makes of these."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
 
 
 def with_parameters(module: torch.nn.Module, **parameters: Tensor) -> torch.nn.Module:

@@ -4,7 +4,7 @@ import torch
 
 _ops = torch.ops.hopper
 
-ATTENTION_OPS = [_ops.fmha.default, _ops.fmha_varlen.default]
+ATTENTION_OPS = [_ops.fmha.default, _ops.fmha_varlen.default, _ops._flex_attention.default]
 """Their outputs are small beside the work of recomputing them."""
 
 OPS_TO_SAVE = [

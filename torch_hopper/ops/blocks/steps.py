@@ -5,11 +5,12 @@ from torch import Tensor
 
 from ...reference import gemm as reference
 from ...specs import gemm_parts as parts
-from ...specs.gemm import Gate, Problem
+from ...specs.gemm import FEW_ROWS, Gate, Problem
 from ..checks import HALVES
-from ..gemm import few_rows
+from ..gemm import activation_launch, few_rows
 from ..gemm.gemm import Gemm
 from ..gemm.launch import Operands
+from ..gemm.linear import LinearAct
 from ..gemm.matrices import Matrices, describe, new_output, padded_width, rows_of
 from ..launching import dtype_name, launch, trimmed
 from ..registry import Call
@@ -38,14 +39,40 @@ class GemmInto(Call):
 
     def launch(self) -> None:
         out, gemm, width = self.out, self.gemm, self.out.shape[1]
-        is_whole = width == padded_width(width, out.dtype) and gemm.a.numel() and width
-        target = describe(out) if is_whole else None
-        if target is None or few_rows.suits(gemm.a, gemm.b.T):
+        has_work = gemm.a.numel() and width
+        target = describe(out) if width == padded_width(width, out.dtype) else None
+        if has_work and out.shape[0] <= FEW_ROWS and few_rows.suits(gemm.a, gemm.b.T):
+            few_rows.compute(
+                gemm.a, gemm.b.T, (), out.dtype, gemm.bias, gemm.c, gemm.alpha, out=out
+            )
+        elif has_work and target:
+            operands = Operands(gemm.a, gemm.b)
+            steps = operands.linear_steps(gemm.bias, gemm.c, gemm.alpha)
+            operands.run(*steps, parts.Store(dtype_name(out.dtype), matrix=target))
+        else:
             out.copy_(gemm.launch())
-            return
-        operands = Operands(gemm.a, gemm.b)
-        steps = operands.linear_steps(gemm.bias, gemm.c, gemm.alpha)
-        operands.run(*steps, parts.Store(dtype_name(out.dtype), matrix=target))
+
+
+class PairedLinearAct(Call):
+    """`linear_act` with a gate whose weight is one tensor, or one for each half."""
+
+    def __init__(
+        self, x: Tensor, weights: list[Tensor], bias: Tensor | None, activation: str, saves: bool
+    ) -> None:
+        self.x, self.weights, self.bias, self.activation = x, weights, bias, activation
+        self.saves = saves
+
+    def reference(self) -> tuple[Tensor, Tensor | None]:
+        tensors = self.x, torch.cat(self.weights), self.bias
+        return LinearAct(*tensors, activation=self.activation, save_preact=self.saves).reference()
+
+    def launch(self) -> tuple[Tensor, Tensor | None]:
+        gate, *other = self.weights
+        if self.x.numel() == 0 or gate.numel() == 0:
+            return self.reference()
+        return activation_launch.linear_act(
+            self.x, gate, self.bias, self.activation, self.saves, *other
+        )
 
 
 class GatedActivation(Call):
@@ -75,6 +102,6 @@ class GatedActivation(Call):
         return trimmed(out, width // 2)
 
 
-def joined(tensors: list[Tensor], dtype: torch.dtype, dim: int = 0) -> Tensor:
-    whole = tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+def joined(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
+    whole = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
     return whole if whole.dtype == dtype else whole.to(dtype)

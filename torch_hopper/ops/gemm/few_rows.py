@@ -52,22 +52,24 @@ def compute(
     alpha: float = 1.0,
     beta: float = 1.0,
     scales: tuple[Scales, Scales] = (Scales(), Scales()),
+    out: Tensor | None = None,
 ) -> Tensor:
-    """A new tensor of `sizes` and then the output's width."""
+    """A new tensor of `sizes` and then the output's width, or else the matrix `out`."""
     names, a = (dtype_name(a.dtype), dtype_name(weight.dtype)), _with_dense_rows(a)
     if _access(a, weight) == 1:
         width = round_up(a.shape[1], ALIGNMENT)
         a, weight = (aligned(tensor.view(torch.uint8), width) for tensor in (a, weight))
     addends = [t if t is None else _with_dense_rows(t) for t in (addend if beta else None, bias)]
     problem = Problem(a.shape[0], *weight.shape)
-    out = a.new_empty((*sizes, problem.n), dtype=dtype)
+    stride = problem.n if out is None else out.stride(0)
+    out = a.new_empty((*sizes, problem.n), dtype=dtype) if out is None else out
     spec = FewRows(
         *names,
         problem=problem,
         access=_access(a, weight),
         a=Elements(a.data_ptr(), _row_bytes(a)),
         b=Elements(weight.data_ptr(), _row_bytes(weight)),
-        out=Elements(out.data_ptr(), problem.n * out.itemsize, FLOATS.index(dtype_name(dtype))),
+        out=Elements(out.data_ptr(), stride * out.itemsize, FLOATS.index(dtype_name(dtype))),
         addend=_floats(addends[0]),
         bias=_floats(addends[1]),
         alpha=alpha,
