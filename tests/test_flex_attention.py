@@ -97,7 +97,7 @@ def test_a_mask_for_each_batch_and_query_head(kernel_device):
 def mask_functions(device):
     chosen = torch.rand(9, 7, device=device) < 0.5
     times, ids = torch.rand(128, device=device), torch.randint(3, (128,), device=device)
-    far = torch.where(ids == 0, torch.iinfo(torch.int64).max, ids * 2**40 - 2**41)
+    far = torch.where(ids == 0, 2**61, ids * 2**40 - 2**41)
     return {
         "neighbours": lambda b, h, i, j: (
             ((i // 16 - j // 16).abs() < 2) & ((i % 10 - j % 10).abs() < 4)
@@ -106,7 +106,8 @@ def mask_functions(device):
         "negative": lambda b, h, i, j: (ids[-1 - i] != (j - 70) // 3 % 3) | ((j - i) % -5 == -1),
         "floats": lambda b, h, i, j: times[i] - times.half()[j] / 3 < (i / 128).clamp(max=0.4),
         "where": lambda b, h, i, j: torch.where(i < 50, j * j < i, ~(ids.byte()[j] > 0)),
-        "wide": lambda b, h, i, j: (far[i] == far[j]) & (far[j] > j),
+        "wide": lambda b, h, i, j: (far[i] - 2**40 <= far[j] // 2 * 3) ^ (far[-j] > 2**41 + j),
+        "hashed": lambda b, h, i, j: ((i * 1103515245 + j << 9) % 1009 < 500) | (j << i % 70 == 8),
         "combined": flex.or_masks(flex.and_masks(causal, lambda b, h, i, j: (i ^ j) >> 4 == 0)),
         "inexact": lambda b, h, i, j: (i * i + j * j).sqrt() <= 100,
         "untraceable": lambda b, h, i, j: torch.erf(times[i] - times[j]) > 0.1,
@@ -206,6 +207,17 @@ def test_operations_and_their_derivatives_are_those_of_pytorch(function):
     *actual, grads = run_with_gradients(partial(ours, score_mod=score_mod), inputs)
     expected = run_with_gradients(partial(plain, score_mod=score_mod), inputs, grads)[:2]
     torch.testing.assert_close(actual, expected, atol=1e-6, rtol=1e-6)
+
+
+def test_a_score_function_of_int64_times(kernel_device):
+    times = (torch.rand(100, device=kernel_device) * 2**33).long() + 2**40
+    table = torch.randn(20, device=kernel_device)
+
+    def score_mod(score, b, h, i, j):
+        return score + table[(times[i] - times[j]) // 10**9] + (times[j] / 2**33 - 128) * 2
+
+    inputs = heads_first(kernel_device, 20, 100, (1, 1), grad=False)
+    assert_follows(*(partial(f, score_mod=score_mod) for f in (ours, plain)), *inputs)
 
 
 def test_the_results_are_those_of_pytorchs_function(device):

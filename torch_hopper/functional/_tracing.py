@@ -17,7 +17,7 @@ from ..specs.attention_programs import COMPARISONS, LOAD_KINDS, MAX_TENSORS, POS
 _KINDS = ("bool", "int", "float")
 _DTYPES = {"bool": torch.bool, "int": torch.int32, "float": torch.float32}
 _LOADED = {getattr(torch, name): name for name in LOAD_KINDS}
-_INT_MAX = 2**31 - 1
+_INT_MAX = 2**63 - 1
 
 
 class Untraceable(ValueError):
@@ -54,7 +54,11 @@ class Tape:
 
     def constant(self, value: float, kind: str) -> "Symbol":
         # `index` and `hex` also make the compiler take a symbolic number as a constant.
-        number = operator.index(value) if isinstance(value, int) else float.fromhex(value.hex())
+        number = (
+            operator.index(value)
+            if isinstance(value, (int, torch.SymInt))
+            else float.fromhex(value.hex())
+        )
         number = float(number) if kind == "float" else max(min(int(number), _INT_MAX), ~_INT_MAX)
         return self.add(kind, f"constant={number}")
 
@@ -165,7 +169,8 @@ class Traced:
     def __float__(self) -> float:
         raise _untraceable("a score or a position as a Python number, as in `math`")
 
-    __hash__ = object.__hash__
+    def __hash__(self) -> int:
+        raise _untraceable("a position as a key (a tensor can take a dict's or a set's place)")
 
     @property
     def device(self) -> torch.device:
@@ -227,8 +232,12 @@ def _index(tape: Tape, source: Any, index: Any) -> Any:
     return indexed.element() if len(indices) == tensor.dim() else indexed
 
 
+def _builtin(value: Any) -> Any:
+    return value.item() if type(value).__module__ == "numpy" else value
+
+
 def _call(tape: Tape, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-    name = _ALIASES.get(name, name)
+    name, args = _ALIASES.get(name, name), tuple(map(_builtin, args))
     if name not in _FUNCTIONS and name[0] == "r" and _ALIASES.get(name[1:], name[1:]) in _BINARY:
         return _call(tape, name[1:], (args[1], args[0]), kwargs)
     if name not in _FUNCTIONS:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._torch_internals import constant_result
 from ..ops.checks import refuse, refuse_shape
-from ..specs.attention_bytecode import Blocks, Layout, Unsuitable, translated
+from ..specs.attention_bytecode import can_run
 from ..specs.attention_programs import compacted
 from ._tracing import Tape, Untraceable
 from ._tracing_compiled import call_on_stand_ins
@@ -110,7 +110,7 @@ def _mask_program(
     """PyTorch runs what our kernel cannot, on all positions. The program then looks that up."""
     try:
         text, tensors = _traced(function, "bool", query)
-        if _can_run(text, tuple(tensor.dim() for tensor in tensors)):
+        if _can_run(text):
             return text, [t.detach() if t.requires_grad else t for t in tensors]
     except Untraceable:
         pass
@@ -133,11 +133,5 @@ def _compacted(text: str) -> tuple[str, tuple[int, ...]]:
 
 
 @constant_result
-def _can_run(text: str, ranks: tuple[int, ...]) -> bool:
-    """With tensors of any layout. Those whose dimensions all differ take the most steps."""
-    *layouts, grid = (Layout(range(2, 2 + rank), range(2, 2 + rank)) for rank in (*ranks, 4))
-    try:
-        translated(text, tuple(layouts), Blocks(grid, (3, 3)))
-    except Unsuitable:
-        return False
-    return True
+def _can_run(text: str) -> bool:
+    return can_run(text)

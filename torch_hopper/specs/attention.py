@@ -449,6 +449,8 @@ class MaskBits(MaskPass):
     kind = "mask_bits"
     kernel = "mask_bits:MaskBits"
 
+    is_long: int = runtime(0)
+    """Whether its integers have 64 bits."""
     ctas: int = runtime(0)
     instructions: int = runtime(0)
     code: tuple[Long, ...] = runtime((0,) * MAX_INSTRUCTIONS)

@@ -5,14 +5,23 @@ That machine has an accumulator and a few slots. An instruction takes one operan
     bits 0 to 7   the opcode        bits 8 to 15   the source        bits 32 to 63   a literal
 """
 
-import struct
+import operator
 from collections import Counter
 from collections.abc import Sequence
+from ctypes import c_float, c_int32
 from functools import lru_cache
 from typing import NamedTuple
 
 from .attention_parts import FULL, PARTIAL
-from .attention_programs import APPROXIMATE, BITWISE, COMPARISONS, LOAD_KINDS, POSITIONS, Program
+from .attention_programs import (
+    APPROXIMATE,
+    BITWISE,
+    COMPARISONS,
+    LOAD_KINDS,
+    POSITIONS,
+    Program,
+    parsed,
+)
 
 MAX_INSTRUCTIONS = 128
 SLOTS = 6
@@ -33,6 +42,12 @@ class Layout(NamedTuple):
 
     sizes: Sequence[int]
     strides: Sequence[int]
+
+
+class Code(NamedTuple):
+    instructions: tuple[int, ...]
+    is_long: bool
+    """Whether it needs integers of 64 bits. A literal keeps its sign there."""
 
 
 class Blocks(NamedTuple):
@@ -81,18 +96,27 @@ class _Translation:
         def integer(operation: str, *of: int) -> int:
             return program.add("int", operation, *of)
 
+        def constant(value: int) -> int:
+            high, low = divmod(value + 2**31, 2**32)
+            rest = program.constant(low - 2**31, "int")
+            return (
+                integer("add", integer("shl", constant(high), constant(32)), rest) if high else rest
+            )
+
+        if node.kind == "int" and node.constant is not None:
+            return constant(int(node.constant))
         if node.operation in APPROXIMATE:
             raise Unsuitable(f"`{node.operation}`")
         if node.operation == "where":
             condition, chosen, other = operands
-            ones = integer("mul", condition, program.constant(-1, "int"))
+            ones = integer("mul", condition, constant(-1))
             bits = integer("xor", integer("and", integer("xor", chosen, other), ones), other)
             return program.add(node.kind, "copy", bits)
         if node.operation == "load":
-            offset = program.constant(0, "int")
+            offset = constant(0)
             for index, size, stride in zip(operands, *self._layouts[node.tensor], strict=True):
-                inside = integer("index", index, program.constant(size, "int"))
-                term = integer("mul", inside, program.constant(stride, "int"))
+                inside = integer("index", index, constant(size))
+                term = integer("mul", inside, constant(stride))
                 offset = integer("add", offset, term) if stride and size > 1 else offset
             operands = [offset]
         return program.add(node.kind, node.operation, *operands, detail=node.detail)
@@ -119,8 +143,8 @@ class _Translation:
         elif node.constant is None:
             self._emit(opcode, node.operation)
         else:
-            packed = struct.pack("f" if node.kind == "float" else "i", node.constant)
-            self._emit(opcode, "literal", struct.unpack("i", packed)[0])
+            packed = c_float(node.constant) if node.kind == "float" else c_int32(int(node.constant))
+            self._emit(opcode, "literal", c_int32.from_buffer(packed).value)
 
     def _save(self, number: int) -> None:
         if not (free := set(range(SLOTS)) - set(self._slots.values())):
@@ -153,16 +177,30 @@ class _Translation:
 
 
 @lru_cache(maxsize=256)
-def translated(text: str, layouts: tuple[Layout, ...], blocks: Blocks | None) -> tuple[int, ...]:
-    """The instructions."""
+def translated(text: str, layouts: tuple[Layout, ...], blocks: Blocks | None) -> Code:
     program = Program(text)
     if blocks:
         _within_blocks(program, len(layouts), blocks.size)
         layouts += (blocks.layout,)
-    for sizes, strides in layouts:
-        if sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True)) >= 2**31:
-            raise Unsuitable("a tensor that spans 2**31 elements or more")
+    integers = (node for node in map(program.nodes.__getitem__, program.used) if node.kind == "int")
+    may_grow = any(node.operation in ("mul", "shl", "to_int") for node in integers)
+    is_far = any(sum(map(operator.mul, *layout)) >= 2**31 for layout in layouts)
+    is_long = program.has_long_inputs or may_grow or is_far
     code = _Translation(program, layouts).code
     if len(code) > MAX_INSTRUCTIONS:
         raise Unsuitable("too many operations")
-    return tuple(code)
+    return Code(tuple(code), is_long)
+
+
+@lru_cache(maxsize=256)
+def can_run(text: str) -> bool:
+    """With tensors of any layout. They share the most steps if alike, and else the fewest."""
+    ranks = [*parsed(text).ranks, 4]
+    for spread in (0, 8):
+        dims = [range(2 + spread * i, 2 + spread * i + rank) for i, rank in enumerate(ranks)]
+        *layouts, grid = (Layout(own, own) for own in dims)
+        try:
+            translated(text, tuple(layouts), Blocks(grid, (3, 3)))
+        except Unsuitable:
+            return False
+    return True

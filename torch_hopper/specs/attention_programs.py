@@ -5,8 +5,8 @@ operation with perhaps `=detail`, and the numbers of its operands. This is `scor
 
     float score; float constant=0.5; float mul 0 1
 
-Integers and floats have 32 bits. `load=2.bfloat16` reads the third tensor, with an index for each
-dimension. A negative index counts from the end, and one that is still outside is clamped.
+Floats have 32 bits, and integers 32 or 64. `load=2.bfloat16` reads the third tensor, with an index
+for each dimension. A negative one counts from the end, and one that is still outside is clamped.
 """
 
 import math
@@ -115,6 +115,12 @@ class Program:
         """Of the tensors, up to the last that it reads."""
         known = {self.nodes[i].tensor: len(self.nodes[i].operands) for i in self.loads}
         return [known.get(tensor, 0) for tensor in range(max(known, default=-1) + 1)]
+
+    @property
+    def has_long_inputs(self) -> bool:
+        """Whether a tensor or a constant needs 64 bits."""
+        integers = [self.nodes[number] for number in self.used if self.nodes[number].kind == "int"]
+        return any(node.dtype == "int64" or abs(node.constant or 0) >= 2**30 for node in integers)
 
     def constant(self, value: float, kind: str = "float") -> int:
         return self.add(

@@ -11,7 +11,7 @@ CELL_SHIFT = CELL.bit_length() - 1
 class CellTables:
     """A *line* is a row of cells, counted through all masks."""
 
-    def __init__(self, cells: Cells, problem: Problem, transposed: Value) -> None:
+    def __init__(self, cells: Cells, problem: Problem, transposed: bool) -> None:
         self.cells, self._tables = cells, cells.by_key if transposed else cells.by_query
         lengths = (problem.queries, problem.keys)[:: -1 if transposed else 1]
         self.rows, self.columns = ((length + (CELL - 1)) >> CELL_SHIFT for length in lengths)

@@ -114,9 +114,10 @@ class BlockMaskInputs:
         grid = Layout(shape, tuple(math.prod(shape[dim + 1 :]) for dim in range(4)))
         blocks = Blocks(grid, block_size) if any(size % CELL for size in block_size) else None
         layouts = tuple(Layout(tensor.shape, tensor.stride()) for tensor in self.tensors)
-        code = translated(self.program, layouts, blocks)
+        code, is_long = translated(self.program, layouts, blocks)
         bits = specs.MaskBits(
             **shared,
+            is_long=int(is_long),
             ctas=min(2 * ready.processors, 4 * cells),
             instructions=len(code),
             code=padded(code, specs.MaskBits.code),

@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from ....specs import attention_parts
-from ....specs.attention_programs import Node, parsed
+from ....specs.attention_programs import KINDS, Node, parsed
 from ...common import ptx
 from ...common.dsl import Boolean, Float32, Int32, Int64, Value, select
 from ...common.wgmma import column_of, row_of
@@ -18,8 +18,6 @@ from ..operations import ELEMENT_BYTES, OPERATIONS, index_into, load_element
 from ..work import Block
 from .learning import add_gradient
 from .score_change import ScoreChange
-
-_TYPES = {"bool": Boolean, "int": Int32, "float": Float32}
 
 
 class _Term(NamedTuple):
@@ -34,7 +32,9 @@ class ScoreFunction(ScoreChange[attention_parts.ScoreFunction]):
         program = self._program = parsed(self.part.program)
         self._firsts = list(accumulate((2 + 2 * rank for rank in program.ranks), initial=0))
         work, self._count = block.work, block.width // 2
-        self._values = [work.batch, block.query_head, block.thread_rows[0], block.thread_column]
+        self._int = Int64 if program.has_long_inputs else Int32
+        positions = work.batch, block.query_head, block.thread_rows[0], block.thread_column
+        self._values = list(map(self._int, positions))
         self._sides = ("query", "key")[:: -1 if block.transposed else 1]
         self._known: dict[tuple, _Term] = {}
         self._terms: dict[tuple[int, int], _Term] = {}
@@ -87,7 +87,7 @@ class ScoreFunction(ScoreChange[attention_parts.ScoreFunction]):
     def _value(self, term: _Term, kind: str) -> Value:
         base, offset = term
         if base is None:
-            return _TYPES[kind](bool(offset) if kind == "bool" else offset)
+            return {"bool": Boolean, "int": self._int, "float": Float32}[kind](KINDS[kind](offset))
         if offset:
             return self._value(self._once(term, lambda: self._values[base] + offset), kind)
         return self._values[base]
@@ -133,7 +133,8 @@ class ScoreFunction(ScoreChange[attention_parts.ScoreFunction]):
         def compute() -> Value:
             if operation == "where":
                 return select(*map(self._value, terms, ("bool", kind, kind)))
-            return OPERATIONS[kind][operation](*(self._value(term, kind) for term in terms))
+            function = self._int if operation == "to_int" else OPERATIONS[kind][operation]
+            return function(*(self._value(term, kind) for term in terms))
 
         return self._once((operation, kind, *terms), compute)
 
@@ -169,7 +170,8 @@ class ScoreFunction(ScoreChange[attention_parts.ScoreFunction]):
 
         def step(address: _Term, position: _Term, dim: int) -> _Term:
             def compute() -> Value:
-                inside = index_into(self._value(position, "int"), Int32(table[2 + 2 * dim]))
+                extent = self._int(table[2 + 2 * dim])
+                inside = Int32(index_into(self._value(position, "int"), extent))
                 first, size = self._value(address, "int"), ELEMENT_BYTES[node.dtype]
                 if dim == rank - 1:
                     return ptx.compute("mad.wide.u32", Int64, inside, size, first)
@@ -187,6 +189,6 @@ class ScoreFunction(ScoreChange[attention_parts.ScoreFunction]):
     def _loaded(self, node: Node, address: _Term) -> _Term:
         def compute() -> Value:
             value = load_element(self._value(address, "int"), node.dtype)
-            return value != 0 if node.kind == "bool" else value
+            return {"bool": lambda x: x != 0, "int": self._int, "float": Float32}[node.kind](value)
 
         return self._once(("load", address), compute)
