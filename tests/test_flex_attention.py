@@ -4,6 +4,7 @@ import json
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from accuracy import assert_follows, randn, run_with_gradients
@@ -108,7 +109,9 @@ def mask_functions(device):
         "where": lambda b, h, i, j: torch.where(i < 50, j * j < i, ~(ids.byte()[j] > 0)),
         "wide": lambda b, h, i, j: (far[i] - 2**40 <= far[j] // 2 * 3) ^ (far[-j] > 2**41 + j),
         "hashed": lambda b, h, i, j: ((i * 1103515245 + j << 9) % 1009 < 500) | (j << i % 70 == 8),
-        "combined": flex.or_masks(flex.and_masks(causal, lambda b, h, i, j: (i ^ j) >> 4 == 0)),
+        "combined": flex.or_masks(
+            flex.and_masks(causal, lambda b, h, i, j: (i ^ j) >> np.int64(4) == 0)
+        ),
         "inexact": lambda b, h, i, j: (i * i + j * j).sqrt() <= 100,
         "untraceable": lambda b, h, i, j: torch.erf(times[i] - times[j]) > 0.1,
     }

@@ -6,6 +6,7 @@ The function runs on symbols at each call, so it sees the present values of all 
 import math
 import operator
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -14,7 +15,8 @@ from torch import Tensor
 from .._torch_internals import constant_result
 from ..specs.attention_programs import COMPARISONS, LOAD_KINDS, MAX_TENSORS, POSITIONS
 
-_KINDS = ("bool", "int", "float")
+_RANKS = {"bool": 0, "int": 1, "float": 2}
+_NUMBERS = {bool: "bool", int: "int", torch.SymInt: "int", float: "float"}
 _DTYPES = {"bool": torch.bool, "int": torch.int32, "float": torch.float32}
 _LOADED = {getattr(torch, name): name for name in LOAD_KINDS}
 _INT_MAX = 2**63 - 1
@@ -52,18 +54,16 @@ class Tape:
         self.lines.append(" ".join([kind, operation, *[str(x.number) for x in operands]]))
         return Symbol(self, len(self.lines) - 1, kind)
 
-    def constant(self, value: float, kind: str) -> "Symbol":
+    def constant(self, value: Any, kind: str) -> "Symbol":
         # `index` and `hex` also make the compiler take a symbolic number as a constant.
-        number = (
-            operator.index(value)
-            if isinstance(value, (int, torch.SymInt))
-            else float.fromhex(value.hex())
-        )
+        number = float.fromhex(value.hex()) if isinstance(value, float) else operator.index(value)
         number = float(number) if kind == "float" else max(min(int(number), _INT_MAX), ~_INT_MAX)
         return self.add(kind, f"constant={number}")
 
     def symbol(self, value: Any, least: str = "bool") -> "Symbol":
         """Of a kind that is at `least` that one."""
+        if type(value) is Symbol:
+            return value.cast(_wider(value.kind, least))
         if isinstance(value, Indexed):
             value = value.element()
         if isinstance(value, Tensor):
@@ -111,15 +111,19 @@ def _is_symbolic(value: Any) -> bool:
 
 
 def _own_kind(value: Any) -> str:
+    if type(value) is Symbol:
+        return value.kind
+    if type(value) in _NUMBERS:
+        return _NUMBERS[type(value)]
     if isinstance(value, (Traced, Tensor)):
         return _kind_of(value.dtype)
-    if not isinstance(value, (int, float, torch.SymInt)):
+    if not isinstance(value, (Integral, float)):
         raise _untraceable(f"a value of type {type(value).__name__}")
-    return "bool" if isinstance(value, bool) else "float" if isinstance(value, float) else "int"
+    return "int" if isinstance(value, Integral) else "float"
 
 
 def _wider(a: str, b: str) -> str:
-    return a if _KINDS.index(a) >= _KINDS.index(b) else b
+    return a if _RANKS[a] >= _RANKS[b] else b
 
 
 @constant_result
@@ -232,12 +236,8 @@ def _index(tape: Tape, source: Any, index: Any) -> Any:
     return indexed.element() if len(indices) == tensor.dim() else indexed
 
 
-def _builtin(value: Any) -> Any:
-    return value.item() if type(value).__module__ == "numpy" else value
-
-
 def _call(tape: Tape, name: str, args: tuple, kwargs: dict[str, Any]) -> Any:
-    name, args = _ALIASES.get(name, name), tuple(map(_builtin, args))
+    name = _ALIASES.get(name, name)
     if name not in _FUNCTIONS and name[0] == "r" and _ALIASES.get(name[1:], name[1:]) in _BINARY:
         return _call(tape, name[1:], (args[1], args[0]), kwargs)
     if name not in _FUNCTIONS:
