@@ -176,6 +176,14 @@ def fmha_kvcache(device, dtype, size):
     return hopper.fmha_kvcache, [*qkv(device, 3, size, grad=False), lengths], {}
 
 
+def fmha_kvcache_in_e4m3(device, dtype, size):
+    op, (q, k, v, lengths), _ = fmha_kvcache(device, dtype, size)
+    narrow, scale = (t.to(torch.float8_e4m3fn) for t in (k, v)), torch.rand(2, 2, device=device)
+    options = None, True, (-1, -1), "bottom_right", 0.0, 0
+    rest = scale, scale.T, torch.rand(4, device=device), lengths // 3
+    return op, [q, *narrow, lengths, None, None, *options, *rest], {}
+
+
 def head(device, dtype, size, vocabulary=203):
     """Every third token is ignored."""
     x, weight, bias = leaves(device, dtype, (2, size, 24), (vocabulary, 24), (vocabulary,))
@@ -248,6 +256,7 @@ SAMPLES = [
     fmha_backward,
     fmha_varlen_backward,
     fmha_kvcache,
+    fmha_kvcache_in_e4m3,
     scaled_gemm,
     scaled_grouped_gemm,
     quantize,
@@ -255,5 +264,5 @@ SAMPLES = [
     symmetric_gemm,
     newton_schulz,
 ]
-WITH_NEW_OPTIONS = [fmha_with_learned_bias]
+WITH_NEW_OPTIONS = [fmha_with_learned_bias, fmha_kvcache_in_e4m3]
 """The release has their ops, but would refuse these calls."""

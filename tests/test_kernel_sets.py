@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from accuracy import run_with_gradients
-from samples import SAMPLES, flex_attention, fmha_with_options
+from samples import SAMPLES, flex_attention, fmha_kvcache_in_e4m3, fmha_with_options
 from torch.utils._pytree import tree_map_only
 
 import torch_hopper
@@ -140,7 +140,7 @@ def test_all_serves_products_in_every_layout(recorded, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_all_serves_a_plain_call_of_every_op(recorded, dtype):
     for sample in SAMPLES:
-        if sample not in (fmha_with_options, flex_attention):
+        if sample not in (fmha_with_options, fmha_kvcache_in_e4m3, flex_attention):
             op, args, options = sample("cpu", dtype, 72)
             run_with_gradients(partial(op, **options), args)
     assert not lacking(ALL, for_all_sizes(recorded()))

@@ -93,6 +93,12 @@ def pack_float8(name, *pair):
     )
 
 
+@computes(r"cvt\.rn\.f16x2\.e4m3x2", "u:u")
+def widen_pair(pair):
+    low, high = ((pair >> shift).astype(np.uint8).view(NARROW_TYPES["e4m3"]) for shift in (0, 8))
+    return pack_pair("f16", high.astype(_F32), low.astype(_F32))
+
+
 @computes(r"cvt\.pack\.sat\.s8\.s32\.b32", "i:i")
 def pack_int8(high, low, upper):
     return upper << 16 | (high.clip(-128, 127) & 255) << 8 | low.clip(-128, 127) & 255

@@ -22,7 +22,8 @@ def _companions(spec: Spec) -> list[Spec]:
     if isinstance(spec, attention.AttentionForward) and spec.head_dim <= attention.MAX_HEAD_DIM:
         dims = spec.head_dim, spec.value_dim
         parts = spec.score_changes, spec.dropout
-        return [attention.AttentionBackward(spec.dtype, *dims, *parts, gradients="q")]
+        listed = attention.LISTED if spec.is_listed else {}
+        return [attention.AttentionBackward(spec.dtype, *dims, *parts, gradients="q", **listed)]
     if isinstance(spec, norm.NormForward):
         return [norm.NormBackward(spec.dtype, spec.out_dtype, spec.centred, spec.residual)]
     if isinstance(spec, OrderTokens):  # the first of a loss, which does not tell its dtype

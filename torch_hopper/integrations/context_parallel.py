@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..autograd.registry import WithoutGradient
-from ..ops.attention.inputs import check_differentiable
 from ..ops.checks import refuse, refuse_shape
 
 Group = dist.ProcessGroup | None
@@ -93,8 +92,6 @@ def attention(
     if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
         # Before the ring, so that the narrow type travels, and the backward sees what ran.
         q, k, v = (tensor.to(torch.get_autocast_dtype(q.device.type)) for tensor in (q, k, v))
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (q, k, v)):
-        check_differentiable(q, v)
     options = {"softmax_scale": softmax_scale, "softcap": softcap, "deterministic": deterministic}
     return _RingAttention.apply(q, k, v, sinks, _Ring(group, causal), options)
 

@@ -32,6 +32,7 @@ def register() -> None:
             2 * grad.numel() * weight.shape[1]
         ),
         ("fmha", "fmha_varlen", "scaled_fmha", "_flex_attention"): _attention,
+        ("_scaled_fmha_varlen",): _attention,
         ("_flex_attention_backward",): lambda *x, **_: _attention_backward(x[0], *x[4:7]),
         ("fmha_backward", "fmha_varlen_backward", "_fmha_backward_with_delta"): _attention_backward,
         **_block_flops.FORMULAS,

@@ -29,6 +29,7 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         attention.AttentionDelta,
         attention.AttentionRounding,
         attention.AttentionOverCache,
+        attention.AttentionOverNarrowCache,
         attention.AttentionMerge,
         attention.ScaledAttentionForward,
         attention.BlockStates,
@@ -236,6 +237,13 @@ def everything() -> list[Spec]:
         (
             attention.ScaledAttentionForward(e4m3, dim, dim, result=result)
             for dim, result in product((64, 128, 256), (*HALVES, e4m3))
+        ),
+        (attention.ScaledAttentionForward("int8", dim, dim) for dim in (64, 128, 256)),
+        (attention.AttentionBackward(h, *attention.WIDE_BUCKET, gradients="q") for h in HALVES),
+        (attention.AttentionOverNarrowCache(h, *dims) for h, dims in product(HALVES, buckets)),
+        (
+            attention.AttentionOverCache(half, *dims, (attention_parts.GroupedAlibi(),))
+            for half, dims in product(HALVES, buckets)
         ),
         _norms(product(FLOATS, FLOATS, ("none", *FLOATS))),
         _ropes(FLOATS),
