@@ -348,11 +348,11 @@ def test_a_resized_head_makes_no_logits_either():
     assert calls(lambda: step(models[0], tokens()))["linear_cross_entropy"] == 1
 
 
-def test_a_graph_break_inside_the_model():
-    ours, plain = pair("gemma2", num_hidden_layers=1)
-    ours.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
-    ours.compile(backend="eager")
-    assert_steps_alike(ours, plain)
+def test_the_kernels_train_a_model(kernel_device):
+    plain = build("qwen3", kernel_device, torch.bfloat16, num_hidden_layers=1)
+    ours, exact, ids = copy.deepcopy(plain), copy.deepcopy(plain).float(), tokens(kernel_device)
+    optimize(ours)
+    assert_accurate(*(step(model, ids)[1] for model in (ours, exact, plain)), 3)
 
 
 @pytest.mark.parametrize("order", ["before", "after"])

@@ -104,7 +104,9 @@ def test_a_fused_projection_is_split_and_turned(kernel_device, width, has_norm):
     qkv = randn(2, 45, 8 * width, device=kernel_device, grad=True)
     weights = [randn(width, device=kernel_device, grad=True) if has_norm else None for _ in "qk"]
     args = qkv, *angles(45, width // 2, device=kernel_device), *weights
-    assert_follows(lambda *x: torch.ops.hopper._split_heads(*x, 4, 2, eps=1e-3), separately, *args)
+    assert_follows(
+        lambda *x: torch.ops.hopper._split_heads(*x, [4, 2, 2], eps=1e-3), separately, *args
+    )
 
 
 @pytest.mark.parametrize(

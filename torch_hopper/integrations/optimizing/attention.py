@@ -183,6 +183,34 @@ def _normalised_heads(module: Any, plan: Plan, flat: list[Tensor]) -> tuple[Tens
     return (module.q_norm(q), module.k_norm(k), v) if plan.norms == "head" else (q, k, v)
 
 
+class _SplitKeepingValues(torch.autograd.Function):
+    """The backward of the norms keeps `qkv` alive anyway, so the values stay a view of it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        q_weight: Tensor,
+        k_weight: Tensor,
+        heads: list[int],
+        options: dict[str, Any],
+    ) -> Any:
+        others, ctx.options, width = (cos, sin, q_weight, k_weight), options, q_weight.shape[0]
+        ctx.save_for_backward(qkv, *others)
+        qk, v = qkv.split_with_sizes([(heads[0] + heads[1]) * width, heads[2] * width], -1)
+        q, k, _ = _ops._split_heads.default(qk, *others, [*heads[:2], 0], **options)
+        return q, k, v.unflatten(-1, (heads[2], width))
+
+    @staticmethod
+    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> Any:
+        gradient, *of_weights = _ops._split_heads_backward.default(
+            grad_q, grad_k, grad_v, *ctx.saved_tensors, **ctx.options
+        )
+        return gradient, None, None, *of_weights, None, None
+
+
 class FusedAttention(nn.Module):
     hopper_plan: Any = None
 
@@ -225,8 +253,10 @@ class FusedAttention(nn.Module):
             return q, k, v
         qkv, (*weights, options) = flat[0] if len(flat) == 1 else torch.cat(flat, -1), in_rope
         options = {**options, "interleaved": True} if turning.interleaved else options
-        arguments = qkv, cos, sin, *weights, plan.heads, plan.kv_heads
-        return _ops._split_heads.default(*arguments, **options)
+        heads = [plan.heads, plan.kv_heads, plan.kv_heads]
+        if plan.norms and qkv.requires_grad:
+            return _SplitKeepingValues.apply(qkv, cos, sin, *weights, heads, options)
+        return _ops._split_heads.default(qkv, cos, sin, *weights, heads, **options)
 
     def fused(
         self: Any,

@@ -86,7 +86,8 @@ class _Turning(Call):
         if self.x.numel() == 0:
             return self.reference()
         outputs = self.allocate()
-        rope_launch.run(self.groups(outputs), self.cos, self.sin, self.settings, self.is_backward)
+        groups = [group for group in self.groups(outputs) if group.source.numel()]
+        rope_launch.run(groups, self.cos, self.sin, self.settings, self.is_backward)
         return outputs
 
 
@@ -133,14 +134,14 @@ def _heads_of(qkv: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
 
 class SplitHeads(
     _Turning,
-    schema=f"_split_heads(Tensor qkv, {_ANGLES}, {_WEIGHTS}, int heads, int kv_heads,"
+    schema=f"_split_heads(Tensor qkv, {_ANGLES}, {_WEIGHTS}, int[] heads,"
     f" *, {_OPTIONS}) -> (Tensor q, Tensor k, Tensor v)",
 ):
-    """`qkv` is [..., (heads + 2 kv_heads) D]. The values are copied, so that it can be freed."""
+    """`qkv` is [..., sum(heads) D]. The values are copied, so that it can be freed."""
 
     def __init__(self, qkv: Tensor, cos: Tensor, sin: Tensor, *rest: Any, **options: Any) -> None:
-        *weights, heads, kv_heads = rest
-        self.sources = _heads_of(qkv, (heads, kv_heads, kv_heads))
+        *weights, heads = rest
+        self.sources = _heads_of(qkv, heads)
         super().__init__(self.sources[0], cos, sin, weights, **options)
 
     def allocate(self) -> tuple:
