@@ -27,9 +27,29 @@ def fmha_with_options(device, dtype, size):
     return hopper.fmha, [*inputs, None, bias, torch.rand(2, device=device), seed], options
 
 
+def fmha_with_learned_bias(device, dtype, size):
+    inputs = qkv(device, size, size + 1, (2, 1), (8, 8), dtype=dtype)
+    bias = randn(2, size, size + 1, device=device, dtype=dtype, grad=True)
+    return hopper.fmha, [*inputs, None, bias], {"deterministic": True}
+
+
 def fmha_varlen(device, dtype, size):
     inputs = packed(device, [size, 0, 2], [size, 1, 5], dims=(8, 8), dtype=dtype)
     return hopper.fmha_varlen, inputs, {"causal": True, "deterministic": True}
+
+
+def flex_attention(device, dtype, size):
+    """Causal in blocks of 64, with a slope for each head."""
+    counts = torch.arange(1, 8, dtype=torch.int32, device=device)[None, None]
+    indices = (counts[..., None, :] - 1).repeat(1, 1, 7, 1)
+    options = {
+        "block_size": (64, 64),
+        "mask_program": "int key; int query; bool le 0 1",
+        "score_program": "float score; int head; float load=0.float32 1; float mul 0 2",
+    }
+    inputs = qkv(device, size, size + 3, (2, 1), (8, 8), dtype=dtype)
+    slopes = torch.rand(2, device=device)
+    return hopper._flex_attention, [*inputs, [counts, indices], [], slopes], options
 
 
 def _backward_sample(op, inputs, options):
@@ -214,7 +234,7 @@ def newton_schulz(device, dtype, size):
 
 
 SMOOTH = [
-    *(fmha, fmha_with_options, fmha_varlen),
+    *(fmha, fmha_with_options, fmha_with_learned_bias, fmha_varlen, flex_attention),
     *(rms_norm, layer_norm, add_rms_norm, add_layer_norm),
     normalised_rope,
     *(gemm, linear, linear_act, linear_act_recomputed, grouped_rows, grouped_depth, gemm_list),
@@ -235,3 +255,5 @@ SAMPLES = [
     symmetric_gemm,
     newton_schulz,
 ]
+WITH_NEW_OPTIONS = [fmha_with_learned_bias]
+"""The release has their ops, but would refuse these calls."""

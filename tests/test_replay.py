@@ -34,6 +34,14 @@ def is_address(value):
     return isinstance(value, int) and value >= LOWEST_ADDRESS
 
 
+class Keeping(torch.overrides.TorchFunctionMode):
+    """Every result, so that no later tensor gets its address."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        vars(self).setdefault("results", []).append(function(*args, **kwargs or {}))
+        return self.results[-1]
+
+
 def moved(tensor):
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor.detach())
 
@@ -53,7 +61,7 @@ def test_a_replay_launches_the_same_on_its_own_tensors(monkeypatch, sample, size
     def check(call, args, options):
         args, others = (tree_map_only(torch.Tensor, moved, args) for _ in range(2))
         launched.clear()
-        with Trace(args) as trace:
+        with Keeping() as _kept, Trace(args) as trace:
             outputs = call(*trace.inputs, **options).launch()
         stale, own = set(filter(is_address, launched)), set(filter(is_address, flattened(others)))
         direct = observe(lambda: call(*others, **options).launch())
@@ -177,3 +185,25 @@ def test_an_accumulation_notices_overlap_on_every_call():
         expected = target + a @ b
         torch.ops.hopper.gemm_accumulate_(target, a, b)
         assert torch.equal(target, expected)
+
+
+def test_a_temporary_is_freed_after_its_last_use():
+    made, alive = [], []
+
+    def kernel(*_):
+        alive.append(sum(reference() is not None for reference in made))
+
+    def watched(tensor):
+        if torch.overrides.has_torch_function_unary(tensor):
+            return torch.overrides.handle_torch_function(watched, (tensor,), tensor)
+        made.append(weakref.ref(copy := tensor.clone()))
+        return copy
+
+    x, anchor = torch.ones(4), torch.empty(0)
+    with Trace((x,)) as trace:
+        for _ in range(3):
+            temporary = watched(trace.inputs[0])
+            run_kernel(kernel, anchor, temporary.data_ptr())
+            del temporary
+    trace.finish(None)((x,))
+    assert alive == [1] * 6

@@ -90,6 +90,13 @@ def reduce_max(warp, mask, space, address, value):
     np.maximum.at(words.view(np.int32), indices[:, 0], spread(value)[mask])
 
 
+@models(r"red\.global\.add(?:\.v2)?\.f32", ":*f")
+def reduce_add(warp, mask, address, values):
+    rows = stacked(values if isinstance(values, tuple) else (values,), np.float32).T[mask]
+    allocation, offsets = warp.memory.locate(warp, spread(address)[mask], rows[0].nbytes)
+    np.add.at(allocation.bytes.view(np.float32), offsets[:, ::4] // 4, rows)
+
+
 @models(r"ldmatrix\.sync\.aligned\.m8n8\.x(\d)(\.trans)?\.shared\.b16", "u:*")
 def load_matrices(warp, mask, count, transposes, address):
     require_converged(mask)

@@ -39,6 +39,8 @@ for _opcode, _signature, _function in [
     (r"rcp\.approx\.ftz\.f32", "f:f", lambda x: _flushed(_F32(1) / _flushed(x))),
     (r"rsqrt\.approx\.f32", "f:f", lambda x: _F32(1) / np.sqrt(x)),
     (r"tanh\.approx\.f32", "f:f", np.tanh),
+    (r"sin\.approx\.f32", "f:f", np.sin),
+    (r"cos\.approx\.f32", "f:f", np.cos),
     (r"add\.u32", "u:u", np.add),
     (r"shl\.b32", "u:u", np.left_shift),
     (r"popc\.b32", "u:u", lambda x: np.bitwise_count(x).astype(_U32)),

@@ -63,9 +63,9 @@ def run_samples():
     """For `TORCH_HOPPER_RECORD`."""
     sys.path.insert(0, str(FOLDER.parent))
     from accuracy import run_with_gradients
-    from samples import SAMPLES
+    from samples import SAMPLES, WITH_NEW_OPTIONS
 
-    for sample in SAMPLES:
+    for sample in (sample for sample in SAMPLES if sample not in WITH_NEW_OPTIONS):
         op, args, options = sample("cpu", torch.bfloat16, 72)
         if f"{op.default.name()}(" in (FOLDER / "schemas.txt").read_text():
             run_with_gradients(lambda *args: op(*args, **options), args)  # noqa: B023

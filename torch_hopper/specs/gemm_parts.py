@@ -87,6 +87,9 @@ class Loader(GemmPart):
     """Its dense dimension is M or N, and not K."""
     matrix: Matrix = runtime(Matrix())
 
+    def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(tile for tile in tiles if not (self.transposed and tile == "256x64"))
+
     def check(self, gemm: "Gemm") -> None:
         gemm.require(self.dtype in HALVES or not self.transposed, "8-bit operands are dense in K")
 
@@ -109,6 +112,13 @@ class GatedLoader(Loader):
 
 
 @dataclass(frozen=True)
+class PairedLoader(GatedLoader):
+    """The same where the halves are two tensors. `matrix` is the gate's."""
+
+    second: Matrix = runtime(Matrix())
+
+
+@dataclass(frozen=True)
 class GatherLoader(Loader):
     """Row i of the dimension that groups divide is row `indices[i]` of its matrix.
 
@@ -120,7 +130,8 @@ class GatherLoader(Loader):
     indices: Address = runtime(0)
 
     def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
-        return "128x256", "128x192p", "128x128p", "256x128" if self.transposed else "64x128p"
+        """Each block costs it the same extra time, which only large tiles bear."""
+        return ("128x256",) if self.transposed else ("128x256", "128x192p", "64x128p")
 
     def check(self, gemm: "Gemm") -> None:
         divided = "k" if self.transposed else "m" if gemm.a is self else None
@@ -152,7 +163,7 @@ class Batched(Scheduler):
 class Triangular(Batched):
     """Of each tile of a square output and its mirror image, only one. A cluster shares B."""
 
-    only_tiles = "128x256", "128x128p", "64x64p"
+    only_tiles = "128x128p", "64x64p"
 
     def check(self, gemm: "Gemm") -> None:
         is_mirrored = isinstance(gemm.output, MirroredStore) and gemm.b.halves == 1
@@ -227,7 +238,7 @@ class MainLoop(GemmPart):
     def tiles(self, dtype: str) -> tuple[str, ...]:
         if dtype not in HALVES:
             return "128x256", "128x64", "128x192p", "128x128p", "64x128p"
-        return "128x256", "192x192", "128x64", "128x192p", "128x128p", "64x128p", "64x64p"
+        return "128x256", "192x192", "256x64", "128x64", "128x192p", "128x128p", "64x128p", "64x64p"
 
     def stage_bytes(self, tiling: "Tiling") -> int:
         """Beside the operands."""
