@@ -339,6 +339,16 @@ def test_ddp_that_looks_for_unused_parameters_makes_no_logits(one_rank):
     assert calls(lambda: step(ours, tokens()))["_project"] == 4
 
 
+def test_heads_that_are_pruned_later():
+    models = pair("qwen3")
+    for model in models:
+        attention = model.model.layers[0].self_attn
+        for layer in (attention.q_proj, attention.k_proj, attention.v_proj):
+            layer.weight = nn.Parameter(layer.weight.detach().chunk(2)[0])
+        attention.o_proj.weight = nn.Parameter(attention.o_proj.weight.detach().chunk(2, 1)[0])
+    assert_steps_alike(*models)
+
+
 def test_a_resized_head_makes_no_logits_either():
     models = pair()
     for model in models:

@@ -173,10 +173,13 @@ def plan(module: Any, rotary: nn.Module | None) -> Plan:
     raise Unsuitable("it does more to its queries, keys or values than a norm and RoPE")
 
 
+def _widths(module: Any, plan: Plan) -> list[int]:
+    return [count * module.head_dim for count in (plan.heads, plan.kv_heads, plan.kv_heads)]
+
+
 def _normalised_heads(module: Any, plan: Plan, flat: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """From the projections' outputs, as [batch, length, heads, D]."""
-    sizes = [count * module.head_dim for count in (plan.heads, plan.kv_heads, plan.kv_heads)]
-    q, k, v = flat if len(flat) == 3 else flat[0].split(sizes, -1)
+    q, k, v = flat if len(flat) == 3 else flat[0].split(_widths(module, plan), -1)
     if plan.norms == "all":
         q, k = module.q_norm(q), module.k_norm(k)
     q, k, v = [tensor.unflatten(-1, (-1, module.head_dim)) for tensor in (q, k, v)]
@@ -243,11 +246,16 @@ class FusedAttention(nn.Module):
         plan, in_rope = self.hopper_plan, self._norms_in_rope()
         modules, turning = [getattr(self, name) for name in plan.inputs], plan.turning
         group = linears.find_together(modules)
+        widths = _widths(self, plan)
+        # Pruning, or tensor parallelism, may have changed the number of heads since the plan.
+        if group and len(group) == 3 and [found.slot[0].shape[0] for found in group] != widths:
+            group = None
         flat = [linears.project(group, x)] if group else [linears.apply(m, x) for m in modules]
+        is_as_planned = [part.shape[-1] for part in flat] in (widths, [sum(widths)])
         if turning is None:
             return _normalised_heads(self, plan, flat)
         cos, sin = turning.angles(tables[0]), turning.angles(tables[1])
-        if in_rope is None:
+        if in_rope is None or not is_as_planned:
             q, k, v = _normalised_heads(self, plan, flat)
             q, k = [rope(t, cos, sin, interleaved=turning.interleaved) for t in (q, k)]
             return q, k, v
