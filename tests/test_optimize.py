@@ -339,6 +339,16 @@ def test_ddp_that_looks_for_unused_parameters_makes_no_logits(one_rank):
     assert calls(lambda: step(ours, tokens()))["_project"] == 4
 
 
+def test_heads_that_are_pruned_later():
+    models = pair("qwen3")
+    for model in models:
+        attention = model.model.layers[0].self_attn
+        for layer in (attention.q_proj, attention.k_proj, attention.v_proj):
+            layer.weight = nn.Parameter(layer.weight.detach().chunk(2)[0])
+        attention.o_proj.weight = nn.Parameter(attention.o_proj.weight.detach().chunk(2, 1)[0])
+    assert_steps_alike(*models)
+
+
 def test_a_resized_head_makes_no_logits_either():
     models = pair()
     for model in models:
@@ -348,11 +358,11 @@ def test_a_resized_head_makes_no_logits_either():
     assert calls(lambda: step(models[0], tokens()))["linear_cross_entropy"] == 1
 
 
-def test_a_graph_break_inside_the_model():
-    ours, plain = pair("gemma2", num_hidden_layers=1)
-    ours.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
-    ours.compile(backend="eager")
-    assert_steps_alike(ours, plain)
+def test_the_kernels_train_a_model(kernel_device):
+    plain = build("qwen3", kernel_device, torch.bfloat16, num_hidden_layers=1)
+    ours, exact, ids = copy.deepcopy(plain), copy.deepcopy(plain).float(), tokens(kernel_device)
+    optimize(ours)
+    assert_accurate(*(step(model, ids)[1] for model in (ours, exact, plain)), 3)
 
 
 @pytest.mark.parametrize("order", ["before", "after"])

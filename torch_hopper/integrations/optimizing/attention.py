@@ -173,14 +173,45 @@ def plan(module: Any, rotary: nn.Module | None) -> Plan:
     raise Unsuitable("it does more to its queries, keys or values than a norm and RoPE")
 
 
+def _widths(module: Any, plan: Plan) -> list[int]:
+    return [count * module.head_dim for count in (plan.heads, plan.kv_heads, plan.kv_heads)]
+
+
 def _normalised_heads(module: Any, plan: Plan, flat: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """From the projections' outputs, as [batch, length, heads, D]."""
-    sizes = [count * module.head_dim for count in (plan.heads, plan.kv_heads, plan.kv_heads)]
-    q, k, v = flat if len(flat) == 3 else flat[0].split(sizes, -1)
+    q, k, v = flat if len(flat) == 3 else flat[0].split(_widths(module, plan), -1)
     if plan.norms == "all":
         q, k = module.q_norm(q), module.k_norm(k)
     q, k, v = [tensor.unflatten(-1, (-1, module.head_dim)) for tensor in (q, k, v)]
     return (module.q_norm(q), module.k_norm(k), v) if plan.norms == "head" else (q, k, v)
+
+
+class _SplitKeepingValues(torch.autograd.Function):
+    """The backward of the norms keeps `qkv` alive anyway, so the values stay a view of it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        q_weight: Tensor,
+        k_weight: Tensor,
+        heads: list[int],
+        options: dict[str, Any],
+    ) -> Any:
+        others, ctx.options, width = (cos, sin, q_weight, k_weight), options, q_weight.shape[0]
+        ctx.save_for_backward(qkv, *others)
+        qk, v = qkv.split_with_sizes([(heads[0] + heads[1]) * width, heads[2] * width], -1)
+        q, k, _ = _ops._split_heads.default(qk, *others, [*heads[:2], 0], **options)
+        return q, k, v.unflatten(-1, (heads[2], width))
+
+    @staticmethod
+    def backward(ctx: Any, grad_q: Tensor, grad_k: Tensor, grad_v: Tensor) -> Any:
+        gradient, *of_weights = _ops._split_heads_backward.default(
+            grad_q, grad_k, grad_v, *ctx.saved_tensors, **ctx.options
+        )
+        return gradient, None, None, *of_weights, None, None
 
 
 class FusedAttention(nn.Module):
@@ -215,18 +246,25 @@ class FusedAttention(nn.Module):
         plan, in_rope = self.hopper_plan, self._norms_in_rope()
         modules, turning = [getattr(self, name) for name in plan.inputs], plan.turning
         group = linears.find_together(modules)
+        widths = _widths(self, plan)
+        # Pruning, or tensor parallelism, may have changed the number of heads since the plan.
+        if group and len(group) == 3 and [found.slot[0].shape[0] for found in group] != widths:
+            group = None
         flat = [linears.project(group, x)] if group else [linears.apply(m, x) for m in modules]
+        is_as_planned = [part.shape[-1] for part in flat] in (widths, [sum(widths)])
         if turning is None:
             return _normalised_heads(self, plan, flat)
         cos, sin = turning.angles(tables[0]), turning.angles(tables[1])
-        if in_rope is None:
+        if in_rope is None or not is_as_planned:
             q, k, v = _normalised_heads(self, plan, flat)
             q, k = [rope(t, cos, sin, interleaved=turning.interleaved) for t in (q, k)]
             return q, k, v
         qkv, (*weights, options) = flat[0] if len(flat) == 1 else torch.cat(flat, -1), in_rope
         options = {**options, "interleaved": True} if turning.interleaved else options
-        arguments = qkv, cos, sin, *weights, plan.heads, plan.kv_heads
-        return _ops._split_heads.default(*arguments, **options)
+        heads = [plan.heads, plan.kv_heads, plan.kv_heads]
+        if plan.norms and qkv.requires_grad:
+            return _SplitKeepingValues.apply(qkv, cos, sin, *weights, heads, options)
+        return _ops._split_heads.default(qkv, cos, sin, *weights, heads, **options)
 
     def fused(
         self: Any,
