@@ -28,7 +28,7 @@ _MAGNIFIED = 1024.0
 
 
 class _Batch(NamedTuple):
-    """Of the workspace, which is allocated once, as a replay frees nothing before its end."""
+    """Of the workspace, which all chunks share."""
 
     rows: int
     columns: int
