@@ -44,6 +44,12 @@ def kernel_device(request):
         yield "cuda" if request.param == "cuda" else "cpu"
 
 
+@pytest.fixture
+def zeroed_memory(monkeypatch):
+    """Where no kernel runs, the indices that one would write must still be valid."""
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(request):
     torch.manual_seed(0)

@@ -56,7 +56,7 @@ def test_rows_that_an_additive_mask_hides_wholly(anywhere, hidden, padding_has_g
     [
         (torch.bfloat16, 133_120, 133_120),
         (torch.float16, -7520, 7520),
-        (torch.bfloat16, 2e18, 2e18),
+        (torch.bfloat16, 7 * 2.0**58, 7 * 2.0**58),  # few bits, so that sums in any order are equal
     ],
     ids=str,
 )

@@ -80,7 +80,7 @@ FAULTS = {
     "a wrong count of bytes": (
         gemm,
         "gemm/gemm.py",
-        ("arrive_expecting(stages.size)", "arrive_expecting(stages.size + 16)"),
+        ("self.b.expected_bytes)", "self.b.expected_bytes + 16)"),
         r"(?s)a deadlock.*main_loops/main_loop.py:\d+",
     ),
     "a turn never handed over": (

@@ -103,7 +103,14 @@ def test_the_example_has_one_unforeseen_kernel_for_each_op(recorded, example_ste
         if spec not in foreseen:
             unforeseen.append(spec.kind)
             foreseen.update(forecast.likely_after(spec))
-    assert unforeseen == ["norm_forward", "gemm", "fmha_forward", "gemm", "loss_order_tokens"]
+    assert unforeseen == [
+        "norm_forward",
+        "gemm",
+        "rope",
+        "fmha_forward",
+        "gemm",
+        "loss_order_tokens",
+    ]
     assert len(foreseen) <= 96
 
 

@@ -11,10 +11,10 @@ from test_compiled_kernels import tolerated_bytes
 
 from torch_hopper.aot import builder, driver, loader, resources, runtime, store, toolchain
 from torch_hopper.specs.gemm import SplitSum
-from torch_hopper.specs.sets import SPEC_TYPES, core
+from torch_hopper.specs.sets import SPEC_TYPES, everything
 
 ROOT = Path(__file__).parent.parent
-ONE_OF_EACH = {spec.kind: spec for spec in reversed(core())}
+ONE_OF_EACH = {spec.kind: spec for spec in reversed(everything())}
 BASELINES = {"x86_64": "generic64+ibt+nop", "aarch64": "armv8-a"}
 """For the assembler. The two extensions are instructions that older CPUs skip."""
 needs_compiler = pytest.mark.compiler

@@ -162,7 +162,7 @@ def test_threads_that_record_at_once_keep_their_own_options(request):
         assert list(pool.map(scales_seen, [2.0, 3.0, 4.0, 5.0])) == [{2}, {3}, {4}, {5}]
 
 
-def test_importing_patches_nothing_and_loads_no_integration():
+def test_importing_patches_nothing_and_loads_no_other_library():
     code = """
 import sys, torch
 def state():
@@ -171,7 +171,7 @@ def state():
 before = state()
 import torch_hopper
 assert state() == before
-heavy = {"transformers", "torch.distributed.tensor", "torch._dynamo", "torch_hopper.integrations"}
+heavy = {"transformers", "torch.distributed.tensor", "torch._dynamo", "peft"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -48,7 +48,7 @@ def moved(tensor):
 
 @pytest.mark.parametrize("size", [1, 72])
 @pytest.mark.parametrize("sample", SAMPLES)
-def test_a_replay_launches_the_same_on_its_own_tensors(monkeypatch, sample, size):
+def test_a_replay_launches_the_same_on_its_own_tensors(monkeypatch, zeroed_memory, sample, size):
     launched, checked = [], []
     monkeypatch.setattr(
         loader, "load", lambda spec: lambda *a: launched.extend(flattened((spec, a[1:])))

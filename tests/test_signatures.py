@@ -30,7 +30,7 @@ def disguised(tensor):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_launches_match_their_kernels(monkeypatch, case):
+def test_launches_match_their_kernels(monkeypatch, zeroed_memory, case):
     specs, load = [], loader.load
 
     def checking(spec):

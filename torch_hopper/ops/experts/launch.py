@@ -125,7 +125,7 @@ class Backward(_Launch):
         if wanted.weight_out:
             gradients["weight_out"] = self._of_weight(layer.weight_out, grads, hidden)
         if wanted.bias_out:
-            weights = layer.weights.view(-1)[self.routes.order]
+            weights = layer.weights.view(-1).index_select(0, self.routes.order)
             gradients["bias_out"] = self._of_bias(layer.bias_out, weights, grads)
         del grads
         if wanted.source:
