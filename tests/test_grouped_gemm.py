@@ -24,7 +24,8 @@ def plain_grouped(a, b, offs, bias=None):
     groups = list(itertools.starmap(slice, itertools.pairwise([0, *offs.tolist()])))
     if b.dim() == 2:
         return torch.stack([a[:, rows] @ b[rows] for rows in groups])
-    parts = [a[rows] @ b[i] + (0 if bias is None else bias[i]) for i, rows in enumerate(groups)]
+    triples = zip(groups, b.unbind(), [0] * len(b) if bias is None else bias.unbind(), strict=True)
+    parts = [a[rows] @ weight + own for rows, weight, own in triples]
     return torch.cat([*parts, a.new_zeros(len(a) - groups[-1].stop, b.shape[2])])
 
 
