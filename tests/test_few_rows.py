@@ -1,4 +1,4 @@
-"""GEMMs of up to 16 rows, and outputs whose rows are not aligned. Integers keep sums exact."""
+"""GEMMs of few or of short rows, and outputs that are not aligned. Integers keep sums exact."""
 
 import pytest
 import torch
@@ -64,3 +64,18 @@ def test_an_output_whose_rows_start_anywhere(kernel_device, shape):
         integers(*s, device=kernel_device) for s in ((batches, m, 40), (batches, n, 40), (n,))
     )
     assert torch.equal(hopper.gemm(a, b.mT, bias), (a.float() @ b.float().mT + bias).bfloat16())
+
+
+@pytest.mark.parametrize(("n", "k", "flips"), [(32, 32, False), (8, 24, True), (24, 8, False)])
+def test_many_short_rows(kernel_device, n, k, flips):
+    processors = 132 if kernel_device == "cuda" else 4
+    m = 1024 * processors + 77
+    assert gemm_rules.prefers_thin(gemm_rules.Problem(m, n, k), processors)
+    a, b, bias = (integers(*s, device=kernel_device) for s in ((m, 40), (n, k), (n,)))
+    a[:, k:] = torch.nan
+    a, b = a[:, :k], b.T.contiguous().T if flips else b
+    expected = a.float() @ b.float().T
+    assert torch.equal(
+        hopper.gemm(a, b.T, bias.float(), alpha=0.5), (expected / 2 + bias).bfloat16()
+    )
+    assert torch.equal(hopper.linear(a.half(), b.half()), expected.half())

@@ -30,6 +30,10 @@ def few_rows(device, dtype, size):
     return hopper.linear, leaves(device, dtype, (3, 24), (720, 24)), {}
 
 
+def short_rows(device, dtype, size):
+    return hopper.linear, [randn(140_000, 8, device=device), randn(8, 8, device=device)], {}
+
+
 def mlp(device, dtype, size):
     args = leaves(device, dtype, (size, 16), (48, 16), (16, 24))
     return torch_hopper.mlp, args, {"activation": "swiglu"}
@@ -73,6 +77,7 @@ CASES = [
     long_attention,
     long_gemm,
     few_rows,
+    short_rows,
     mlp,
     fp8_mlp,
     gated_mlp,

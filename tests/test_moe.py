@@ -163,7 +163,7 @@ def test_wide_experts_take_copies_of_their_rows(kernel_device, monkeypatch, opti
     assert_right(args, **options)
 
 
-@pytest.mark.parametrize("variant", range(3))
+@pytest.mark.parametrize("variant", range(4))
 def test_every_tile_and_cluster(kernel_device, monkeypatch, variant):
     def choose(*args):
         plans = list(gemm_rules.plans(*args))
@@ -223,7 +223,7 @@ def test_no_output_of_an_expert_is_saved(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 7, 64, 5000])
-@pytest.mark.parametrize("hidden", [768, 1408])
+@pytest.mark.parametrize("hidden", [512, 768])
 def test_the_sizes_of_a_model(tokens, hidden):
     assert_right(layer("cuda", tokens, 2048, hidden, experts=16, top=8))
 

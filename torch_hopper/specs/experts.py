@@ -19,10 +19,10 @@ ROW_RECIPES = ("none", "row", "1x128")
 def copies_rows(slots: int, experts: int, inner: int) -> bool:
     """Whether tokens are copied to their places, and not gathered by the GEMMs.
 
-    Gathering slows a GEMM by an eighth, unless the weights' bytes bound it. From this width of
-    the first layer on, the copy costs less.
+    Gathering slows a GEMM by up to a quarter, unless the weights' bytes bound it. From this width
+    of the first layer on, the copy costs less.
     """
-    return inner >= 2304 and slots >= 128 * experts
+    return inner >= 1280 and slots >= 128 * experts
 
 
 class Routing(NamedTuple):

@@ -34,7 +34,7 @@ from .gemm_parts import (
 MAX_SIZE = 2**30 - 2**20
 BLOCK_BYTES = 128
 """How much of K a stage holds. For 8-bit operands, that is also one scale block."""
-FEW_ROWS = 16
+FEW_ROWS, THIN = 16, 32
 
 
 class Problem(NamedTuple):
@@ -93,7 +93,6 @@ TILINGS = {
     "192x192": Tiling(3, 1, 192),
     "256x128": Tiling(2, 2, 128),
     "128x128": Tiling(2, 1, 128),
-    "256x64": Tiling(2, 2, 64),
     "128x64": Tiling(2, 1, 64),
     "128x192p": Tiling(2, 2, 192, ping_pong=True),
     "128x128p": Tiling(2, 2, 128, ping_pong=True),
@@ -209,6 +208,7 @@ class Gemm(Spec):
             others.append(SplitSum(self.out_dtype))
         if self.has_unaligned_form:
             forms.append(self.unaligned())
+            others += [Thin(self.a.dtype)] * (self.a.dtype in HALVES)
         if self.has_few_rows_form:
             others.append(FewRows(self.a.dtype, self.b.dtype))
         tiled = [replace(form, tile=tile) for form in forms for tile in form.tiles]
@@ -266,6 +266,25 @@ class FewRows(Spec):
     def validate(self) -> None:
         super().validate()
         self.require(is_pair(self.a_dtype, self.b_dtype), "the tensor cores take no such pair")
+
+
+@dataclass(frozen=True)
+class Thin(Spec):
+    """`alpha * a @ b + bias`, where K and N are multiples of 8 up to `THIN`. Rows are aligned."""
+
+    kind = "gemm_thin"
+    family = "gemm"
+    kernel = "thin:ThinKernel"
+    choices = MappingProxyType({"dtype": HALVES})
+
+    dtype: str
+    problem: Problem = runtime(Problem())
+    a: Elements = runtime(Elements())
+    b: Elements = runtime(Elements())
+    b_k_stride: Long = runtime(0)
+    out: Elements = runtime(Elements())
+    bias: Elements = runtime(Elements())
+    alpha: float = runtime(1.0)
 
 
 @dataclass(frozen=True)

@@ -87,9 +87,6 @@ class Loader(GemmPart):
     """Its dense dimension is M or N, and not K."""
     matrix: Matrix = runtime(Matrix())
 
-    def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(tile for tile in tiles if not (self.transposed and tile == "256x64"))
-
     def check(self, gemm: "Gemm") -> None:
         gemm.require(self.dtype in HALVES or not self.transposed, "8-bit operands are dense in K")
 
@@ -130,8 +127,8 @@ class GatherLoader(Loader):
     indices: Address = runtime(0)
 
     def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
-        """Each block costs it the same extra time, which only large tiles bear."""
-        return ("128x256",) if self.transposed else ("128x256", "128x192p", "64x128p")
+        """Along K, each block costs it the same extra time, which only the largest tile bears."""
+        return ("128x256",) if self.transposed else tiles
 
     def check(self, gemm: "Gemm") -> None:
         divided = "k" if self.transposed else "m" if gemm.a is self else None
@@ -238,7 +235,7 @@ class MainLoop(GemmPart):
     def tiles(self, dtype: str) -> tuple[str, ...]:
         if dtype not in HALVES:
             return "128x256", "128x64", "128x192p", "128x128p", "64x128p"
-        return "128x256", "192x192", "256x64", "128x64", "128x192p", "128x128p", "64x128p", "64x64p"
+        return "128x256", "192x192", "128x64", "128x192p", "128x128p", "64x128p", "64x64p"
 
     def stage_bytes(self, tiling: "Tiling") -> int:
         """Beside the operands."""

@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from .base import ITEM_BYTES, ceil_div
-from .gemm import BLOCK_BYTES, FEW_ROWS, Gemm, Problem, Raster
+from .gemm import BLOCK_BYTES, FEW_ROWS, THIN, Gemm, Problem, Raster
 from .gemm_parts import Triangular
 from .tickets import run_length
 
@@ -16,8 +16,8 @@ _BAND_BYTES = 16e6
 """Of one operand, which stay in the L2 while the other streams past."""
 _LEAST_TILE_CYCLES = 1000
 """What the scheduler's warp takes to find and to publish one."""
-_RAGGED_ROW_CYCLES = 9.3
-"""What TMA takes for each row of a tile whose K is shorter than a block."""
+_GATHERED_ROW_CYCLES = 1.6
+"""What a row that `cp.async` loads adds to a block."""
 
 
 class _Costs(NamedTuple):
@@ -67,6 +67,7 @@ class _Form:
         self._divides, self._block_k = spec.scheduler.divides, spec.block_k
         self._tile_rows, self.mma_cycles = tiling.rows, tiling.block_cycles
         staged = BLOCK_BYTES * (tiling.rows + tiling.columns) * costs.staged_byte
+        self._gathering = 0 if spec.a.uses_tma else tiling.rows * _GATHERED_ROW_CYCLES
         self._own_limits = self.mma_cycles**6 + staged**6
         self._sharing = _SHARING if ITEM_BYTES[spec.a.dtype] == 2 and not self._divides else 1
         activation = (not spec.is_linear) * costs.activation
@@ -95,19 +96,18 @@ class _Form:
         return rows, columns, tickets, -(-k // self._block_k)
 
     def cycles(
-        self, problem: Problem, tickets: int, blocks: int, is_split: bool, processors: int
+        self, m: int, tickets: int, blocks: int, is_split: bool, processors: int
     ) -> tuple[float, int]:
         """What the SMs take, and how many are busy."""
         clusters, costs = processors // self.ctas, _COSTS
         ctas, epilogue = min(clusters, tickets) * self.ctas, self._epilogues[is_split]
         # Rows past the end are zeros that TMA does not load.
         loaded = BLOCK_BYTES * (
-            min(self._tile_rows, problem.m) / self.cluster[1]
-            + self.tiling.columns / self.cluster[0]
+            min(self._tile_rows, m) / self.cluster[1] + self.tiling.columns / self.cluster[0]
         )
         # A soft maximum: a second limit that is near costs time too.
         limit = (self._own_limits + (loaded * ctas * costs.l2_byte) ** 6) ** (1 / 6)
-        main_loop = blocks * (limit + loaded * costs.loaded_byte)
+        main_loop = blocks * (limit + loaded * costs.loaded_byte + self._gathering)
         waves: float = -(-tickets // clusters)
         if waves > 1:  # at the power limit, a last wave that leaves SMs idle runs a little faster
             waves -= 0.2 * (waves - tickets / clusters)
@@ -116,8 +116,7 @@ class _Form:
             busy = waves * each + costs.last_epilogue * epilogue
         else:
             busy = waves * (main_loop * self._sharing + epilogue + costs.tile)
-        ragged = (problem.k < self._block_k) * loaded / BLOCK_BYTES * _RAGGED_ROW_CYCLES
-        return max(busy, (waves - 1) * max(_LEAST_TILE_CYCLES * self.ctas, ragged)), ctas
+        return max(busy, (waves - 1) * _LEAST_TILE_CYCLES * self.ctas), ctas
 
     def plan(self, problem: Problem, splits: int, processors: int) -> Plan:
         (rows, columns, tickets, blocks), spec = self.shape(problem), self.specs[splits > 1]
@@ -185,7 +184,7 @@ def choose(spec: Gemm, problem: Problem, processors: int) -> Plan:
             tickets, blocks = whole_tickets * splits, -(-whole_blocks // splits)
             if total + max(tickets / clusters, 1) * blocks * form.mma_cycles >= least:
                 continue
-            busy, ctas = form.cycles(problem, tickets, blocks, splits > 1, processors)
+            busy, ctas = form.cycles(m, tickets, blocks, splits > 1, processors)
             # Fewer SMs keep too few bytes in flight.
             slowed = memory * (1 + 0.4 * max(1 - ctas / 112, 0))
             total = ((total + busy) ** 4 + slowed**4) ** (1 / 4) + extra
@@ -199,3 +198,9 @@ def prefers_few_rows(problem: Problem, processors: int) -> bool:
     """`FewRows` never splits K, so its columns alone must keep enough SMs loading."""
     is_wide = 3 * problem.n >= FEW_ROWS * processors
     return problem.m <= FEW_ROWS and problem.batches == 1 and is_wide
+
+
+def prefers_thin(problem: Problem, processors: int) -> bool:
+    """TMA takes as long for a row of 64 bytes as for one of 128. That shows from a few waves on."""
+    m, n, k, _ = problem
+    return max(n, k) <= THIN and (n | k) % 8 == 0 and m >= 1024 * processors

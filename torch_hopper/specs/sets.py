@@ -44,6 +44,7 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         rope.RopeNormBackward,
         gemm.Gemm,
         gemm.FewRows,
+        gemm.Thin,
         gemm.SplitSum,
         gemm.ActivationGradient,
         gemm.Gate,

@@ -56,7 +56,7 @@ class FewRowsKernel(Kernel[FewRows]):
         await_earlier_kernels()
         exists = (row < spec.problem.m) & (column < spec.problem.n)
         scales = _scale(spec.row_scales, row, exists), _scale(spec.column_scales, column, exists)
-        addend, bias = (_element(x, row, column, exists) for x in (spec.addend, spec.bias))
+        addend, bias = (load_element(x, row, column, exists) for x in (spec.addend, spec.bias))
 
         sums = Registers(8, Float32(0))
         for access in (16, 8, 4, 2):
@@ -119,11 +119,19 @@ class FewRowsKernel(Kernel[FewRows]):
         self, sums: Registers, upper: list[Value], lower: list[Value], columns: list[list[Value]]
     ) -> None:
         values, dtypes = sums.get(), (self.spec.a_dtype, self.spec.b_dtype)
-        for k in (0, 2):
-            left = upper[k], lower[k], upper[k + 1], lower[k + 1]
-            for i, right in zip((0, 4), columns, strict=True):
-                values[i : i + 4] = warp_mma(values[i : i + 4], left, right[k : k + 2], *dtypes)
+        for i, right in zip((0, 4), columns, strict=True):
+            values[i : i + 4] = multiply_vectors(values[i : i + 4], upper, lower, right, *dtypes)
         sums.set(values)
+
+
+def multiply_vectors(
+    sums: list[Value], upper: list[Value], lower: list[Value], right: list[Value], *dtypes: str
+) -> list[Value]:
+    """Each lane has 16 bytes of K: of its two rows, and of its column."""
+    for k in (0, 2):
+        left = upper[k], lower[k], upper[k + 1], lower[k + 1]
+        sums = warp_mma(sums, left, right[k : k + 2], *dtypes)
+    return sums
 
 
 def _vector(address: Value, remaining: Value, offset: int, access: int) -> list[Value]:
@@ -140,7 +148,7 @@ def _scale(scales: Scales, index: Value, exists: Value) -> Value:
     return ptx.load_over("global", address, [Float32(1)], exists & (scales.address != 0))[0]
 
 
-def _element(matrix: Elements, row: Value, column: Value, exists: Value) -> Value:
+def load_element(matrix: Elements, row: Value, column: Value, exists: Value) -> Value:
     """0 where the matrix is absent."""
 
     def as_dtype(dtype: str) -> Value:

@@ -31,7 +31,7 @@ def _row_bytes(tensor: Tensor) -> int:
     return tensor.stride(0) * tensor.itemsize if tensor.dim() == 2 and tensor.shape[0] > 1 else 0
 
 
-def _floats(tensor: Tensor | None) -> Elements:
+def floats_of(tensor: Tensor | None) -> Elements:
     if tensor is None:
         return Elements()
     return Elements(tensor.data_ptr(), _row_bytes(tensor), FLOATS.index(dtype_name(tensor.dtype)))
@@ -70,8 +70,8 @@ def compute(
         a=Elements(a.data_ptr(), _row_bytes(a)),
         b=Elements(weight.data_ptr(), _row_bytes(weight)),
         out=Elements(out.data_ptr(), stride * out.itemsize, FLOATS.index(dtype_name(dtype))),
-        addend=_floats(addends[0]),
-        bias=_floats(addends[1]),
+        addend=floats_of(addends[0]),
+        bias=floats_of(addends[1]),
         alpha=alpha,
         beta=beta,
         row_scales=scales[0],

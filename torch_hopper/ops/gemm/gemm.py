@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
-from ...specs.gemm import FEW_ROWS
+from ...specs.gemm import FEW_ROWS, THIN
 from ..checks import (
     FLOATS,
     HALVES,
@@ -20,7 +20,7 @@ from ..checks import (
     refuse_shape,
 )
 from ..registry import Call
-from . import few_rows
+from . import few_rows, thin
 from . import launch as gemm_launch
 
 INTEGERS = (torch.int8, torch.uint8)
@@ -115,6 +115,8 @@ class Gemm(
         if self.a.shape[0] <= FEW_ROWS and few_rows.suits(self.a, weight := self.b.mT):
             addends = self.bias, addend, self.alpha, self.beta
             return few_rows.compute(self.a, weight, self.shape[:-1], self.dtype, *addends)
+        if self.a.shape[-1] <= THIN and thin.suits(self.a, weight := self.b.mT, addend, self.dtype):
+            return thin.compute(self.a, weight, self.shape[:-1], self.bias, self.alpha)
         operands = gemm_launch.Operands(self.a, self.b)
         steps = operands.linear_steps(self.bias, addend, self.alpha, self.beta)
         return operands.compute(steps, self.shape[:-1], self.dtype)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
+from ...specs.gemm import THIN
 from ...specs.gemm_parts import GATED, UNGATED
 from ..checks import check_choice, check_sizes, check_tensor, refuse_shape
 from ..launching import as_matrix
 from ..registry import Call
-from . import activation_launch, few_rows
+from . import activation_launch, few_rows, thin
 from .gemm import OUT_DTYPE, check_addend, check_operands, checked_out_dtype
 from .launch import Operands
 
@@ -68,6 +69,8 @@ class Linear(Layer, schema=f"linear({LAYER}, Tensor? residual=None, *, {OUT_DTYP
         if few_rows.suits(source, self.weight):
             addends = self.bias, residual
             return few_rows.compute(source, self.weight, self.sizes, self.dtype, *addends)
+        if self.width <= THIN and thin.suits(source, self.weight, residual, self.dtype):
+            return thin.compute(source, self.weight, self.sizes, self.bias)
         operands = Operands(source, self.weight, k_dim=-1)
         return operands.compute(operands.linear_steps(self.bias, residual), self.sizes, self.dtype)
 
