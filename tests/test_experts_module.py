@@ -55,9 +55,9 @@ def test_the_module_trains_its_own_parameters(device):
 
 def model_of(family, implementation):
     transformers = pytest.importorskip("transformers")
-    from torch_hopper.integrations._transformers_experts import register_experts
+    from torch_hopper.integrations.transformers import register
 
-    register_experts("hopper")
+    register()
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family])
     model = transformers.AutoModelForCausalLM.from_config(
@@ -87,7 +87,7 @@ def test_transformers_experts_equal_their_eager_selves(device, family):
         results(copy.deepcopy(plain).double(), torch.float64),
         results(plain, torch.bfloat16),
     )
-    for run in (torch.compile(ours, fullgraph=True, backend="aot_eager"), ours):
+    for run in (torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager"), ours):
         for triple in zip(results(ours, torch.bfloat16, run), exact, expected, strict=True):
             assert_accurate(*triple, factor=3)
     tokens = torch.randint(64, (2, 9)).to(device)
@@ -100,3 +100,16 @@ def test_an_activation_that_moe_lacks_is_refused():
     experts.act_fn = torch.nn.Tanh()
     with pytest.raises(ValueError, match="MixtralExperts, but must be one whose activation"):
         experts(torch.ones(1, 32), torch.zeros(1, 2, dtype=torch.long), torch.ones(1, 2))
+
+
+@torch._dynamo.config.patch(recompile_limit=3)
+def test_alike_layers_share_a_graph_and_others_do_not():
+    first, eager = (
+        model_of("gpt_oss", name).model.layers[0].mlp.experts for name in ("hopper", "eager")
+    )
+    args = torch.randn(5, 32), torch.randint(4, (5, 2)), torch.rand(5, 2)
+    for limit in (0.5, 0.5, 0.5, 0.5, 0.5, 0.25):
+        layer = copy.deepcopy(first)
+        layer.limit = eager.limit = limit
+        layer.compile(fullgraph=True, backend="eager")
+        torch.testing.assert_close(layer(*args), eager(*args))

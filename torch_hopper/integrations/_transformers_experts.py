@@ -1,21 +1,23 @@
 """`experts_implementation="hopper"` for transformers."""
 
 import math
-from collections.abc import Iterator
+from functools import cache, partial
 from itertools import product
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from .._torch_internals import outside_tracing
+from .._torch_internals import constant_result, outside_tracing
 from ..functional.experts import moe
 from ..ops.checks import refuse
 from ..ops.experts.layer import checked_options
 from ..specs.gemm_parts import GATED, UNGATED
 
-_KNOWN = "_hopper_activation"
+Options = tuple[tuple[str, Any], ...]
 
 
 def register_experts(name: str) -> None:
@@ -46,49 +48,62 @@ def run_experts(
     return moe(*tensors, fp8_recipe=fp8_recipe, **dict(options)).to(hidden_states.dtype)
 
 
-@torch.compiler.assume_constant_result
-def activation_of(experts: Any) -> tuple[tuple[str, Any], ...] | None:
+def activation_of(experts: Any) -> Options | None:
     """The options of `moe` that give what the module gives on sample rows, if there are any."""
-    if _KNOWN not in vars(experts):
-        with outside_tracing():
-            vars(experts)[_KNOWN] = next(_matches(experts), None)
-    return vars(experts)[_KNOWN]
+    if getattr(experts, "has_post_expert_norm", False):
+        return None
+    function = getattr(experts, "act_fn", None)
+    maker = type(function) if isinstance(function, torch.nn.Module) else function
+    numbers = _number(experts, "limit"), _number(experts, "alpha")
+    form = getattr(function, "approximate", None)
+    return _constant_match(type(experts), experts.has_gate, maker, form, *numbers)
 
 
-def _matches(experts: Any) -> Iterator[tuple[tuple[str, Any], ...]]:
-    function = experts._apply_gate if experts.has_gate else experts.act_fn
-    has_parameters = any(True for child in experts.children() for _ in child.parameters())
-    if has_parameters or getattr(experts, "has_post_expert_norm", False):
-        return
-    # Magnitudes up to 1e4 meet any limit.
-    sample = torch.randn(
-        64, 16, generator=torch.Generator().manual_seed(0), device="cpu", dtype=torch.float64
-    )
-    sample *= torch.logspace(-1, 4, 64, device="cpu", dtype=torch.float64)[:, None]
-    expected = function(sample.clone()).double()
-    for options in _candidates(experts):
-        if torch.allclose(checked_options(**options)[0].forward(sample), expected, 1e-5, 1e-5):
-            yield tuple(options.items())
+def _number(experts: Any, name: str) -> float | None:
+    value = getattr(experts, name, getattr(experts, f"swiglu_{name}", None))
+    return float(guard_scalar(value)) if isinstance(value, int | float) else None
 
 
-def _candidates(experts: Any) -> Iterator[dict[str, Any]]:
-    if not experts.has_gate:
-        yield from ({"activation": name} for name in UNGATED)
-        return
+@constant_result
+def _constant_match(*traits: Any) -> Options | None:
+    return _match(*traits)
 
-    def attribute(name: str) -> float | None:
-        value = getattr(experts, name, getattr(experts, f"swiglu_{name}", None))
-        return float(value) if isinstance(value, int | float) and 0 < value < math.inf else None
 
-    clamped = {
-        "activation": "swiglu",
-        "swiglu_limit": attribute("limit"),
-        "swiglu_alpha": attribute("alpha") or 1.0,
-    }
-    forms: list[dict[str, Any]] = [
-        *({"activation": name} for name in GATED),
-        clamped,
-        clamped | {"swiglu_offset": 1.0},
-    ]
-    for form, interleaved in product(forms, (False, True)):
-        yield form | {"interleaved": interleaved}
+@cache
+def _match(
+    kind: Any,
+    has_gate: bool,
+    maker: Any,
+    form: str | None,
+    limit: float | None,
+    alpha: float | None,
+) -> Options | None:
+    """It tries a stand-in, as Dynamo hands over constants and no modules."""
+    with outside_tracing():
+        # Magnitudes up to 1e4 meet any limit.
+        wide: dict[str, Any] = {"device": "cpu", "dtype": torch.float64}
+        sample = torch.randn(64, 16, generator=torch.Generator().manual_seed(0), **wide)
+        sample *= torch.logspace(-1, 4, 64, **wide)[:, None]
+        try:
+            function = maker(*[form] * bool(form)) if isinstance(maker, type) else maker
+            module = SimpleNamespace(
+                act_fn=function, limit=limit, alpha=alpha, swiglu_limit=limit, swiglu_alpha=alpha
+            )
+            expected = (partial(kind._apply_gate, module) if has_gate else function)(sample.clone())
+        except (AttributeError, TypeError, RuntimeError):  # it needs more than these traits
+            return None
+        for options in _candidates(has_gate, limit, alpha):
+            actual = checked_options(**options)[0].forward(sample)
+            if not expected.requires_grad and torch.allclose(actual, expected.double(), 1e-5, 1e-5):
+                return tuple(options.items())
+    return None
+
+
+def _candidates(has_gate: bool, limit: float | None, alpha: float | None) -> list[dict[str, Any]]:
+    if not has_gate:
+        return [{"activation": name} for name in UNGATED]
+    limit = limit if limit is not None and 0 <= limit < math.inf else None
+    clamped = {"activation": "swiglu", "swiglu_limit": limit, "swiglu_alpha": alpha or 1.0}
+    forms: list[dict[str, Any]] = [{"activation": name} for name in GATED]
+    forms += clamped, clamped | {"swiglu_offset": 1.0}
+    return [form | {"interleaved": flag} for form, flag in product(forms, (False, True))]
