@@ -7,7 +7,16 @@ import pytest
 import torch
 from accuracy import randn, run_with_gradients
 from emulator import emulating
-from samples import SAMPLES, fmha, fmha_kvcache, fmha_varlen, gemm, gemm_list, grouped_rows
+from samples import (
+    SAMPLES,
+    flex_attention,
+    fmha,
+    fmha_kvcache,
+    fmha_varlen,
+    gemm,
+    gemm_list,
+    grouped_rows,
+)
 from test_every_op import tensors_of
 from test_gemm import every_plan
 
@@ -16,7 +25,7 @@ from torch_hopper.ops.registry import forget_calls
 from torch_hopper.specs import attention_rules, gemm_rules
 
 hopper = torch.ops.hopper
-PERSISTENT = [fmha, fmha_varlen, fmha_kvcache, gemm, gemm_list, grouped_rows]
+PERSISTENT = [fmha, fmha_varlen, fmha_kvcache, flex_attention, gemm, gemm_list, grouped_rows]
 
 
 @contextmanager

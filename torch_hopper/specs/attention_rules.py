@@ -1,5 +1,6 @@
 """Chooses the attention kernels of a call, and how their tiles are dealt."""
 
+import math
 from dataclasses import replace
 from functools import cache, lru_cache
 
@@ -96,7 +97,7 @@ def _scheduler(
     # Sorted tiles even out the end, but they share less of the L2.
     sorted_heads = max(3 * ctas // tiles, int(tiles * heads < 32 * ctas))
     return ListedTiles(
-        tickets=Tickets(run=int(tiles * heads > ctas)),  # the host knows no tile's length
+        tickets=Tickets(run=run_length(tiles * heads / ctas, math.inf)),  # any tile may be long
         ctas=ctas,
         heads=problem.heads,
         heads_per_kv_head=problem.heads // problem.kv_heads,
