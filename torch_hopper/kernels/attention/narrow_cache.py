@@ -10,6 +10,7 @@ as it is filled again during the softmax.
 """
 
 from functools import partial
+from itertools import product
 
 from ...specs.attention import AttentionOverNarrowCache
 from ..common import ptx
@@ -17,6 +18,7 @@ from ..common.dsl import Int32, Value, either, instruction, loop, select
 from ..common.pipeline import PipelineState
 from ..common.roles import Role
 from ..common.shared import Arena, Tile
+from ..common.wgmma import Registers
 from .cached import Cached
 from .head_scales import HeadScaledSteps, head_scale
 from .loading import Buffers, Stream
@@ -62,18 +64,22 @@ class NarrowCache(Cached):
         (narrow, wide), spec = self._pairs[side], self.spec
         read, written = PipelineState(narrow.pipeline), PipelineState(wide.pipeline)
         rows, dtype = self.tiling.block // _WIDENERS, spec.value_dtype if side else spec.dtype
+        places = list(product(range(0, rows, 32), range(0, wide.tile.columns, 16)))
         with self.queue.each() as slot:
             work = self.queue.read(slot)
             # The sign of K's scale goes into K, as the softmax takes none.
             signs = None if side else select(head_scale(spec.scale_k, work) < 0, -0x7F7F7F80, 0)
             for _ in loop(0, work.blocks):
                 source = narrow.tile.stage(read.wait_full()).from_row(part * rows)
-                pieces = _read_rows(source, rows)
-                written.wait_empty()
-                _write_rows(wide.tile.from_row(part * rows), pieces, signs, dtype)
-                ptx.fence_async_proxy()
+                # In registers first, so that only the stores lie between two MMAs on the tile.
+                pieces = {place: _widened(source, *place, signs, dtype) for place in places}
                 ptx.sync_warp()
                 read.release()
+                written.wait_empty()
+                for place, piece in pieces.items():
+                    _write(wide.tile.from_row(part * rows), *place, piece.get())
+                ptx.fence_async_proxy()
+                ptx.sync_warp()
                 written.full.arrive()
                 written.advance()
 
@@ -81,28 +87,19 @@ class NarrowCache(Cached):
         return head_scale(self.spec.scale_v, work)
 
 
-_Pieces = dict[tuple[int, int], list[Value]]
-"""A lane's 16 bytes, by the first of 32 rows and by the column of bytes."""
+def _widened(tile: Tile, first: int, column: int, signs: Value, dtype: str) -> Registers:
+    """16 elements of each of the 32 rows from `first` on, a row for each lane."""
+    address = tile.from_row(first).lane_address(ptx.lane_index(), column // 2)
+    narrow = ptx.load("shared", address, Int32, 4)
+    signed = narrow if signs is None else [word ^ signs for word in narrow]
+    words = [x for w in signed for x in instruction(_TO_HALVES, w, outputs=[Int32] * 2, pure=True)]
+    piece = Registers(len(words), Int32(0))
+    piece.set(words if dtype == "float16" else ptx.pack(ptx.unpack(words, "float16"), dtype))
+    piece.pin()
+    return piece
 
 
-def _read_rows(tile: Tile, rows: int) -> _Pieces:
-    return {
-        (first, 2 * unit): ptx.load(
-            "shared", tile.from_row(first).lane_address(ptx.lane_index(), unit), Int32, 4
-        )
-        for first in range(0, rows, 32)
-        for unit in range(0, tile.columns, 8)
-    }
-
-
-def _write_rows(tile: Tile, pieces: _Pieces, signs: Value, dtype: str) -> None:
-    for (first, column), narrow in pieces.items():
-        signed = narrow if signs is None else [word ^ signs for word in narrow]
-        words = [
-            x for w in signed for x in instruction(_TO_HALVES, w, outputs=[Int32] * 2, pure=True)
-        ]
-        if dtype != "float16":
-            words = ptx.pack(ptx.unpack(words, "float16"), dtype)
-        for half in range(2):
-            address = tile.from_row(first).lane_address(ptx.lane_index(), column + 8 * half)
-            ptx.store("shared", address, words[4 * half : 4 * half + 4])
+def _write(tile: Tile, first: int, column: int, words: list[Value]) -> None:
+    for half in range(2):
+        address = tile.from_row(first).lane_address(ptx.lane_index(), column + 8 * half)
+        ptx.store("shared", address, words[4 * half : 4 * half + 4])
