@@ -39,9 +39,9 @@ def fmha_varlen(device, dtype, size):
 
 
 def flex_attention(device, dtype, size):
-    """Causal in blocks of 64, with a slope for each head."""
-    counts = torch.arange(1, 8, dtype=torch.int32, device=device)[None, None]
-    indices = (counts[..., None, :] - 1).repeat(1, 1, 7, 1)
+    """Causal in blocks of 64, up to 1,024 queries, with a slope for each head."""
+    counts = torch.arange(1, 17, dtype=torch.int32, device=device)[None, None]
+    indices = (counts[..., None, :] - 1).repeat(1, 1, 16, 1)
     options = {
         "block_size": (64, 64),
         "mask_program": "int key; int query; bool le 0 1",
