@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
-from torch import _C, DispatchKey, DispatchKeySet, Tensor
+from torch import _C, DispatchKeySet, Tensor
 from torch._functorch import config as _functorch_config
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
@@ -27,6 +27,7 @@ __all__ = [
 
 _Function = TypeVar("_Function", bound=Callable)
 assert_async = torch._assert_async
+excluding: Callable[[DispatchKeySet], AbstractContextManager] = _C._ExcludeDispatchKeyGuard
 einsum = _C._VariableFunctions.einsum  # type: ignore[attr-defined]
 """Without the Python wrapper, which takes as long again."""
 any_requires_grad = _C._any_requires_grad
@@ -72,10 +73,6 @@ def in_dual_level() -> bool:
 def redispatch_below_autograd(op: Any, keys: DispatchKeySet, args: tuple, options: dict) -> Any:
     with _C._AutoDispatchBelowAutograd():
         return op.redispatch(keys & _C._after_autograd_keyset, *args, **options)
-
-
-def excluding(key: DispatchKey) -> AbstractContextManager:
-    return _C._ExcludeDispatchKeyGuard(DispatchKeySet(key))
 
 
 @contextmanager

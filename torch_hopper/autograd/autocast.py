@@ -40,23 +40,27 @@ def register_autocast(
     """
 
     def register(device: str, key: DispatchKey) -> None:
-        def convert(value: Any) -> Any:
+        keyset = DispatchKeySet(key)
+
+        def convert(value: Any, dtype: torch.dtype) -> Any:
             if isinstance(value, list):
-                return list(map(convert, value))
-            if value is None or value.dtype not in _CASTABLE or value.device.type != device:
+                return [convert(item, dtype) for item in value]
+            if value is None or value.dtype == dtype or value.dtype not in _CASTABLE:
                 return value
-            copy, dtype = _cached(value), torch.get_autocast_dtype(device)
+            if not (value.is_cuda if device == "cuda" else value.is_cpu):
+                return value
+            copy = _cached(value)
             return copy if copy is not None and copy.dtype == dtype else value.to(dtype)
 
         def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> Any:
-            kept = [i for i in keeps_float32 if args[i].dtype == torch.float32]
-            converted = [
-                convert(x) if i in cast and i not in kept else x for i, x in enumerate(args)
-            ]
-            with internals.excluding(key):
+            converted, dtype = list(args), torch.get_autocast_dtype(device)
+            for i in cast:
+                if not (i in keeps_float32 and args[i].dtype == torch.float32):
+                    converted[i] = convert(args[i], dtype)
+            with internals.excluding(keyset):
                 if takes_master and _is_master(args[1], converted[1]):
                     narrow, converted[1] = converted[1], args[1]
-                    return RECORDERS[op](keys.remove(key), tuple(converted), options, narrow)
+                    return RECORDERS[op](keys - keyset, tuple(converted), options, narrow)
                 return op(*converted, **options)
 
         LIBRARY.impl(op, kernel, key.name, with_keyset=True)
