@@ -484,11 +484,29 @@ def test_fp8_is_taken_only_where_it_is_faster(device, monkeypatch):
     ours = copy.deepcopy(plain)
     assert list(optimize(ours, fp8=True).without_fp8) == ["lm_head"]
     assert not any("fp8" in name for name in calls(lambda: step(ours, ids)))
-    assert linears.fp8_gain(8192, 3072, 2048, 3) > 0 > linears.fp8_gain(1, 28672, 4096, 1)
-    monkeypatch.setattr(linears, "fp8_gain", lambda *_: 1.0)
+    wide, narrow = [(16384, 2048), (2048, 8192)], [(6144, 1024), (1024, 3072)]
+    assert linears.fp8_gain(8192, wide, 3) > 0 > linears.fp8_gain(8192, narrow, 3)
+    assert linears.fp8_gain(8192, [(3072, 2048)], 3) > 0 > linears.fp8_gain(1, wide, 1)
+    monkeypatch.setattr(linears, "fp8_gain", lambda *_: 1)
     assert not calls(lambda: step(ours, ids)).keys() & {"_project", "_gated_mlp"}
     (_, actual), (_, expected) = step(ours, ids), step(plain, ids)
     assert 0.03 < (actual - expected).norm() / expected.norm() < 0.4
+
+
+def test_a_graph_for_many_lengths_chooses_fp8_by_the_length(monkeypatch):
+    def backend(graph, inputs):
+        are_fp8.append("fp8" in str(graph.graph))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(linears, "_SAVED", 10**8)  # so that some 12 rows pay at these widths
+    mlp, are_fp8 = build("llama", dtype=torch.bfloat16).model.layers[0].mlp, []
+    model = nn.Sequential(mlp, nn.Linear(64, 128, dtype=torch.bfloat16))
+    optimize(model, fp8=True)
+    compiled = torch.compile(lambda x: model(x), fullgraph=True, backend=backend, dynamic=True)
+    for length in (2, 40, 50):
+        x = torch.randn(3, length, 64, dtype=torch.bfloat16)
+        torch.testing.assert_close(compiled(x), model(x))
+    assert are_fp8[-2:] == [False, True]
 
 
 def test_the_example_learns_as_pytorch_does(monkeypatch, capsys):

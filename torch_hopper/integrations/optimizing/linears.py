@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._torch_internals import has_hooks
+from ..._torch_internals import children_of, has_hooks
 from ...functional.eight_bit import fp8_linear
 from ...nn.modules import Linear
 from ...ops.blocks.projections import SLOTS
@@ -14,9 +14,10 @@ from ...ops.checks import HALVES
 
 _ops = torch.ops.hopper
 EMPTY_SLOT = None, None, None, None, 1.0
-# An H100's, in seconds: what fp8 saves on a multiply-add; quantising an element in both layouts;
-# and the start and the end of the further kernels around one GEMM.
-_SAVED, _PER_ELEMENT, _PER_GEMM = 1.36e-15, 2.1e-12, 10e-6
+# Hopper's, in attoseconds, since a graph guards on integers best: what fp8 saves on a multiply-add;
+# quantising an element in both layouts; an activation's passes, which 16-bit GEMMs take in; and the
+# start and the end of the further kernels around one GEMM.
+_SAVED, _PER_ELEMENT, _PER_ACTIVATION, _PER_GEMM = 1360, 2_100_000, 3_200_000, 10**13
 
 
 class Found(NamedTuple):
@@ -70,18 +71,20 @@ def _find_base(module: Any) -> Found | None:
 
 
 def _find_adapted(module: Any) -> Found | None:
-    base = module.base_layer
-    found = find(base) if isinstance(base, FusedLinear) else None
+    children = children_of(module)
+    base = children["base_layer"]
+    found = _find_base(base) if isinstance(base, FusedLinear) and is_bare(base) else None
     if found is None or module.merged:
         return None
-    downs = module.lora_A
+    downs = children_of(children["lora_A"])
     names = [] if module.disable_adapters else [n for n in module.active_adapters if n in downs]
     if not names:
         return found
     name = names[0]
     if len(names) > 1 or name in module.lora_variant:
         return None
-    down, up, dropout = downs[name], module.lora_B[name], module.lora_dropout[name]
+    down, up = downs[name], children_of(children["lora_B"])[name]
+    dropout = children_of(children["lora_dropout"])[name]
     if not (type(down) is type(up) is nn.Linear and is_bare(down) and is_bare(up)):
         return None
     adapter = down.weight, up.weight
@@ -96,10 +99,13 @@ def does_nothing(dropout: Any) -> bool:
     return (is_idle or type(dropout) is nn.Identity) and is_bare(dropout)
 
 
-def fp8_gain(rows: int, width: int, in_features: int, gemms: int) -> float:
-    """In seconds. `gemms` counts the forward's and the gradients'."""
-    elements = rows * in_features + width * in_features + rows * width * (gemms > 1)
-    return gemms * (_SAVED * rows * width * in_features - _PER_GEMM) - _PER_ELEMENT * elements
+def fp8_gain(rows: int, shapes: Sequence[tuple[int, int]], gemms: int) -> int:
+    """For a weight's shape, or an MLP's two. `gemms` counts the forward's and the gradients'."""
+    gain = -_PER_ACTIVATION * rows * shapes[1][1] if len(shapes) > 1 else 0
+    for width, in_features in shapes:
+        elements = (rows + width) * in_features + (rows * width if gemms > 1 else 0)
+        gain += gemms * (_SAVED * rows * width * in_features - _PER_GEMM) - _PER_ELEMENT * elements
+    return gain
 
 
 def fp8_recipe(x: Tensor, *groups: Sequence[Found]) -> str | None:
@@ -107,22 +113,19 @@ def fp8_recipe(x: Tensor, *groups: Sequence[Found]) -> str | None:
 
     Beside an adapter it does not: the two could then no longer share their passes over memory.
     """
-    recipe, gain = groups[0][0].base.fp8_recipe, 0.0
+    first, shapes = groups[0][0], []
+    recipe = first.base.fp8_recipe
     if recipe is None:
         return None
     for group in groups:
-        (weight, bias, *_), training = group[0].slot, group[0].base.training
+        weight, bias = group[0].slot[:2]
         for slot, base, _ in group:
-            if (
-                base.fp8_recipe != recipe
-                or slot[2] is not None
-                or (slot[1] is None) != (bias is None)
-            ):
+            is_alike = base.fp8_recipe == recipe and (slot[1] is None) == (bias is None)
+            if not is_alike or slot[2] is not None:
                 return None
-        width = sum([found.slot[0].shape[0] for found in group])
-        gemms = 2 + weight.requires_grad if training else 1
-        gain += fp8_gain(x.numel() // max(x.shape[-1], 1), width, weight.shape[1], gemms)
-    return recipe if gain > 0 else None
+        shapes.append((sum([found.slot[0].shape[0] for found in group]), weight.shape[1]))
+    gemms = (3 if first.slot[0].requires_grad else 2) if first.base.training else 1
+    return recipe if fp8_gain(x.numel() // max(x.shape[-1], 1), shapes, gemms) > 0 else None
 
 
 def joined_parameters(group: Sequence[Found]) -> tuple[Tensor, Tensor | None]:
