@@ -120,6 +120,11 @@ def with_parameters(module: torch.nn.Module, **parameters: Tensor) -> torch.nn.M
     return stand_in
 
 
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """By name, in a tenth of the time that an attribute takes."""
+    return module._modules
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling it runs more than its `forward`."""
     return bool(
