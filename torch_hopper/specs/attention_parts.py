@@ -114,6 +114,8 @@ class Scheduler(Part):
     """Of the output."""
     heads_per_kv_head: int = runtime(1)
     tickets: Tickets = runtime(Tickets())
+    lead: int = runtime(640)
+    """So many columns last while a ticket is drawn, and its tile is found and loaded."""
 
 
 @dataclass(frozen=True)

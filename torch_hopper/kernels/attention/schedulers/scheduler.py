@@ -5,7 +5,6 @@ from typing import Generic, TypeVar
 
 from ....specs import attention_parts
 from ....specs.attention import Attention
-from ....specs.base import ceil_div
 from ...common import ptx
 from ...common.dealer import Dealer
 from ...common.shared import Arena
@@ -13,8 +12,6 @@ from ..iterators.block_iterator import BlockIterator
 from ..tensors import extents
 from ..work import Work
 
-_DRAW_KEYS = 640
-"""So many columns last while a ticket is drawn, and its tile is found and loaded."""
 Declared = TypeVar("Declared", bound=attention_parts.Scheduler)
 
 
@@ -28,7 +25,8 @@ class Scheduler(Generic[Declared]):
 
     def join(self, arena: Arena) -> None:
         """In all threads."""
-        self.dealer = Dealer(arena, self.part.tickets, ceil_div(_DRAW_KEYS, self.spec.tiling.block))
+        lead = ptx.ceil_div(self.part.lead, self.spec.tiling.block)
+        self.dealer = Dealer(arena, self.part.tickets, lead)
 
     def run(self, start: Callable[[Work], None]) -> None:
         """One warp walks through this CTA's tiles."""
