@@ -1,8 +1,12 @@
 """GEMMs of few or of short rows, and outputs that are not aligned. Integers keep sums exact."""
 
+from functools import partial
+
 import pytest
 import torch
-from accuracy import randn
+import torch.nn.functional as F
+from accuracy import assert_follows, randn
+from test_gemm import ACTIVATIONS
 
 import torch_hopper
 from torch_hopper.specs import gemm_rules
@@ -79,3 +83,12 @@ def test_many_short_rows(kernel_device, n, k, flips):
         hopper.gemm(a, b.T, bias.float(), alpha=0.5), (expected / 2 + bias).bfloat16()
     )
     assert torch.equal(hopper.linear(a.half(), b.half()), expected.half())
+
+
+@pytest.mark.parametrize(("activation", "n"), [("gelu", 27), ("swiglu", 54), ("geglu", 128)])
+def test_an_activation_after_few_long_tiles(kernel_device, activation, n):
+    assert gemm_rules.prefers_unfused(gemm_rules.Problem(40, n, 2600), 4)
+    shapes = (2, 20, 2600), (n, 2600), (n,)
+    args = [(randn(*shape, device=kernel_device) / 7).requires_grad_() for shape in shapes]
+    ours = partial(torch_hopper.linear_act, activation=activation)
+    assert_follows(ours, lambda *args: ACTIVATIONS[activation](F.linear(*args)), *args)

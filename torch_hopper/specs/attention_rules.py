@@ -18,6 +18,8 @@ from .tickets import Tickets, run_length
 
 _ONE_PASS_KEYS = 800
 _SPLIT_KEYS = 512
+_FORWARD_LEAD = 256
+"""The earlier a ticket is drawn, the less evenly the SMs end."""
 _EVERY_PAIR = 2**30
 
 
@@ -124,6 +126,7 @@ def paired_tiles(
     tile_count = heads * (tiles + problem.sequences - problem.batches)
     return PairedTiles(
         tickets=_tickets(spec, tile_count / ctas, _visible_keys(problem, band, tiling.rows)),
+        lead=PairedTiles.lead if isinstance(spec, AttentionBackward) else _FORWARD_LEAD,
         batches_first=int(shares_bias),
         ctas=ctas,
         heads=problem.heads,

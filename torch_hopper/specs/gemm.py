@@ -19,11 +19,15 @@ from .base import (
 from .gemm_parts import (
     GATED,
     UNGATED,
+    Activation,
+    Addend,
     Batched,
+    Bias,
     Loader,
     MainLoop,
     Matrix,
     Output,
+    Scale,
     Scales,
     Scheduler,
     Step,
@@ -201,6 +205,12 @@ class Gemm(Spec):
         is_dense_in_k = not (self.a.transposed or self.b.transposed or self.a.dtype in INT8)
         return is_dense_in_k and self.is_plain and not self.main_loop.has_scales
 
+    @property
+    def has_unfused_form(self) -> bool:
+        """Whether a plain GEMM and `Activate` can take its place, if it has an activation."""
+        is_dense_in_k = not (self.a.transposed or self.b.transposed)
+        return is_dense_in_k and self.a.dtype in HALVES and self.scheduler == Batched()
+
     def relatives(self) -> list[Spec]:
         forms, others = [self], list[Spec]()
         if self.can_split:
@@ -211,6 +221,11 @@ class Gemm(Spec):
             others += [Thin(self.a.dtype)] * (self.a.dtype in HALVES)
         if self.has_few_rows_form:
             others.append(FewRows(self.a.dtype, self.b.dtype))
+        for step in self.epilogue:
+            if isinstance(step, Activation) and self.has_unfused_form:
+                steps = Scale(), Addend(), Bias(), self.output
+                others += Gemm(self.a, self.a, steps).relatives()
+                others.append(Activate(self.a.dtype, step.name))
         tiled = [replace(form, tile=tile) for form in forms for tile in form.tiles]
         return list(dict.fromkeys([*tiled, *others]))
 
@@ -324,10 +339,12 @@ class ActivationGradient(Elementwise):
 
 
 @dataclass(frozen=True)
-class Gate(Elementwise):
-    kind = "gate"
-    kernel = "gate:GateKernel"
-    choices = MappingProxyType({"dtype": HALVES, "activation": tuple(GATED)})
+class Activate(Elementwise):
+    """For a layer whose GEMM cannot apply the activation."""
+
+    kind = "activation"
+    kernel = "elementwise:ActivateKernel"
+    choices = ActivationGradient.choices
 
     dtype: str
     activation: str

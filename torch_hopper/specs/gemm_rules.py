@@ -204,3 +204,10 @@ def prefers_thin(problem: Problem, processors: int) -> bool:
     """TMA takes as long for a row of 64 bytes as for one of 128. That shows from a few waves on."""
     m, n, k, _ = problem
     return max(n, k) <= THIN and (n | k) % 8 == 0 and m >= 1024 * processors
+
+
+def prefers_unfused(problem: Problem, processors: int) -> bool:
+    """An activation keeps K from being split, which costs a few long tiles more than a launch."""
+    return (
+        problem.k >= 2560 and 3 * ceil_div(problem.m, 64) * ceil_div(problem.n, 128) <= processors
+    )

@@ -47,7 +47,7 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         gemm.Thin,
         gemm.SplitSum,
         gemm.ActivationGradient,
-        gemm.Gate,
+        gemm.Activate,
         loss.OrderTokens,
         loss.MoveRows,
         loss.TokenStatistics,
@@ -116,7 +116,7 @@ def _activations(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
         yield gemm.ActivationGradient(dtype, name)
         if name in GATED:
             joined = variants.gemm(dtype, dtype, dtype, activation=name)
-            yield from (gemm.Gate(dtype, name), replace(joined, b=gemm_parts.PairedLoader(dtype)))
+            yield replace(joined, b=gemm_parts.PairedLoader(dtype))
 
 
 def _activations_in_other_layouts(dtype: str) -> Iterator[Spec]:

@@ -1,15 +1,16 @@
 """The memory-bound kernels around the GEMMs. A thread takes one vector of a matrix."""
 
+import operator
 from typing import NamedTuple, TypeVar
 
 from ...specs.base import ITEM_BYTES
-from ...specs.gemm import ActivationGradient, Elementwise, SplitSum
+from ...specs.gemm import Activate, ActivationGradient, Elementwise, SplitSum
 from ...specs.gemm_parts import GATED, Matrix
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Int64, Value, cta_index, loop, thread_index, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels, release_later_kernels
 from ..common.wgmma import Registers
-from .activations import differentiate
+from .activations import activate, differentiate
 
 _THREADS = 256
 _Spec = TypeVar("_Spec", bound=Elementwise)
@@ -64,6 +65,18 @@ class SplitSumKernel(_ElementwiseKernel[SplitSum]):
             totals.set([sum(terms[1:], terms[0]) for terms in columns])
         words = totals.get() if kind is Int32 else ptx.pack(totals.get(), dtype)
         ptx.store("global", place.address(spec.out, dtype), words)
+
+
+class ActivateKernel(_ElementwiseKernel[Activate]):
+    vector = 8
+
+    def compute(self, place: _Place) -> None:
+        spec, dtype, name = self.spec, self.spec.dtype, self.spec.activation
+        halves = (place.address(spec.preact, dtype, half) for half in range(1 + (name in GATED)))
+        gate, *up = [ptx.unpack(ptx.load("global", half, Int32, 4), dtype) for half in halves]
+        values = [activate(GATED.get(name, name), x) for x in gate]
+        values = list(map(operator.mul, values, *up)) if up else values
+        ptx.store("global", place.address(spec.out, dtype), ptx.pack(values, dtype))
 
 
 class ActivationGradientKernel(_ElementwiseKernel[ActivationGradient]):

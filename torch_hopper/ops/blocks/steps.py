@@ -5,14 +5,13 @@ from torch import Tensor
 
 from ...reference import gemm as reference
 from ...specs import gemm_parts as parts
-from ...specs.gemm import FEW_ROWS, Gate, Problem
-from ..checks import HALVES
+from ...specs.gemm import FEW_ROWS
 from ..gemm import activation_launch, few_rows
 from ..gemm.gemm import Gemm
 from ..gemm.launch import Operands
 from ..gemm.linear import LinearAct
-from ..gemm.matrices import Matrices, describe, new_output, padded_width, rows_of
-from ..launching import dtype_name, launch, trimmed
+from ..gemm.matrices import describe, padded_width
+from ..launching import dtype_name
 from ..registry import Call
 
 
@@ -88,18 +87,7 @@ class GatedActivation(Call):
     def launch(self) -> Tensor:
         if self.preact.numel() == 0:
             return self.reference()
-        inputs, (rows, width) = Matrices(), self.preact.shape
-        halves = inputs.whole_vectors(self.preact.unflatten(1, (2, -1)).transpose(0, 1))
-        out = new_output(self.preact, (rows,), width // 2, self.preact.dtype)
-        spec = Gate(
-            dtype_name(out.dtype, HALVES),
-            self.activation,
-            problem=Problem(rows, width // 2),
-            out=rows_of(out, rows),
-            preact=parts.Matrix(halves.address, halves.stride, half_stride=halves.batch_stride),
-        )
-        launch(spec, out.device)
-        return trimmed(out, width // 2)
+        return activation_launch.activate(self.preact, self.activation)
 
 
 def joined(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...specs import gemm_parts as parts
-from ...specs.gemm import ActivationGradient, Problem
+from ...specs.gemm import Activate, ActivationGradient, Problem
 from ...specs.gemm_parts import GATED, Matrix
 from ..checks import HALVES
 from ..launching import as_matrix, dtype_name, launch, trimmed
@@ -70,6 +70,20 @@ def linear_act(
     steps = added, parts.SavePreact(matrix=matrix), parts.Activation(activation)
     out = operands.compute(steps, source.shape[:-1], source.dtype)
     return out, None if saved is None else _trimmed_halves(saved, halves, width)
+
+
+def activate(preact: Tensor, activation: str) -> Tensor:
+    inputs, width = Matrices(), preact.shape[-1] // _halves_in(activation)
+    out, matrix = _new_halves(preact, 1, width)
+    spec = Activate(
+        dtype_name(preact.dtype, HALVES),
+        activation,
+        problem=Problem(preact.numel() // preact.shape[-1], width),
+        out=matrix,
+        preact=_as_halves(inputs.whole_vectors(_halves_first(preact, width))),
+    )
+    launch(spec, preact.device)
+    return trimmed(out, width)
 
 
 def activation_backward(grad_out: Tensor, saved: Tensor, activation: str) -> Tensor:

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
-from ...specs.gemm import THIN
+from ...specs.gemm import THIN, Problem
 from ...specs.gemm_parts import GATED, UNGATED
+from ...specs.gemm_rules import prefers_unfused
 from ..checks import check_choice, check_sizes, check_tensor, refuse_shape
+from ..hardware import gpu_of
 from ..launching import as_matrix
 from ..registry import Call
 from . import activation_launch, few_rows, thin
@@ -113,6 +115,12 @@ class LinearAct(
     def launch(self) -> tuple[Tensor, Tensor | None]:
         if self.is_empty:
             return self.reference()
+        problem = Problem(math.prod(self.sizes), *self.weight.shape)
+        is_dense_in_k = self.source.stride(-1) == self.weight.stride(-1) == 1
+        if is_dense_in_k and prefers_unfused(problem, gpu_of(self.device).processors):
+            preact = Linear(self.source, self.weight, self.bias).launch()
+            out = activation_launch.activate(preact, self.activation)
+            return out, preact if self.saves else None
         return activation_launch.linear_act(
             self.source, self.weight, self.bias, self.activation, self.saves
         )
