@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from contest import randn
 from muon import NEWTON_SCHULZ, plain_newton_schulz
 from timing import elapsed_ms
+from torch.nn.attention import flex_attention as flex
 
 import torch_hopper
 
@@ -27,6 +28,7 @@ MOE = [
     (32768, 4096, 512, 128, 8),
     (16384, 2880, 2880, 32, 4),
 ]
+MASKED = 2, 16, 8192, 128  # batch, heads, length, head size
 
 
 def both_ways(function, *inputs, **options):
@@ -107,6 +109,35 @@ def moe(with_peers):
         yield case, 18 * tokens * top * width * hidden, ours(), peers, others
 
 
+def mask_functions(length):
+    starts = torch.tensor([2391, 2488, 3698, 6448, 6481, 7121], device="cuda")
+    document = torch.bucketize(torch.arange(length, device="cuda"), starts, right=True)
+    chosen = torch.rand(length // 128, length // 128, device="cuda") < 0.2
+    chosen.fill_diagonal_(True)
+
+    def neighbours(b, h, i, j):
+        return ((i // 128 - j // 128).abs() < 8) & ((i % 128 - j % 128).abs() < 32)
+
+    return {
+        "prefix": lambda b, h, i, j: (j <= i) | (j < 1500),
+        "documents": lambda b, h, i, j: (j <= i) & (document[i] == document[j]),
+        "neighbours": neighbours,
+        "blocks": lambda b, h, i, j: chosen[i // 128, j // 128],
+    }
+
+
+def masks(with_peers):
+    batch, heads, length, dim = MASKED
+    qkv = [randn(batch, length, heads, dim).transpose(1, 2) for _ in "qkv"]
+    compiled = torch.compile(flex.flex_attention, dynamic=False)
+    for case, function in mask_functions(length).items():
+        grid = function, None, None, length, length
+        attend = partial(both_ways, block_mask=flex.create_block_mask(*grid))
+        peers = {"flex": attend(compiled, *qkv)} if with_peers else {}
+        flops = 14 * batch * heads * dim * flex.create_mask(*grid).sum().item()
+        yield case, flops, attend(torch_hopper.flex_attention, *qkv), peers, {}
+
+
 def fifteen_gemms(x):
     return [(gram := x @ x.mT) @ gram @ x for _ in range(5)]
 
@@ -137,13 +168,14 @@ def measure(flops, ours, peers, others):
         for name, call in contenders.items():
             times[name].append(elapsed_ms(lambda f=call: [f() is None for _ in range(CALLS)]))
     rates = {name: CALLS * flops / statistics.median(ms) / 1e9 for name, ms in times.items()}
-    rates["of_limit"] = rates["hopper"] / rates["limit"]
+    if "limit" in rates:
+        rates["of_limit"] = rates["hopper"] / rates["limit"]
     if peers:
         rates["ratio"] = rates["hopper"] / max(rates[name] for name in peers)
     return rates | {f"{name}_gib": peak_gib(contenders[name]) for name in ("hopper", *peers)}
 
 
-FAMILIES = {family.__name__: family for family in (loss, moe, newton_schulz)}
+FAMILIES = {family.__name__: family for family in (loss, moe, masks, newton_schulz)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
