@@ -44,7 +44,7 @@ FAULTS = {
     "no wait for an MMA": (
         attention,
         "attention/forward_steps.py",
-        ("self.scores, pending=int(has_previous)", "self.scores, pending=2"),
+        ("finish_scores(pending=int(has_previous))", "finish_scores(pending=2)"),
         r"(?s)a read before its wait: a WGMMA.*attention/(softmax|masks/band).py:\d+",
     ),
     "no wait for cp.async": (
