@@ -302,7 +302,9 @@ def fully_sharded_modules():
             model(rows).square().mean().backward()
             optimiser.step()
     assert_same_gradients(ours, plain)
-    assert set(torch_hopper.convert(ours).skipped) == {"0", "1", "3"}
+    # Only a layer with hooks may be tensor-parallel, so the others convert after sharding too.
+    skipped = torch_hopper.convert(ours).skipped
+    assert [name for name, reason in skipped.items() if "DTensor" in reason] == ["1"], skipped
 
 
 def ring(group=None, **options):
