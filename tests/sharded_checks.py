@@ -417,7 +417,7 @@ def run_rank(rank, device, backend, ranks, folder):
     if (device, backend) == ("cuda", "gloo"):
         torch.library.impl("_c10d_functional::all_gather_into_tensor", "cuda", gather_from_gpu)
     store, timeout = f"file://{folder}/store", timedelta(seconds=60)
-    dist.init_process_group(f"{device}:{backend}", store, timeout, ranks, rank)
+    dist.init_process_group(backend, store, timeout, ranks, rank)
     dtensor.register()
     failures = {}
     for check in checks_for(ranks):
