@@ -19,6 +19,11 @@ def gemm():
     assert torch.equal(hopper.gemm(a, b.T), (a.float() @ b.float().T).bfloat16()), "the sums differ"
 
 
+def gemm_with_addend():
+    a, b, c = (randn(*shape, device="cpu") for shape in ((1000, 520), (520, 264), (1000, 264)))
+    hopper.gemm(a, b, None, c)
+
+
 def attention():
     check(*qkv("cpu", 70, 400, (1, 1), batch=(1,), grad=False))
 
@@ -112,6 +117,12 @@ FAULTS = {
         "common/writers.py",
         ("ptx.fence_async_proxy()", "pass"),
         r"(?s)without a proxy fence.*common/writers.py:\d+",
+    ),
+    "a release before its loads": (
+        gemm_with_addend,
+        "gemm/steps/addend.py",
+        ("ptx.finish_shared_loads()", "ptx.sync_warp()"),
+        r"(?s)TMA overwrites what a thread has loaded.*gemm/loaders/tma_loader.py:\d+",
     ),
     "no wait for the kernel before": (
         norm,

@@ -25,7 +25,9 @@ def _registers(rows, mask, is_uniform):
 def _read(warp, space, addresses, size):
     """A row of bytes for each address."""
     if space == "shared":
-        return warp.cta.shared.read(warp.cta.shared.locate(addresses, size)).view(np.uint8)
+        words = warp.cta.shared.locate(addresses, size)
+        warp.loads.add(words)
+        return warp.cta.shared.read(words).view(np.uint8)
     allocation, offsets = warp.memory.locate(warp, addresses, size)
     return allocation.bytes[offsets]
 
@@ -120,6 +122,7 @@ def store_matrices(warp, mask, transposes, address, values):
 def fence_async_proxy(warp, mask):
     unfenced = warp.cta.shared.unfenced
     unfenced[unfenced == warp.index + 1] = 0
+    warp.loads.finish()
 
 
 @models(r"cp\.async\.c[ag]\.shared\.global(?:\.L2::\w+)?", ":*")

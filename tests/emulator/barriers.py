@@ -24,14 +24,17 @@ class Mbarrier(Signal):
         super().__init__(f"the mbarrier at {address}")
         self.count = self.missing = count
         self.phase = self.bytes_due = 0
+        self._loads = self.last_phases_loads = 0
 
-    def update(self, arrivals=0, bytes_due=0):
+    def update(self, arrivals=0, bytes_due=0, unfinished_loads=0):
+        self._loads |= unfinished_loads
         self.missing -= arrivals
         self.bytes_due += bytes_due
         if self.missing < 0:
             raise Fault(f"more than its {self.count} arrivals reach {self.description} in a phase")
         if self.missing == self.bytes_due == 0:
             self.phase, self.missing = self.phase ^ 1, self.count
+            self.last_phases_loads, self._loads = self._loads, 0
             self.wake()
 
 
@@ -78,7 +81,8 @@ def initialise(warp, mask, address, count):
 @models(r"mbarrier\.arrive\.shared::(cta|cluster)\.b64", ":i")
 def arrive(warp, mask, space, address):
     for own in spread(address)[mask].tolist():
-        mbarrier(warp.cta if space == "cta" else warp.cta.peer(own >> 24), own).update(arrivals=1)
+        cta = warp.cta if space == "cta" else warp.cta.peer(own >> 24)
+        mbarrier(cta, own).update(arrivals=1, unfinished_loads=warp.loads.own)
     yield
 
 
@@ -93,6 +97,7 @@ def wait(warp, mask, address, parity):
     barrier, parity = mbarrier(warp.cta, uniform(address, mask)), uniform(parity, mask)
     while barrier.phase == parity:
         yield barrier
+    warp.loads.handed_over = barrier.last_phases_loads
     return np.True_
 
 

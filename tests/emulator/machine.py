@@ -18,6 +18,7 @@ from .faults import Fault
 from .memory import FIRST_SHARED_ADDRESS, GlobalMemory, SharedMemory
 from .program import Program
 from .tma import MAP_BYTES
+from .unfinished_loads import UnfinishedLoads
 from .values import LANES
 
 
@@ -103,6 +104,7 @@ class Warp:
         self.copies, self.stores, self.mmas = (
             Groups(cta.machine, x) for x in ("cp.async", "TMA", "WGMMA")
         )
+        self.loads = UnfinishedLoads()
         self.awaited = self.coroutine = None
 
     def position(self):

@@ -118,6 +118,7 @@ def _cut_sum(total, a, b):
 @models(r"wgmma\.mma_async\.sync\.aligned\.m64n(\d+)k\d+\.(\w+)\.(\w+)\.(\w+)", "*:u*")
 def warpgroup_mma(warp, mask, columns, result, a_name, b_name, a, b, accumulates, *rest):
     require_converged(mask)
+    warp.loads.finish()
     (*options, old), columns = rest, int(columns)
     a_flag, b_flag = (0, 0, *options[2:])[-2:]
     if isinstance(a, tuple):

@@ -82,6 +82,7 @@ def load_box(warp, mask, multicasts, target, operand, barrier, *options):
     if box.allocation:
         box.inside[:] = box.allocation.bytes[box.offsets]
     span = warp.cta.shared.span(target, box.data.size)
+    warp.loads.check_overwrite(span)
     words = box.data.view(np.uint32).reshape(-1, 4)[box.swizzle(span)].ravel()
     receivers = uniform(options[0], mask) if multicasts else 1 << (target >> 24)
     for rank in (rank for rank in range(16) if receivers >> rank & 1):
@@ -114,7 +115,9 @@ def load_bytes(warp, mask, target, source, size, barrier):
     target, source, size = _bulk_operands(mask, target, source, size)
     (allocation, span), cta = _global_bytes(warp, source, size), warp.cta.peer(target >> 24)
     words = allocation.bytes[span].view(np.uint32).copy()
-    cta.receive(cta.shared.span(target, size), words, size, uniform(barrier, mask))
+    written = cta.shared.span(target, size)
+    warp.loads.check_overwrite(written)
+    cta.receive(written, words, size, uniform(barrier, mask))
 
 
 @models(r"cp\.reduce\.async\.bulk\.global\.shared::cta\.bulk_group\.add\.f32", ":*")

@@ -73,7 +73,7 @@ class NarrowCache(Cached):
                 source = narrow.tile.stage(read.wait_full()).from_row(part * rows)
                 # In registers first, so that only the stores lie between two MMAs on the tile.
                 pieces = {place: _widened(source, *place, signs, dtype) for place in places}
-                ptx.sync_warp()
+                ptx.finish_shared_loads()
                 read.release()
                 written.wait_empty()
                 for place, piece in pieces.items():

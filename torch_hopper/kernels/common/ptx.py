@@ -199,6 +199,15 @@ def fence_async_proxy() -> None:
     instruction("fence.proxy.async.shared::cta;")
 
 
+def finish_shared_loads() -> None:
+    """Before a warp releases what it has loaded from, and TMA fills again.
+
+    The release does not wait for the loads, and nor does `Registers.pin`.
+    """
+    fence_async_proxy()
+    sync_warp()
+
+
 def vector_operand(first: int, count: int) -> tuple[str, str]:
     return f".v{count}" * (count > 1) + ".b32", "{" + operand_list(first, count) + "}"
 

@@ -8,7 +8,7 @@ from ...common import ptx, tma
 from ...common.dsl import Float32, Value, instruction, loop, minimum, when
 from ...common.kernel import await_earlier_kernels
 from ...common.pipeline import PipelineState
-from ...common.wgmma import column_of, row_of
+from ...common.wgmma import Registers, column_of, row_of
 from ..part import Cta
 from ..scales import of_group, scale_address
 from ..work import Work
@@ -65,6 +65,10 @@ class BlockScaledLoop(PromotingLoop[gemm_parts.BlockScaledLoop]):
 
     def begin(self, work: Work) -> None:
         self._own_row = self.consumer.rows[0] + (ptx.lane_index() >> 2) + self._skew(work)
+
+    def finish(self, accumulators: list[Registers]) -> None:
+        ptx.finish_shared_loads()
+        super().finish(accumulators)
 
     def open_stage(self, stage: Value) -> None:
         """Loads the factors of this thread's rows. They include a scale that all columns share."""
