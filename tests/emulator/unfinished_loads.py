@@ -1,7 +1,7 @@
 """Finds TMA overwriting shared memory that a thread's load may not have read yet.
 
-An arrival at an mbarrier does not wait for the warp's loads. A proxy fence does. The next MMA counts
-as their end too, as kernels use what they have loaded before they start it.
+An arrival at an mbarrier does not wait for the warp's loads. A proxy fence does. The next MMA
+counts as their end too, as kernels use what they have loaded before they start it.
 """
 
 import numpy as np
