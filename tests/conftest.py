@@ -13,7 +13,6 @@ HAS_GPU = torch.cuda.is_available()
 def pytest_addoption(parser):
     parser.addoption("--emulate", action="store_true", help="all tests on the CPU run the kernels")
     parser.addoption("--replay", action="store_true", help="every call of a kernel is a replay")
-    parser.addoption("--all-spills", action="store_true", help="checks every core kernel's spills")
 
 
 def pytest_configure(config):

@@ -33,9 +33,8 @@ def without_twins(specs):
     return list({twin(spec): spec for spec in specs if "'float16'" not in repr(spec)}.values())
 
 
-def test_nothing_spills(request):
-    stride = 1 if request.config.getoption("--all-spills") else 5
-    specs, folder = without_twins(core())[::stride], store.cache_folder()
+def test_nothing_spills():
+    specs, folder = without_twins(core()), store.cache_folder()
     builder.build(specs, folder, keep_ir=True)
     cubins = {spec: (folder / store.library_name(spec)).with_suffix(".cubin") for spec in specs}
     spills = {spec: resources.read(cubin).spilled_bytes for spec, cubin in cubins.items()}
