@@ -115,13 +115,13 @@ FAULTS = {
     "no proxy fence": (
         gemm,
         "common/writers.py",
-        ("ptx.fence_async_proxy()", "pass"),
+        ("ptx.finish_shared_accesses()", "ptx.sync_warp()"),
         r"(?s)without a proxy fence.*common/writers.py:\d+",
     ),
     "a release before its loads": (
         gemm_with_addend,
         "gemm/steps/addend.py",
-        ("ptx.finish_shared_loads()", "ptx.sync_warp()"),
+        ("ptx.finish_shared_accesses()", "ptx.sync_warp()"),
         r"(?s)TMA overwrites what a thread has loaded.*gemm/loaders/tma_loader.py:\d+",
     ),
     "no wait for the kernel before": (

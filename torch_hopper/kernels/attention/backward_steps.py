@@ -114,7 +114,7 @@ class BackwardSteps:
 
             either(is_edge | has_coarse, rare, lambda: compute(self.scores.get()))
         for state in self.streamed:
-            ptx.finish_shared_loads()
+            ptx.finish_shared_accesses()
             state.release()
         if self.tiling.early_values:
             self.accumulate(self.value_gradient, self.packed_probabilities, tiles[1])

@@ -95,7 +95,7 @@ class ForwardSteps:
                 self.q_state.release()
         self.scores.set(changes.apply(self.scores.get()))
         for state in self.streamed:
-            ptx.finish_shared_loads()
+            ptx.finish_shared_accesses()
             state.release()
         previous_rows = self.softmax.state()
         is_edge = self.walk.is_edge(block.start, self.unmasked.get())

@@ -73,13 +73,12 @@ class NarrowCache(Cached):
                 source = narrow.tile.stage(read.wait_full()).from_row(part * rows)
                 # In registers first, so that only the stores lie between two MMAs on the tile.
                 pieces = {place: _widened(source, *place, signs, dtype) for place in places}
-                ptx.finish_shared_loads()
+                ptx.finish_shared_accesses()
                 read.release()
                 written.wait_empty()
                 for place, piece in pieces.items():
                     _write(wide.tile.from_row(part * rows), *place, piece.get())
-                ptx.fence_async_proxy()
-                ptx.sync_warp()
+                ptx.finish_shared_accesses()
                 written.full.arrive()
                 written.advance()
 

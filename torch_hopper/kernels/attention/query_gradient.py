@@ -131,8 +131,7 @@ class QueryGradient:
         for index in range(0, len(values), 4):
             piece = values[index : index + 4]
             ptx.store("shared", address + 16 * ptx.lane_index(), piece, offset=128 * index)
-        ptx.fence_async_proxy()
-        ptx.sync_warp()
+        ptx.finish_shared_accesses()
         self._state.full.arrive()
         self._outbox.full.arrive()
         self._outbox.advance()

@@ -21,8 +21,7 @@ def transposer_roles(queue: WorkQueue[Work], source: Buffers, target: Buffers) -
             for _ in loop(0, queue.read(slot).blocks):
                 tiles = source.tile.stage(read.wait_full()), target.tile.stage(written.wait_empty())
                 _transpose(*tiles, part)
-                ptx.fence_async_proxy()
-                ptx.sync_warp()
+                ptx.finish_shared_accesses()
                 read.release()
                 written.full.arrive()
                 written.advance()

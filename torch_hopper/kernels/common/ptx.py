@@ -199,10 +199,10 @@ def fence_async_proxy() -> None:
     instruction("fence.proxy.async.shared::cta;")
 
 
-def finish_shared_loads() -> None:
-    """Before a warp releases what it has loaded from, and TMA fills again.
+def finish_shared_accesses() -> None:
+    """Before a warp hands what it has stored to, or loaded from, to TMA or WGMMA.
 
-    The release does not wait for the loads, and nor does `Registers.pin`.
+    A release does not wait for loads, and nor does `Registers.pin`.
     """
     fence_async_proxy()
     sync_warp()

@@ -51,8 +51,7 @@ class PanelWriter:
             for address, panel in staged:
                 tile = Tile(address, 16, 4 * len(panel.words))
                 (tile.write_words if panel.is_32_bit else tile.write_operand)(panel.words)
-            ptx.fence_async_proxy()
-            ptx.sync_warp()
+            ptx.finish_shared_accesses()
             with when(ptx.elected()):
                 for address, panel in staged:
                     tma.store_tile(panel.descriptor, address, panel.coordinates)

@@ -67,7 +67,7 @@ class BlockScaledLoop(PromotingLoop[gemm_parts.BlockScaledLoop]):
         self._own_row = self.consumer.rows[0] + (ptx.lane_index() >> 2) + self._skew(work)
 
     def finish(self, accumulators: list[Registers]) -> None:
-        ptx.finish_shared_loads()
+        ptx.finish_shared_accesses()
         super().finish(accumulators)
 
     def open_stage(self, stage: Value) -> None:

@@ -88,8 +88,7 @@ class ActivationBackward(Step[Declared]):
             self._arrivals.advance()
             grads = tile.accumulators[strip].get()[column // 2 : (column + self._width) // 2]
             self._replace(grads, strip)
-            ptx.fence_async_proxy()
-            ptx.sync_warp()
+            ptx.finish_shared_accesses()
             with when(ptx.elected()):
                 for slot, place in self._boxes(self._output, work, panel):
                     tma.store_tile(tile.maps["out"], slot.address, place)

@@ -86,5 +86,5 @@ class Addend(Step[gemm_parts.Addend]):
                 registers.set(added)
                 registers.pin()
             consumer.read.advance()
-            ptx.finish_shared_loads()
+            ptx.finish_shared_accesses()
             self.cta.stages.release(consumer.released)

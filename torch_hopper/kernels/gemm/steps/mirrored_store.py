@@ -78,8 +78,7 @@ class MirroredStore(Step[gemm_parts.MirroredStore]):
         with when(ptx.uniform(top - left) == 0):
             for index, panel in enumerate(panels):
                 write(own[index], self._merged(panel.words, read(mirrored[index]), index * width))
-            ptx.fence_async_proxy()
-            ptx.sync_warp()
+            ptx.finish_shared_accesses()
         with when(ptx.elected()):
             for index, (descriptor, coordinates, *_) in enumerate(panels):
                 tma.store_tile(descriptor, own[index].address, coordinates)
