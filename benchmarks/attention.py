@@ -145,8 +145,35 @@ def fp8_attention(_peers):
         yield Contest("fwd", case.name, case.flops, {"bf16": [bf16]}, [ours], 5e-2)
 
 
+def _unfused(q, k, v, is_causal):
+    """As transformers' eager attention, which keeps every probability."""
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    scores = q * q.shape[3] ** -0.5 @ k.mT
+    if is_causal:
+        scores = scores + scores.new_full(scores.shape[2:], -torch.inf).triu(1)
+    return (scores.softmax(3) @ v).transpose(1, 2)
+
+
+def wide_heads(_peers):
+    """The backward at D=512, which only two of SDPA's backends take."""
+    backends = SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH
+    groups = {
+        "sdpa": {backend.name.lower(): partial(sdpa, backend) for backend in backends},
+        "unfused": {"unfused": _unfused},
+    }
+    *qkv, dout = randn(4, 1, 4096, 8, 512)
+    for (group, peers), causal in itertools.product(groups.items(), (False, True)):
+        calls = {
+            name: [backward_of(partial(peer, is_causal=causal), qkv, dout)]
+            for name, peer in peers.items()
+        }
+        ours = backward_of(partial(torch_hopper.fmha, causal=causal), qkv, dout)
+        flops = 10 * dout.numel() * dout.shape[1] / (1 + causal)
+        yield Contest(group, "causal" if causal else "full", flops, calls, [ours])
+
+
 def decode(_peers):
-    """Bytes of cache read, against a copy that moves as many."""
+    """Bytes of bf16 cache read, against a copy that moves as many. And e4m3 against bf16."""
     for batch, length in ((64, 8192), (1, 131_072), (8, 2048)):
         q, k, v = (
             randn(batch, 1, 32, 128),
@@ -157,6 +184,11 @@ def decode(_peers):
         call = partial(torch_hopper.fmha_kvcache, q, k, v, lengths)
         yield Contest(
             "contiguous", f"b{batch}-s{length}", 2 * k.nbytes, {"copy": [k.clone]}, [call]
+        )
+        narrow = (cache.to(torch.float8_e4m3fn) for cache in (k, v))
+        from_narrow = partial(torch_hopper.fmha_kvcache, q, *narrow, lengths)
+        yield Contest(
+            "e4m3", f"b{batch}-s{length}", 2 * k.nbytes, {"bf16": [call]}, [from_narrow], 8e-2
         )
         for page in (16, 256):
             table = torch.randperm(batch * length // page, device="cuda").int().view(batch, -1)

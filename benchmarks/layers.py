@@ -126,16 +126,31 @@ def mask_functions(length):
     }
 
 
-def masks(with_peers):
+def flex_cases(cases, with_peers):
+    """Each case is a mask function and a score function."""
     batch, heads, length, dim = MASKED
     qkv = [randn(batch, length, heads, dim).transpose(1, 2) for _ in "qkv"]
     compiled = torch.compile(flex.flex_attention, dynamic=False)
-    for case, function in mask_functions(length).items():
-        grid = function, None, None, length, length
-        attend = partial(both_ways, block_mask=flex.create_block_mask(*grid))
+    for case, (mask, score) in cases.items():
+        grid = mask, None, None, length, length
+        attend = partial(both_ways, block_mask=flex.create_block_mask(*grid), score_mod=score)
         peers = {"flex": attend(compiled, *qkv)} if with_peers else {}
         flops = 14 * batch * heads * dim * flex.create_mask(*grid).sum().item()
         yield case, flops, attend(torch_hopper.flex_attention, *qkv), peers, {}
+
+
+def masks(with_peers):
+    return flex_cases({k: (f, None) for k, f in mask_functions(MASKED[2]).items()}, with_peers)
+
+
+def scores(with_peers):
+    heads = MASKED[1]
+    slopes, table = 2 ** -torch.linspace(0.5, 8, heads, device="cuda"), randn(heads, 257).float()
+    functions = {
+        "alibi": lambda s, b, h, i, j: s + slopes[h] * (j - i),
+        "relative": lambda s, b, h, i, j: s + table[h, (i - j).clamp(-128, 128) + 128],
+    }
+    return flex_cases({k: (lambda b, h, i, j: j <= i, f) for k, f in functions.items()}, with_peers)
 
 
 def fifteen_gemms(x):
@@ -175,7 +190,7 @@ def measure(flops, ours, peers, others):
     return rates | {f"{name}_gib": peak_gib(contenders[name]) for name in ("hopper", *peers)}
 
 
-FAMILIES = {family.__name__: family for family in (loss, moe, masks, newton_schulz)}
+FAMILIES = {family.__name__: family for family in (loss, moe, masks, scores, newton_schulz)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -20,6 +20,7 @@ FAMILIES = {
             attention.ragged,
             attention.options,
             attention.fp8_attention,
+            attention.wide_heads,
             attention.decode,
         ),
         *(products.gemm, products.grouped, products.linear_act, products.gemm_list),
