@@ -83,6 +83,30 @@ def test_inductor_makes_one_graph_for_all_sizes(device, sample):
         assert_compiled_alike(run_with_gradients(compiled, args, grads)[:2], expected)
 
 
+@torch._inductor.config.patch(fx_graph_cache=False)
+@torch._functorch.config.patch(enable_autograd_cache=False)
+def test_inductor_prints_none_of_our_ops_for_a_new_one_behind_them(device, monkeypatch):
+    """It would print each input once for every path to it, which no deep model outlasts."""
+    from torch._inductor.ir import ExternKernel
+
+    printed = []
+    monkeypatch.setattr(ExternKernel, "__str__", lambda node: printed.append(node) or "")
+    doubled = torch.library.custom_op(
+        f"tests::doubled_on_{device}",
+        lambda x: 2 * x,
+        mutates_args=(),
+        schema="(Tensor x) -> Tensor",
+    )
+    doubled.register_fake(torch.empty_like)
+    x = torch.randn(64, 64, device=device, dtype=torch.bfloat16)
+
+    def function(x):
+        return doubled(torch.ops.hopper.gemm(x, x))
+
+    assert_same(torch.compile(function, fullgraph=True)(x), function(x))
+    assert len(printed) == 0
+
+
 @every_op
 @pytest.mark.parametrize("layout", ["misaligned", "spaced", "reversed"])
 def test_any_layout(device, sample, layout):

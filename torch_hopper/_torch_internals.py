@@ -1,6 +1,7 @@
 """Every private name of PyTorch that the package uses. A new release of it can break only these."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
@@ -26,6 +27,7 @@ __all__ = [
 ]
 
 _Function = TypeVar("_Function", bound=Callable)
+_PRINTS_INPUTS = torch.__version__ < "2.13"
 assert_async = torch._assert_async
 excluding: Callable[[DispatchKeySet], AbstractContextManager] = _C._ExcludeDispatchKeyGuard
 einsum = _C._VariableFunctions.einsum  # type: ignore[attr-defined]
@@ -111,6 +113,15 @@ def is_plain_fake(tensor: Tensor) -> bool:
 def inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
     """The back end that `torch.compile` makes of these."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def shorten_inductor_messages() -> None:
+    """Before 2.13, Inductor prints the inputs of each new op, and theirs in turn, for an idle log.
+
+    Behind a dozen layers of opaque ops, such as ours, that does not end.
+    """
+    if (errors := sys.modules.get("torch._inductor.exc")) and _PRINTS_INPUTS:
+        errors.OperatorIssue.operator_str = staticmethod(lambda op, *_: f"  target: {op}")
 
 
 def with_parameters(module: torch.nn.Module, **parameters: Tensor) -> torch.nn.Module:

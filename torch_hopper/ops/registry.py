@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._torch_internals import current_gpu, schema_of, tree_map_only
+from .._torch_internals import current_gpu, schema_of, shorten_inductor_messages, tree_map_only
 from ..aot.kernel_list import recording
 from . import replay
 from .hardware import is_hopper
@@ -109,6 +109,7 @@ class Call:
 
     @classmethod
     def fake(cls, *args: Any, **options: Any) -> Any:
+        shorten_inductor_messages()
         call = cls(*args, **options)
         if call.device.type == "meta":
             _record(cls, args, options)
