@@ -119,6 +119,17 @@ def _activations(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
             yield replace(joined, b=gemm_parts.PairedLoader(dtype))
 
 
+def _adapters(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
+    """Of the blocks of `optimize` under LoRA."""
+    layers = (variants.gemm(dtype, dtype, dtype, False, flag) for flag in (False, True))
+    for spec in (*layers, *_activations(dtype, names)):
+        if isinstance(spec, gemm.Gemm):
+            yield replace(spec, epilogue=(gemm_parts.LowRank(), *spec.epilogue), tile="128x128p")
+    for out_dtype in (dtype, "float32"):
+        listed = variants.gemm(dtype, dtype, out_dtype, True, True, "list")
+        yield replace(listed, scheduler=gemm_parts.ShortListed())
+
+
 def _activations_in_other_layouts(dtype: str) -> Iterator[Spec]:
     """A gate's weight is copied where it is column-major."""
     for layout, name in product(_LAYOUTS, (*UNGATED, *GATED)):
@@ -204,6 +215,7 @@ def core() -> list[Spec]:
             *(spec for half in HALVES for spec in _gemms(half, half, _LINEAR_LAYOUTS)),
             *(variants.gemm(half, half, "float32", True, True, "depth") for half in HALVES),
             *_activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu")),
+            *_adapters("bfloat16", GATED),
             *(spec for half in HALVES for spec in variants.loss(half)),
             *variants.loss("bfloat16", softcap=True),
             *variants.moe("bfloat16", "swiglu"),
@@ -266,6 +278,7 @@ def everything() -> list[Spec]:
             [muon.symmetric(half, half, layout) for layout in _LAYOUTS],
             _activations(half, (*UNGATED, *GATED)),
             _activations_in_other_layouts(half),
+            _adapters(half, GATED),
             _activation_quantisers(half, (*UNGATED, *GATED)),
             variants.loss(half, softcap=True),
             *(variants.moe(half, *form) for form in product((*UNGATED, *GATED), (False, True))),
