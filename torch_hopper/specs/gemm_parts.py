@@ -114,6 +114,15 @@ class PairedLoader(GatedLoader):
 
 
 @dataclass(frozen=True)
+class BlockedLoader(Loader):
+    """Each block of K is one batch of its matrix."""
+
+    def check(self, gemm: "Gemm") -> None:
+        super().check(gemm)
+        gemm.require(self.dtype in FLOAT8 and gemm.scheduler.divides == "k", "it takes fp8 groups")
+
+
+@dataclass(frozen=True)
 class GatherLoader(Loader):
     """Row i of the dimension that groups divide is row `indices[i]` of its matrix.
 
@@ -204,7 +213,8 @@ class GroupedK(Scheduler):
     offsets: Address = runtime(0)
 
     def check(self, gemm: "Gemm") -> None:
-        gemm.require(gemm.a.transposed and gemm.b.transposed, "groups of K cannot be dense in K")
+        are_whole = (x.transposed or isinstance(x, BlockedLoader) for x in (gemm.a, gemm.b))
+        gemm.require(all(are_whole), "groups of K cannot be dense in K, unless they are blocks")
 
 
 @dataclass(frozen=True)
@@ -253,7 +263,7 @@ class PromotingLoop(MainLoop):
         return "256x128", "128x128", "128x64", "64x128p"
 
     def check(self, gemm: "Gemm") -> None:
-        is_dense = isinstance(gemm.scheduler, Batched | GroupedM) and gemm.out_dtype in FLOATS
+        is_dense = not isinstance(gemm.scheduler, Listed) and gemm.out_dtype in FLOATS
         gemm.require(gemm.a.dtype not in HALVES and is_dense, "only 8-bit sums of all K promote")
 
 

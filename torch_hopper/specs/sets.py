@@ -57,6 +57,10 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         experts.DispatchRows,
         experts.ActivateRows,
         experts.ActivateRowsBackward,
+        experts.CutTiles,
+        experts.TransposeTokens,
+        experts.ActivateTiles,
+        experts.ActivateTilesBackward,
         muon.AdvanceMomentum,
         muon.ApplyUpdate,
     )
