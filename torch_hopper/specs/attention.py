@@ -216,8 +216,13 @@ class AttentionForward(Attention):
         """Whether `AttentionOverCache` can take its place."""
         return self.head_dim <= MAX_HEAD_DIM and not (self.needs_query or self.is_listed)
 
+    def in_wide_panels(self) -> "AttentionForward":
+        """TMA is slow on narrow panels of rows that start within a sector."""
+        return replace(self, head_dim=128, value_dim=128) if self.head_dim == 96 else self
+
     def relatives(self) -> list[Spec]:
         forms: list[Spec] = [replace(self, tall=t) for t in (False, True)[: 1 + self.can_be_tall]]
+        forms += [self.in_wide_panels()] * (self.head_dim == 96)
         split = AttentionOverCache(self.dtype, self.head_dim, self.value_dim, self.score_changes)
         return forms + split.relatives() * self.can_split_keys + self._mask_kernels()
 
