@@ -27,6 +27,11 @@ def copies_rows(slots: int, experts: int, inner: int) -> bool:
     return inner >= 1280 and slots >= 128 * experts
 
 
+def prefers_fp8(slots: int, experts: int, width: int, hidden: int) -> bool:
+    """In training. The GEMMs must gain more than the passes over activations and weights cost."""
+    return hidden >= 512 and width >= 1024 and slots >= 1024 * experts
+
+
 def most_tiles(slots: int, experts: int) -> int:
     return slots // TILE + experts
 

@@ -224,6 +224,7 @@ def core() -> list[Spec]:
             *variants.loss("bfloat16", softcap=True),
             *variants.moe("bfloat16", "swiglu"),
             *variants.moe("bfloat16", "swiglu", transposed=True, interleaved=True),
+            *variants.moe_in_fp8("bfloat16", "swiglu"),
             *_scaled([(FLOAT8[0], FLOAT8[0])], "bfloat16"),
             variants.gemm("int8", "int8", "int32"),
             variants.gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
