@@ -3,8 +3,13 @@
 It also holds row by row, or a few small rows could be wholly wrong.
 """
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def large(size):
+    return pytest.param(size, marks=pytest.mark.large)
 
 
 def randn(*shape, device, dtype=torch.bfloat16, grad=False):

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU")
     config.addinivalue_line("markers", "huge: needs most of a GPU's memory")
+    config.addinivalue_line("markers", "large: a size that only kernels treat differently")
     config.addinivalue_line("markers", "compiler: needs the CuTe DSL")
     config.addinivalue_line("markers", "emulated: runs kernels on the CPU")
     config.addinivalue_line("markers", "counts_calls: would be misled by --replay's extra call")
@@ -26,6 +27,9 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    runs_kernels = item.get_closest_marker("gpu") or item.config.getoption("--emulate")
+    if item.get_closest_marker("large") and not runs_kernels:
+        pytest.skip("the reference is the same at every size")
 
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from accuracy import assert_accurate, assert_follows, randn, run_with_gradients, widened
+from accuracy import assert_accurate, assert_follows, large, randn, run_with_gradients, widened
 from attention_cases import check, hopper, qkv
 from plain_attention import attention
 
@@ -25,7 +25,7 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", [large(name) if name == "long" else name for name in SHAPES])
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])
 def test_masks(device, dim, mask, shape):

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from accuracy import randn, run_with_gradients
+from accuracy import large, randn, run_with_gradients
 from attention_cases import boundaries, check, hopper, packed, qkv
 
 QUERIES, KEYS = [197, 0, 1, 300, 40, 0, 129], [197, 5, 60, 140, 0, 0, 400]
@@ -48,7 +48,7 @@ def test_hardly_any_keys(device, queries, keys):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize("lengths", [[70, 50, 200], [2070, 50, 2200]], ids=str)
+@pytest.mark.parametrize("lengths", [[70, 50, 200], large([2070, 50, 2200])], ids=str)
 def test_a_nan_stays_in_its_sequence(device, lengths, dim, deterministic):
     inputs = packed(device, lengths, lengths, spare=30, dims=(dim, dim))
     function = partial(hopper.fmha_varlen, deterministic=deterministic)

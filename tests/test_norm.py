@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from accuracy import assert_accurate, assert_follows, randn, run_with_gradients
+from accuracy import assert_accurate, assert_follows, large, randn, run_with_gradients
 
 import torch_hopper
 from torch_hopper.ops import hardware
@@ -134,7 +134,7 @@ def test_out_dtype(device, kind, dtypes):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("residual_dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("width", [100, 4096, 40_000])
+@pytest.mark.parametrize("width", [100, 4096, large(40_000)])
 def test_residual(device, kind, residual_dtype, width):
     def plain(x, residual, *rest):
         total = (x + residual).to(residual.dtype)

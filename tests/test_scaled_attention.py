@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from accuracy import assert_accurate
+from accuracy import assert_accurate, large
 from attention_cases import hopper, qkv
 from plain_attention import attention
 
@@ -34,7 +34,7 @@ def check(device, sizes, dim, out_dtype=torch.bfloat16, **options):
 
 
 @pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window_size": (100, 30)}], ids=str)
-@pytest.mark.parametrize("sizes", [(197, 333), (1500, 1300)], ids=str)
+@pytest.mark.parametrize("sizes", [(197, 333), large((1500, 1300))], ids=str)
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_masks(device, dim, sizes, mask):
     check(device, sizes, dim, **mask)
