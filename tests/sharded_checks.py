@@ -307,6 +307,20 @@ def fully_sharded_modules():
     assert [name for name, reason in skipped.items() if "DTensor" in reason] == ["1"], skipped
 
 
+def muon_on_uneven_shards():
+    """Of four ranks, two have no row of the last matrix. The weights end as their updates."""
+    mesh, shapes = line(), [(70, 96)] * 5 + [(200, 24), (2, 24)]
+    whole = [torch.zeros_like(leaf(*shape)) for shape in shapes]
+    sharded = [distribute_tensor(weight.clone(), mesh, [Shard(0)]) for weight in whole]
+    for ours, weight in zip(sharded, whole, strict=True):
+        weight.grad = leaf(*weight.shape).detach()
+        ours.grad = distribute_tensor(weight.grad, mesh, [Shard(0)])
+    for weights in (sharded, whole):
+        torch_hopper.optim.Muon(weights, lr=1.0).step()
+    assert all(weight.norm() > 0.5 for weight in whole)
+    assert_close([ours.full_tensor() for ours in sharded], whole)
+
+
 def ring(group=None, **options):
     *whole, sinks = *qkv(outer=(2, 24)), leaf(8)
     direction, cut = leaf(2, 24, 8, 5).detach(), partial(context_parallel.shard, group=group)
@@ -383,6 +397,7 @@ CHECKS = [
     tensor_parallel_modules,
     compiled_tensor_parallel_modules,
     fully_sharded_modules,
+    muon_on_uneven_shards,
     expert_parallelism,
     context_parallel_attention,
     context_parallel_attention_in_subgroups,
