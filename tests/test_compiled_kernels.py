@@ -5,7 +5,6 @@ import re
 import pytest
 
 from torch_hopper.aot import builder, resources, store
-from torch_hopper.specs.gemm import TILINGS
 from torch_hopper.specs.gemm_parts import LogitStep
 from torch_hopper.specs.sets import core
 
@@ -34,17 +33,8 @@ def without_twins(specs):
     return list({twin(spec): spec for spec in specs if "'float16'" not in repr(spec)}.values())
 
 
-def has_registers_to_spare(spec):
-    """A GEMM with a small tile, whose parts are also checked with a large one."""
-    if spec.kind != "gemm":
-        return False
-    sums = {tile: TILINGS[tile].strips * TILINGS[tile].columns for tile in spec.tiles}
-    return sums[spec.tile] <= 128 < max(sums.values())
-
-
 def test_nothing_spills():
-    specs = [spec for spec in without_twins(core()) if not has_registers_to_spare(spec)]
-    folder = store.cache_folder()
+    specs, folder = without_twins(core()), store.cache_folder()
     builder.build(specs, folder, keep_ir=True)
     cubins = {spec: (folder / store.library_name(spec)).with_suffix(".cubin") for spec in specs}
     spills = {spec: resources.read(cubin).spilled_bytes for spec, cubin in cubins.items()}
