@@ -1,6 +1,6 @@
-"""Compares "hopper" with eager attention, for every model type of the installed transformers.
+"""Compares our models with eager ones, for every model type of the installed transformers.
 
-    python tests/model_sweep.py [--device cuda] [MODEL_TYPE ...]
+    python tests/model_sweep.py [--optimize] [--device cuda | emulated] [MODEL_TYPE ...]
 
 It fails if any model gives another result, or raises an error that does not name the cause.
 """
@@ -11,10 +11,13 @@ import inspect
 import sys
 import warnings
 from collections import Counter
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import huggingface_hub
 import torch
 import transformers
+from emulator import emulating
 from tiny_models import LENGTH, PADDING, build, model_classes, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -36,7 +39,7 @@ class _AttentionCalls(TorchDispatchMode):
 
 
 def _forward(model, inputs):
-    torch.manual_seed(0)
+    transformers.set_seed(0)
     output = model(**_on(model, inputs))
     values = output.values() if isinstance(output, dict) else tree_leaves(output)
     floats = [v for v in values if isinstance(v, torch.Tensor) and v.is_floating_point()]
@@ -48,6 +51,22 @@ def _unpadded(model, inputs):
     if out.shape[1:2] != real.shape[1:2]:
         return out
     return out[real] if len(out) == len(real) else out[:, real.all(0)]
+
+
+def _loss(model, inputs):
+    """Only the outermost module trains: it then defers its logits, and no layer drops anything."""
+    inputs = _on(model, inputs)
+    with torch.enable_grad(), patch.object(model, "training", True):
+        if model.can_generate() and "input_ids" in inputs:
+            return model(**inputs, labels=inputs["input_ids"].clone()).loss.reshape(1)
+        out = _forward(model, inputs).flatten().float()
+        return (out * torch.arange(len(out), device=out.device).cos()).sum(0, keepdim=True)
+
+
+def _gradients(model, inputs):
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(_loss(model, inputs), trained, materialize_grads=True)
+    return torch.cat([gradient.flatten() for gradient in gradients])
 
 
 def _generate(model, inputs):
@@ -81,6 +100,9 @@ def _cases(model, inputs):
     SDPA gives zeros. So what depends on those tokens is not defined.
     """
     yield "plain", _forward, inputs, None
+    yield "gradients", _gradients, inputs, None
+    if model.can_generate() and "input_ids" in inputs:
+        yield "loss", _loss, inputs, None
     accepted = inspect.signature(model.forward).parameters
     main = next((name for name in inputs if name.startswith("input")), None)
     if main is None:
@@ -111,11 +133,10 @@ def _error(actual, expected, defined):
     return ((actual - expected).norm() / expected.norm().clamp(min=1e-30)).item()
 
 
-def _initialised(model, converts):
+def _initialised(model, change):
     with torch.device("meta"):
         blank = build(type(model), model.config, "eager")
-        if converts:
-            torch_hopper.convert(blank)
+        change(blank)
     for tensor in blank.to_empty(device="cpu").state_dict().values():
         tensor.zero_()
     torch.manual_seed(0)
@@ -128,27 +149,35 @@ def _describe(fault):
 
 
 @torch.no_grad()
-def verdict(class_name, device="cpu"):
-    """One of the verdicts above, and the details."""
+def verdict(class_name, device="cpu", optimizes=False):
+    """One of the verdicts above, and the details. Ours is optimised, or else converted."""
     try:
         exact, inputs = tiny_model(class_name)
     except Exception as fault:
         return UNTRIED, _describe(fault)
     try:
-        ours = build(type(exact), exact.config, "hopper")
+        ours = build(type(exact), exact.config, "eager" if optimizes else "hopper")
     except KeyError as fault:  # the model looks the name up in a table of its own classes
         return REFUSED if fault.args == ("hopper",) else CRASHES, _describe(fault)
     ours.load_state_dict(exact.state_dict())
-    plain = exact.to(device)
-    if device != "cpu":  # the kernels take 16 bits, so eager attention in those sets the limit
-        plain = copy.deepcopy(exact).bfloat16()
-        ours.to(device, torch.bfloat16)
-    torch_hopper.convert(ours)
+    place = "cpu" if device == "emulated" else device
+    plain = copy.deepcopy(exact.to(place))  # its error sets the limit
+    if device == "cpu":
+        for parameter in filter(torch.is_floating_point, plain.parameters()):
+            parameter *= 1 + 1e-7 * torch.randn_like(parameter)
+    else:  # the kernels take 16 bits
+        plain.bfloat16()
+        ours.to(place, torch.bfloat16)
+    change = torch_hopper.optimize if optimizes else torch_hopper.convert
+    try:
+        change(ours)
+    except Exception as fault:
+        return CRASHES, f"{change.__name__}: {_describe(fault)}"
 
     found, calls = {}, _AttentionCalls()
-    expected, actual = (_initialised(exact, converts) for converts in (False, True))
+    expected, actual = _initialised(exact, lambda _: None), _initialised(exact, change)
     if not all(torch.equal(actual[key].nan_to_num(), expected[key].nan_to_num()) for key in actual):
-        found[WRONG] = "init_weights after convert"
+        found[WRONG] = f"init_weights after {change.__name__}"
     for name, run, case, other in _cases(exact, inputs):
         try:
             expected = run(exact, case)
@@ -156,19 +185,19 @@ def verdict(class_name, device="cpu"):
             if other is not None:
                 same = torch.isclose(run(exact, other), expected, rtol=1e-4, atol=1e-5)
                 defined &= same.all(-1, keepdim=True)
-            rounding = 0 if plain is exact else _error(run(plain, case), expected, defined)
+            rounding = _error(run(plain, case), expected, defined)
         except Exception as fault:  # eager attention cannot do it either
             if name == "plain":
                 return UNTRIED, _describe(fault)
             continue
         try:
-            with calls:
+            with calls, emulating() if device == "emulated" else nullcontext():
                 error = _error(run(ours, case), expected, defined)
         except Exception as fault:
             is_named = isinstance(fault, ValueError) and str(fault).startswith("torch_hopper:")
             found.setdefault(REFUSED if is_named else CRASHES, f"{name}: {_describe(fault)}")
             continue
-        if not error <= (1e-3 if plain is exact else 0.01 + 3 * rounding):
+        if not error <= (1e-3 if device == "cpu" else 0.01) + 3 * rounding:
             found[WRONG] = found.get(WRONG, "") + f"{name}: {error:.2%} off; "
     worst = next((kind for kind in (WRONG, CRASHES, REFUSED) if kind in found), None)
     return (worst, found[worst]) if worst else (MATCHES if calls.count else NOT_OURS, "")
@@ -177,7 +206,8 @@ def verdict(class_name, device="cpu"):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model_types", nargs="*", help="all by default")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--optimize", action="store_true", help="in place of convert")
+    parser.add_argument("--device", default="cpu", help="emulated runs the kernels on the CPU")
     arguments = parser.parse_args()
     huggingface_hub.constants.HF_HUB_OFFLINE = True  # some configs name a backbone on the hub
     register()
@@ -185,7 +215,7 @@ def main():
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     classes, counts = model_classes(), Counter()
     for model_type in arguments.model_types or classes:
-        kind, details = verdict(classes[model_type], arguments.device)
+        kind, details = verdict(classes[model_type], arguments.device, arguments.optimize)
         counts[kind] += 1
         print(f"{model_type:36} {kind}  {details}", flush=True)
     print(f"transformers {transformers.__version__}: {dict(counts)}")

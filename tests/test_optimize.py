@@ -358,8 +358,9 @@ def test_a_resized_head_makes_no_logits_either():
     assert calls(lambda: step(models[0], tokens()))["linear_cross_entropy"] == 1
 
 
-def test_the_kernels_train_a_model(kernel_device):
-    plain = build("qwen3", kernel_device, torch.bfloat16, num_hidden_layers=1)
+@pytest.mark.parametrize("head_dim", [64, 512])
+def test_the_kernels_train_a_model(kernel_device, head_dim):
+    plain = build("qwen3", kernel_device, torch.bfloat16, num_hidden_layers=1, head_dim=head_dim)
     ours, exact, ids = copy.deepcopy(plain), copy.deepcopy(plain).float(), tokens(kernel_device)
     optimize(ours)
     assert_accurate(*(step(model, ids)[1] for model in (ours, exact, plain)), 3)
@@ -465,10 +466,12 @@ def test_skipped_experts_keep_their_implementation():
     assert sum(n for name, n in calls(lambda: ours(tokens())).items() if "moe" in name) == 1
 
 
-def test_attention_that_no_kernel_trains_is_left():
-    plain = build("llama", head_dim=320)
+@pytest.mark.parametrize("head_dim", [512, 528])
+def test_attention_is_left_only_where_no_kernel_takes_its_heads(head_dim):
+    plain = build("llama", head_dim=head_dim, num_hidden_layers=1)
     report = optimize(ours := copy.deepcopy(plain))
-    assert "wider than 256" in report.skipped["config"]
+    assert ("wider than 512" in report.skipped.get("config", "")) == (head_dim > 512)
+    assert calls(lambda: step(ours, tokens()))["fmha"] == (head_dim <= 512)
     assert_steps_alike(ours, plain)
 
 

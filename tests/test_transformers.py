@@ -323,6 +323,30 @@ def test_a_converted_norm_survives_copies_and_pickles():
     torch.testing.assert_close(fresh(x), torch.nn.functional.rms_norm(x, (8,), eps=1e-3))
 
 
+def test_a_subclass_of_layer_norm_without_a_bias_is_converted():
+    class CastingLayerNorm(torch.nn.LayerNorm):
+        __module__ = "transformers_modules.casting"
+
+        def forward(self, rows):
+            return super().forward(rows).to(rows.dtype)
+
+    norm, x = CastingLayerNorm(8, bias=False), torch.randn(3, 8)
+    expected = norm(x)
+    assert torch_hopper.convert(norm).converted == [""]
+    for module in (norm, type(norm)(8, bias=False)):
+        torch.testing.assert_close(module(x), expected)
+
+
+def test_convert_leaves_a_norm_that_fails_on_the_samples():
+    class StrictRMSNorm(type(models("llama")[2].model.norm)):
+        __module__ = "transformers_modules.strict"
+
+        def forward(self, rows):
+            assert rows.is_cuda
+
+    assert "does not take" in torch_hopper.convert(StrictRMSNorm(8)).skipped[""]
+
+
 def test_convert_leaves_a_norm_that_computes_something_else():
     class ScaledRMSNorm(type(models("llama")[2].model.norm)):
         __module__ = "transformers_modules.scaled"

@@ -43,6 +43,12 @@ def test_a_sample_of_the_sweep(model_type):
     assert kind == SAMPLE[model_type], details
 
 
+@pytest.mark.parametrize("model_type", ["esmc", "gemma4_text"])
+def test_a_sample_of_the_sweep_after_optimize(model_type):
+    kind, details = model_sweep.verdict(model_classes()[model_type], optimizes=True)
+    assert kind == model_sweep.MATCHES, details
+
+
 def test_the_sweep_notices_a_wrong_result():
     right = transformers.AttentionInterface()["hopper"]
     transformers.AttentionInterface.register(

@@ -125,9 +125,9 @@ def shorten_inductor_messages() -> None:
 
 
 def with_parameters(module: torch.nn.Module, **parameters: Tensor) -> torch.nn.Module:
-    """A shallow copy that has only these."""
+    """A shallow copy that has these in place of its own."""
     stand_in = copy.copy(module)
-    stand_in._parameters = parameters  # type: ignore[assignment]
+    stand_in._parameters = module._parameters | parameters  # type: ignore[assignment]
     return stand_in
 
 

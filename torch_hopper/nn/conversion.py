@@ -163,7 +163,7 @@ class _AdoptedRMSNorm(_AdoptedNorm, RMSNorm):
 
 
 class _AdoptedLayerNorm(_AdoptedNorm, LayerNorm):
-    bias: Any = None
+    pass
 
 
 def _blank_norm(original: Any) -> nn.Module:
@@ -174,6 +174,8 @@ def _blank_norm(original: Any) -> nn.Module:
 def _configure(module: Any, kind: type[nn.Module]) -> None:
     module.eps, module.weight_offset = _norm_settings(module, kind)
     module.normalized_shape, module.elementwise_affine = tuple(module.weight.shape), True
+    if kind.__name__.endswith("LayerNorm") and not hasattr(module, "bias"):
+        module.bias = None
 
 
 def _check_width(width: int) -> None:
@@ -201,7 +203,7 @@ def _norm_settings(module: Any, kind: type[nn.Module]) -> tuple[float, float]:
     stand_in = with_parameters(module, weight=ramp)
     try:
         result = kind.forward(stand_in, rows)
-    except (RuntimeError, ValueError, IndexError) as error:
+    except Exception as error:  # whatever another library's code raises
         raise Unsuitable(f"it does not take [batch, length, {width}] input") from error
     is_centred = kind.__name__.endswith("LayerNorm")
     norm: Any = nn.functional.layer_norm if is_centred else nn.functional.rms_norm

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...ops.checks import FLOATS
-from ...specs.attention import MAX_HEAD_DIM
+from ...specs.attention import MAX_FORWARD_HEAD_DIM
 from .._transformers_experts import activation_of
 from ..transformers import NAME
 from . import attention, decoder_layer, models
@@ -46,8 +46,8 @@ def _set_attention(walk: Walk, name: str, model: Any) -> None:
     if not any("Attention" in type(module).__name__ for module in modules):
         return
     widths = [getattr(module, "head_dim", None) for module in model.modules()]
-    if any(isinstance(width, int) and width > MAX_HEAD_DIM for width in widths):
-        reason = f"the attention of heads wider than {MAX_HEAD_DIM} has no gradient here"
+    if any(isinstance(width, int) and width > MAX_FORWARD_HEAD_DIM for width in widths):
+        reason = f"no attention kernel takes heads wider than {MAX_FORWARD_HEAD_DIM}"
         walk.report.skipped[_joined(name, "config")] = reason
         return
     model.set_attn_implementation(NAME)
