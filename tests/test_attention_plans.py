@@ -76,6 +76,15 @@ def test_wide_heads_with_parts_and_packed(kernel_device):
     check(*packed(kernel_device, [5, 20], [18, 3], **sizes), causal=True)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "keys"), [(torch.bool, 41), (torch.bfloat16, 1), (torch.float32, 41)], ids=str
+)
+def test_the_widest_heads_leave_no_room_to_stream_a_bias(kernel_device, dtype, keys):
+    bias = randn(2, 20, keys, device=kernel_device)
+    bias = bias > -0.5 if dtype == torch.bool else bias.to(dtype)
+    check(*qkv(kernel_device, 20, 41, (2, 1), (512, 8), (1,)), None, bias)
+
+
 @pytest.mark.parametrize("part", ["softcap", "padding", "bias", "alibi", "dropout", "sinks"])
 def test_each_part(kernel_device, part):
     def make(*shape):

@@ -153,6 +153,19 @@ def test_all_serves_a_plain_call_of_every_op(recorded, dtype):
     assert not lacking(ALL, for_all_sizes(recorded()))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_all_serves_masks_of_wide_heads_and_learned_biases(recorded, dtype):
+    def train(head_dim, bias):
+        q = torch.empty(2, 256, 4, head_dim, dtype=dtype, device="meta", requires_grad=True)
+        torch_hopper.fmha(q, q, q, bias=bias).sum().backward()
+
+    for head_dim, queries in product((384, 512), (1, 256)):
+        train(head_dim, torch.empty(2, 1, queries, 256, dtype=torch.bool, device="meta"))
+    for batch, bias_dtype in product((1, 2), (dtype, torch.float32)):
+        train(64, torch.empty(batch, 4, 256, 256, dtype=bias_dtype, device="meta").requires_grad_())
+    assert not lacking(ALL, recorded())
+
+
 def widths(width, hidden, heads, kv_heads, **others):
     names = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
     return dict(zip(names, (width, hidden, heads, kv_heads), strict=True)) | others

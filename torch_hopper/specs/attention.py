@@ -208,6 +208,11 @@ class AttentionForward(Attention):
     sinks: Address = runtime(0)
 
     @property
+    def score_bytes(self) -> int:
+        """The widest heads fill shared memory, so their score changes read global memory."""
+        return 0 if self.head_dim == MAX_FORWARD_HEAD_DIM else super().score_bytes
+
+    @property
     def can_be_tall(self) -> bool:
         return self.head_dim <= 64 and self.is_plain and not self.is_listed
 

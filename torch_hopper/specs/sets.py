@@ -228,19 +228,28 @@ def _attention_options(dtype: str) -> Iterator[dict[str, Any]]:
         yield {"bias": bias, "bias_per_query": per_query}
 
 
+def _wide_attention(dtype: str) -> Iterator[Spec]:
+    """Plain, and with masks. The backward takes one for each query as an additive bias."""
+    for bias, per_query in (("none", False), ("bool", False), ("bool", True), (dtype, True)):
+        options: dict[str, Any] = {"bias": bias, "bias_per_query": per_query}
+        yield from _attention([dtype], attention.FORWARD_BUCKETS, **options)
+        if (bias, per_query) != ("bool", True):
+            yield variants.attention(
+                attention.AttentionBackward, dtype, *attention.WIDE_BUCKET, gradients="q", **options
+            )
+
+
 def everything() -> list[Spec]:
     """Adds every option, layout and dtype, but not every combination of options."""
     buckets, e4m3 = attention.HEAD_DIM_BUCKETS, FLOAT8[0]
     groups: list[Iterable[Spec]] = [
         core(),
-        _attention(HALVES, attention.FORWARD_BUCKETS),
         _attention(HALVES, attention.FORWARD_BUCKETS, **attention.LISTED),
         (
             attention.ScaledAttentionForward(e4m3, dim, dim, result=result)
             for dim, result in product((64, 128, 256), (*HALVES, e4m3))
         ),
         (attention.ScaledAttentionForward("int8", dim, dim) for dim in (64, 128, 256)),
-        (attention.AttentionBackward(h, *attention.WIDE_BUCKET, gradients="q") for h in HALVES),
         (attention.AttentionOverNarrowCache(h, *dims) for h, dims in product(HALVES, buckets)),
         (
             attention.AttentionOverCache(half, *dims, (attention_parts.GroupedAlibi(),))
@@ -255,11 +264,12 @@ def everything() -> list[Spec]:
     for half in HALVES:
         groups += [
             *(_attention([half], buckets, **options) for options in _attention_options(half)),
+            _wide_attention(half),
             [
                 attention.AttentionBackward(
-                    half, *dims, (attention_parts.Bias(half, True, "float32"),), gradients="q"
+                    half, *dims, (attention_parts.Bias(dtype, True, "float32"),), gradients="q"
                 )
-                for dims in buckets
+                for dims, dtype in product(buckets, (half, "float32"))
             ],
             *(_gemms(half, out_dtype, _LAYOUTS) for out_dtype in (half, "float32")),
             muon.kernels(half),

@@ -1,6 +1,7 @@
 """Adds a tensor that broadcasts to the scores. A bool one adds 0 or -inf.
 
-One that varies by query is streamed to the main loops. All others come straight from global memory.
+One that varies by query is streamed to the main loops, where shared memory has room. All others
+come straight from global memory.
 """
 
 import math
