@@ -200,6 +200,12 @@ def test_fp8(kernel_device, recipe, options):
         assert (ours - expected).norm() < 0.08 * expected.norm()
 
 
+def test_fp32_biases_as_autocast_leaves_them(kernel_device):
+    args = layer(kernel_device, tokens=20, biases=True)
+    args[5:] = (bias.detach().float().requires_grad_() for bias in args[5:])
+    assert_right(args)
+
+
 def test_leading_dimensions_autocast_and_frozen_tensors(device):
     x, *others = layer(device, tokens=12, dtype=torch.float32)
     narrow = [t.detach().bfloat16() for t in (x, *others[:2])]

@@ -23,7 +23,7 @@ _OPERAND_DTYPES = (*HALVES, *FLOAT8, torch.int8, torch.uint8)
 
 
 class Operands:
-    """One GEMM's A and B. It makes the parts that read further inputs, and keeps copies alive."""
+    """One GEMM's A and B. It makes the parts that read further inputs, and keeps all alive."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class Operands:
             return []
         added = parts.Addend()
         if addend is not None and beta != 0:
-            self._addend = addend = self._own_or_float32(addend)
+            addend = self._own_or_float32(addend)
             matrix = self.inputs.dense_in(addend)
             added = parts.Addend(matrix=matrix, beta=beta, is_float32=int(addend.itemsize == 4))
         return [parts.Scale(alpha=alpha), added, self.bias(bias)]

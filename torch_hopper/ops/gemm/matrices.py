@@ -43,15 +43,16 @@ def rows_of(output: Tensor, rows: int) -> Matrix:
 
 
 class Matrices:
-    """The inputs of one launch. It keeps their copies alive."""
+    """The inputs of one launch. It keeps them alive, since any may be a temporary."""
 
     def __init__(self) -> None:
-        self._copies: list[Tensor] = []
+        self._kept_alive: list[Tensor] = []
 
     def dense_in(self, tensor: Tensor, dense: int = -1) -> Matrix:
         # TMA counts 8-bit elements in pairs, so an odd one out needs a zero beside it.
         is_whole = tensor.shape[dense] * tensor.itemsize % 2 == 0
         if is_whole and (matrix := describe(tensor, dense)):
+            self._kept_alive.append(tensor)
             return matrix
         tensor = tensor if dense == -1 else tensor.mT
         return self.whole_vectors(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor)
@@ -59,6 +60,7 @@ class Matrices:
     def as_it_lies(self, tensor: Tensor, k_dim: int) -> tuple[Matrix, bool]:
         """Also tells whether it is transposed: dense in the dimension that is not `k_dim`."""
         if matrix := describe(tensor, k_dim):
+            self._kept_alive.append(tensor)
             return matrix, False
         other = -3 - k_dim
         is_transposed = tensor.stride(other) == 1 and tensor.shape[other] > 1
@@ -71,13 +73,13 @@ class Matrices:
             and tensor.stride(0) == 1
             and (tensor.data_ptr() % 8 | tensor.shape[0] % 2) == 0
         ):
-            self._copies.append(tensor)
+            self._kept_alive.append(tensor)
             return Matrix(tensor.data_ptr())
         return self.whole_vectors(tensor.unsqueeze(-2))
 
     def whole_vectors(self, tensor: Tensor) -> Matrix:
         """With rows that can be read 16 bytes at a time, to their end."""
-        self._copies.append(aligned(tensor, padded_width(tensor.shape[-1], tensor.dtype)))
-        matrix = describe(self._copies[-1])
+        self._kept_alive.append(aligned(tensor, padded_width(tensor.shape[-1], tensor.dtype)))
+        matrix = describe(self._kept_alive[-1])
         assert matrix
         return matrix
