@@ -59,6 +59,12 @@ def test_large_ill_conditioned_matrices(shape):
     check_each_hard_matrix("cuda", shape)
 
 
+@pytest.mark.parametrize("steps", [3, 6])
+def test_few_rows_in_a_multiple_of_three_steps(kernel_device, steps):
+    x = randn(4, 4, 64, device=kernel_device)
+    assert_as_close_as_plain(torch_hopper.newton_schulz(x, steps=steps), x, (USUAL,) * steps)
+
+
 def check_each_hard_matrix(device, shape):
     x = hard_matrices(*shape).to(device, torch.bfloat16)
     assert_as_close_as_plain(torch_hopper.newton_schulz(x), x)

@@ -20,6 +20,8 @@ _LEAST_ASPECT = 1.25
 """At a square, runs need as many FLOPs as single steps, and more of them are in triangles."""
 _MOST_GAIN = 48
 """Rounding leaves R with negative eigenvalues, which grow as the square of a run's gain."""
+_MOST_FIRST_GAIN = 20
+"""The first run holds its gain apart, and subtracts most of it again where a few rows dominate."""
 
 
 def runs_of(steps: Sequence[Triple], rows: int, columns: int) -> list[list[Triple]]:
@@ -32,6 +34,8 @@ def runs_of(steps: Sequence[Triple], rows: int, columns: int) -> list[list[Tripl
             runs[0].insert(0, step)
         else:
             runs.insert(0, [step])
+    if runs and len(runs[0]) > 1 and abs(gain_of(runs[0])) > _MOST_FIRST_GAIN:
+        return [runs[0][:1], runs[0][1:], *runs[1:]]
     return runs
 
 
