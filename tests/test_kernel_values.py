@@ -1,6 +1,8 @@
 """Every kind of kernel, and every part, is reached by a test of its values."""
 
+import op_sweep
 import pytest
+import random_calls
 import torch
 from accuracy import randn, run_with_gradients
 from attention_cases import qkv
@@ -108,6 +110,12 @@ def test_the_kernels_agree_with_the_reference(where, case):
     for ours, reference in zip(tensors_of(actual), tensors_of(expected), strict=True):
         ours, reference = (t.cpu().double().clamp(min=-1e4) for t in (ours, reference))
         assert (ours - reference).norm() <= tolerance * reference.norm()
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("call", [random_calls.moe, random_calls.project])
+def test_a_sample_of_the_random_calls(call):
+    assert not op_sweep.differences(call, seed=0)
 
 
 def test_those_cases_reach_every_kind_and_every_part(tmp_path, monkeypatch):
