@@ -18,7 +18,7 @@ from ._graph import arguments, constant, example, half_result, hint, is_call, re
 
 SOURCES = "query", "key", "value"
 _LEAST_QUERIES = 8
-"""Fewer are a step of decoding, for which `fmha` does not split the keys among SMs."""
+"""Fewer are a step of decoding, where `fmha` is known to win only on many keys."""
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
 
 
