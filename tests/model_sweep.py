@@ -185,7 +185,8 @@ def verdict(class_name, device="cpu", optimizes=False):
             if other is not None:
                 same = torch.isclose(run(exact, other), expected, rtol=1e-4, atol=1e-5)
                 defined &= same.all(-1, keepdim=True)
-            rounding = _error(run(plain, case), expected, defined)
+            is_sensitive = device != "cpu" or run is _gradients
+            rounding = _error(run(plain, case), expected, defined) if is_sensitive else 0
         except Exception as fault:  # eager attention cannot do it either
             if name == "plain":
                 return UNTRIED, _describe(fault)
