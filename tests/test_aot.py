@@ -208,7 +208,7 @@ def test_the_error_gives_a_command_whose_folder_works_read_only(cache, tmp_path,
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_calls_are_recorded_without_a_gpu(cache, tmp_path, monkeypatch, device):
     monkeypatch.setenv("TORCH_HOPPER_RECORD", str(tmp_path / "list"))
-    q = torch.zeros(1, 9, 2, 72, device=device, dtype=torch.float16, requires_grad=True)
+    q = torch.zeros(1, 9, 2, 80, device=device, dtype=torch.float16, requires_grad=True)
     for _ in range(2):
         torch_hopper.fmha(q, q, q, softcap=5.0).sum().backward()
     kinds = [spec.kind for spec in kernel_list.read(tmp_path / "list")]

@@ -50,6 +50,10 @@ def test_long_and_short_tiles_in_pairs(kernel_device, force):
     check(*qkv(kernel_device, 140, 140, (11, 11), (32, 32), (1,)), causal=True)
 
 
+def test_heads_that_start_within_a_sector(kernel_device):
+    check(*qkv(kernel_device, 130, 300, (2, 2), (88, 88), (1,), grad=False))
+
+
 @pytest.mark.parametrize("dims", [(20, 20), (72, 96), (192, 128), (160, 152), (256, 256)], ids=str)
 def test_other_head_sizes(kernel_device, dims):
     check(*qkv(kernel_device, 130, 70, (1, 1), dims, (1,), dtype=torch.float16), causal=True)

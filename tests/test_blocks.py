@@ -6,9 +6,9 @@ from accuracy import assert_accurate, assert_follows, randn
 from replaying import always_replaying
 from test_gemm import every_plan
 from torch.nn.functional import gelu, linear, silu
-from torch.utils._pytree import tree_map_only
 
 from torch_hopper.ops import registry
+from torch_hopper.ops.blocks import steps
 from torch_hopper.ops.blocks.projections import Projections
 
 hopper = torch.ops.hopper
@@ -87,6 +87,10 @@ def test_an_adapter_with_its_own_input_and_a_residual(kernel_device, stream):
         (2, {"activation": "geglu"}),
         (70, {"halves": 1, "dtype": torch.float32}),
         (70, {"rank": 8, "trains": False}),
+        (70, {"rank": 40, "bias": True, "dtype": torch.float32}),
+        (70, {"rank": 4}),
+        (3, {"rank": 8}),
+        (70, {"halves": 1, "rank": 8}),
         (20, {"halves": 1, "rank": 3, "hidden": 21}),
     ],
 )
@@ -94,15 +98,43 @@ def test_a_gated_mlp(kernel_device, rows, options):
     assert_follows(gated_mlp, plain_mlp, *mlp_arguments(kernel_device, rows, **options))
 
 
-def test_two_weights_act_as_one_under_every_plan(kernel_device, monkeypatch):
-    args = tree_map_only(torch.Tensor, torch.detach, mlp_arguments(kernel_device, 140, hidden=72))
-    expected = linear(args[0].float(), torch.cat([args[4], args[9]]).float())
+def plain_low(projections, run, x):
+    """In the place of a GEMM of ours, which would take a turn among the plans."""
+    lows = [own.scale * linear(x, own.down) for own in projections.layers if own.down is not None]
+    return torch.cat(lows, 1) if lows else None
+
+
+@pytest.mark.parametrize("rank", [0, 40])
+@torch.no_grad()
+def test_two_weights_act_as_one_under_every_plan(kernel_device, monkeypatch, rank):
+    args = mlp_arguments(kernel_device, 140, hidden=72, rank=rank)
+    expected, rounded = (
+        plain_project(x, None, None, *args[4:14]) for x in (args[0].float(), args[0])
+    )
+    monkeypatch.setattr(Projections, "low", plain_low)
     # The plans are those of one GEMM, so the second layer is left out.
     monkeypatch.setattr(Projections, "forward", lambda _, run, hidden, **__: (hidden, None))
     for hidden, preact, *_ in every_plan(monkeypatch, lambda: hopper._gated_mlp(*args)):
-        gate, up = expected.chunk(2, -1)
-        assert_accurate(preact, expected, expected.bfloat16())
-        assert_accurate(hidden, silu(gate) * up, (silu(gate) * up).bfloat16())
+        activated = (silu(gate) * up for gate, up in (x.chunk(2, -1) for x in (expected, rounded)))
+        assert_accurate(preact, expected, rounded)
+        assert_accurate(hidden, *activated)
+
+
+def test_adapters_of_different_scales_on_many_rows(kernel_device, monkeypatch):
+    monkeypatch.setattr(steps, "_UNSPLIT_ROWS", 32)
+    first, second = (layer(kernel_device, 16, 16, rank=8, trains=False) for _ in range(2))
+    x = randn(40, 16, device=kernel_device, grad=True)
+    assert_follows(project, plain_project, x, None, None, *first, *second[:4], -3.0, *EMPTY)
+
+
+@torch.no_grad()
+def test_an_adapter_joins_every_plan(kernel_device, monkeypatch):
+    x, residual = randn(136, 520, device=kernel_device), randn(136, 72, device=kernel_device)
+    args = x, residual, None, *layer(kernel_device, 72, 520, rank=72), *EMPTY * 2
+    expected = plain_project(x.float(), residual.float(), *args[2:])
+    monkeypatch.setattr(Projections, "low", plain_low)
+    for out in every_plan(monkeypatch, lambda: project(*args)):
+        assert_accurate(out, expected, plain_project(*args))
 
 
 def test_no_rows(kernel_device):

@@ -52,6 +52,14 @@ def gated_mlp(device, dtype, size):
     return lambda *args: hopper._gated_mlp(*args)[0], [x, None, "swiglu", True, *layers], {}
 
 
+def gated_mlp_with_adapters(device, dtype, size):
+    op, args, options = gated_mlp(device, dtype, size)
+    for first in range(4, len(args), 5):
+        width, in_features = args[first].shape
+        args[first + 2 : first + 4] = leaves(device, dtype, (8, in_features), (width, 8))
+    return op, args, options
+
+
 def gated_mlp_of_few_rows(device, dtype, size):
     return gated_mlp(device, dtype, 3)
 
@@ -83,6 +91,7 @@ CASES = [
     mlp,
     fp8_mlp,
     gated_mlp,
+    gated_mlp_with_adapters,
     fp8_linear_by_blocks,
     fast_scaled_gemm,
     muon_step,

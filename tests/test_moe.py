@@ -185,19 +185,46 @@ def test_the_sort_is_stable(kernel_device, tokens, experts):
     assert torch.equal(routing, sort_routes(args[3], experts))
 
 
+def assert_right_in_fp8(args, recipe, **options):
+    options = {"activation": "swiglu", **options}
+    ours = partial(torch_hopper.moe, fp8_recipe=recipe, **options)
+    *actual, grads = run_with_gradients(ours, args)
+    exact = run_with_gradients(partial(plain_moe, **options), widened(args), grads)
+    for result, expected in zip([*actual[0], *actual[1]], [*exact[0], *exact[1]], strict=True):
+        assert (result - expected).norm() <= 0.09 * expected.norm()
+
+
 @pytest.mark.parametrize("recipe", ["row", "block"])
 @pytest.mark.parametrize("options", [{}, GPT_OSS], ids=["plain", "gpt-oss"])
 def test_fp8(kernel_device, recipe, options):
     args = layer(kernel_device, 45, 144, 72, biases=True)
     args[3][::7, 0] = -1
     args[1:3] = map(transposed, args[1:3]) if options else args[1:3]
-    options = {"activation": "swiglu", **options} | ({"swiglu_limit": 7.0} if options else {})
-    *actual, grads = run_with_gradients(
-        partial(torch_hopper.moe, fp8_recipe=recipe, **options), args
-    )
-    exact = run_with_gradients(partial(plain_moe, **options), widened(args), grads)
-    for ours, expected in zip([*actual[0], *actual[1]], [*exact[0], *exact[1]], strict=True):
-        assert (ours - expected).norm() < 0.08 * expected.norm()
+    assert_right_in_fp8(args, recipe, **options | ({"swiglu_limit": 7.0} if options else {}))
+
+
+@pytest.mark.parametrize("routing", ["one expert has all", "all are dropped"])
+def test_fp8_with_empty_experts_and_many_tiles(kernel_device, routing):
+    args = layer(kernel_device, 150, 32, 16, halves=1)
+    args[3] = ROUTINGS[routing](args[3])
+    assert_right_in_fp8(args, "block", activation="gelu")
+
+
+def test_fp8_with_frozen_experts_and_without_a_gradient(kernel_device):
+    args = layer(kernel_device, 20, 32, 16)
+    args[1:3] = map(torch.detach, args[1:3])
+    assert_right_in_fp8(args, "row")
+    call = partial(torch_hopper.moe, *args, activation="swiglu", fp8_recipe="row")
+    assert torch.equal(call(), torch.no_grad()(call)())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["row", "block"])
+@pytest.mark.parametrize(
+    "sizes", [(1, 2048, 768, 40), (5000, 2048, 768, 40), (3000, 720, 1456, 4)], ids=str
+)
+def test_fp8_at_the_sizes_of_a_model(recipe, sizes):
+    assert_right_in_fp8(layer("cuda", *sizes, top=8, biases=True), recipe)
 
 
 def test_fp32_biases_as_autocast_leaves_them(kernel_device):

@@ -17,8 +17,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.flop_counter import FlopCounterMode
 
 from torch_hopper import optimize
-from torch_hopper.integrations import flops
+from torch_hopper.integrations import _transformers_experts, flops
 from torch_hopper.integrations.optimizing import linears
+from torch_hopper.specs.experts import prefers_fp8
 
 transformers = pytest.importorskip("transformers")
 
@@ -494,6 +495,18 @@ def test_fp8_is_taken_only_where_it_is_faster(device, monkeypatch):
     assert not calls(lambda: step(ours, ids)).keys() & {"_project", "_gated_mlp"}
     (_, actual), (_, expected) = step(ours, ids), step(plain, ids)
     assert 0.03 < (actual - expected).norm() / expected.norm() < 0.4
+
+
+def test_experts_take_fp8_only_with_many_tokens_each(device, monkeypatch):
+    plain, ids = build("qwen3_moe", device, torch.bfloat16), tokens(device)
+    ours, in_16_bits = copy.deepcopy(plain), copy.deepcopy(plain)
+    optimize(ours, fp8=True), optimize(in_16_bits)
+    assert prefers_fp8(2**17, 128, 2048, 768) > prefers_fp8(2**15, 128, 2048, 768)
+    with torch.no_grad():
+        assert torch.equal(ours(ids).logits, in_16_bits(ids).logits)
+    monkeypatch.setattr(_transformers_experts, "prefers_fp8", lambda *_: True)
+    (_, actual), (_, expected) = step(ours, ids), step(in_16_bits, ids)
+    assert 0.01 < (actual - expected).norm() / expected.norm() < 0.4
 
 
 def test_a_graph_for_many_lengths_chooses_fp8_by_the_length(monkeypatch):

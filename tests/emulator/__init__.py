@@ -35,8 +35,8 @@ def emulating(**options):
                 outputs = call.run_kernels(args, options)
         except registry.NoKernel:
             return run_reference(call, args, options)
-        # Of what `moe` saves, the rows of dropped routes are neither written nor read.
-        machine.memory.check_written(outputs[:2] + outputs[3:] if call is Moe else outputs)
+        # Of what `moe` saves, dropped routes and unused tiles are neither written nor read.
+        machine.memory.check_written(outputs[:2] + outputs[3:7] if call is Moe else outputs)
         if machine.counters.any():
             raise Fault("a kernel has left its counter of tickets above zero")
         return outputs

@@ -31,7 +31,7 @@ def moe(
         expert_indices: [..., top], int64 or int32. A slot outside [0, E) is dropped.
         expert_weights: [..., top].
         activation: as in `linear_act`.
-        fp8_recipe: "row" or "block", as in `fp8_linear`. The weights' gradients stay 16-bit.
+        fp8_recipe: "row" or "block", as in `fp8_linear`. "block" is the faster one.
         interleaved: the gate is the even rows of `weight_in`, and not its first half.
         swiglu_limit, swiglu_alpha, swiglu_offset: "swiglu" is `g * sigmoid(alpha * g) * (u +
             offset)`, with g and |u| clamped to the limit. gpt-oss has 7, 1.702 and 1.

@@ -15,6 +15,7 @@ from .._torch_internals import constant_result, outside_tracing
 from ..functional.experts import moe
 from ..ops.checks import refuse
 from ..ops.experts.layer import checked_options
+from ..specs.experts import prefers_fp8
 from ..specs.gemm_parts import GATED, UNGATED
 
 Options = tuple[tuple[str, Any], ...]
@@ -45,6 +46,8 @@ def run_experts(
     weights = [weight.mT for weight in weights] if experts.is_transposed else weights
     biases = [getattr(experts, f"{name}_bias") if experts.has_bias else None for name in names]
     tensors: list[Any] = [hidden_states, *weights, top_k_index, top_k_weights, *biases]
+    if getattr(experts, "hopper_fp8", False) and weights[1].requires_grad and experts.training:
+        fp8_recipe = "block" if prefers_fp8(top_k_index.numel(), *weights[1].shape) else fp8_recipe
     return moe(*tensors, fp8_recipe=fp8_recipe, **dict(options)).to(hidden_states.dtype)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..specs.experts import Swiglu
+from ..specs.experts import TILE, Swiglu
 from . import gemm
 from .quantize import quantize
 
@@ -59,6 +59,13 @@ def sort_routes(indices: Tensor, experts: int) -> Tensor:
     return torch.cat([ends, places, routes, routes // max(indices.shape[1], 1)]).int()
 
 
+def _through_fp8(rows: Tensor, block: tuple[int, int]) -> Tensor:
+    if rows.numel() == 0:
+        return gemm.widened(rows)
+    data, scale = quantize(rows, torch.float8_e4m3fn, block, (-(-len(rows) // block[0]), -1))
+    return gemm.dequantised(data, scale, block)
+
+
 class Routes:
     """Those that are not dropped."""
 
@@ -72,17 +79,24 @@ class Routes:
             len(weights),
         )
 
-    def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        rows = gemm.widened(rows)
-        if self._block and rows.numel():
-            data, scale = quantize(rows, torch.float8_e4m3fn, self._block, (len(rows), -1))
-            rows = gemm.dequantised(data, scale, self._block)
+    def linear(
+        self,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        block: tuple[int, int] | None = None,
+    ) -> Tensor:
+        """In fp8, `block` takes the place of the recipe's."""
+        rows = _through_fp8(rows, block or self._block) if self._block else gemm.widened(rows)
         return gemm.grouped(
             rows, weight.mT, self._ends, bias, rows.new_empty(len(rows), weight.shape[1])
         )
 
     def outer_products(self, left: Tensor, right: Tensor) -> Tensor:
         """Their sum for each expert."""
+        if self._block:
+            sides = (rows.tensor_split(self._ends[:-1].tolist()) for rows in (left, right))
+            left, right = (torch.cat([_through_fp8(x, (TILE, TILE)) for x in own]) for own in sides)
         out = gemm.widened(left).new_empty(len(self._ends), left.shape[1], right.shape[1])
         return gemm.grouped(left.T, right, self._ends, None, out)
 

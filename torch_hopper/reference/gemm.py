@@ -1,6 +1,7 @@
 """Matrix products, summed in at least fp32."""
 
 import itertools
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -30,6 +31,14 @@ def widened(tensor: Tensor) -> Tensor:
     """Contiguous, so that the result does not depend on the layout. fp64 sums integers exactly."""
     is_exact = tensor.dtype == torch.float64 or not tensor.is_floating_point()
     return tensor.to(torch.float64 if is_exact else torch.float32).contiguous()
+
+
+def lengthened(a: Tensor, b: Tensor, term: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The factors of `a @ b + low @ up.T`. Each of several ups has its own columns of both."""
+    if not term:
+        return a, b
+    low, *ups = term
+    return torch.cat([a, low], 1), torch.cat([b, torch.block_diag(*ups).T])
 
 
 def product(

@@ -139,6 +139,11 @@ class Attention(Spec):
         return ITEM_BYTES[self.dtype], ITEM_BYTES[self.dtype], ITEM_BYTES[self.value_dtype]
 
     @property
+    def tile_widths(self) -> tuple[int, int]:
+        """Of q and k, and of v, in shared memory."""
+        return self.head_dim, self.value_dim
+
+    @property
     def is_plain(self) -> bool:
         return not (self.score_changes or self.dropout)
 
@@ -205,6 +210,8 @@ class AttentionForward(Attention):
 
     tall: bool = False
     """Narrow heads spend most time on the softmax, and four warpgroups hide it better than two."""
+    wide_panels: bool = False
+    """Heads of 96 lie in tiles of 128: TMA is slow on narrow panels that start within a sector."""
     sinks: Address = runtime(0)
 
     @property
@@ -221,14 +228,23 @@ class AttentionForward(Attention):
         """Whether `AttentionOverCache` can take its place."""
         return self.head_dim <= MAX_HEAD_DIM and not (self.needs_query or self.is_listed)
 
+    def in_wide_panels(self) -> "AttentionForward":
+        return replace(self, wide_panels=self.head_dim == 96)
+
+    @property
+    def tile_widths(self) -> tuple[int, int]:
+        return (128, 128) if self.wide_panels else super().tile_widths
+
     def relatives(self) -> list[Spec]:
         forms: list[Spec] = [replace(self, tall=t) for t in (False, True)[: 1 + self.can_be_tall]]
+        forms += [self.in_wide_panels()] * (self.head_dim == 96)
         split = AttentionOverCache(self.dtype, self.head_dim, self.value_dim, self.score_changes)
         return forms + split.relatives() * self.can_split_keys + self._mask_kernels()
 
     def validate(self) -> None:
         super().validate()
         self.require(self.can_be_tall or not self.tall, "only plain narrow heads are tall")
+        self.require(self.head_dim == 96 or not self.wide_panels, "only 96 has wide panels")
 
     @property
     def tiling(self) -> Tiling:
@@ -238,8 +254,7 @@ class AttentionForward(Attention):
         def fits(block: int, row_stages: int = 1) -> bool:
             per_column = 0.75 + 0.25 * bool(self.has_derivative and self.dropout)
             registers = self.value_dim // 2 + per_column * block + self._part_registers
-            elements = 128 * self.head_dim * row_stages
-            elements += 2 * block * (self.head_dim + self.value_dim)
+            elements = 128 * self.tile_widths[0] * row_stages + 2 * block * sum(self.tile_widths)
             size = 2 * elements + self._streamed_bytes(block) + _SPARE_SHARED_BYTES
             return registers <= 196 and size <= SHARED_BYTES
 

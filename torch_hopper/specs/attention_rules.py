@@ -21,6 +21,7 @@ _SPLIT_KEYS = 512
 _FORWARD_LEAD = 256
 """The earlier a ticket is drawn, the less evenly the SMs end."""
 _EVERY_PAIR = 2**30
+_SECTOR_BYTES = 32
 
 
 @cache
@@ -70,6 +71,8 @@ def prefers_split_keys(problem: Problem, band: Band, processors: int) -> bool:
 
 
 def plan_forward(spec: AttentionForward, band: Band, processors: int) -> AttentionForward:
+    if (spec.k.head_stride | spec.k.row_stride) % _SECTOR_BYTES:
+        spec = spec.in_wide_panels()
     if spec.can_be_tall and prefers_tall(spec.problem, band, processors):
         spec = replace(spec, tall=True)
     return replace(spec, scheduler=_scheduler(spec, spec.problem, band, processors))

@@ -1,7 +1,8 @@
 """The kernels around the GEMMs of a mixture of experts.
 
 A *slot* is one of a token's choices, and a *route* is its index among all slots. Sorted by expert,
-each route has a *place*: its row in the GEMMs. Dropped routes come last.
+each route has a *place*: its row in the GEMMs. Dropped routes come last. A *tile* is up to 128
+places of one expert, which has at least one.
 """
 
 from dataclasses import KW_ONLY, dataclass
@@ -13,6 +14,7 @@ from .gemm_parts import GATED, UNGATED, Matrix, Scales
 
 MAX_EXPERTS = 2048
 SORT_WARPS = 16
+TILE = 128
 ROW_RECIPES = ("none", "row", "1x128")
 
 
@@ -23,6 +25,15 @@ def copies_rows(slots: int, experts: int, inner: int) -> bool:
     of the first layer on, the copy costs less.
     """
     return inner >= 1280 and slots >= 128 * experts
+
+
+def prefers_fp8(slots: int, experts: int, width: int, hidden: int) -> bool:
+    """In training. The GEMMs must gain more than the passes over activations and weights cost."""
+    return hidden >= 512 and width >= 1024 and slots >= 1024 * experts
+
+
+def most_tiles(slots: int, experts: int) -> int:
+    return slots // TILE + experts
 
 
 class Routing(NamedTuple):
@@ -81,15 +92,14 @@ class CombineRoutes(Routed):
 
 
 @dataclass(frozen=True)
-class Rows(Routed):
-    """Gives a row for each place. With a `recipe`, `quantized` and `scales` take it in e4m3."""
+class Pass(Routed):
+    """Gives a row of `width` for each place. `quantized` and `scales` take it in e4m3."""
 
     choices = MappingProxyType(
         {"dtype": HALVES, "recipe": ROW_RECIPES, "activation": (*UNGATED, *GATED)}
     )
 
     dtype: str
-    recipe: str
     _: KW_ONLY
     width: int = runtime(0)
     source: Matrix = runtime(Matrix())
@@ -99,11 +109,13 @@ class Rows(Routed):
 
 
 @dataclass(frozen=True)
-class DispatchRows(Rows):
+class DispatchRows(Pass):
     """Reads each token's row once, and writes it to all its places."""
 
     kind = "moe_dispatch"
     kernel = "rows:DispatchRowsKernel"
+
+    recipe: str
 
 
 class Swiglu(NamedTuple):
@@ -115,24 +127,81 @@ class Swiglu(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ActivateRows(Rows):
-    """For activations that no epilogue has. `width` is that of the result."""
-
-    kind = "moe_activation"
-    kernel = "rows:ActivateRowsKernel"
+class Activating(Pass):
+    """`source` is the activation's input. A backward also takes the other three arguments."""
 
     activation: str
     interleaved: bool = False
     swiglu: Swiglu = runtime(Swiglu())
+    grad: Matrix = runtime(Matrix())
+    weights: Address = runtime(0)
+    dots: Address = runtime(0)
 
 
 @dataclass(frozen=True)
-class ActivateRowsBackward(ActivateRows):
-    """As `RoutedActivationBackward`, with one share of `dots`. It quantises the gradient."""
+class ActivateRows(Activating):
+    """For activations that no epilogue has."""
+
+    kind = "moe_activation"
+    kernel = "rows:ActivateRowsKernel"
+
+
+@dataclass(frozen=True)
+class ActivateRowsBackward(Activating):
+    """As `RoutedActivationBackward`, with one share of `dots`. `width` is the activation's."""
 
     kind = "moe_activation_backward"
     kernel = "rows:ActivateRowsBackwardKernel"
 
-    grad: Matrix = runtime(Matrix())
+
+class Tiling(NamedTuple):
+    spans: Address = 0
+    """Of each tile, its first place and the end of its expert's."""
+    ends: Address = 0
+    """Of each expert, as if all tiles were full."""
+    tiles: int = 0
+    """At most."""
+
+
+@dataclass(frozen=True)
+class CutTiles(Routed):
+    """Fills `tiling`."""
+
+    kind = "moe_cut_tiles"
+    kernel = "tiles:CutTilesKernel"
+
+    tiling: Tiling = runtime(Tiling())
+
+
+@dataclass(frozen=True)
+class Tiles(Pass):
+    """Also gives each tile's transpose in e4m3, if it has an address. 128 lines share a scale."""
+
+    _: KW_ONLY
+    tiling: Tiling = runtime(Tiling())
+    transposed: Address = runtime(0)
+    transposed_scales: Address = runtime(0)
+
+
+@dataclass(frozen=True)
+class TransposeTokens(Tiles):
+    """Gives only the transposes, of each place's token times any `weights[route]`."""
+
+    kind = "moe_transpose"
+    kernel = "tiles:TransposeTokensKernel"
+
     weights: Address = runtime(0)
-    dots: Address = runtime(0)
+
+
+@dataclass(frozen=True)
+class ActivateTiles(Activating, Tiles):
+    kind = "moe_quantize_activation"
+    kernel = "tiles:ActivateTilesKernel"
+
+
+@dataclass(frozen=True)
+class ActivateTilesBackward(ActivateTiles):
+    """Of the weighted gradient of `source`. Each strip of 128 columns has a share of `dots`."""
+
+    kind = "moe_quantize_activation_backward"
+    kernel = "tiles:ActivateTilesBackwardKernel"

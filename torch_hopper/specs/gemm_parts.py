@@ -13,8 +13,6 @@ if TYPE_CHECKING:
 UNGATED = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
 GATED = {"swiglu": "silu", "geglu": "gelu_tanh"}
 """Each with the function of its gate."""
-LIST_CAPACITY = 64
-"""The GEMMs of one launch of `gemm_list`."""
 LIST_ENTRY_WORDS = 8
 """In 64 bits each: the address and stride of A, of B and of the output; m + (n << 32); k."""
 LIST_WORKSPACE_BYTES = 4 * 3 * 128
@@ -116,6 +114,15 @@ class PairedLoader(GatedLoader):
 
 
 @dataclass(frozen=True)
+class BlockedLoader(Loader):
+    """Each block of K is one batch of its matrix."""
+
+    def check(self, gemm: "Gemm") -> None:
+        super().check(gemm)
+        gemm.require(self.dtype in FLOAT8 and gemm.scheduler.divides == "k", "it takes fp8 groups")
+
+
+@dataclass(frozen=True)
 class GatherLoader(Loader):
     """Row i of the dimension that groups divide is row `indices[i]` of its matrix.
 
@@ -206,7 +213,8 @@ class GroupedK(Scheduler):
     offsets: Address = runtime(0)
 
     def check(self, gemm: "Gemm") -> None:
-        gemm.require(gemm.a.transposed and gemm.b.transposed, "groups of K cannot be dense in K")
+        are_whole = (x.transposed or isinstance(x, BlockedLoader) for x in (gemm.a, gemm.b))
+        gemm.require(all(are_whole), "groups of K cannot be dense in K, unless they are blocks")
 
 
 @dataclass(frozen=True)
@@ -215,7 +223,7 @@ class Listed(Scheduler):
 
     shared_bytes = 5120
 
-    table: tuple[Long, ...] = runtime((0,) * (LIST_ENTRY_WORDS * LIST_CAPACITY))
+    table: tuple[Long, ...] = runtime((0,) * LIST_ENTRY_WORDS * 64)
     workspace: Address = runtime(0)
 
     def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
@@ -224,6 +232,11 @@ class Listed(Scheduler):
     def check(self, gemm: "Gemm") -> None:
         is_plain = len(gemm.epilogue) == 1 and isinstance(gemm.epilogue[0], Store)
         gemm.require(is_plain and gemm.a.dtype in HALVES, "a list only stores 16-bit products")
+
+
+@dataclass(frozen=True)
+class ShortListed(Listed):
+    table: tuple[Long, ...] = runtime((0,) * LIST_ENTRY_WORDS * 4)
 
 
 @dataclass(frozen=True)
@@ -250,7 +263,7 @@ class PromotingLoop(MainLoop):
         return "256x128", "128x128", "128x64", "64x128p"
 
     def check(self, gemm: "Gemm") -> None:
-        is_dense = isinstance(gemm.scheduler, Batched | GroupedM) and gemm.out_dtype in FLOATS
+        is_dense = not isinstance(gemm.scheduler, Listed) and gemm.out_dtype in FLOATS
         gemm.require(gemm.a.dtype not in HALVES and is_dense, "only 8-bit sums of all K promote")
 
 
@@ -285,6 +298,25 @@ class Step(GemmPart):
     @property
     def joins_halves(self) -> bool:
         return False
+
+
+@dataclass(frozen=True)
+class LowRank(Step):
+    """Adds `a @ b`, which are laid out as the operands are, and whose K is `rank`.
+
+    Under a `PairedLoader`, `a` has `rank` columns for `b`, and then as many for `second`.
+    """
+
+    is_linear, only_tiles = True, ("128x256", "128x192p", "128x128p", "64x128p")
+
+    a: Matrix = runtime(Matrix())
+    b: Matrix = runtime(Matrix())
+    second: Matrix = runtime(Matrix())
+    rank: int = runtime(0)
+
+    def check(self, gemm: "Gemm") -> None:
+        is_dense = gemm.scheduler == Batched() and gemm.a.dtype in HALVES
+        gemm.require(is_dense and gemm.epilogue[0] is self, "it lengthens a 16-bit main loop")
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,10 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         experts.DispatchRows,
         experts.ActivateRows,
         experts.ActivateRowsBackward,
+        experts.CutTiles,
+        experts.TransposeTokens,
+        experts.ActivateTiles,
+        experts.ActivateTilesBackward,
         muon.AdvanceMomentum,
         muon.ApplyUpdate,
     )
@@ -117,6 +121,17 @@ def _activations(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
         if name in GATED:
             joined = variants.gemm(dtype, dtype, dtype, activation=name)
             yield replace(joined, b=gemm_parts.PairedLoader(dtype))
+
+
+def _adapters(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
+    """Of the blocks of `optimize` under LoRA."""
+    layers = (variants.gemm(dtype, dtype, dtype, False, flag) for flag in (False, True))
+    for spec in (*layers, *_activations(dtype, names)):
+        if isinstance(spec, gemm.Gemm):
+            yield replace(spec, epilogue=(gemm_parts.LowRank(), *spec.epilogue), tile="128x128p")
+    for out_dtype in (dtype, "float32"):
+        listed = variants.gemm(dtype, dtype, out_dtype, True, True, "list")
+        yield replace(listed, scheduler=gemm_parts.ShortListed())
 
 
 def _activations_in_other_layouts(dtype: str) -> Iterator[Spec]:
@@ -204,10 +219,12 @@ def core() -> list[Spec]:
             *(spec for half in HALVES for spec in _gemms(half, half, _LINEAR_LAYOUTS)),
             *(variants.gemm(half, half, "float32", True, True, "depth") for half in HALVES),
             *_activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu")),
+            *_adapters("bfloat16", GATED),
             *(spec for half in HALVES for spec in variants.loss(half)),
             *variants.loss("bfloat16", softcap=True),
             *variants.moe("bfloat16", "swiglu"),
             *variants.moe("bfloat16", "swiglu", transposed=True, interleaved=True),
+            *variants.moe_in_fp8("bfloat16", "swiglu"),
             *_scaled([(FLOAT8[0], FLOAT8[0])], "bfloat16"),
             variants.gemm("int8", "int8", "int32"),
             variants.gemm(FLOAT8[1], FLOAT8[0], "bfloat16", scaling="promoted"),
@@ -276,6 +293,7 @@ def everything() -> list[Spec]:
             [muon.symmetric(half, half, layout) for layout in _LAYOUTS],
             _activations(half, (*UNGATED, *GATED)),
             _activations_in_other_layouts(half),
+            _adapters(half, GATED),
             _activation_quantisers(half, (*UNGATED, *GATED)),
             variants.loss(half, softcap=True),
             *(variants.moe(half, *form) for form in product((*UNGATED, *GATED), (False, True))),

@@ -136,7 +136,7 @@ def moe(
     for pair in ((gathered, plain), (plain, gathered), (plain, plain)):
         yield _tiled(*pair, (store,), parts.GroupedK())
     for kind in (experts.ActivateRows, experts.ActivateRowsBackward):
-        yield kind(dtype, "none", activation, interleaved)
+        yield kind(dtype, activation, interleaved)
 
 
 def moe_in_fp8(dtype: str, activation: str, interleaved: bool = False) -> Iterator[Spec]:
@@ -144,8 +144,13 @@ def moe_in_fp8(dtype: str, activation: str, interleaved: bool = False) -> Iterat
     for recipe, scaling in (("row", "promoted"), ("1x128", "blocks")):
         yield experts.DispatchRows(dtype, recipe)
         yield gemm(FLOAT8[0], FLOAT8[0], dtype, grouping="rows", scaling=scaling)
-        for kind in (experts.ActivateRows, experts.ActivateRowsBackward):
-            yield kind(dtype, recipe, activation, interleaved)
+    by_blocks = gemm(FLOAT8[0], FLOAT8[0], dtype, grouping="rows", scaling="blocks")
+    yield replace(by_blocks, epilogue=(parts.Dequantize(), *by_blocks.epilogue))
+    tiles = parts.BlockedLoader(FLOAT8[0])
+    yield _tiled(tiles, tiles, (parts.Store(dtype),), parts.GroupedK(), parts.BlockScaledLoop())
+    yield from (experts.CutTiles(), experts.TransposeTokens(dtype))
+    for kind in (experts.ActivateTiles, experts.ActivateTilesBackward):
+        yield kind(dtype, activation, interleaved)
 
 
 def attention(

@@ -64,7 +64,7 @@ def _set_experts(walk: Walk, name: str, model: Any, fp8: bool) -> None:
         if own in walk.modules and not (reason := _why_not(experts)):
             configs.append(experts.config)
             walk.report.fused[own] = "experts"
-            walk.report.without_fp8 |= {own: "they are experts"} if fp8 else {}
+            experts.hopper_fp8 = fp8 or getattr(experts, "hopper_fp8", False)
             continue
         experts.config = copy.copy(experts.config)
         walk.report.skipped |= {own: reason} if own in walk.modules else {}

@@ -61,8 +61,8 @@ def optimize(
     Args:
         model: is changed in place. It may be on the meta device. On a GPU, fp32
             attention needs autocast.
-        fp8: makes linear layers multiply in fp8 in the calls where that is faster. The output head,
-            routers, experts and layers with adapters never do.
+        fp8: makes linear layers and experts multiply in fp8 in the calls where that is faster. The
+            output head, routers and layers with adapters never do.
         skip: glob patterns of module names. These modules, and all in them, are left alone.
 
     Returns:

@@ -42,7 +42,7 @@ class ForwardKernel(AttentionKernel[_Spec]):
 
     def __init__(self, spec: _Spec) -> None:
         super().__init__(spec)
-        pairs = zip((spec.head_dim, spec.head_dim, spec.value_dim), spec.item_bytes, strict=True)
+        pairs = zip((spec.tile_widths[0], *spec.tile_widths), spec.item_bytes, strict=True)
         self.query_units, self.key_units, self.value_units = (dim * n // 2 for dim, n in pairs)
 
     def tensor_maps(self) -> Maps:

@@ -138,6 +138,7 @@ class ForwardSteps:
     def start_scores(self) -> None:
         tile = self.q.tile.stage(self.q_state.stage).from_row(64 * (self.warp >> 2))
         keys = by_rows(self.k.tile.stage(self.k_state.stage))
+        keys = replace(keys, used=self.spec.head_dim * ITEM_BYTES[self.spec.dtype] // 2)
         wgmma.start_mma(self.products, by_rows(tile), keys, self.spec.dtype, accumulate=False)
 
     def rescale_early(self, factors: list[Value]) -> None:

@@ -63,10 +63,12 @@ class Operand:
     """Whether the tile is MN-major: K runs down its rows."""
     prepared: Value = None
     """Its `descriptor`, where that was computed ahead of time."""
+    used: int = 0
+    """Of K, where that is not the whole tile."""
 
     @property
     def k_extent(self) -> int:
-        return self.tile.rows if self.k_is_rows else self.tile.columns
+        return self.used or (self.tile.rows if self.k_is_rows else self.tile.columns)
 
     @property
     def descriptor(self) -> Value:

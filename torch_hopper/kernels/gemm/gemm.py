@@ -24,7 +24,7 @@ from ..common.dsl import Int32, Value, Var, either, instruction, loop, thread_in
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels, part_class
 from ..common.pipeline import PingPongBarrier, PipelineState, initialise_pipelines
 from ..common.roles import run_roles, specialised_launch
-from .loaders.loader import Loader
+from .loaders.loader import Loader, load_stage
 from .main_loops.main_loop import MainLoop
 from .part import Cta
 from .schedulers.scheduler import Scheduler
@@ -85,12 +85,7 @@ class GemmKernel(Kernel[Gemm]):
         with queue.each() as slot:
             work, maps = queue.read_uniform(slot), self.scheduler.maps_of(slot, "a", "b")
             for block in loop(0, work.blocks):
-                tiles = stages.operands(state.wait_empty())
-                with when(ptx.elected()):
-                    state.full.arrive_expecting(self.a.expected_bytes + self.b.expected_bytes)
-                    for loader, tile in zip((self.a, self.b), tiles, strict=True):
-                        loader.load(maps, tile, work, block, state.full)
-                state.advance()
+                load_stage((self.a, self.b), maps, stages, state, work, block)
                 self.cta.dealer.note_load(block, work.blocks)
             for step in self.steps:
                 step.load(state, work)
@@ -134,7 +129,8 @@ class GemmKernel(Kernel[Gemm]):
         for step in self.steps:
             step.begin(work)
         consumer.turns.wait()
-        accumulators = self.main_loop.accumulate(ptx.uniform(work.blocks))
+        blocks = sum((step.blocks(work) for step in self.steps), work.blocks)
+        accumulators = self.main_loop.accumulate(ptx.uniform(blocks))
         # A step's stages come before the other warpgroup's, so such a step hands over itself.
         with when(reduce(operator.and_, (step.frees_turn for step in self.steps))):
             consumer.turns.hand_over()

@@ -10,7 +10,6 @@ from torch import Tensor
 from ...specs.gemm import FEW_ROWS
 from ...specs.gemm_parts import GATED
 from ..checks import check_choice, check_tensor, refuse, refuse_shape
-from ..gemm.gemm import Gemm
 from ..gemm.mlp import BackwardThroughActivation
 from ..launching import as_matrix
 from ..registry import Composed
@@ -89,7 +88,7 @@ class ProjectBackward(
         if self.of_input:
             grad_input = layers.input_gradient(run, grad, grad_low if dropped is None else None)
             if dropped is not None and grad_low is not None:
-                grad_dropped = run(Gemm(grad_low, layers.downs()))
+                grad_dropped = layers.dropped_gradient(run, grad_low)
         inputs = x, x if dropped is None else dropped, self.low
         gradients = layers.gradients(run, self.needs, grad, inputs, grad_low)
         return self.shaped(grad_input), self.shaped(grad_dropped), *gradients
@@ -131,19 +130,23 @@ class GatedMlp(
         return like.new_empty(*self.sizes, self.outer.width), preact, *lows
 
     def _activates_in_gemm(self) -> bool:
-        """That GEMM adds no adapter's term, and is slower than the one for few rows."""
+        """That GEMM is slower than the one for few rows. A second adapter starts at a vector."""
         first, *others = self.inner.layers
-        are_alike = all((x.bias is None) == (first.bias is None) for x in others)
-        return are_alike and not self.inner.rank and self.rows > FEW_ROWS
+        ranks = {0 if x.down is None else len(x.down) for x in self.inner.layers}
+        are_alike = len(ranks) == 1 and all(
+            (x.bias is None) == (first.bias is None) and min(ranks) % 8 == 0 for x in others
+        )
+        return are_alike and self.rows > FEW_ROWS
 
     def composed(self, run: Run) -> tuple:
         x, residual = _matrices(self.source, self.residual)
         if self._activates_in_gemm():
-            weights, biases, *_ = map(list, zip(*self.inner.layers, strict=True))
+            weights, biases, _, ups, _ = map(list, zip(*self.inner.layers, strict=True))
             bias = None if biases[0] is None else joined(biases, biases[0].dtype)
-            weights = list(map(self.inner.narrowed, weights))
-            hidden, preact = run(PairedLinearAct(x, weights, bias, self.activation, self.saves))
-            inner_low = None
+            weights, inner_low = list(map(self.inner.narrowed, weights)), self.inner.low(run, x)
+            term = [] if inner_low is None else [inner_low, *map(self.inner.narrowed, ups)]
+            step = PairedLinearAct(x, weights, bias, self.activation, self.saves, term)
+            hidden, preact = run(step)
         else:
             preact, inner_low = self.inner.forward(run, x)
             hidden = run(GatedActivation(preact, self.activation))
@@ -173,18 +176,12 @@ class GatedMlpBackward(
             *self.outer.new_gradients(self.needs[1]),
         )
 
-    def _through_activation(self, run: Run, grad: Tensor, grad_low: Tensor | None) -> Tensor:
-        """An adapter lengthens the GEMM's K, as its term must be in the sum before the epilogue."""
-        (layer,) = self.outer.layers
-        weight = self.outer.narrowed(layer.weight)
-        if grad_low is not None:
-            grad, weight = torch.cat([grad, grad_low], 1), torch.cat([weight, self.outer.downs()])
-        return run(BackwardThroughActivation(grad, weight, self.preact, self.activation))
-
     def composed(self, run: Run) -> tuple:
         grad, x = _matrices(self.grad, self.source)
         grad_low = self.outer.low_gradient(run, grad)
-        parts = self._through_activation(run, grad, grad_low)
+        weight = self.outer.narrowed(self.outer.layers[0].weight)
+        term = self.outer.term(grad_low, 0, is_backward=True)
+        parts = run(BackwardThroughActivation(grad, weight, self.preact, self.activation, term))
         grad_preact, hidden = parts[:, :2].flatten(1), parts[:, 2]
         outer = self.outer.gradients(
             run, self.needs[1], grad, (hidden, hidden, self.lows[1]), grad_low

@@ -1,8 +1,8 @@
 """Linear layers that share an input, each perhaps with a low-rank adapter.
 
-Their outputs lie side by side in one matrix, and so do the adapters' inner activations, `low`.
-Parameters may be wider than the input. They are then rounded for the GEMMs, as autocast would
-round them, and get gradients of their own dtype.
+Their outputs lie side by side in one matrix, and so do the adapters' inner activations, `low`,
+which include their scales. Parameters may be wider than the input. They are then rounded for the
+GEMMs, as autocast would round them, and get gradients of their own dtype.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from torch import Tensor
 from ..checks import FLOATS, HALVES, check_tensor, floats_on, refuse_shape
 from ..gemm.gemm import Gemm
 from ..registry import Call
-from .steps import GemmInto, joined
+from .steps import AdapterGradients, GemmInto, joined
 
 SLOTS = 3
 LAYERS = ", ".join(
@@ -94,57 +94,68 @@ class Projections:
     def narrowed(self, parameter: Tensor) -> Tensor:
         return joined([parameter], self.dtype)
 
-    def downs(self) -> Tensor:
-        return joined([layer.down for layer in self.layers if layer.down is not None], self.dtype)
-
     def _own(self, matrix: Any, spans: list[tuple[int, int]], index: int) -> Tensor:
         return matrix if len(self.layers) == 1 else matrix.narrow(1, *spans[index])
 
     def new_low(self, rows: int) -> Tensor | None:
         return self._like.new_empty(rows, self.rank) if self.rank else None
 
+    def low(self, run: Run, x: Tensor) -> Tensor | None:
+        adapted = {i: layer for i, layer in enumerate(self.layers) if layer.down is not None}
+        out, scales = self.new_low(x.shape[0]), {layer.scale for layer in adapted.values()}
+        if out is not None and len(scales) == 1:
+            downs = joined([layer.down for layer in adapted.values()], self.dtype)
+            run(GemmInto(out, x, downs.T, alpha=scales.pop()))
+            return out
+        for index, layer in adapted.items():
+            target = self._own(out, self._ranks, index)
+            run(GemmInto(target, x, self.narrowed(layer.down).T, alpha=layer.scale))
+        return out
+
+    def term(self, low: Tensor | None, index: int, is_backward: bool = False) -> list[Tensor]:
+        """What a layer's adapter adds to its output, or from `low`'s gradient to its input's."""
+        layer = self.layers[index]
+        if low is None or layer.up is None:
+            return []
+        thin = self.narrowed(layer.down).T if is_backward else self.narrowed(layer.up)
+        return [self._own(low, self._ranks, index), thin]
+
     def forward(
         self, run: Run, x: Tensor, dropped: Tensor | None = None, residual: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """The outputs and `low`. Adapters read `dropped`, if given. A residual needs one layer."""
-        low = run(Gemm(x if dropped is None else dropped, self.downs().T)) if self.rank else None
-        if len(self.layers) == 1:
-            return self._alone(run, x, low, residual), low
-        out = x.new_empty(x.shape[0], self.width)
+        low = self.low(run, x if dropped is None else dropped)
+        like = x if residual is None else residual
+        if low is None and len(self.layers) == 1:  # which needs no copy at any width
+            weight, bias, *_ = self.layers[0]
+            return run(Gemm(x, self.narrowed(weight).T, bias, residual, out_dtype=like.dtype)), None
+        out = like.new_empty(x.shape[0], self.width)
         for index, layer in enumerate(self.layers):
-            own, adds = self._own(out, self._columns, index), layer.up is not None
-            if adds:  # first, so that the large GEMM hides the time of reading it again
-                factors = self._own(low, self._ranks, index), self.narrowed(layer.up).T
-                run(GemmInto(own, *factors, adds=False, alpha=layer.scale))
-            run(GemmInto(own, x, self.narrowed(layer.weight).T, layer.bias, adds=adds))
+            tensors = x, self.narrowed(layer.weight).T, layer.bias, residual
+            target = self._own(out, self._columns, index)
+            run(GemmInto(target, *tensors, low_rank=self.term(low, index)))
         return out, low
 
-    def _alone(self, run: Run, x: Tensor, low: Any, residual: Tensor | None) -> Tensor:
-        (layer,), addend = self.layers, residual
-        dtype = self.dtype if residual is None else residual.dtype
-        if layer.up is not None:
-            # Rounded into the residual, a young adapter's small share would be lost.
-            wide = torch.float32 if residual is not None and dtype in HALVES else dtype
-            factors = low, self.narrowed(layer.up).T
-            addend = run(Gemm(*factors, None, residual, alpha=layer.scale, out_dtype=wide))
-        return run(Gemm(x, self.narrowed(layer.weight).T, layer.bias, addend, out_dtype=dtype))
-
     def low_gradient(self, run: Run, grad: Tensor) -> Tensor | None:
+        """Of `low` before its scale."""
         out = self.new_low(grad.shape[0])
         for index, layer in enumerate(self.layers):
             if layer.up is not None:
                 factors = self._own(grad, self._columns, index), self.narrowed(layer.up)
-                target = self._own(out, self._ranks, index)
-                run(GemmInto(target, *factors, adds=False, alpha=layer.scale))
+                run(GemmInto(self._own(out, self._ranks, index), *factors, alpha=layer.scale))
         return out
 
     def input_gradient(self, run: Run, grad: Tensor, grad_low: Tensor | None) -> Tensor:
         out = grad.new_empty(grad.shape[0], self.in_features)
-        terms = [] if grad_low is None else [(grad_low, self.downs())]
-        terms += [(self._own(grad, self._columns, i), x.weight) for i, x in enumerate(self.layers)]
-        for index, (left, right) in enumerate(terms):
-            run(GemmInto(out, left, self.narrowed(right), adds=index > 0))
+        for index, layer in enumerate(self.layers):
+            factors = self._own(grad, self._columns, index), self.narrowed(layer.weight)
+            term = self.term(grad_low, index, is_backward=True)
+            run(GemmInto(out, *factors, addend=out if index else None, low_rank=term))
         return out
+
+    def dropped_gradient(self, run: Run, grad_low: Tensor) -> Tensor:
+        downs = [layer.down for layer in self.layers if layer.down is not None]
+        return run(Gemm(grad_low, joined(downs, self.dtype)))
 
     def _gradient_dtype(self, parameter: Tensor) -> torch.dtype:
         return self.dtype if parameter.dtype == self.dtype else torch.float32
@@ -167,16 +178,15 @@ class Projections:
         """`inputs` is the layers' input, the adapters' input, and `low`."""
         (x, dropped, low), out, first = inputs, self.new_gradients(needs), 0
         if out.weights is not None:
-            run(GemmInto(out.weights, grad.T, x, adds=False))
+            run(GemmInto(out.weights, grad.T, x))
         if out.downs is not None:
-            run(GemmInto(out.downs, grad_low.T, dropped, adds=False))
-        for index, (layer, grad_up) in enumerate(zip(self.layers, out[3:], strict=False)):
-            if grad_up is not None:
-                factors = (
-                    self._own(grad, self._columns, index).T,
-                    self._own(low, self._ranks, index),
-                )
-                run(GemmInto(grad_up, *factors, adds=False, alpha=layer.scale))
+            steps = [GemmInto(out.downs, grad_low.T, dropped)]
+            for index, target in enumerate(out[3:]):
+                if target is not None:
+                    own = self._own(grad, self._columns, index).T
+                    steps.append(GemmInto(target, own, self._own(low, self._ranks, index)))
+            run(AdapterGradients(steps))
+        for index, layer in enumerate(self.layers):
             if out.biases is not None and layer.bias is not None:
                 target = out.biases.narrow(0, first, layer.bias.shape[0])
                 torch.sum(self._own(grad, self._columns, index), 0, dtype=target.dtype, out=target)

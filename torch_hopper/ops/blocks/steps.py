@@ -1,22 +1,30 @@
 """Steps of a block that are no ops of their own."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
 from ...specs import gemm_parts as parts
 from ...specs.gemm import FEW_ROWS
-from ..gemm import activation_launch, few_rows
+from ..gemm import activation_launch, few_rows, listed
 from ..gemm.gemm import Gemm
 from ..gemm.launch import Operands
 from ..gemm.linear import LinearAct
-from ..gemm.matrices import describe, padded_width
+from ..gemm.matrices import describe, is_column_major, padded_width
 from ..launching import dtype_name
 from ..registry import Call
 
+_UNSPLIT_ROWS = 4096
+"""Up to here, one launch for several thin GEMMs gains more than splitting their K would."""
+
 
 class GemmInto(Call):
-    """Writes `alpha * a @ b + bias` to `out`, which may be some columns of a matrix, or adds it."""
+    """Writes `alpha * a @ b + bias + addend` to `out`, which may be some columns of a matrix.
+
+    `low_rank` joins the sum before it is rounded, or a young adapter's small share would be lost.
+    """
 
     def __init__(
         self,
@@ -24,53 +32,93 @@ class GemmInto(Call):
         a: Tensor,
         b: Tensor,
         bias: Tensor | None = None,
+        addend: Tensor | None = None,
         *,
-        adds: bool,
         alpha: float = 1.0,
+        low_rank: Sequence[Tensor] = (),
     ) -> None:
-        self.out, self.gemm = (
-            out,
-            Gemm(a, b, bias, out if adds else None, alpha=alpha, out_dtype=out.dtype),
-        )
+        self.out, self.factors, self.low_rank = out, (a, b), low_rank
+        self.bias, self.addend, self.alpha = bias, addend, alpha
+
+    def _gemm(self, a: Tensor, b: Tensor, addend: Tensor | None) -> Gemm:
+        return Gemm(a, b, self.bias, addend, alpha=self.alpha, out_dtype=self.out.dtype)
 
     def reference(self) -> None:
-        self.out.copy_(self.gemm.reference())
+        factors = reference.lengthened(*self.factors, self.low_rank)
+        self.out.copy_(self._gemm(*factors, self.addend).reference())
 
     def launch(self) -> None:
-        out, gemm, width = self.out, self.gemm, self.out.shape[1]
-        has_work = gemm.a.numel() and width
-        target = describe(out) if width == padded_width(width, out.dtype) else None
-        if has_work and out.shape[0] <= FEW_ROWS and few_rows.suits(gemm.a, gemm.b.T):
-            few_rows.compute(
-                gemm.a, gemm.b.T, (), out.dtype, gemm.bias, gemm.c, gemm.alpha, out=out
-            )
-        elif has_work and target:
-            operands = Operands(gemm.a, gemm.b)
-            steps = operands.linear_steps(gemm.bias, gemm.c, gemm.alpha)
-            operands.run(*steps, parts.Store(dtype_name(out.dtype), matrix=target))
+        out, (a, b), addend = self.out, self.factors, self.addend
+        has_work = a.numel() and b.numel()
+        is_few = has_work and len(out) <= FEW_ROWS and few_rows.suits(a, b.T)
+        if has_work and not is_few and (target := _as_target(out)):
+            operands = Operands(a, b)
+            steps = operands.low_rank(self.low_rank)
+            steps += operands.linear_steps(self.bias, addend, self.alpha)
+            return operands.run(*steps, parts.Store(dtype_name(out.dtype), matrix=target))
+        if self.low_rank:
+            low, up = self.low_rank
+            term = Gemm(low, up.T, None, addend, alpha=self.alpha, out_dtype=torch.float32)
+            addend = term.launch()
+        if is_few:
+            few_rows.compute(a, b.T, (), out.dtype, self.bias, addend, self.alpha, out=out)
         else:
-            out.copy_(gemm.launch())
+            out.copy_(self._gemm(a, b, addend).launch())
+
+
+def _as_target(out: Tensor) -> parts.Matrix | None:
+    return describe(out) if out.shape[1] == padded_width(out.shape[1], out.dtype) else None
+
+
+class AdapterGradients(Call):
+    """Up to four plain GEMMs of one K, whose outputs are contiguous."""
+
+    def __init__(self, steps: Sequence[GemmInto]) -> None:
+        self.steps = steps
+
+    def reference(self) -> None:
+        for step in self.steps:
+            step.reference()
+
+    def launch(self) -> None:
+        pairs, outputs = [step.factors for step in self.steps], [step.out for step in self.steps]
+        is_usual = all(is_column_major(a) and is_column_major(b.T) for a, b in pairs)
+        if is_usual and len(pairs[0][1]) <= _UNSPLIT_ROWS and all(map(_as_target, outputs)):
+            return listed.store(pairs, outputs, parts.ShortListed)
+        for step in self.steps:
+            step.launch()
 
 
 class PairedLinearAct(Call):
     """`linear_act` with a gate whose weight is one tensor, or one for each half."""
 
     def __init__(
-        self, x: Tensor, weights: list[Tensor], bias: Tensor | None, activation: str, saves: bool
+        self,
+        x: Tensor,
+        weights: list[Tensor],
+        bias: Tensor | None,
+        activation: str,
+        saves: bool,
+        low_rank: Sequence[Tensor],
     ) -> None:
+        """`low_rank` is empty, or has an up for each weight."""
         self.x, self.weights, self.bias, self.activation = x, weights, bias, activation
-        self.saves = saves
+        self.saves, self.low_rank = saves, low_rank
 
     def reference(self) -> tuple[Tensor, Tensor | None]:
-        tensors = self.x, torch.cat(self.weights), self.bias
-        return LinearAct(*tensors, activation=self.activation, save_preact=self.saves).reference()
+        x, b = reference.lengthened(self.x, torch.cat(self.weights).T, self.low_rank)
+        step = LinearAct(x, b.T, self.bias, activation=self.activation, save_preact=self.saves)
+        return step.reference()
 
     def launch(self) -> tuple[Tensor, Tensor | None]:
-        gate, *other = self.weights
+        (gate, *others), term = self.weights, self.low_rank
         if self.x.numel() == 0 or gate.numel() == 0:
             return self.reference()
+        second = others[0] if others else None
+        if term and second is None:
+            term = term[0], term[1].unflatten(0, (2, -1))
         return activation_launch.linear_act(
-            self.x, gate, self.bias, self.activation, self.saves, *other
+            self.x, gate, self.bias, self.activation, self.saves, second, term
         )
 
 

@@ -10,14 +10,17 @@ from ...reference import experts as reference
 from ...reference.gemm import dequantised, widened
 from ..checks import check_tensor
 from ..gemm.matrices import is_column_major
+from ..launching import aligned
 from ..quantize.quantize import QuantizeBatch
 from ..quantize.recipes import RECIPES
 from ..registry import Call
-from .launch import Backward, Forward
+from .launch import HalfSteps
+from .launch_fp8 import Fp8Steps, Transposed, new_transposed
 from .layer import OPTIONS, TENSORS, Layer, checked_options
 
-_TRANSPOSES = "Tensor? in_t, Tensor? in_scale, Tensor? out_t, Tensor? out_scale"
-"""Under an fp8 recipe, the weights as the backward multiplies them."""
+_TRANSPOSES = ", ".join(f"Tensor? {x}_t, Tensor? {x}_scale" for x in ("in", "out", "hidden"))
+"""Under an fp8 recipe, the weights and the activation as the backward multiplies them."""
+_BLOCK = RECIPES["1x128"]
 
 
 class MoeCall(Call):
@@ -40,7 +43,7 @@ class Moe(
     schema=f"_moe({TENSORS.format('')}, bool saves, *, {OPTIONS})"
     f" -> (Tensor out, Tensor routing, Tensor? preact, {_TRANSPOSES})",
 ):
-    """The rows of `preact` past the last expert's hold anything."""
+    """What `preact` and the activation hold past the last expert's places is undefined."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args[:-1], **options)
@@ -72,8 +75,13 @@ class Moe(
             source.new_empty(count, inner) if self.saves else None,
         ]
 
+    def _new_hidden(self) -> Any:
+        width = self.layer.weight_out.shape[2]
+        return new_transposed(self.layer, width) if self.recipe and self.saves else (None, None)
+
     def allocate(self) -> tuple:
-        return *self._new_outputs(), *self._quantized(lambda step: step.allocate())[1]
+        transposes = self._quantized(lambda step: step.allocate())[1]
+        return *self._new_outputs(), *transposes, *self._new_hidden()
 
     def reference(self) -> tuple:
         layer, (out, routing, saved) = self.layer, self._new_outputs()
@@ -84,16 +92,22 @@ class Moe(
         if saved is not None:
             saved.zero_()[: len(preact)] = preact
         preact = widened(preact.to(out.dtype)) if self.recipe else preact
-        rows = routes.linear(self.activation.forward(preact), weight_out, layer.bias_out)
-        return out.copy_(routes.combine(rows * routes.weights)), routing, saved, *transposes
+        rows = routes.linear(self.activation.forward(preact), weight_out, layer.bias_out, _BLOCK)
+        out.copy_(routes.combine(rows * routes.weights))
+        unused = (None if x is None else x.zero_() for x in self._new_hidden())
+        return out, routing, saved, *transposes, *unused
 
     def launch(self) -> tuple:
         out, routing, saved = self._new_outputs()
         narrow, transposes = self._quantized(lambda step: step.launch())
+        hidden, common = self._new_hidden(), (self.layer, self.activation, routing)
         if self.layer.indices.numel() == 0:
-            return out.zero_(), routing.zero_(), saved, *transposes
-        Forward(self.layer, self.activation, self.recipe, routing, narrow).run(out, saved)
-        return out, routing, saved, *transposes
+            out, routing = out.zero_(), routing.zero_()
+        elif self.recipe:
+            Fp8Steps(*common, self.recipe, narrow).forward(out, saved, hidden)
+        else:
+            HalfSteps(*common).forward(out, saved)
+        return out, routing, saved, *transposes, *hidden
 
 
 class MoeBackward(
@@ -107,7 +121,8 @@ class MoeBackward(
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args[:7], **options)
         self.routing, self.preact, *transposes, self.grad_out, self.needs = args[7:]
-        self.narrow, source = [transposes[:2], transposes[2:]], self.layer.source
+        self.narrow, source = [transposes[:2], transposes[2:4]], self.layer.source
+        self.hidden = transposes[4:]
         check_tensor("grad_out", self.grad_out, self.device, (source.dtype,), source.shape)
 
     def _new_gradient(self, like: Any, needs: int) -> Tensor | None:
@@ -131,20 +146,20 @@ class MoeBackward(
         )
         through, hidden = routes.linear(grad, out_t), self.activation.forward(preact)
         grad_preact = self.activation.backward(through * routes.weights, preact)
-        dots = (through * hidden).sum(1)
+        dots, ones = (through * hidden).sum(1), torch.ones_like(routes.weights)
         if layer.bias_out is not None:
             experts = layer.indices.flatten()[routes.routes]
             dots += (grad * layer.bias_out[experts]).sum(1)
         gradients = (
-            routes.combine(routes.linear(grad_preact, in_t)),
+            routes.combine(routes.linear(grad_preact, in_t, None, _BLOCK)),
             routes.outer_products(grad_preact, layer.source[routes.tokens]),
-            routes.outer_products(grad, hidden * routes.weights),
+            routes.outer_products(grad * routes.weights, hidden),
             None,
             dots.new_zeros(layer.weights.numel())
             .index_copy(0, routes.routes, dots)
             .view(layer.weights.shape),
-            routes.outer_products(torch.ones_like(routes.weights), grad_preact)[:, 0],
-            routes.outer_products(routes.weights, grad)[:, 0],
+            routes.outer_products(ones, grad_preact)[:, 0],
+            routes.outer_products(ones, grad * routes.weights)[:, 0],
         )
         pairs = zip(self.allocate(), gradients, strict=True)
         return tuple(None if out is None else out.copy_(gradient) for out, gradient in pairs)
@@ -152,5 +167,11 @@ class MoeBackward(
     def launch(self) -> tuple:
         if self.layer.indices.numel() == 0:
             return tuple(None if out is None else out.zero_() for out in self.allocate())
-        launch = Backward(self.layer, self.activation, self.recipe, self.routing, self.narrow)
-        return launch.run(self.grad_out, self.preact, self.needs)
+        common, wanted = (self.layer, self.activation, self.routing), Layer(*self.needs)
+        preact = aligned(self.preact.contiguous(), self.preact.shape[1])
+        if not self.recipe:
+            return HalfSteps(*common).backward(self.grad_out, preact, wanted)
+        hidden = Transposed(*(aligned(x.contiguous(), x.shape[-1]) for x in self.hidden))
+        return Fp8Steps(*common, self.recipe, self.narrow).backward(
+            self.grad_out, preact, hidden, wanted
+        )

@@ -1,8 +1,7 @@
 """Runs the kernels that sort routes, and those that work on their rows."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from ...specs.base import ceil_div
 from ..checks import HALVES
 from ..gemm.launch import Operands
 from ..gemm.matrices import rows_of
-from ..gemm.scaled import ScaledGroupedGemm
 from ..launching import address, aligned, dtype_name, launch, round_up
 from ..quantize.recipes import scale_shape
 
@@ -26,8 +24,13 @@ class Rows(NamedTuple):
 
     data: Tensor
     scales: Tensor | None = None
+    recipe: str = "none"
     are_tokens: bool = False
     """Then `data` has one for each token, and a GEMM gathers them."""
+
+
+def strided(tokens: Tensor) -> parts.Matrix:
+    return parts.Matrix(tokens.data_ptr(), tokens.stride(0) * tokens.itemsize)
 
 
 class Routes:
@@ -39,6 +42,10 @@ class Routes:
         self.routing = specs.Routing(routing.data_ptr(), *vectors)._replace(
             experts=self.experts, slots=self.count, top=indices.shape[1]
         )
+
+    @property
+    def ends(self) -> Tensor:
+        return self._tensor[: self.experts]
 
     @property
     def order(self) -> Tensor:
@@ -81,24 +88,22 @@ class Routes:
     def dispatch(self, tokens: Tensor, recipe: str) -> Rows:
         """Copies each token to its places."""
         data, width = self.gathered(tokens).data, tokens.shape[1]
-        source = parts.Matrix(data.data_ptr(), data.stride(0) * data.itemsize)
-        spec = specs.DispatchRows(
-            dtype_name(data.dtype), recipe, routing=self.routing, width=width, source=source
-        )
-        return self.written_by(spec, width)
+        if recipe == "none":
+            rows = Rows(data.new_empty(self.count, width))
+            fields: dict[str, Any] = {"out": rows_of(rows.data, 0)}
+        else:
+            rows, fields = self.new_quantized(width, recipe)
+        fields |= {"routing": self.routing, "width": width, "source": strided(data)}
+        launch(specs.DispatchRows(dtype_name(data.dtype), recipe, **fields), self.device)
+        return rows
 
-    def written_by(self, spec: specs.Rows, width: int) -> Rows:
-        """Runs it. With a recipe, the rows are e4m3."""
-        if spec.recipe == "none":
-            data = self._tensor.new_empty(self.count, width, dtype=getattr(torch, spec.dtype))
-            launch(replace(spec, out=rows_of(data, 0)), self.device)
-            return Rows(data)
+    def new_quantized(self, width: int, recipe: str) -> tuple[Rows, dict[str, Any]]:
+        """Also the arguments of the `Pass` that fills them."""
         data = self._tensor.new_empty(self.count, width, dtype=torch.float8_e4m3fn)
-        blocks, stride = scale_shape(spec.recipe, self.count, width)[1], round_up(self.count, 4)
+        blocks, stride = scale_shape(recipe, self.count, width)[1], round_up(self.count, 4)
         scales = data.new_empty(blocks, stride, dtype=torch.float32)
-        described = parts.Scales(scales.data_ptr(), 1, stride)
-        launch(replace(spec, quantized=rows_of(data, 0), scales=described), self.device)
-        return Rows(data, scales.T[: self.count])
+        fields = {"quantized": rows_of(data, 0), "scales": parts.Scales(address(scales), 1, stride)}
+        return Rows(data, scales.T[: self.count], recipe), fields
 
     def by_rows(self, rows: Rows, weight: Tensor) -> Operands:
         """Of each place's row and its expert's `weight`."""
@@ -107,20 +112,6 @@ class Routes:
         operands.problem = operands.problem._replace(m=self.count)
         operands.a = self._loader(operands.a, rows)
         return operands
-
-    def by_rows_in_fp8(
-        self,
-        rows: Rows,
-        weight: Sequence[Tensor],
-        bias: Tensor | None,
-        recipes: Sequence[str],
-        out: Tensor,
-    ) -> Tensor:
-        """`weight` is data and scales."""
-        tensors = rows.data, weight[0].mT, rows.scales, weight[1].mT, self._tensor[: self.experts]
-        options = {"recipe_a": recipes[0], "recipe_b": recipes[1], "out_dtype": out.dtype}
-        operands, steps = ScaledGroupedGemm(*tensors, bias, **options).composition(has_rest=0)
-        return operands.store(steps, out)
 
     def outer_products(self, left: Rows, right: Rows) -> Tensor:
         """`left.T @ right` for each expert."""

@@ -1,5 +1,6 @@
 """Runs the kernels that apply or differentiate an activation."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -11,16 +12,11 @@ from ...specs.gemm_parts import GATED, Matrix
 from ..checks import HALVES
 from ..launching import as_matrix, dtype_name, launch, trimmed
 from .launch import Operands
-from .matrices import Matrices, new_output, padded_width
+from .matrices import Matrices, as_halves, new_output, padded_width
 
 
 def _halves_in(activation: str) -> int:
     return 2 if activation in GATED else 1
-
-
-def _as_halves(batches: Matrix) -> Matrix:
-    """Of a matrix that was described with its halves as batches."""
-    return Matrix(batches.address, batches.stride, half_stride=batches.batch_stride)
 
 
 def _halves_first(preact: Tensor, width: int) -> Tensor:
@@ -47,6 +43,7 @@ def linear_act(
     activation: str,
     saves: bool,
     second: Tensor | None = None,
+    low_rank: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor | None]:
     """With `second`, `weight` is only the gate's half."""
     halves = _halves_in(activation)
@@ -58,16 +55,17 @@ def linear_act(
         operands = Operands(as_matrix(source), weight, -1, (None, False))
         dtype, matrix = operands.b.dtype, operands.b.matrix
         operands.b = (
-            parts.GatedLoader(dtype, matrix=_as_halves(matrix))
+            parts.GatedLoader(dtype, matrix=as_halves(matrix))
             if second is None
             else parts.PairedLoader(dtype, matrix=matrix, second=operands.inputs.dense_in(second))
         )
         operands.problem = operands.problem._replace(batches=1)
         added = operands.bias(None if bias is None else bias.unflatten(0, (2, -1)))
-        added = replace(added, vectors=_as_halves(added.vectors))
+        added = replace(added, vectors=as_halves(added.vectors))
     width = operands.problem.n
     saved, matrix = _new_halves(source, halves, width) if saves else (None, Matrix())
-    steps = added, parts.SavePreact(matrix=matrix), parts.Activation(activation)
+    steps = operands.low_rank(low_rank)
+    steps += added, parts.SavePreact(matrix=matrix), parts.Activation(activation)
     out = operands.compute(steps, source.shape[:-1], source.dtype)
     return out, None if saved is None else _trimmed_halves(saved, halves, width)
 
@@ -80,7 +78,7 @@ def activate(preact: Tensor, activation: str) -> Tensor:
         activation,
         problem=Problem(preact.numel() // preact.shape[-1], width),
         out=matrix,
-        preact=_as_halves(inputs.whole_vectors(_halves_first(preact, width))),
+        preact=as_halves(inputs.whole_vectors(_halves_first(preact, width))),
     )
     launch(spec, preact.device)
     return trimmed(out, width)
@@ -95,14 +93,14 @@ def activation_backward(grad_out: Tensor, saved: Tensor, activation: str) -> Ten
         problem=Problem(saved.numel() // saved.shape[-1], width),
         out=matrix,
         grad_out=inputs.whole_vectors(as_matrix(grad_out)),
-        preact=_as_halves(inputs.whole_vectors(_halves_first(saved, width))),
+        preact=as_halves(inputs.whole_vectors(_halves_first(saved, width))),
     )
     launch(spec, saved.device)
     return _trimmed_halves(gradient, halves, width)
 
 
 def backward_through_activation(
-    grad_out: Tensor, weight: Tensor, saved: Tensor, activation: str
+    grad_out: Tensor, weight: Tensor, saved: Tensor, activation: str, low_rank: Sequence[Tensor]
 ) -> Tensor:
     """It has one layout, which keeps the variants few."""
     operands = Operands(as_matrix(grad_out), weight, transposed=(False, True))
@@ -114,7 +112,7 @@ def backward_through_activation(
         dtype_name(saved.dtype),
         activation,
         matrix=Matrix(out.data_ptr(), results * size, half_stride=size),
-        preact=_as_halves(operands.inputs.dense_in(halves)),
+        preact=as_halves(operands.inputs.dense_in(halves)),
     )
-    operands.run(step)
+    operands.run(*operands.low_rank(low_rank), step)
     return trimmed(out, width)

@@ -20,7 +20,7 @@ from ..checks import (
     refuse_shape,
 )
 from ..registry import Call
-from . import few_rows, thin
+from . import few_rows, listed, thin
 from . import launch as gemm_launch
 
 INTEGERS = (torch.int8, torch.uint8)
@@ -177,7 +177,7 @@ class GemmList(Call, schema=f"gemm_list(Tensor[] a, Tensor[] b, *, {OUT_DTYPE}) 
         return [reference.product(a, b).to(self.dtype) for a, b in self.pairs]
 
     def launch(self) -> list[Tensor]:
-        return gemm_launch.listed(self.pairs, self.dtype) if self.pairs else []
+        return listed.compute(self.pairs, self.dtype) if self.pairs else []
 
 
 class GroupedGemm(

@@ -1,6 +1,5 @@
 """Composes GEMMs from their parts, and runs them on Hopper."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,15 +8,13 @@ from torch import Tensor
 
 from ...specs import gemm_parts as parts
 from ...specs import gemm_rules as rules
-from ...specs.base import ceil_div
-from ...specs.gemm import Gemm, Problem, Raster, SplitSum
+from ...specs.gemm import Gemm, Problem, SplitSum
 from ...specs.gemm_parts import Matrix, Scales, Step
-from ...specs.tickets import run_length
 from ..checks import FLOAT8, HALVES
 from ..counters import tickets_for
 from ..hardware import gpu_of
 from ..launching import address, dtype_name, launch, trimmed
-from .matrices import Matrices, describe, new_output, padded_width, rows_of
+from .matrices import Matrices, as_halves, describe, new_output, padded_width, rows_of
 
 _OPERAND_DTYPES = (*HALVES, *FLOAT8, torch.int8, torch.uint8)
 
@@ -72,6 +69,15 @@ class Operands:
             matrix = self.inputs.dense_in(addend)
             added = parts.Addend(matrix=matrix, beta=beta, is_float32=int(addend.itemsize == 4))
         return [parts.Scale(alpha=alpha), added, self.bias(bias)]
+
+    def low_rank(self, term: Sequence[Tensor]) -> list[Step]:
+        """Adds `low @ up.T`, if `term` has those. A gate's `up` is in halves, or is two tensors."""
+        if not term:
+            return []
+        low, *ups = term
+        a = self.inputs.dense_in(low, -1 - self.a.transposed)
+        b, second, *_ = *(self.inputs.dense_in(up, -1 - self.b.transposed) for up in ups), Matrix()
+        return [parts.LowRank(a=a, b=as_halves(b), second=second, rank=ups[0].shape[-1])]
 
     def dense_scales(self, scales: Tensor, size: int) -> Scales:
         """`scales` is [..., scale blocks, size], or has 1 in the place of either."""
@@ -158,46 +164,3 @@ def grouped(
     operands.scheduler = parts.GroupedK(offsets=address(offsets))
     operands.problem = operands.problem._replace(batches=len(offsets))
     return operands.compute([], (len(offsets), rows), dtype)
-
-
-def listed(pairs: Sequence[tuple[Tensor, Tensor]], dtype: torch.dtype) -> list[Tensor]:
-    """One launch for each layout, and for each `LIST_CAPACITY` GEMMs."""
-    inputs, tables, outputs = Matrices(), defaultdict(list), []
-    for a, b in pairs:
-        (m, k), n = a.shape, b.shape[1]
-        out = new_output(a, (m,), n, dtype)
-        outputs.append((out, n))
-        if m * n * k == 0:
-            out.zero_()
-            continue
-        (left, a_transposed), (right, b_transposed) = (
-            inputs.as_it_lies(a, -1),
-            inputs.as_it_lies(b, -2),
-        )
-        entry = *left[:2], *right[:2], *rows_of(out, m)[:2], m + (n << 32), k
-        tables[a_transposed, b_transposed].append(entry)
-    like = pairs[0][0]
-    ctas = gpu_of(like.device).processors
-    workspace = like.new_empty(ctas * parts.LIST_WORKSPACE_BYTES, dtype=torch.uint8)
-    template, name = Matrix(address(workspace), 2**20), dtype_name(like.dtype, HALVES)
-    for layout, entries in tables.items():
-        entries.sort(key=lambda entry: -entry[-1])  # long tiles first
-        a_loader, b_loader = (parts.TmaLoader(name, flag, matrix=template) for flag in layout)
-        for first in range(0, len(entries), parts.LIST_CAPACITY):
-            own = entries[first : first + parts.LIST_CAPACITY]
-            table = [word for entry in own for word in entry]
-            table += [0] * (parts.LIST_ENTRY_WORDS * (parts.LIST_CAPACITY - len(own)))
-            tiles = sum(ceil_div(mn % 2**32, 128) * ceil_div(mn >> 32, 128) for *_, mn, _ in own)
-            run = run_length(tiles / ctas, 8 * own[len(own) // 2][-1] + 1000)
-            tickets = tickets_for(like.device, run)
-            spec = Gemm(
-                a_loader,
-                b_loader,
-                (parts.Store(dtype_name(dtype), matrix=template),),
-                parts.Listed(table=tuple(table), workspace=template.address, tickets=tickets),
-                tile="128x128",
-                problem=Problem(2**18, 2**18, 2**18, len(own)),
-                raster=Raster(ctas),
-            )
-            launch(spec, like.device)
-    return [trimmed(out, n) for out, n in outputs]

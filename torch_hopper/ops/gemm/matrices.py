@@ -42,6 +42,11 @@ def rows_of(output: Tensor, rows: int) -> Matrix:
     return Matrix(output.data_ptr(), stride, rows * stride)
 
 
+def as_halves(batches: Matrix) -> Matrix:
+    """Of a matrix that was described with its halves as batches."""
+    return Matrix(batches.address, batches.stride, half_stride=batches.batch_stride)
+
+
 class Matrices:
     """The inputs of one launch. It keeps them alive, since any may be a temporary."""
 

@@ -1,5 +1,7 @@
 """The second layer of `mlp`, whose backward goes through the activation and computes it again."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -42,8 +44,17 @@ class BackwardThroughActivation(
 ):
     """Gives [..., parts, hidden]: the gradient of each half of `preact`, then the activation."""
 
-    def __init__(self, grad_out: Tensor, weight: Tensor, saved: Tensor, activation: str) -> None:
+    def __init__(
+        self,
+        grad_out: Tensor,
+        weight: Tensor,
+        saved: Tensor,
+        activation: str,
+        low_rank: Sequence[Tensor] = (),
+    ) -> None:
+        """Only a block gives `low_rank`: see `Operands.low_rank`."""
         self.operands, self.activation = (grad_out, weight, saved), activation
+        self.low_rank = low_rank
         self.device, sizes = saved.device, list(saved.shape[:-1])
         check_tensor("grad_out", grad_out, self.device, (weight.dtype,), (*sizes, weight.shape[0]))
         self.shape = *sizes, _check_preact(saved, sizes, weight, activation) + 1, weight.shape[1]
@@ -53,7 +64,8 @@ class BackwardThroughActivation(
 
     def reference(self) -> Tensor:
         grad_out, weight, saved = self.operands
-        grad, saved = reference.product(grad_out, weight), reference.widened(saved)
+        grad = reference.product(*reference.lengthened(grad_out, weight, self.low_rank))
+        saved = reference.widened(saved)
         parts = (
             reference.activation_backward(self.activation, grad, saved),
             reference.activate(self.activation, saved),
@@ -61,9 +73,9 @@ class BackwardThroughActivation(
         return self.allocate().copy_(torch.cat(parts, -1).view(self.shape))
 
     def launch(self) -> Tensor:
-        grad_out, weight, saved = self.operands
+        _, weight, saved = self.operands
         if saved.numel() == 0 or weight.numel() == 0:
             return self.reference()  # which multiplies nothing
         return activation_launch.backward_through_activation(
-            grad_out, weight, saved, self.activation
+            *self.operands, self.activation, self.low_rank
         )

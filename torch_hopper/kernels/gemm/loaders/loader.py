@@ -1,15 +1,17 @@
 """What a loader can do."""
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 from ....specs import gemm_parts
 from ....specs.gemm import Gemm
-from ...common.dsl import Value
+from ...common import ptx
+from ...common.dsl import Value, when
 from ...common.kernel import Maps
-from ...common.pipeline import Barrier
+from ...common.pipeline import Barrier, PipelineState
 from ...common.shared import Tile
 from ..part import GemmPart
-from ..stages import operand_tile
+from ..stages import Stages, operand_tile
 from ..work import Work
 
 Declared = TypeVar("Declared", bound=gemm_parts.Loader)
@@ -40,3 +42,20 @@ class Loader(GemmPart[Declared]):
 
     def prefetch(self, work: Work, blocks: int) -> None:
         """Brings a tile's first `blocks` into the L2."""
+
+
+def load_stage(
+    loaders: Sequence[Loader],
+    maps: Maps,
+    stages: Stages,
+    state: PipelineState,
+    work: Work,
+    block: Value,
+) -> None:
+    """One block of K of A and B."""
+    tiles = stages.operands(state.wait_empty())
+    with when(ptx.elected()):
+        state.full.arrive_expecting(sum(loader.expected_bytes for loader in loaders))
+        for loader, tile in zip(loaders, tiles, strict=True):
+            loader.load(maps, tile, work, block, state.full)
+    state.advance()

@@ -41,8 +41,11 @@ class TmaLoader(Loader[gemm_parts.Loader]):
     def piece_coordinates(self, work: Work, strided: Value, piece: Value) -> list[Value]:
         return self.layout.coordinates(work, strided + piece * (self._shape.rows // 2))
 
+    def piece_k(self, k: Value, piece: Value) -> Value:
+        return k
+
     def _place(self, work: Work, block: Value, piece: Value) -> tuple[Value, list[Value]]:
-        k = work.first_k + block * self.spec.block_k
+        k = self.piece_k(work.first_k + block * self.spec.block_k, piece)
         dense, strided = self._dense_first(self.position(work), k)
         return dense, self.piece_coordinates(work, strided, piece)
 

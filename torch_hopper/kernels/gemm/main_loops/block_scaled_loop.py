@@ -39,7 +39,7 @@ class BlockScaledLoop(PromotingLoop[gemm_parts.BlockScaledLoop]):
         vectors = [(part.rows, work.row - self._skew(work), problem.m, tiling.rows + 4)]
         vectors += [(columns, work.column, problem.n, tiling.columns)] * part.per_column
         # The rows past the last group read one block past the end of K.
-        first_block = 0 if self.spec.scheduler.divides else work.first_k >> 7
+        first_block = 0 if self.spec.scheduler.divides == "m" else work.first_k >> 7
         sizes = [4 * ptx.clamp((end - first + 3) & -4, 0, most) for _, first, end, most in vectors]
         for index in loop(0, work.blocks):
             target = self._memory + state.wait_empty() * self._stage_bytes
@@ -61,7 +61,7 @@ class BlockScaledLoop(PromotingLoop[gemm_parts.BlockScaledLoop]):
 
     def _skew(self, work: Work) -> Value:
         """How far into a vector of scales a tile starts."""
-        return work.row & 3 if self.spec.scheduler.divides else 0
+        return work.row & 3 if self.spec.scheduler.divides == "m" else 0
 
     def begin(self, work: Work) -> None:
         self._own_row = self.consumer.rows[0] + (ptx.lane_index() >> 2) + self._skew(work)

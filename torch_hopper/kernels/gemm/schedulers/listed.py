@@ -7,7 +7,7 @@ patches in that GEMM's addresses and sizes.
 from ....specs import gemm_parts
 from ....specs.base import ITEM_BYTES
 from ....specs.gemm import Problem
-from ....specs.gemm_parts import LIST_CAPACITY, LIST_ENTRY_WORDS, LIST_WORKSPACE_BYTES
+from ....specs.gemm_parts import LIST_ENTRY_WORDS, LIST_WORKSPACE_BYTES
 from ...common import ptx
 from ...common.dsl import Int32, Int64, Value, cta_index, instruction, when
 from ...common.kernel import Maps
@@ -25,7 +25,7 @@ class Listed(Scheduler[gemm_parts.Listed]):
 
     def join(self, cta: Cta) -> None:
         super().join(cta)
-        self._table = cta.arena.take(_ENTRY_BYTES * LIST_CAPACITY)
+        self._table = cta.arena.take(8 * len(self.part.table))
         self._drafts = cta.arena.take(len(_NAMES) * _MAP_BYTES, _MAP_BYTES)
 
     def prepare(self) -> None:

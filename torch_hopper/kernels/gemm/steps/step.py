@@ -38,6 +38,10 @@ class Step(GemmPart[Declared]):
         """How many stages `load` fills after a tile's operands."""
         return 0
 
+    def blocks(self, work: Work) -> Value:
+        """How many of its `stages` are operands, which the main loop multiplies."""
+        return 0
+
     def load(self, state: PipelineState, work: Work) -> None:
         """In the loaders' warp."""
 

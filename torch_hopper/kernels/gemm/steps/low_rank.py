@@ -1,0 +1,58 @@
+"""Adds the product of two thin matrices, as further blocks of K that the main loop takes."""
+
+from dataclasses import replace
+
+from ....specs import gemm_parts
+from ....specs.gemm import Gemm
+from ...common import ptx
+from ...common.dsl import Value, loop
+from ...common.kernel import Maps
+from ...common.pipeline import PipelineState
+from ..loaders.gated_loader import GatedLoader
+from ..loaders.loader import load_stage
+from ..loaders.paired_loader import PairedLoader
+from ..loaders.tma_loader import TmaLoader
+from ..tile import OutputTile
+from ..work import Work
+from .step import Step
+
+_PREFIX = "thin_"
+
+
+class _Diagonal(PairedLoader):
+    """Each half has its own part of K, and reads zeros in the other's."""
+
+    def piece_k(self, k: Value, piece: Value) -> Value:
+        return k - piece * self.spec.problem.k
+
+
+class LowRank(Step[gemm_parts.LowRank]):
+    def __init__(self, part: gemm_parts.LowRank, spec: Gemm) -> None:
+        def with_k(k: Value) -> Gemm:
+            return replace(spec, problem=spec.problem._replace(k=k))
+
+        super().__init__(part, spec)
+        b, self._k = replace(spec.b, matrix=part.b), part.rank
+        if isinstance(b, gemm_parts.PairedLoader):
+            self._k = 2 * part.rank
+            right: TmaLoader = _Diagonal(replace(b, second=part.second), with_k(part.rank), "b")
+        else:
+            right = (GatedLoader if b.halves > 1 else TmaLoader)(b, with_k(part.rank), "b")
+        self._loaders = TmaLoader(replace(spec.a, matrix=part.a), with_k(self._k), "a"), right
+
+    def tensor_maps(self) -> Maps:
+        return {_PREFIX + name: x for own in self._loaders for name, x in own.tensor_maps().items()}
+
+    def blocks(self, work: Work) -> Value:
+        return ptx.ceil_div(self._k, self.spec.block_k) * work.takes_addends
+
+    stages = blocks
+
+    def load(self, state: PipelineState, work: Work) -> None:
+        names = (name for name in self.cta.maps if name.startswith(_PREFIX))
+        maps = {name.removeprefix(_PREFIX): self.cta.maps[name] for name in names}
+        for block in loop(0, self.blocks(work)):
+            load_stage(self._loaders, maps, self.cta.stages, state, work._replace(first_k=0), block)
+
+    def apply(self, tile: OutputTile) -> None:
+        pass
