@@ -129,6 +129,15 @@ def test_users_can_switch_it_off(monkeypatch, switch):
     assert all(torch.equal(out, first) for out in later)
 
 
+def test_each_alignment_has_a_replay_of_its_own(kernel_device):
+    memory = randn(2 * 64 * 64 + 8, device=kernel_device)
+    views = [memory[first : first + 2 * 64 * 64].view(2, 64, 64) for first in (0, 1, 8)]
+    expected = [torch.ops.hopper.gemm(*view.clone()) for view in views]
+    for index in [0] * 3 + [1, 2] * 6:
+        assert torch.equal(torch.ops.hopper.gemm(*views[index]), expected[index])
+    assert len(registry._replays) == 2 and all(registry._replays.values())
+
+
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_every_op_gives_the_same_both_ways(kernel_device, monkeypatch, sample):
     op, args, options = sample(kernel_device, torch.bfloat16, 24)

@@ -98,9 +98,12 @@ def register_gradient(
     def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> Any:
         if in_dual_level():
             _refuse_tangents(call.op, args)
+        is_plain = _bits_of(keys) == _PLAIN_CUDA
         if not (is_grad_enabled() and any_requires_grad(*args)):
-            return _run_below(call, keys, args, options)
-        if lists or _bits_of(keys) != _PLAIN_CUDA:
+            if is_plain:
+                return call.run_kernels(args, options)
+            return internals.redispatch_below_autograd(call.op, keys, args, options)
+        if lists or not is_plain:
             return record(keys, args, options, None)
         return apply(*args, (keys, args, options, None)) if options else plain_apply(*args)
 

@@ -78,7 +78,14 @@ class Call:
         # Passing on even an empty dict takes a quarter of a microsecond.
         key = cls.signature(*args, **options) if options else cls.signature(*args)
         if replayed := _replays.get(key):
-            return replayed(args)
+            try:
+                return replayed(args)
+            except replay.Misaligned:
+                pass
+        if any(offsets := replay.misalignments(args)):
+            key += offsets
+            if replayed := _replays.get(key):
+                return replayed(args)
         call = cls(*args, **options)
         if call.device.type == "cuda":
             index = call.device.index

@@ -46,14 +46,13 @@ def is_enabled() -> bool:
 
 
 def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
-    """Takes an op's arguments, and returns all that its launch may depend on.
+    """Takes an op's arguments, and returns all but their alignment that its launch may depend on.
 
     It is generated, because a loop that asks each argument for its type costs more host time.
     """
 
     def tensor(x: str) -> str:
-        misalignment = f"{x}.data_ptr() & {ALIGNMENT - 1}"
-        return f"{x}.shape, {x}.stride(), {x}.dtype, {x}.get_device(), {misalignment}"
+        return f"{x}.shape, {x}.stride(), {x}.dtype, {x}.get_device()"
 
     # A thread has replays of its own, as its first calls give it a CUDA context.
     state: tuple[Callable, ...] = threading.current_thread, internals.current_gpu
@@ -72,6 +71,19 @@ def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
         parameters.append(f"{name}=None")
         parts.append(forms.get(kind, name))
     return eval(f"lambda {', '.join(parameters)}: ({', '.join(parts)})", scope)
+
+
+class Misaligned(Exception):
+    """A replay for aligned tensors was given others. It tests that, as it reads their addresses."""
+
+
+def _tensors_in(args: Sequence[Any]) -> list[Tensor]:
+    items = (item for own in args for item in (own if isinstance(own, (list, tuple)) else (own,)))
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def misalignments(args: Sequence[Any]) -> tuple[int, ...]:
+    return tuple([tensor.data_ptr() % ALIGNMENT for tensor in _tensors_in(args)])
 
 
 def run_kernel(kernel: Callable[..., None], anchor: Tensor, *arguments: Any) -> None:
@@ -151,6 +163,12 @@ class Trace(TorchFunctionMode):
         # By index, because the last arguments may be left out where they have their default.
         targets = enumerate(map(self._targets, self.inputs))
         self.lines = [f"{target} = args[{index}]" for index, target in targets if target != "_"]
+        names = [self._named[tensor] for tensor in _tensors_in(self.inputs)]
+        self._addresses = {name: f"a{name[1:]}" for name in names}
+        self.lines += [f"{own} = {name}.data_ptr()" for name, own in self._addresses.items()]
+        if names and not any(misalignments(args)):
+            bits, error = " | ".join(self._addresses.values()), self._constant(Misaligned)
+            self.lines.append(f"if ({bits}) & {ALIGNMENT - 1}: raise {error}")
         # Apart from the trace, as addresses outlive it in caches, and must keep no tensor alive.
         self._verdict, self._has_launched = SimpleNamespace(is_opaque=False), False
 
@@ -167,7 +185,9 @@ class Trace(TorchFunctionMode):
             return _Address(result, f"{self._constant(args[0])}()", self._verdict)
         if function is Tensor.data_ptr:
             base = self._bases.get(args[0], args[0])
-            address = _Address(base.data_ptr(), f"{self._source(base)}.data_ptr()", self._verdict)
+            name = self._source(base)
+            source = self._addresses.get(name, f"{name}.data_ptr()")
+            address = _Address(base.data_ptr(), source, self._verdict)
             return address if result == address.value else address + (result - address.value)
         if function in _IN_SIGNATURE or (function in _CONVERSIONS and result is args[0]):
             return result
