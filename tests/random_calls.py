@@ -266,7 +266,7 @@ def gated_mlp(draw):
 def fp8_linear(draw):
     m, n, k = draw.rows(300), draw.size(300), draw.size(400)
     args = [draw.tensor(*m, k), draw.weight(n, k, dtype=draw.maybe(FP32)), draw.side(n)]
-    return hopper.fp8_linear, args, {"recipe": draw.one("tensor", "row", "block")}
+    return hopper.fp8_linear, args, {"recipe": draw.one("tensor", "row", "block", "tile")}
 
 
 def scaled_gemm(draw):

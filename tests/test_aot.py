@@ -14,6 +14,7 @@ import torch
 
 import torch_hopper
 from torch_hopper.aot import builder, forecast, kernel_list, loader, on_demand, store, toolchain
+from torch_hopper.ops.replay import Trace
 from torch_hopper.specs.attention import AttentionForward, AttentionMerge
 from torch_hopper.specs.attention_parts import Softcap
 from torch_hopper.specs.gemm import SplitSum
@@ -52,6 +53,13 @@ def test_a_missing_kernel_is_compiled_once_with_one_line(cache, caplog):
     assert len(caplog.records) == 1
     assert [path.name for path in cache.glob("*.so")] == [store.library_name(SPEC)]
     assert "cutlass" not in sys.modules
+
+
+@needs_compiler
+def test_a_launch_that_is_being_traced_gets_its_kernel(cache):
+    with Trace([torch.zeros(8)]) as trace:
+        spec = replace(SPEC, out=SPEC.out._replace(address=trace.inputs[0].data_ptr()))
+    assert callable(loader.load(spec))
 
 
 def eventually(condition):

@@ -44,6 +44,13 @@ def test_packed_sequences(kernel_device, force, one_pass):
     check(*inputs, causal=True)
 
 
+def test_split_query_heads_with_parts_and_packed(kernel_device, force):
+    force(kv_head_splits=2)
+    check(*packed(kernel_device, [70, 0, 20], [130, 5, 37], spare=9, heads=(8, 2)), causal=True)
+    inputs, seed = qkv(kernel_device, 40, 70, (4, 1)), torch.tensor(3, device=kernel_device)
+    check(*inputs, None, randn(4, 40, 70, device=kernel_device), None, seed, dropout_p=0.25)
+
+
 def test_long_and_short_tiles_in_pairs(kernel_device, force):
     """Enough heads that an emulated GPU pairs some, and deals the last ones singly."""
     force(prefers_tall=False, prefers_one_pass=False)

@@ -84,6 +84,7 @@ def test_an_adapter_with_its_own_input_and_a_residual(kernel_device, stream):
     ("rows", "options"),
     [
         (70, {"bias": True}),
+        (90, {"dtype": torch.float32}),  # enough rows to join the weights
         (2, {"activation": "geglu"}),
         (70, {"halves": 1, "dtype": torch.float32}),
         (70, {"rank": 8, "trains": False}),

@@ -112,6 +112,8 @@ def mask_functions(device):
         "combined": flex.or_masks(
             flex.and_masks(causal, lambda b, h, i, j: (i ^ j) >> np.int64(4) == 0)
         ),
+        "keys alone": lambda b, h, i, j: far[j] + h > ids[j],
+        "queries alone": lambda b, h, i, j: times[i] < 0.5,
         "inexact": lambda b, h, i, j: (i * i + j * j).sqrt() <= 100,
         "untraceable": lambda b, h, i, j: torch.erf(times[i] - times[j]) > 0.1,
     }

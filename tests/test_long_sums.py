@@ -30,7 +30,7 @@ def shortfall(actual, exact):
     return 1 - (actual.double() / exact).mean().item()
 
 
-@pytest.mark.parametrize("recipe", ["tensor", "row", "block"])
+@pytest.mark.parametrize("recipe", ["tensor", "row", "block", "tile"])
 @pytest.mark.parametrize("fill", [torch.ones, torch.rand], ids=["ones", "rand"])
 @pytest.mark.gpu
 def test_each_gemm_of_fp8_linear(recipe, fill):

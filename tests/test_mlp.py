@@ -125,6 +125,7 @@ def assert_near_exact(activation, recipe, args, run=lambda function: function):
         ("geglu", "block", 72),
         ("gelu", "tensor", 19),
         ("swiglu", "block", 19),
+        ("swiglu", "tile", 136),
     ],
 )
 def test_fp8(kernel_device, activation, recipe, hidden):

@@ -488,7 +488,7 @@ def test_fp8_is_taken_only_where_it_is_faster(device, monkeypatch):
     ours = copy.deepcopy(plain)
     assert list(optimize(ours, fp8=True).without_fp8) == ["lm_head"]
     assert not any("fp8" in name for name in calls(lambda: step(ours, ids)))
-    wide, narrow = [(16384, 2048), (2048, 8192)], [(6144, 1024), (1024, 3072)]
+    wide, narrow = [(16384, 2048), (2048, 8192)], [(3072, 512), (512, 1536)]
     assert linears.fp8_gain(8192, wide, 3) > 0 > linears.fp8_gain(8192, narrow, 3)
     assert linears.fp8_gain(8192, [(3072, 2048)], 3) > 0 > linears.fp8_gain(1, wide, 1)
     monkeypatch.setattr(linears, "fp8_gain", lambda *_: 1)
@@ -519,7 +519,7 @@ def test_a_graph_for_many_lengths_chooses_fp8_by_the_length(monkeypatch):
     model = nn.Sequential(mlp, nn.Linear(64, 128, dtype=torch.bfloat16))
     optimize(model, fp8=True)
     compiled = torch.compile(lambda x: model(x), fullgraph=True, backend=backend, dynamic=True)
-    for length in (2, 40, 50):
+    for length in (2, 50, 128):
         x = torch.randn(3, length, 64, dtype=torch.bfloat16)
         torch.testing.assert_close(compiled(x), model(x))
     assert are_fp8[-2:] == [False, True]

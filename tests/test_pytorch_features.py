@@ -105,7 +105,9 @@ def test_selective_checkpointing_recomputes_only_the_rest(saved, runs, fp8_recip
         )
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
     layer = hopper._fp8_linear if fp8_recipe else hopper.linear
-    calls.ops.remove((hopper.scaled_gemm if fp8_recipe else layer).default)  # the input's gradient
+    calls.ops.remove(
+        (hopper._fp8_linear_backward if fp8_recipe else layer).default
+    )  # the input's gradient
     assert [calls.ops.count(op.default) for op in (hopper.rms_norm, layer, hopper.fmha)] == runs
 
 

@@ -9,6 +9,7 @@ from accuracy import randn, run_with_gradients, widened
 from test_scaled_gemm import BLOCKS, E4M3, E5M2
 
 import torch_hopper
+from torch_hopper.ops.gemm.fp8_linear import joined_fp8_linear
 
 
 def check(data, scale, matrix, recipe):
@@ -59,7 +60,7 @@ def test_a_nan_is_not_hidden(device):
     assert scale.isnan().nonzero().tolist() == [[1, 2, 1]]
 
 
-@pytest.mark.parametrize("recipe", ["tensor", "row", "block"])
+@pytest.mark.parametrize("recipe", ["tensor", "row", "block", "tile"])
 @pytest.mark.parametrize("sizes", [(2, 256, 512, 384), (1, 197, 133, 301)], ids=str)
 def test_fp8_linear(device, recipe, sizes):
     batch, m, n, k = sizes
@@ -83,7 +84,7 @@ def test_fp8_linear_under_autocast_with_a_frozen_weight(device):
     torch.testing.assert_close(torch.autograd.grad(out.sum(), x)[0], torch.ones_like(x))
 
 
-@pytest.mark.parametrize("recipe", ["tensor", "row", "block"])
+@pytest.mark.parametrize("recipe", ["tensor", "row", "block", "tile"])
 def test_fp8_linear_keeps_an_fp32_weight_in_fp32(device, recipe):
     x, grad = (randn(200, n, device=device) for n in (264, 136))
     weight = randn(136, 264, device=device, dtype=torch.float32, grad=True)
@@ -93,3 +94,22 @@ def test_fp8_linear_keeps_an_fp32_weight_in_fp32(device, recipe):
     for actual, exact in ((out, x.float() @ weight.T), (weight.grad, grad.T.float() @ x.float())):
         assert (actual - exact).norm() < 0.07 * exact.norm()
     assert not torch.equal(weight.grad, weight.grad.bfloat16().float())
+
+
+@pytest.mark.parametrize("recipe", ["row", "tile"])
+@pytest.mark.parametrize("widths", [(160, 32, 96), (64, 64), (20, 8, 12)], ids=str)
+def test_joined_weights_give_what_their_concatenation_gives(kernel_device, recipe, widths):
+    shapes = (2, 35, 144), (sum(widths),), *((width, 144) for width in widths)
+    args = [randn(*shape, device=kernel_device, grad=True) for shape in shapes]
+    args[2].requires_grad_(False)
+    *actual, grads = run_with_gradients(
+        lambda x, bias, *weights: joined_fp8_linear(x, weights, bias, recipe, False), args
+    )
+    expected = run_with_gradients(
+        lambda x, bias, *weights: torch_hopper.fp8_linear(
+            x, torch.cat(weights), bias, recipe=recipe
+        ),
+        args,
+        grads,
+    )
+    torch.testing.assert_close(actual, expected[:2], rtol=0, atol=0)

@@ -48,6 +48,10 @@ def _part_of(kind: Any, fields: dict[str, Any], family: str) -> Any:
     return kind(**{name: built(value) for name, value in fields.items()})
 
 
+def without_arguments(spec: Spec) -> Spec:
+    return _part_of(type(spec), _fields_of(spec), spec.family)
+
+
 def decode(entry: Any) -> list[Spec]:
     """An entry of an earlier version may have become several."""
     if not isinstance(entry, dict):

@@ -12,7 +12,7 @@ import tvm_ffi
 from ..specs.base import Spec
 from ..specs.sets import with_relatives
 from . import driver, on_demand, runtime
-from .kernel_list import encode, record
+from .kernel_list import encode, record, without_arguments
 from .store import KernelError, cache_folder, damaged_copies, find, library_name, search_folders
 
 
@@ -23,6 +23,7 @@ def compiles_on_demand() -> bool:
 @cache
 def load(spec: Spec) -> Callable[..., None]:
     record(spec)
+    spec = without_arguments(spec)  # the compile server cannot read those of a traced launch
     driver.require()
     library = find(library_name(spec)) or _compile(spec)
     driver.require(driver.needed_by(library), library)

@@ -83,7 +83,7 @@ def fp8_linear(
         input: [..., K], fp16 or bf16.
         weight: [N, K]; it may be fp32.
         bias: [N].
-        recipe: what shares a scale: "tensor", "row" or "block".
+        recipe: what shares a scale: "tensor", "row", "block" or "tile".
         use_fast_accum: True sums the forward in about 14 bits, which is faster, but drifts where
             many terms share a sign. None lets the op choose sums that stay within 2%.
 

@@ -25,7 +25,6 @@ def register() -> None:
             "linear",
             "linear_act",
             "_linear_of_activation",
-            "_fp8_linear",
             "_logit_statistics",
         ): lambda x, weight, *_, **__: 2 * x.numel() * weight.shape[0],
         ("_backward_through_activation",): lambda grad, weight, *_, **__: (
@@ -39,9 +38,9 @@ def register() -> None:
         ("_fmha_backward_with_bias",): _attention_backward,
         ("fmha_kvcache",): _cached_attention,
         ("_summed_loss", "_logit_statistics_backward"): _logits_and_gradients,
-        ("_fp8_mlp",): lambda x, first, second, *_, **__: (
-            2 * math.prod(x.shape[:-1]) * (first.numel() + second.numel())
-        ),
+        ("_fp8_linear",): lambda x, *rest, **_: _layers(x, rest[0], *rest[6:]),
+        ("_fp8_mlp",): lambda x, *rest, **_: _layers(x, *rest[:2], *rest[8:]),
+        ("_fp8_linear_backward",): _fp8_gradients,
         ("_moe",): partial(_experts, 1, 1),
         ("_moe_backward",): _experts_backward,
     }
@@ -53,6 +52,15 @@ def register() -> None:
 def _product(a: Tensor, b: Tensor, *_: Any, **__: Any) -> int:
     batches = math.prod(a.shape[:-2] or b.shape[:-2])
     return 2 * batches * a.shape[-2] * a.shape[-1] * b.shape[-1]
+
+
+def _layers(x: Tensor, *weights: Tensor | None) -> int:
+    return 2 * math.prod(x.shape[:-1]) * sum(own.numel() for own in weights if own is not None)
+
+
+def _fp8_gradients(grad: Tensor, *rest: Any, out_val: tuple, **_: Any) -> int:
+    of_input, of_weight = out_val
+    return _layers(grad, None if of_input is None else rest[2], of_weight)
 
 
 def _newton_schulz(x: Tensor, steps: int = 5, **_: Any) -> int:

@@ -3,6 +3,9 @@
 That machine has an accumulator and a few slots. An instruction takes one operand from a source:
 
     bits 0 to 7   the opcode        bits 8 to 15   the source        bits 32 to 63   a literal
+
+What depends on the query alone, or on the key alone, is computed once for each, by instructions
+with the bit `NARROW`. They have an accumulator of their own, which "spread" copies to all scores.
 """
 
 import operator
@@ -25,10 +28,11 @@ from .attention_programs import (
 
 MAX_INSTRUCTIONS = 128
 SLOTS = 6
+NARROW = 1 << 16
 SOURCES = ("literal", "slot", *POSITIONS)
 _OF_NUMBERS = ("add", "sub", "mul", "min", "max", *COMPARISONS, "abs")
 OPCODES = (
-    *("take", "save"),
+    *("take", "save", "spread query", "spread key"),
     *(f"int {name}" for name in (*BITWISE, *_OF_NUMBERS, "shl", "shr", "floordiv", "to_float")),
     "int index",
     *(f"load {dtype}" for dtype in LOAD_KINDS if dtype != "float64"),
@@ -81,12 +85,14 @@ class Unsuitable(ValueError):
 class _Translation:
     def __init__(self, program: Program, layouts: Sequence[Layout]) -> None:
         self._program, self._layouts, self._lowered = program, layouts, dict[int, int]()
+        self._wide = dict[int, int]()
         for number in program.used:
             self._lowered[number] = self._lower(number)
         self._uses, self._slots = Counter[int](), dict[int, int]()
         self.code: list[int] = []
-        self._count(self._lowered[program.result])
-        self._compute(self._lowered[program.result])
+        result = self._widened(self._lowered[program.result])
+        self._count(result)
+        self._compute(0, result)
 
     def _lower(self, number: int) -> int:
         """To nodes of at most two operands."""
@@ -121,6 +127,19 @@ class _Translation:
             operands = [offset]
         return program.add(node.kind, node.operation, *operands, detail=node.detail)
 
+    def _widened(self, number: int) -> int:
+        """The node that has this one's value for each score."""
+        program, node = self._program, self._program.nodes[number]
+        if node.operands and number not in self._wide:
+            if {"query", "key"} <= program.inputs[number]:
+                operands = map(self._widened, node.operands)
+                wide = program.add(node.kind, node.operation, *operands, detail=node.detail)
+            else:
+                side = "key" if "key" in program.inputs[number] else "query"
+                wide = program.add(node.kind, "spread", number, detail=side)
+            self._wide[number] = wide
+        return self._wide.get(number, number)
+
     def _count(self, number: int) -> None:
         self._uses[number] += 1
         if self._uses[number] == 1:
@@ -130,50 +149,55 @@ class _Translation:
     def _is_at_hand(self, number: int) -> bool:
         return number in self._slots or not self._program.nodes[number].operands
 
-    def _emit(self, opcode: str, source: str = "literal", literal: int = 0) -> None:
-        self.code.append(OPCODES.index(opcode) | SOURCES.index(source) << 8 | literal << 32)
+    def _emit(self, width: int, opcode: str, source: str = "literal", literal: int = 0) -> None:
+        self.code.append(OPCODES.index(opcode) | SOURCES.index(source) << 8 | width | literal << 32)
 
-    def _use(self, opcode: str, number: int) -> None:
+    def _use(self, width: int, opcode: str, number: int) -> None:
         node = self._program.nodes[number]
         if number in self._slots:
-            self._emit(opcode, "slot", self._slots[number])
+            self._emit(width, opcode, "slot", self._slots[number])
             self._uses[number] -= 1
             if not self._uses[number]:
                 del self._slots[number]
         elif node.constant is None:
-            self._emit(opcode, node.operation)
+            self._emit(width, opcode, node.operation)
         else:
             packed = c_float(node.constant) if node.kind == "float" else c_int32(int(node.constant))
-            self._emit(opcode, "literal", c_int32.from_buffer(packed).value)
+            self._emit(width, opcode, "literal", c_int32.from_buffer(packed).value)
 
-    def _save(self, number: int) -> None:
+    def _save(self, width: int, number: int) -> None:
         if not (free := set(range(SLOTS)) - set(self._slots.values())):
             raise Unsuitable("too many values at once")
         self._slots[number] = min(free)
-        self._emit("save", literal=min(free))
+        self._emit(width, "save", literal=min(free))
 
-    def _compute(self, number: int, stays: bool = True) -> None:
-        """Into the accumulator. Unless it `stays` there for one use, all uses read its slot."""
+    def _compute(self, width: int, number: int, stays: bool = True) -> None:
+        """Into the accumulator. Unless it `stays` there for one use, all uses read its slot.
+
+        `width` is 0 or `NARROW`.
+        """
         node = self._program.nodes[number]
         if self._is_at_hand(number):
-            return self._use("take", number)
+            return self._use(width, "take", number)
         first, *rest = node.operands
         if rest and node.operation in _COMMUTATIVE and self._is_at_hand(first):
             first, rest = rest[0], [first]
         if rest and not self._is_at_hand(rest[0]):
-            self._compute(rest[0], stays=False)
-        self._compute(first)
+            self._compute(width, rest[0], stays=False)
+        self._compute(NARROW if node.operation == "spread" else width, first)
         takes_floats = self._program.nodes[first].kind == "float" and node.operation not in BITWISE
         opcode = f"{'float' if takes_floats else 'int'} {node.operation}"
         if node.operation == "load":
-            self._emit(f"load {node.dtype}", literal=node.tensor)
+            self._emit(width, f"load {node.dtype}", literal=node.tensor)
+        elif node.operation == "spread":
+            self._emit(width, f"spread {node.detail}")
         elif rest:
-            self._use(opcode, rest[0])
+            self._use(width, opcode, rest[0])
         elif node.operation != "copy":
-            self._emit(opcode)
+            self._emit(width, opcode)
         self._uses[number] -= stays
         if self._uses[number]:
-            self._save(number)
+            self._save(width, number)
 
 
 @lru_cache(maxsize=256)

@@ -22,6 +22,8 @@ _FORWARD_LEAD = 256
 """The earlier a ticket is drawn, the less evenly the SMs end."""
 _EVERY_PAIR = 2**30
 _SECTOR_BYTES = 32
+_SHORT_TILE_ELEMENTS = 150_000
+"""Of queries, which a tile of keys streams in 40 µs. Summing its parts would take half of that."""
 
 
 @cache
@@ -100,7 +102,7 @@ def _scheduler(
     tiles, heads = ceil_div(problem.queries, spec.tiling.rows), problem.batches * problem.heads
     ctas = min(processors, tiles * heads)
     # Sorted tiles even out the end, but they share less of the L2.
-    sorted_heads = max(3 * ctas // tiles, int(tiles * heads < 32 * ctas))
+    sorted_heads = max(2 * ctas // tiles, int(tiles * heads < 32 * ctas))
     return ListedTiles(
         tickets=Tickets(run=run_length(tiles * heads / ctas, math.inf)),  # any tile may be long
         ctas=ctas,
@@ -165,9 +167,11 @@ def cache_splits(tiles: int, keys: int, processors: int) -> int:
     return min(candidates, key=lambda splits: _split_steps(tiles, keys, splits, processors))
 
 
-def kv_head_splits(problem: Problem, processors: int) -> int:
+def kv_head_splits(problem: Problem, head_dim: int, processors: int) -> int:
     """Into how many parts a K/V head's query heads are divided, so that every SM has work."""
     tiles = problem.batches * problem.kv_heads * ceil_div(problem.keys, 128)
     group = problem.heads // problem.kv_heads
+    if group * max(problem.queries, 128) * head_dim < _SHORT_TILE_ELEMENTS:
+        return 1
     enough = (splits for splits in range(1, group) if tiles * splits >= 1.9 * processors)
     return next((splits for splits in enough if group % splits == 0), group)

@@ -25,6 +25,14 @@ class Side(NamedTuple):
     batch_stride: Long = 0
     scale_batch_stride: int = 0
     amax_batch_stride: int = 0
+    rows_share_scale: int = 0
+
+
+class Continuation(NamedTuple):
+    """A matrix with the source's stride, whose rows come from `first_row` on, a multiple of 32."""
+
+    address: Address = 0
+    first_row: int = 0
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,8 @@ class Quantize(Spec):
     columns: int = runtime(0)
     plain: Side = runtime(Side())
     transposed: Side = runtime(Side())
-    rows_share_scale: int = runtime(0)
+    second: Continuation = runtime(Continuation())
+    third: Continuation = runtime(Continuation())
 
 
 @dataclass(frozen=True)

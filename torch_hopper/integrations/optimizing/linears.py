@@ -7,17 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from ..._torch_internals import children_of, has_hooks
-from ...functional.eight_bit import fp8_linear
 from ...nn.modules import Linear
 from ...ops.blocks.projections import SLOTS
 from ...ops.checks import HALVES
+from ...ops.gemm.fp8_linear import joined_fp8_linear
 
 _ops = torch.ops.hopper
 EMPTY_SLOT = None, None, None, None, 1.0
 # Hopper's, in attoseconds, since a graph guards on integers best: what fp8 saves on a multiply-add;
 # quantising an element in both layouts; an activation's passes, which 16-bit GEMMs take in; and the
 # start and the end of the further kernels around one GEMM.
-_SAVED, _PER_ELEMENT, _PER_ACTIVATION, _PER_GEMM = 1360, 2_100_000, 3_200_000, 10**13
+_SAVED, _PER_ELEMENT, _PER_ACTIVATION, _PER_GEMM = 1230, 1_450_000, 400_000, 10**13
 
 
 class Found(NamedTuple):
@@ -121,19 +121,17 @@ def fp8_recipe(x: Tensor, *groups: Sequence[Found]) -> str | None:
         weight, bias = group[0].slot[:2]
         for slot, base, _ in group:
             is_alike = base.fp8_recipe == recipe and (slot[1] is None) == (bias is None)
-            if not is_alike or slot[2] is not None:
+            if not (is_alike and slot[0].dtype == weight.dtype) or slot[2] is not None:
                 return None
         shapes.append((sum([found.slot[0].shape[0] for found in group]), weight.shape[1]))
     gemms = (3 if first.slot[0].requires_grad else 2) if first.base.training else 1
     return recipe if fp8_gain(x.numel() // max(x.shape[-1], 1), shapes, gemms) > 0 else None
 
 
-def joined_parameters(group: Sequence[Found]) -> tuple[Tensor, Tensor | None]:
-    """The weight and the bias of one layer that does the work of all."""
-    if len(group) == 1:
-        return group[0].slot[:2]
+def joined_parameters(group: Sequence[Found]) -> tuple[list[Tensor], Tensor | None]:
+    """The weights, and one bias for all."""
     weights, biases = ([found.slot[kind] for found in group] for kind in range(2))
-    return torch.cat(weights), None if biases[0] is None else torch.cat(biases)
+    return weights, biases[0] if biases[0] is None or len(group) == 1 else torch.cat(biases)
 
 
 def find_together(modules: Sequence[nn.Module]) -> list[Found] | None:
@@ -160,7 +158,7 @@ def project(group: Sequence[Found], x: Tensor, residual: Tensor | None = None) -
     """The layers' outputs side by side, as one node of the autograd graph."""
     x = narrowed(x)
     if recipe := fp8_recipe(x, group):
-        return added(residual, fp8_linear(x, *joined_parameters(group), recipe=recipe))
+        return added(residual, joined_fp8_linear(x, *joined_parameters(group), recipe, False))
     if not can_add(residual, x):
         return added(residual, project(group, x))
     dropped = None if group[0].dropout is None else group[0].dropout(x)

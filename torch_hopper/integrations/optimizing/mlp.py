@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...functional.gemm import mlp
 from ...nn.adoption import Unsuitable
+from ...ops.gemm.fp8_mlp import fp8_mlp
 from ...reference.gemm import activate
 from ...specs.gemm_parts import GATED
 from . import linears, probing
@@ -78,10 +78,9 @@ class FusedMlp(nn.Module):
             return linears.apply(modules[-1], activate(GATED[plan.activation], gate) * up, residual)
         inner, outer = group[:-1], group[-1]
         if recipe := linears.fp8_recipe(x, inner, [outer]):
-            weight, bias = linears.joined_parameters(inner)
-            tensors = weight, outer.slot[0], bias, outer.slot[1]
-            out = mlp(x, *tensors, activation=plan.activation, fp8_recipe=recipe)
-            return linears.added(residual, out)
+            (gate, *others), bias = linears.joined_parameters(inner)
+            tensors = gate, outer.slot[0], bias, outer.slot[1]
+            return linears.added(residual, fp8_mlp(x, *tensors, plan.activation, recipe, *others))
         if not linears.can_add(residual, x):
             return linears.added(residual, self.fused(x, None))
         slots = *inner[0].slot, *(inner[1].slot if len(inner) == 2 else EMPTY_SLOT), *outer.slot

@@ -134,7 +134,7 @@ class Walk:
             elif fp8 and name.endswith(".base_layer"):
                 self.report.without_fp8[name] = "it has adapters, beside which fp8 is slower"
             elif fp8:
-                leaf.fp8_recipe = leaf.fp8_recipe or "row"
+                leaf.fp8_recipe = leaf.fp8_recipe or "tile"
 
     def _is_router(self, name: str, module: nn.Module) -> bool:
         parent, _, own = name.rpartition(".")

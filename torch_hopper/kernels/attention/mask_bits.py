@@ -3,14 +3,16 @@
 The function is data, so this is an interpreter, of `specs/attention_bytecode.py`. A warp takes
 32 x 32 scores: the queries and the keys that one lane of four holds in an MMA's result. A lane has
 one query, and an accumulator for each key. So the lane's results are a word of bits with queries as
-rows, and the warp's votes are the words with keys as rows. With 64 bits, it takes two rounds.
+rows, and their transpose has keys as rows. With 64 bits, it takes two rounds. In a narrow
+instruction, a lane has one query and one key.
 """
 
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 from ...specs import attention as specs
-from ...specs.attention_bytecode import OPCODES, SLOTS, SOURCES
+from ...specs.attention_bytecode import NARROW, OPCODES, SLOTS, SOURCES
 from ...specs.attention_parts import CELL, PARTIAL
 from ..common import ptx
 from ..common.dsl import (
@@ -46,6 +48,16 @@ def _place(index: Value, quarter: Value) -> Value:
 
 def _words_of(longs: Sequence[Value]) -> list[Value]:
     return [Int32(long >> shift) for long in longs for shift in (0, 32)]
+
+
+def _transposed(word: Value) -> Value:
+    """Of the matrix of 32 x 32 bits whose rows are the lanes' words."""
+    for distance in (16, 8, 4, 2, 1):
+        low = (2**32 - 1) // (2**distance + 1)  # the bits whose index lacks `distance`
+        other, is_upper = ptx.shuffle(word, distance, "bfly"), ptx.lane_index() & distance != 0
+        upper, lower = word & ~low | other >> distance & low, word & low | (other & low) << distance
+        word = select(is_upper, upper, lower)
+    return word
 
 
 def _switch(index: Value, cases: Sequence[Callable[[], None]], first: int = 0) -> None:
@@ -109,47 +121,56 @@ class _Interpreter:
         mask, row = ptx.unsigned_divmod(line, by_query.rows)
         batch, head = ptx.unsigned_divmod(mask, spec.cells.heads)
         query = row * CELL + _place(lane, query_quarter)
-        of_query, of_key = Var(Int32(0)), Var(Int32(0))
+        key = column * CELL + _place(lane, key_quarter)
+        own = {"batch": [batch], "head": [head], "query": [query], "key": [key]}
+        visible = Var(Int32(0))
         for first in loop(0, 32, self._keys):
             keys = [
                 column * CELL + 4 * first + _place(index, key_quarter)
                 for index in range(self._keys)
             ]
-            shared = {"batch": batch, "head": head, "query": query}
-            positions = {name: [own] * self._keys for name, own in shared.items()} | {"key": keys}
-            values = Registers(self._keys, self._int(1))
+            positions = {name: one * self._keys for name, one in own.items()} | {"key": keys}
+            narrow, wide = (Registers(count, self._int(1)) for count in (1, self._keys))
             for index in loop(0, select(state == PARTIAL, spec.instructions, 0)):
                 words = ptx.load("shared", self._code + 8 * index, Int32, 2)
-                self._execute(values, positions, *words)
-            for index, (value, key) in enumerate(zip(values.get(), keys, strict=True)):
-                is_visible = (
-                    (value != 0) & (query < spec.problem.queries) & (key < spec.problem.keys)
+                either(
+                    words[0] & NARROW != 0,
+                    partial(self._execute, narrow, own, None, *words),
+                    partial(self._execute, wide, positions, (narrow, first), *words),
                 )
-                of_query.set(of_query.get() | select(is_visible, Int32(1) << first + index, 0))
-                of_key.set(select(lane == first + index, ptx.ballot(is_visible), of_key.get()))
-        for tables, cell_at, own, other, word in (
-            (by_query, (line, column), query_quarter, key_quarter, of_query.get()),
-            (by_key, (mask * by_key.rows + column, row), key_quarter, query_quarter, of_key.get()),
+            bits = (select(value != 0, Int32(1) << i, 0) for i, value in enumerate(wide.get()))
+            visible.set(visible.get() | reduce(operator.or_, bits) << first)
+        keys_exist = ptx.ballot(key < spec.problem.keys)
+        of_query = select(query < spec.problem.queries, visible.get() & keys_exist, 0)
+        of_key = _transposed(of_query)
+        for tables, cell_at, quarter, other, word in (
+            (by_query, (line, column), query_quarter, key_quarter, of_query),
+            (by_key, (mask * by_key.rows + column, row), key_quarter, query_quarter, of_key),
         ):
-            place = _place(lane, own)
+            place = _place(lane, quarter)
             ptx.store("global", tables.bits(*cell_at, place, other) + (place >> 1 & 4), [word])
 
     def _execute(
-        self, values: Registers, positions: dict[str, list[Value]], code: Value, literal: Value
+        self,
+        values: Registers,
+        positions: dict[str, list[Value]],
+        narrow: tuple[Registers, Value] | None,
+        code: Value,
+        literal: Value,
     ) -> None:
-        operands, slot = (
-            Registers(self._keys, self._int(literal)),
-            self._slots + literal * _SLOT_BYTES,
-        )
-        quads = [(first, first * 4 * 32 * _WARPS) for first in range(0, 32, 4)]
+        """A wide instruction also gets the `narrow` accumulator, and the lane of its first key."""
+        count, slot = len(positions["key"]), self._slots + literal * _SLOT_BYTES
+        operands, length = Registers(count, self._int(0)), count * (1 + self._is_long)
+        size = min(length, 4)
+        quads = [(first, first * 4 * 32 * _WARPS) for first in range(0, length, size)]
 
         def fetch(source: str) -> None:
             if source == "slot":
-                loaded = (ptx.load("shared", slot, Int32, 4, offset=at) for _, at in quads)
+                loaded = (ptx.load("shared", slot, Int32, size, offset=at) for _, at in quads)
                 words = [word for quad in loaded for word in quad]
                 operands.set(list(map(joined, words[::2], words[1::2])) if self._is_long else words)
-            elif source in positions:
-                operands.set(positions[source])
+            else:
+                operands.set(positions.get(source, [self._int(literal)] * count))
 
         def perform(opcode: str) -> None:
             kind, _, name = opcode.partition(" ")
@@ -158,16 +179,25 @@ class _Interpreter:
             elif kind == "save":
                 words = _words_of(values.get()) if self._is_long else values.get()
                 for first, offset in quads:
-                    ptx.store("shared", slot, words[first : first + 4], offset=offset)
+                    ptx.store("shared", slot, words[first : first + size], offset=offset)
             elif kind == "load":
                 values.set(self._gathered(literal, values.get(), name))
-            else:
+            elif kind != "spread":
                 values.set(
                     list(map(partial(self._on_bits, kind, name), values.get(), operands.get()))
                 )
+            elif narrow and name == "key":
+                values.set([self._of_lane(narrow[0].get()[0], narrow[1] + i) for i in range(count)])
+            elif narrow:
+                values.set(narrow[0].get() * count)
 
-        _switch(code >> 8, [partial(fetch, source) for source in SOURCES])
+        _switch(code >> 8 & 255, [partial(fetch, source) for source in SOURCES])
         _switch(code & 255, [partial(perform, opcode) for opcode in OPCODES])
+
+    def _of_lane(self, value: Value, lane: Value) -> Value:
+        if self._is_long:
+            return joined(*(ptx.shuffle(word, lane) for word in _words_of([value])))
+        return ptx.shuffle(value, lane)
 
     def _gathered(self, tensor: Value, offsets: list[Value], dtype: str) -> list[Value]:
         base = joined(*ptx.load("shared", self._tensors + 8 * tensor, Int32, 2))

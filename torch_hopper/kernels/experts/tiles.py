@@ -1,10 +1,12 @@
 """The kernels that quantise a tile of places, and its transpose from the same read.
 
-A CTA takes 128 columns of a tile, a half warp 16 rows, and a lane 8 columns of those. So stores
-fill whole sectors in both directions. Each lane also keeps the scalars of one of its half's rows.
+A CTA takes 128 columns of a tile, a half warp 16 rows, and a lane 8 columns of those. Each lane
+also keeps the scalars of one of its half's rows. For the transpose, eight lanes take the same
+columns, so stores fill whole lines in both directions.
 """
 
 import operator
+from functools import partial
 from typing import TypeVar
 
 from ...specs import experts as specs
@@ -17,6 +19,7 @@ from ..common.dsl import (
     Value,
     Var,
     cta_index,
+    either,
     loop,
     maximum,
     select,
@@ -60,7 +63,7 @@ class CutTilesKernel(Kernel[specs.CutTiles]):
 
 
 class _TileKernel(Kernel[_Spec]):
-    rows_in_flight = 8
+    rows_in_flight = _ROWS
 
     def launch(self) -> Launch:
         ctas = self.spec.tiling.tiles * ptx.ceil_div(self.spec.width, TILE)
@@ -118,18 +121,18 @@ class _TileKernel(Kernel[_Spec]):
         address = ptx.advanced(matrix.address, (index, matrix.stride), (column, 2))
         return ptx.load("global", address, Int32, words, self.exists(row))
 
-    def _kept(self, row: Value) -> Value:
-        """Where this lane's vectors wait for the tile's scale."""
-        return self._memory + 16 * (TILE * row + thread_index())
+    def _kept(self, half_warp: Value, vector: Value, row: Value) -> Value:
+        """Where a vector waits for the tile's scale. Swizzled, for the banks."""
+        return self._memory + 16 * (TILE * row + _ROWS * half_warp + (vector ^ half_warp))
 
     def _compute(self) -> Value:
         """Gives the amax. Rows are kept in bf16, which has the range of any gradient."""
-        largest = Var(Float32(0))
+        largest, own = Var(Float32(0)), (thread_index() >> 4, thread_index() & 15)
         for first in loop(0, _ROWS, self.rows_in_flight):
             rows = [first + row for row in range(self.rows_in_flight)]
             for row, inputs in zip(rows, list(map(self.inputs, rows)), strict=True):
                 values = self.values(row, inputs)
-                ptx.store("shared", self._kept(row), ptx.pack(values, "bfloat16"))
+                ptx.store("shared", self._kept(*own, row), ptx.pack(values, "bfloat16"))
                 largest.set(ptx.fmax_nan(largest.get(), self.write_row(row, values)))
         return largest.get()
 
@@ -146,14 +149,15 @@ class _TileKernel(Kernel[_Spec]):
         line, factor = TILE * self.strip + thread, ptx.reciprocal(scale)
         address = ptx.advanced(spec.transposed_scales, (self.tile, 4 * spec.width), (line, 4))
         ptx.store("global", address, [scale], line < spec.width)
-        first = ptx.advanced(0, (self.tile, spec.width), (self.column, 1))
-        address = ptx.advanced(spec.transposed, (first, TILE), (thread & -_ROWS, 1))
-        kept = [ptx.load("shared", self._kept(row), Int32, 4) for row in range(_ROWS)]
+        own, column = (thread & 7, thread >> 3), TILE * self.strip + (thread & -VECTOR)
+        first = ptx.advanced(0, (self.tile, spec.width), (column, 1))
+        address = ptx.advanced(spec.transposed, (first, TILE), (own[0], _ROWS))
+        kept = [ptx.load("shared", self._kept(*own, row), Int32, 4) for row in range(_ROWS)]
         for word in range(VECTOR // 2):
             pairs = [ptx.unpack([words[word]], "bfloat16") for words in kept]
             for index, values in enumerate(zip(*pairs, strict=True), 2 * word):
                 words = ptx.pack([value * factor for value in values], E4M3)
-                ptx.store("global", address, words, self.column < spec.width, TILE * index)
+                ptx.store("global", address, words, column < spec.width, TILE * index)
 
 
 class TransposeTokensKernel(_TileKernel[specs.TransposeTokens]):
@@ -218,11 +222,29 @@ class ActivateTilesBackwardKernel(ActivateTilesKernel[specs.ActivateTilesBackwar
         self._hidden = spec.width >> halves_of(spec) - 1
         self._is_up = self.column >= (spec.width if spec.interleaved else self._hidden)
 
+    def _compute(self) -> Value:
+        """A strip in a gate's second half needs neither that half, nor the gate's derivative."""
+        compute, largest = super()._compute, Var(Float32(0))
+        if halves_of(self.spec) == 1 or self.spec.interleaved:
+            return compute()
+
+        def branch(is_up: Value) -> None:
+            self._is_up = is_up
+            largest.set(compute())
+
+        either(
+            TILE * self.strip >= self._hidden, *(partial(branch, x) for x in (True, self._is_up))
+        )
+        return largest.get()
+
     def inputs(self, row: Value) -> list[Words]:
         spec, place = self.spec, self.first + row
         if spec.interleaved:
             grad = self.load(spec.grad, place, self.column >> 1, row, words=2)
             return [grad, self.load(spec.source, place, self.column, row)]
+        if self._is_up is True:
+            sources, column = (spec.grad, spec.source), self.column - self._hidden
+            return [*(self.load(matrix, place, column, row) for matrix in sources), [Int32(0)] * 4]
         column = self.column - select(self._is_up, self._hidden, 0)
         preact = (
             self.load(spec.source, place, at, row)
@@ -233,6 +255,8 @@ class ActivateTilesBackwardKernel(ActivateTilesKernel[specs.ActivateTilesBackwar
     def values(self, row: Value, inputs: list[Words]) -> list[Value]:
         grads, weight = ptx.unpack(inputs[0], self.spec.dtype), self.of_row(self._weight, row)
         *gradients, activation = differentiated(self.spec, [x * weight for x in grads], inputs[1:])
+        if self._is_up is True:
+            return list(gradients[-1])
         dot = Float32(0)
         for grad, value in zip(grads, activation, strict=True):
             dot = ptx.fma(grad, value, dot)

@@ -25,6 +25,8 @@ class ActivationTiles(Tiles[QuantizeActivation]):
             (ptx.advanced(source, (spec.hidden, 2 * half)), spec.source_stride)
             for half in range(1 + is_gated)
         ]
+        # The gradient of the second half does not depend on that half.
+        guards = [exists, exists, exists & ~is_up]
 
         def result(*element: Value) -> Value:
             if not spec.is_gradient:
@@ -35,7 +37,10 @@ class ActivationTiles(Tiles[QuantizeActivation]):
         rows: list[list[Value]] = []
         for first in range(0, 8, _ROWS_IN_FLIGHT):
             loaded = [
-                [self.load(*matrix, row + first + i, column, exists) for matrix in inputs]
+                [
+                    self.load(*matrix, row + first + i, column, guard)
+                    for matrix, guard in zip(inputs, guards, strict=False)
+                ]
                 for i in range(_ROWS_IN_FLIGHT)
             ]
             for vectors in loaded:

@@ -52,6 +52,9 @@ class Tiles(Kernel[_Spec]):
     def values(self, source: Value, row: Value, column: Value) -> list[list[Value]]:
         """This thread's 8 rows of 8."""
         spec = self.spec
+        for later in (spec.second, spec.third):
+            origin = ptx.advanced(later.address, (-later.first_row, spec.source_stride))
+            source = select((later.address != 0) & (row >= later.first_row), origin, source)
         vectors = [
             self.load(source, spec.source_stride, row + i, column, column < spec.columns)
             for i in range(8)
@@ -60,7 +63,7 @@ class Tiles(Kernel[_Spec]):
 
     def run(self, maps: Maps) -> None:
         spec, thread, cta = self.spec, thread_index(), cta_index()
-        shape, shares, batch = (spec.rows, spec.columns), spec.rows_share_scale, cta_index(1)
+        shape, batch = (spec.rows, spec.columns), cta_index(1)
         if spec.has_amax:  # backwards, as the end of the tensor is still in the L2
             cta, batch = cta_count() - 1 - cta, spec.batches - 1 - batch
         sides = _of_batch(spec.plain, batch), _of_batch(spec.transposed, batch)
@@ -76,13 +79,13 @@ class Tiles(Kernel[_Spec]):
         entries, side = Arena(size=_SHARED_BYTES).take(4 * (_THREADS + 1)), thread >> 7
         own = Side(*(select(side == 0, *pair) for pair in zip(*sides, strict=True)))
         along, across = (select(side == 0, tile[i], tile[1 - i]) for i in (0, 1))
-        line = _TILE * along + (thread & (_TILE - 1))
+        line, shares = _TILE * along + (thread & (_TILE - 1)), own.rows_share_scale
         exists = (line < select(side == 0, *shape)) & (own.scales != 0)
         amax_address = own.amax + Int64(select(shares != 0, 0, line)) * 4
         if spec.has_amax:
             amax = ptx.load("global", amax_address, Float32, guard=exists)[0]
         else:
-            amax = _tile_amax(entries, lines, within, sides[1].scales != 0, shares)
+            amax = _tile_amax(entries, lines, within, sides, shares)
         is_spokesman = exists & ((shares == 0) | (thread & (_TILE - 1) == 0))
         if spec.out_dtype == "none":
             instruction(
@@ -126,9 +129,7 @@ def _larger(a: Value, b: Value) -> Value:
     return ptx.compute("max.NaN.xorsign.abs.f32", Float32, a, b)
 
 
-def _tile_amax(
-    entries: Value, lines: tuple, within: tuple, has_columns: Value, shares: Value
-) -> Value:
+def _tile_amax(entries: Value, lines: tuple, within: tuple, sides: tuple, shares: Value) -> Value:
     """This thread's entry. As integers, magnitudes keep their order, and NaN is the largest."""
     thread, shared = thread_index(), entries + 4 * _THREADS
     for address in (entries + 4 * thread, shared):
@@ -142,10 +143,10 @@ def _tile_amax(
         bits = ptx.as_bits(amax) & 0x7FFFFFFF
         instruction("@$2 red.shared.max.s32 [$0], $1;", address, bits, thread & sum(distances) == 0)
 
-    with when(shares != 0):
+    with when(sides[0].rows_share_scale | sides[1].rows_share_scale != 0):
         contribute(shared, [value for row in lines[0] for value in row], (1, 2, 4, 8, 16))
     for side, distances in enumerate(((1, 2, 4), (8, 16))):
-        with when((shares == 0) & has_columns if side else shares == 0):
+        with when((sides[side].rows_share_scale == 0) & (sides[side].scales != 0)):
             for i, values in enumerate(lines[side]):
                 contribute(entries + 4 * (_TILE * side + within[side] + i), values, distances)
     ptx.sync_threads()

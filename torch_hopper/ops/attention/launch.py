@@ -54,7 +54,8 @@ def backward(
         delta = delta if saved.grad_lse is None else torch.neg(saved.grad_lse, out=delta)
         return *(tensor.new_zeros(tensor.shape) for tensor in originals), *[delta] * returns_delta
     ready = prepare(inputs, True)
-    problem, splits = ready.problem, rules.kv_head_splits(ready.problem, ready.processors)
+    problem = ready.problem
+    splits = rules.kv_head_splits(problem, ready.q.shape[-1], ready.processors)
     if ready.bit_mask and ready.bit_mask.cells.heads > 1:
         splits = problem.heads // problem.kv_heads  # heads that share a tile must share its blocks
     # One allocation holds each query's two corrections, and then its delta.

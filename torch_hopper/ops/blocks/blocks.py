@@ -32,6 +32,9 @@ class _Block(Composed):
         """Detached, as autograd lets nobody edit a node's output in place if it is a view."""
         return None if matrix is None else matrix.view(*self.sizes, matrix.shape[1]).detach()
 
+    def new_input_gradient(self, grad: Tensor, layers: Projections, is_wanted: Any) -> Any:
+        return grad.new_empty(*self.sizes, layers.in_features) if is_wanted else None
+
     def check_residual(self, residual: Tensor | None, source: Tensor, width: int) -> None:
         if residual is not None:
             dtypes = {source.dtype, torch.float32}
@@ -76,22 +79,24 @@ class ProjectBackward(
         self.of_input, self.needs = needs[0], Needs(*needs[1:])
         self.layers = Projections(layers, grad, layers[0].shape[1])
 
-    def allocate(self) -> tuple:
-        shape = *self.sizes, self.layers.in_features
+    def _new_input_gradients(self) -> list[Any]:
         wanted = self.of_input, self.of_input and self.dropped is not None
-        of_inputs = (self.grad.new_empty(shape) if needed else None for needed in wanted)
-        return *of_inputs, *self.layers.new_gradients(self.needs)
+        return [self.new_input_gradient(self.grad, self.layers, own) for own in wanted]
+
+    def allocate(self) -> tuple:
+        return *self._new_input_gradients(), *self.layers.new_gradients(self.needs)
 
     def composed(self, run: Run) -> tuple:
         layers, (grad, x, dropped) = self.layers, _matrices(self.grad, self.source, self.dropped)
-        grad_low, grad_input, grad_dropped = layers.low_gradient(run, grad), None, None
-        if self.of_input:
-            grad_input = layers.input_gradient(run, grad, grad_low if dropped is None else None)
-            if dropped is not None and grad_low is not None:
-                grad_dropped = layers.dropped_gradient(run, grad_low)
+        grad_low, of_inputs = layers.low_gradient(run, grad), self._new_input_gradients()
+        grad_input, grad_dropped = _matrices(*of_inputs)
+        if grad_input is not None:
+            layers.input_gradient(run, grad_input, grad, grad_low if dropped is None else None)
+        if grad_dropped is not None:
+            layers.dropped_gradient(run, grad_dropped, grad_low)
         inputs = x, x if dropped is None else dropped, self.low
         gradients = layers.gradients(run, self.needs, grad, inputs, grad_low)
-        return self.shaped(grad_input), self.shaped(grad_dropped), *gradients
+        return *of_inputs, *gradients
 
 
 class _Mlp(_Block):
@@ -169,9 +174,8 @@ class GatedMlpBackward(
         self.of_input, self.needs = needs[0], (Needs(*needs[1:4]), Needs(*needs[4:]))
 
     def allocate(self) -> tuple:
-        shape = *self.sizes, self.inner.in_features
         return (
-            self.grad.new_empty(shape) if self.of_input else None,
+            self.new_input_gradient(self.grad, self.inner, self.of_input),
             *self.inner.new_gradients(self.needs[0]),
             *self.outer.new_gradients(self.needs[1]),
         )
@@ -190,7 +194,7 @@ class GatedMlpBackward(
         inner = self.inner.gradients(
             run, self.needs[0], grad_preact, (x, x, self.lows[0]), grad_low
         )
-        grad_input = (
-            self.inner.input_gradient(run, grad_preact, grad_low) if self.of_input else None
-        )
-        return self.shaped(grad_input), *inner, *outer
+        grad_input = self.new_input_gradient(grad, self.inner, self.of_input)
+        if grad_input is not None:
+            self.inner.input_gradient(run, as_matrix(grad_input), grad_preact, grad_low)
+        return grad_input, *inner, *outer

@@ -94,6 +94,10 @@ class Projections:
     def narrowed(self, parameter: Tensor) -> Tensor:
         return joined([parameter], self.dtype)
 
+    def _joined(self, name: str) -> Tensor:
+        parameters = (getattr(layer, name) for layer in self.layers)
+        return joined([own for own in parameters if own is not None], self.dtype)
+
     def _own(self, matrix: Any, spans: list[tuple[int, int]], index: int) -> Tensor:
         return matrix if len(self.layers) == 1 else matrix.narrow(1, *spans[index])
 
@@ -104,8 +108,7 @@ class Projections:
         adapted = {i: layer for i, layer in enumerate(self.layers) if layer.down is not None}
         out, scales = self.new_low(x.shape[0]), {layer.scale for layer in adapted.values()}
         if out is not None and len(scales) == 1:
-            downs = joined([layer.down for layer in adapted.values()], self.dtype)
-            run(GemmInto(out, x, downs.T, alpha=scales.pop()))
+            run(GemmInto(out, x, self._joined("down").T, alpha=scales.pop()))
             return out
         for index, layer in adapted.items():
             target = self._own(out, self._ranks, index)
@@ -145,17 +148,17 @@ class Projections:
                 run(GemmInto(self._own(out, self._ranks, index), *factors, alpha=layer.scale))
         return out
 
-    def input_gradient(self, run: Run, grad: Tensor, grad_low: Tensor | None) -> Tensor:
-        out = grad.new_empty(grad.shape[0], self.in_features)
+    def input_gradient(self, run: Run, out: Tensor, grad: Tensor, grad_low: Tensor | None) -> None:
+        # Each further GEMM reads and writes `out` again, which may cost more than joining weights.
+        if grad_low is None and self.width < grad.shape[0] * (len(self.layers) - 1):
+            return run(GemmInto(out, grad, self._joined("weight")))
         for index, layer in enumerate(self.layers):
             factors = self._own(grad, self._columns, index), self.narrowed(layer.weight)
             term = self.term(grad_low, index, is_backward=True)
             run(GemmInto(out, *factors, addend=out if index else None, low_rank=term))
-        return out
 
-    def dropped_gradient(self, run: Run, grad_low: Tensor) -> Tensor:
-        downs = [layer.down for layer in self.layers if layer.down is not None]
-        return run(Gemm(grad_low, joined(downs, self.dtype)))
+    def dropped_gradient(self, run: Run, out: Tensor, grad_low: Any) -> None:
+        run(GemmInto(out, grad_low, self._joined("down")))
 
     def _gradient_dtype(self, parameter: Tensor) -> torch.dtype:
         return self.dtype if parameter.dtype == self.dtype else torch.float32

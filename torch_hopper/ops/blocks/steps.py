@@ -139,5 +139,8 @@ class GatedActivation(Call):
 
 
 def joined(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
-    whole = tensors[0] if len(tensors) == 1 else torch.cat(tensors)
-    return whole if whole.dtype == dtype else whole.to(dtype)
+    first = tensors[0]
+    if len(tensors) == 1:
+        return first if first.dtype == dtype else first.to(dtype)
+    shape = sum(map(len, tensors)), *first.shape[1:]
+    return torch.cat(tensors, out=first.new_empty(shape, dtype=dtype))

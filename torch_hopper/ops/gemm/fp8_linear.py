@@ -1,6 +1,6 @@
 """`fp8_linear`, which is a private op that also returns what its backward needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +9,15 @@ from torch import Tensor
 from ..._torch_internals import are_transforms_active
 from ..checks import FLOATS, HALVES, check_choice, check_tensor, floats_on
 from ..launching import as_matrix
-from ..quantize.quantize import QuantizeBoth
+from ..quantize.activation import QuantizeActivation
+from ..quantize.quantize import QuantizeBoth, QuantizeJoined
 from ..registry import LIBRARY, Call, Composed
+from .gemm import check_addend
 from .linear import LAYER, Layer
 from .scaled import ScaledGemm
 
 _E4M3 = torch.float8_e4m3fn
+_SAVED = "Tensor? input_t, Tensor? input_scale, Tensor? weight_t, Tensor? weight_scale"
 
 
 class Recipe(NamedTuple):
@@ -22,12 +25,15 @@ class Recipe(NamedTuple):
     weights: str
     gradient_dtype: torch.dtype
     """One scale for a whole gradient needs e5m2's range."""
+    saved_inputs: str
+    """Of the transposed input, for the weight's gradient. A scale for each column slows that."""
 
 
 RECIPES = {
-    "tensor": Recipe("tensor", "tensor", torch.float8_e5m2),
-    "row": Recipe("row", "row", _E4M3),
-    "block": Recipe("1x128", "128x128", _E4M3),
+    "tensor": Recipe("tensor", "tensor", torch.float8_e5m2, "tensor"),
+    "row": Recipe("row", "row", _E4M3, "row"),
+    "block": Recipe("1x128", "128x128", _E4M3, "1x128"),
+    "tile": Recipe("1x128", "128x128", _E4M3, "128x128"),
 }
 
 
@@ -40,10 +46,11 @@ class Fp8Linear(
     Layer,
     Composed,
     schema="_fp8_linear(Tensor input, Tensor weight, Tensor? bias, str recipe,"
-    " bool saves_input, bool saves_weight, bool use_fast_accum=False)"
-    " -> (Tensor out, Tensor? input_t,"
-    " Tensor? input_scale, Tensor? weight_t, Tensor? weight_scale)",
+    " bool saves_input, bool saves_weight, bool use_fast_accum=False,"
+    f" Tensor? second_weight=None, Tensor? third_weight=None) -> (Tensor out, {_SAVED})",
 ):
+    """Further weights give further columns. The bias has those of all."""
+
     def __init__(
         self,
         source: Tensor,
@@ -53,8 +60,16 @@ class Fp8Linear(
         saves_input: bool,
         saves_weight: bool,
         use_fast_accum: bool = False,
+        *further: Tensor | None,
     ) -> None:
-        super().__init__(source, weight, bias)
+        super().__init__(source, weight, None)
+        self.weights, self.bias = [weight, *(own for own in further if own is not None)], bias
+        for own in self.weights[1:]:
+            check_tensor(
+                "weight", own, self.device, [weight.dtype], (own.shape[0], weight.shape[1])
+            )
+            self.width = self.width + own.shape[0]
+        check_addend("bias", bias, source, (self.width,))
         check_choice("recipe", recipe, RECIPES)
         self.recipe, self.saves = RECIPES[recipe], (saves_input, saves_weight)
         self.is_fast = use_fast_accum
@@ -66,13 +81,17 @@ class Fp8Linear(
             check_tensor(name, tensor, self.device, FLOATS)
 
     def composed(self, run: Callable[[Call], Any]) -> tuple:
-        step = QuantizeBoth(as_matrix(self.source), _E4M3, self.recipe.activations, self.saves[0])
-        return self.of_quantized(run(step), run)
+        return self.of_quantized(run(QuantizeBoth(as_matrix(self.source), *self.of_input)), run)
+
+    @property
+    def of_input(self) -> tuple:
+        """The options with which it is quantised."""
+        return _E4M3, self.recipe.activations, self.saves[0], self.recipe.saved_inputs
 
     def of_quantized(self, x: Any, run: Callable[[Call], Any]) -> tuple:
         """The outputs, from the input's data, scales and their transposes."""
         recipes = self.recipe[:2]
-        w = run(QuantizeBoth(self.weight, _E4M3, self.recipe.weights, self.saves[1]))
+        w = run(QuantizeJoined(self.weights, _E4M3, self.recipe.weights, self.saves[1]))
         options: dict[str, Any] = {
             "recipe_a": recipes[0],
             "recipe_b": recipes[1],
@@ -80,6 +99,41 @@ class Fp8Linear(
         }
         product = ScaledGemm(*operands_of(x, w), self.bias, use_fast_accum=self.is_fast, **options)
         return run(product), *x[2:], *w[2:]
+
+
+class Fp8LinearBackward(
+    Composed,
+    schema=f"_fp8_linear_backward(Tensor grad_out, {_SAVED}, str recipe, ScalarType? input_dtype,"
+    ' ScalarType? weight_dtype, Tensor? preact=None, str activation="none")'
+    " -> (Tensor? grad_input, Tensor? grad_weight)",
+):
+    """It gives those that have a dtype. With `preact`, `grad_out` is that of its activation."""
+
+    def __init__(self, grad_out: Tensor, *rest: Any) -> None:
+        self.grad_out, self.device, self.saved = grad_out, grad_out.device, rest[:4]
+        self.recipe, self.dtypes = RECIPES[rest[4]], rest[5:7]
+        self.preact, self.activation = rest[7:] or (None, "none")
+
+    def composed(self, run: Callable[[Call], Any]) -> tuple:
+        recipe, (input_dtype, weight_dtype) = self.recipe, self.dtypes
+        options = recipe.gradient_dtype, recipe.activations, weight_dtype is not None
+        if self.preact is None:
+            grad = run(QuantizeBoth(self.grad_out, *options))
+        else:
+            grad = run(QuantizeActivation(self.preact, self.grad_out, self.activation, *options))
+
+        def product(left: Any, right: Any, right_recipe: str, dtype: torch.dtype) -> Tensor:
+            if right[0] is None:
+                raise RuntimeError(
+                    "torch_hopper: this fp8 layer was traced without gradients, and saved nothing"
+                )
+            recipes: dict[str, Any] = {"recipe_a": recipe.activations, "recipe_b": right_recipe}
+            return run(ScaledGemm(*operands_of(left, right), **recipes, out_dtype=dtype))
+
+        return (
+            input_dtype and product(grad, self.saved[2:], recipe.weights, input_dtype),
+            weight_dtype and product(grad[2:], self.saved, recipe.saved_inputs, weight_dtype),
+        )
 
 
 def saves_of(*others: Tensor | None) -> bool:
@@ -96,9 +150,16 @@ def fp8_linear(
     recipe: str = "row",
     use_fast_accum: bool | None = None,
 ) -> Tensor:
-    saves = saves_of(weight), saves_of(source)
     # Fast sums can lose 2% beyond a K of 128, and up to there they are no faster.
-    out = Fp8Linear.op(source, weight, bias, recipe, *saves, bool(use_fast_accum))[0]
+    return joined_fp8_linear(source, [weight], bias, recipe, bool(use_fast_accum))
+
+
+def joined_fp8_linear(
+    source: Tensor, weights: Sequence[Tensor], bias: Tensor | None, recipe: str, is_fast: bool
+) -> Tensor:
+    """For up to three weights of one dtype, as if they were concatenated."""
+    saves = saves_of(*weights), saves_of(source)
+    out = Fp8Linear.op(source, weights[0], bias, recipe, *saves, is_fast, *weights[1:])[0]
     return out.view(*source.shape[:-1], out.shape[1])
 
 

@@ -19,10 +19,13 @@ _SAVED = ", ".join(["Tensor?"] * 8)
 class Fp8Mlp(
     Composed,
     schema="_fp8_mlp(Tensor input, Tensor weight_in, Tensor weight_out, Tensor? bias_in,"
-    " Tensor? bias_out, str activation, str recipe, bool saves_inputs, bool saves_weights)"
-    f" -> (Tensor, Tensor, {_SAVED})",
+    " Tensor? bias_out, str activation, str recipe, bool saves_inputs, bool saves_weights,"
+    f" Tensor? second_half=None) -> (Tensor, Tensor, {_SAVED})",
 ):
-    """Gives the output, the activation's input, and what `_fp8_linear` saves of each layer."""
+    """Gives the output, the activation's input, and what `_fp8_linear` saves of each layer.
+
+    With a `second_half`, `weight_in` is only the gate's.
+    """
 
     def __init__(
         self,
@@ -33,18 +36,20 @@ class Fp8Mlp(
         bias_out: Tensor | None,
         activation: str,
         recipe: str,
-        *saves: bool,
+        saves_inputs: bool,
+        saves_weights: bool,
+        second_half: Tensor | None = None,
     ) -> None:
-        self.first = Fp8Linear(source, weight_in, bias_in, recipe, *saves)
+        saves = saves_inputs, saves_weights
+        self.first = Fp8Linear(source, weight_in, bias_in, recipe, *saves, False, second_half)
         self.device, self.activation = source.device, activation
         # Only its shape and dtype count.
-        hidden = source.new_empty(()).expand(1, weight_in.shape[0] // (1 + (activation in GATED)))
+        hidden = source.new_empty(()).expand(1, self.first.width // (1 + (activation in GATED)))
         self.second = Fp8Linear(hidden, weight_out, bias_out, recipe, *saves)
 
     def composed(self, run: Callable[[Call], Any]) -> tuple:
         preact, *saved = run(self.first)
-        options = torch.float8_e4m3fn, self.first.recipe.activations, self.first.saves[0]
-        hidden = run(QuantizeActivation(preact, None, self.activation, *options))
+        hidden = run(QuantizeActivation(preact, None, self.activation, *self.first.of_input))
         out, *more = self.second.of_quantized(hidden, run)
         return out, preact, *saved, *more
 
@@ -57,20 +62,24 @@ def fp8_mlp(
     bias_out: Tensor | None,
     activation: str,
     recipe: str,
+    second_half: Tensor | None = None,
 ) -> Tensor:
     check_choice("activation", activation, (*UNGATED, *GATED))
     halves = 1 + (activation in GATED)
     if weight_out.dim() != 2:
         refuse_shape("weight_out", weight_out, "[out_features, hidden]")
-    if weight_in.dim() != 2 or weight_in.shape[0] != halves * weight_out.shape[1]:
-        refuse_shape("weight_in", weight_in, f"[{halves * weight_out.shape[1]}, in_features]")
+    rows = weight_out.shape[1] * (halves if second_half is None else 1)
+    if weight_in.dim() != 2 or weight_in.shape[0] != rows:
+        refuse_shape("weight_in", weight_in, f"[{rows}, in_features]")
     if more := -weight_out.shape[1] % 8:
+        if second_half is not None:
+            weight_in, second_half = torch.cat([weight_in, second_half]), None
         weight_in, weight_out = (
             pad_hidden(weight_in, 0, halves, more),
             pad_hidden(weight_out, 1, 1, more),
         )
         bias_in = None if bias_in is None else pad_hidden(bias_in, 0, halves, more)
     tensors = source, weight_in, weight_out, bias_in, bias_out
-    saves = saves_of(weight_in, weight_out), saves_of(*tensors)
-    out = Fp8Mlp.op(*tensors, activation, recipe, *saves)[0]
+    saves = saves_of(weight_in, weight_out, second_half), saves_of(*tensors, second_half)
+    out = Fp8Mlp.op(*tensors, activation, recipe, *saves, second_half)[0]
     return out.view(*source.shape[:-1], out.shape[1])

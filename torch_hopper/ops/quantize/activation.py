@@ -1,8 +1,7 @@
-"""The private op that quantises an activation, or its input's gradient, as it computes it."""
+"""Quantises an activation, or its input's gradient, as it computes it."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
@@ -11,14 +10,10 @@ from ...specs.gemm_parts import GATED
 from ..checks import HALVES
 from ..gemm.matrices import Matrices
 from ..launching import dtype_name
-from .quantize import BOTH, QuantizeBoth
+from .quantize import QuantizeBoth
 
 
-class QuantizeActivation(
-    QuantizeBoth,
-    schema="_quantize_activation(Tensor preact, Tensor? grad_out, str activation, ScalarType dtype,"
-    f" str recipe, bool transposes) -> {BOTH}",
-):
+class QuantizeActivation(QuantizeBoth):
     """Both are matrices, and the activation's width is a multiple of 8."""
 
     def __init__(
@@ -26,13 +21,11 @@ class QuantizeActivation(
         preact: Tensor,
         grad_out: Tensor | None,
         activation: str,
-        dtype: torch.dtype,
-        recipe: str,
-        transposes: bool,
+        *options: Any,
     ) -> None:
         self.grad_out, self.activation = grad_out, activation
         self.hidden = preact.shape[1] // (1 + (activation in GATED))
-        super().__init__(preact, dtype, recipe, transposes)
+        super().__init__(preact, *options)
 
     def shape_of(self, source: Tensor) -> tuple[int, ...]:
         return source.shape[0], self.hidden if self.grad_out is None else source.shape[1]

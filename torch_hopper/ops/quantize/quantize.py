@@ -1,16 +1,27 @@
 """`quantize`, and the private op that also gives the quantised transpose."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...reference import quantize as reference
-from ...specs.quantize import Quantize, Side
+from ...specs.quantize import Continuation, Quantize, Side
 from ..checks import FLOAT8, FLOATS, check_choice, check_sizes, check_tensor, refuse_shape
-from ..launching import aligned, as_matrix, dtype_name, launch, round_up, trimmed
+from ..launching import (
+    address,
+    aligned,
+    as_matrix,
+    dtype_name,
+    is_aligned,
+    launch,
+    round_up,
+    trimmed,
+)
 from ..registry import Call
 from .recipes import RECIPES, scale_shape
 
@@ -29,8 +40,12 @@ class QuantizeBoth(
     batch: tuple[int, ...] = ()
     """Comes before the shapes of one matrix."""
 
-    def __init__(self, source: Tensor, dtype: torch.dtype, recipe: str, transposes: bool) -> None:
-        self.source, self.dtype, self.recipe, self.device = source, dtype, recipe, source.device
+    def __init__(
+        self, source: Tensor, dtype: torch.dtype, recipe: str, transposes: bool, other: str = ""
+    ) -> None:
+        """If `recipe` has scale blocks, the transpose may have the `other` such one."""
+        self.source, self.dtype, self.device = source, dtype, source.device
+        self.recipes = recipe, other or recipe
         check_tensor("input", source, source.device, FLOATS)
         check_choice("dtype", dtype, (*FLOAT8, torch.int8))
         check_choice("recipe", recipe, RECIPES)
@@ -43,7 +58,7 @@ class QuantizeBoth(
         self.shapes = [(shape, (*sizes, own[1]) if RECIPES[recipe][0] == 1 else own)]
         """Of the data and the scales of each side."""
         if transposes:
-            self.shapes.append(((width, rows), scale_shape(recipe, width, rows)))
+            self.shapes.append(((width, rows), scale_shape(self.recipes[1], width, rows)))
 
     def shape_of(self, source: Tensor) -> tuple[int, ...]:
         """Of what is quantised."""
@@ -59,8 +74,9 @@ class QuantizeBoth(
     def _outputs(self, sides: list[tuple[Tensor, Tensor]]) -> Any:
         return (*(tensor for side in sides for tensor in side), None, None)[: self.results]
 
-    def _new_scales(self, shape: tuple[int, ...]) -> Tensor:
-        if self.scales_by_block and self.recipe == "1x128":
+    def _new_scales(self, side: int) -> Tensor:
+        shape = self.shapes[side][1]
+        if self.scales_by_block and self.recipes[side] == "1x128":
             return self.source.new_empty(shape[::-1], dtype=torch.float32).T
         return self.source.new_empty((*self.batch, *shape), dtype=torch.float32)
 
@@ -69,17 +85,18 @@ class QuantizeBoth(
             [
                 (
                     self.source.new_empty((*self.batch, *data), dtype=self.dtype),
-                    self._new_scales(scale),
+                    self._new_scales(side),
                 )
-                for data, scale in self.shapes
+                for side, (data, _) in enumerate(self.shapes)
             ]
         )
 
     def reference(self) -> Any:
         matrix, sides = self.matrix(), []
-        for source, (shape, scales) in zip((matrix, matrix.T), self.shapes, strict=False):
-            data, scale = reference.quantize(source, self.dtype, RECIPES[self.recipe], scales)
-            sides.append((data.reshape(shape).clone(), self._new_scales(scales).copy_(scale)))
+        for side, (shape, scales) in enumerate(self.shapes):
+            source, block = matrix.T if side else matrix, RECIPES[self.recipes[side]]
+            data, scale = reference.quantize(source, self.dtype, block, scales)
+            sides.append((data.reshape(shape).clone(), self._new_scales(side).copy_(scale)))
         return self._outputs(sides)
 
     def launch(self) -> Any:
@@ -87,7 +104,8 @@ class QuantizeBoth(
             return self.reference()
         source = self.source if self.batch else as_matrix(self.source)
         source, batches = aligned(source, round_up(source.shape[-1], 8)), math.prod(self.batch)
-        rows, width, (sharing, span) = source.shape[-2], self.shapes[0][0][-1], RECIPES[self.recipe]
+        (*sizes, width), (sharing, span) = self.shapes[0][0], RECIPES[self.recipes[0]]
+        rows = math.prod(sizes)
         lines = rows + width if sharing else 2
         amax = None if span else source.new_zeros(batches * lines, dtype=torch.float32)
         outputs, sides = [], [Side(), Side()]
@@ -95,7 +113,7 @@ class QuantizeBoth(
             data = source.new_empty(
                 (*self.batch, *shape[:-1], round_up(shape[-1], 8)), dtype=self.dtype
             )
-            scale = self._new_scales(scales)
+            scale = self._new_scales(index)
             own_amax = 0 if amax is None else amax.data_ptr() + 4 * index * (rows if sharing else 1)
             line, block = as_matrix(scale).stride() if scales else (0, 0)
             sides[index] = Side(
@@ -108,6 +126,7 @@ class QuantizeBoth(
                 data.numel() // batches,
                 scale.numel() // batches,
                 lines,
+                int(RECIPES[self.recipes[index]][0] != 1),
             )
             outputs.append((data, scale, shape[-1]))
         spec = self.new_spec(
@@ -121,7 +140,6 @@ class QuantizeBoth(
             columns=width,
             plain=sides[0],
             transposed=sides[1],
-            rows_share_scale=int(sharing != 1),
         )
         if amax is not None:
             launch(spec, self.device)
@@ -139,9 +157,40 @@ class QuantizeBatch(QuantizeBoth):
         self.source, self.batch = source, tuple(source.shape[:1])
 
     def reference(self) -> Any:
-        options = self.dtype, self.recipe, len(self.shapes) > 1
+        options = self.dtype, self.recipes[0], len(self.shapes) > 1
         results = zip(*(QuantizeBoth(x, *options).reference() for x in self.source), strict=True)
         return tuple(None if own[0] is None else torch.stack(own) for own in results)
+
+
+class QuantizeJoined(QuantizeBoth):
+    """Up to three matrices, one below the other."""
+
+    def __init__(self, pieces: Sequence[Tensor], *options: Any) -> None:
+        self.pieces = pieces
+        super().__init__(pieces[0], *options)
+
+    def shape_of(self, source: Tensor) -> tuple[int, ...]:
+        return sum(piece.shape[0] for piece in self.pieces), source.shape[1]
+
+    def matrix(self) -> Tensor:
+        return torch.cat(list(self.pieces))
+
+    def new_spec(self, **fields: Any) -> Quantize:
+        firsts = accumulate(map(len, self.pieces))
+        later = map(Continuation, map(address, self.pieces[1:]), firsts)
+        fields.update(zip(("second", "third"), later, strict=False))
+        return Quantize(**fields)
+
+    def launch(self) -> Any:
+        def is_read_in_place(piece: Tensor) -> bool:
+            is_whole = piece.numel() and len(piece) % 32 == piece.shape[1] % 8 == 0
+            is_alike = (piece.dtype, piece.stride()) == (self.source.dtype, self.source.stride())
+            return bool(is_whole and is_alike and is_aligned(piece))
+
+        if len(self.pieces) > 1 and not all(map(is_read_in_place, self.pieces)):
+            self.source = self.matrix()
+            self.pieces = [self.source]
+        return super().launch()
 
 
 class PublicQuantize(
