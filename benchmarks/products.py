@@ -131,7 +131,7 @@ def fp8_linear(_peers):
     """Forward plus backward of Llama 3 8B's layers, quantisation included."""
     for n, k in ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)):
         inputs, dout = [randn(8192, k), randn(n, k)], randn(8192, n)
-        for recipe in ("tensor", "row", "block"):
+        for recipe in ("tensor", "row", "block", "tile"):
             ours = both_ways(partial(torch_hopper.fp8_linear, recipe=recipe), inputs, dout)
             calls = {"cublas": [both_ways(F.linear, inputs, dout)]}
             yield Contest(recipe, f"8192x{n}x{k}", 3 * flops(8192, n, k), calls, [ours], 0.1)

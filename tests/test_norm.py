@@ -212,6 +212,7 @@ def test_weight_and_bias_of_different_dtypes(device, dtypes):
     check("layer_norm", randn(50, 520, device=device, grad=True), *tensors)
 
 
+@pytest.mark.counts_calls
 @pytest.mark.parametrize("heads_first", [False, True])
 def test_heads_of_a_fused_projection_are_read_in_place(device, heads_first):
     q = randn(2, 37, 3, 6, 128, device=device)[:, :, 1].transpose(1, 1 + heads_first)

@@ -6,7 +6,7 @@ from itertools import product
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
-from .attention_bytecode import MAX_INSTRUCTIONS
+from .attention_bytecode import MAX_INSTRUCTIONS, SLOTS
 from .attention_parts import (
     CELL,
     PARTIAL,
@@ -199,7 +199,7 @@ class Attention(Spec):
         return next(filter(fits, blocks), step)
 
     def _mask_kernels(self) -> list[Spec]:
-        return [BlockStates(), CellLists(), MaskBits()] if self.is_listed else []
+        return [BlockStates(), CellLists(), *MaskBits().relatives()] if self.is_listed else []
 
 
 @dataclass(frozen=True)
@@ -468,7 +468,10 @@ class MaskBits(MaskPass):
 
     kind = "mask_bits"
     kernel = "mask_bits:MaskBits"
+    choices = MappingProxyType({"slots": (SLOTS // 2, SLOTS)})
 
+    slots: int = SLOTS
+    """Fewer make room for more CTAs, which hide each other's branches."""
     is_long: int = runtime(0)
     """Whether its integers have 64 bits."""
     ctas: int = runtime(0)
@@ -476,6 +479,13 @@ class MaskBits(MaskPass):
     code: tuple[Long, ...] = runtime((0,) * MAX_INSTRUCTIONS)
     tensors: tuple[Long, ...] = runtime((0,) * (MAX_TENSORS + 2))
     """The function's, and then the grid's states."""
+
+    @property
+    def ctas_per_sm(self) -> int:
+        return 2 * SLOTS // self.slots
+
+    def relatives(self) -> list[Spec]:
+        return [MaskBits(slots) for slots in self.choices["slots"]]
 
 
 class Pages(NamedTuple):

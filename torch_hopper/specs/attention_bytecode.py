@@ -52,6 +52,7 @@ class Code(NamedTuple):
     instructions: tuple[int, ...]
     is_long: bool
     """Whether it needs integers of 64 bits. A literal keeps its sign there."""
+    slots: int
 
 
 class Blocks(NamedTuple):
@@ -90,6 +91,7 @@ class _Translation:
             self._lowered[number] = self._lower(number)
         self._uses, self._slots = Counter[int](), dict[int, int]()
         self.code: list[int] = []
+        self.most_slots = 0
         result = self._widened(self._lowered[program.result])
         self._count(result)
         self._compute(0, result)
@@ -169,6 +171,7 @@ class _Translation:
         if not (free := set(range(SLOTS)) - set(self._slots.values())):
             raise Unsuitable("too many values at once")
         self._slots[number] = min(free)
+        self.most_slots = max(self.most_slots, len(self._slots))
         self._emit(width, "save", literal=min(free))
 
     def _compute(self, width: int, number: int, stays: bool = True) -> None:
@@ -210,10 +213,10 @@ def translated(text: str, layouts: tuple[Layout, ...], blocks: Blocks | None) ->
     may_grow = any(node.operation in ("mul", "shl", "to_int") for node in integers)
     is_far = any(sum(map(operator.mul, *layout)) >= 2**31 for layout in layouts)
     is_long = program.has_long_inputs or may_grow or is_far
-    code = _Translation(program, layouts).code
-    if len(code) > MAX_INSTRUCTIONS:
+    translation = _Translation(program, layouts)
+    if len(translation.code) > MAX_INSTRUCTIONS:
         raise Unsuitable("too many operations")
-    return Code(tuple(code), is_long)
+    return Code(tuple(translation.code), is_long, translation.most_slots)
 
 
 @lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from ...specs import attention as specs
-from ...specs.attention_bytecode import NARROW, OPCODES, SLOTS, SOURCES
+from ...specs.attention_bytecode import NARROW, OPCODES, SOURCES
 from ...specs.attention_parts import CELL, PARTIAL
 from ..common import ptx
 from ..common.dsl import (
@@ -37,7 +37,6 @@ from .operations import ELEMENT_BYTES, OPERATIONS, joined, load_element
 
 _WARPS = 4
 _SLOT_BYTES = 4 * 32 * 32 * _WARPS
-_SHARED_BYTES = SLOTS * _SLOT_BYTES + 2048
 _UNARY = ("abs", "to_float", "to_int")
 
 
@@ -61,22 +60,24 @@ def _transposed(word: Value) -> Value:
 
 
 def _switch(index: Value, cases: Sequence[Callable[[], None]], first: int = 0) -> None:
-    if len(cases) == 1:
-        return cases[0]()
-    half = len(cases) // 2
-    lower, upper = (cases[:half], first), (cases[half:], first + half)
-    return either(
-        index < first + half, partial(_switch, index, *lower), partial(_switch, index, *upper)
-    )
+    """The compiler makes a search tree of this chain. One written out takes more registers."""
+    if first + 1 == len(cases):
+        return cases[first]()
+    return either(index == first, cases[first], partial(_switch, index, cases, first + 1))
 
 
 class MaskBits(Kernel[specs.MaskBits]):
+    @property
+    def _shared_bytes(self) -> int:
+        return self.spec.slots * _SLOT_BYTES + 2048
+
     def launch(self) -> Launch:
-        return Launch(self.spec.ctas, 32 * _WARPS, _SHARED_BYTES, ctas_per_sm=2)
+        spec = self.spec
+        return Launch(spec.ctas, 32 * _WARPS, self._shared_bytes, ctas_per_sm=spec.ctas_per_sm)
 
     def run(self, maps: Maps) -> None:
-        spec, arena = self.spec, Arena(size=_SHARED_BYTES)
-        slots = arena.take(SLOTS * _SLOT_BYTES) + 16 * thread_index()
+        spec, arena = self.spec, Arena(size=self._shared_bytes)
+        slots = arena.take(spec.slots * _SLOT_BYTES) + 16 * thread_index()
         memory = slots, _in_shared(arena, spec.code), _in_shared(arena, spec.tensors)
         ptx.sync_threads()
         await_earlier_kernels()

@@ -20,22 +20,6 @@ class Panel(NamedTuple):
     is_32_bit: bool = False
 
 
-def stage_panels(staged: Sequence[tuple[Value, Panel]]) -> None:
-    """Writes each to its address in shared memory."""
-    for address, panel in staged:
-        tile = Tile(address, 16, 4 * len(panel.words))
-        (tile.write_words if panel.is_32_bit else tile.write_operand)(panel.words)
-    ptx.finish_shared_accesses()
-
-
-def send_panels(staged: Sequence[tuple[Value, Panel]]) -> None:
-    """As one group of stores."""
-    with when(ptx.elected()):
-        for address, panel in staged:
-            tma.store_tile(panel.descriptor, address, panel.coordinates)
-        tma.commit_stores()
-
-
 class PanelWriter:
     """Each warp stages its 16 rows in its own slots, and TMA stores them while it goes on.
 
@@ -64,8 +48,14 @@ class PanelWriter:
             if index == 0 or index >= batches_staged:
                 tma.wait_sources_read(batches_staged - 1 if index else 0)
                 ptx.sync_warp()
-            stage_panels(staged)
-            send_panels(staged)
+            for address, panel in staged:
+                tile = Tile(address, 16, 4 * len(panel.words))
+                (tile.write_words if panel.is_32_bit else tile.write_operand)(panel.words)
+            ptx.finish_shared_accesses()
+            with when(ptx.elected()):
+                for address, panel in staged:
+                    tma.store_tile(panel.descriptor, address, panel.coordinates)
+                tma.commit_stores()
 
 
 class RowWriter:

@@ -33,10 +33,6 @@ class Consumer:
         self.writer = writer
         self.can_hold_back = False
         """Whether results may wait in registers during the next tile."""
-        self.can_lend_stage = False
-        """Whether results may pass through its rows of A in the tile's last stage."""
-        self.has_lent_stage = False
-        """A step then releases that stage, and not the main loop."""
         self.deferred: list[Callable[[], None]] = []
         """Each runs a few blocks into every tile, and after the last one."""
 

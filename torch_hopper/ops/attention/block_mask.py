@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -114,11 +115,13 @@ class BlockMaskInputs:
         grid = Layout(shape, tuple(math.prod(shape[dim + 1 :]) for dim in range(4)))
         blocks = Blocks(grid, block_size) if any(size % CELL for size in block_size) else None
         layouts = tuple(Layout(tensor.shape, tensor.stride()) for tensor in self.tensors)
-        code, is_long = translated(self.program, layouts, blocks)
-        bits = specs.MaskBits(
+        code, is_long, slots = translated(self.program, layouts, blocks)
+        form = specs.MaskBits(min(own for own in specs.MaskBits.choices["slots"] if own >= slots))
+        bits = replace(
+            form,
             **shared,
             is_long=int(is_long),
-            ctas=min(2 * ready.processors, 4 * cells),
+            ctas=min(form.ctas_per_sm * ready.processors, 4 * cells),
             instructions=len(code),
             code=padded(code, specs.MaskBits.code),
             tensors=padded([*map(address, self.tensors), places[6]], specs.MaskBits.tensors),

@@ -7,13 +7,9 @@ barriers and scales are all seen to during its own MMAs, and never between two o
 from dataclasses import replace
 
 from ...common import ptx, wgmma
-from ...common.dsl import Boolean, Float32, Int32, Value, loop, minimum, when
+from ...common.dsl import Boolean, Float32, Int32, Value, loop, when
 from ...common.wgmma import Registers
-from ..tile import Consumer
 from .main_loop import Declared, MainLoop
-
-_DEFERRED_BLOCKS = 2, 5
-"""During which each of `Consumer.deferred` runs. Block 3 needs a lent stage back."""
 
 
 class PromotingLoop(MainLoop[Declared]):
@@ -21,12 +17,9 @@ class PromotingLoop(MainLoop[Declared]):
     def has_spare_registers(self) -> bool:
         return False
 
-    def start(self, consumer: Consumer) -> None:
-        super().start(consumer)
-        consumer.can_lend_stage = not self.spec.tiling.ping_pong and self.spec.stages >= 4
-
     def accumulate(self, blocks: Value) -> list[Registers]:
         read, released = self.consumer.read, self.consumer.released
+        assert not self.consumer.deferred
         totals = [wgmma.accumulator(self.spec.tiling.columns) for _ in self.consumer.rows]
         partial, descriptors = self.new_accumulator(), Registers(2, Int32(0))
 
@@ -47,7 +40,6 @@ class PromotingLoop(MainLoop[Declared]):
                 if total is totals[0]:
                     self.open_stage(stage)
                     self.cta.stages.release(released, index > 0)
-                    self._run_deferred(index, blocks)
                 if total is totals[-1]:
                     with when(index + 1 < blocks):
                         read.wait_full()
@@ -60,14 +52,8 @@ class PromotingLoop(MainLoop[Declared]):
                     total.set(self.promoted(total.get(), list(map(Float32, partial.get())), strip))
         return totals
 
-    def _run_deferred(self, index: Value, blocks: Value) -> None:
-        for order, deferred in enumerate(self.consumer.deferred):
-            with when(index == minimum(blocks - 1, _DEFERRED_BLOCKS[order])):
-                deferred()
-
     def finish(self, accumulators: list[Registers]) -> None:
-        if not self.consumer.has_lent_stage:
-            self.cta.stages.release(self.consumer.released)
+        self.cta.stages.release(self.consumer.released)
 
     def open_stage(self, stage: Value) -> None:
         """Runs during the stage's first MMA."""

@@ -13,7 +13,6 @@ from ...common.kernel import Maps
 from ...common.wgmma import Registers
 from ...common.writers import Panel
 from ..layout import Layout
-from ..lent_stage import LentStage
 from ..tile import Consumer, OutputTile, describe_output, panel_width
 from ..work import Work
 from .step import Step
@@ -36,19 +35,15 @@ class Store(Step[gemm_parts.Store]):
         count = min(max(panels - consumer.writer.slots, 0), 2) * consumer.can_hold_back
         rank = 1 + len(self._layout.coordinates(Work(), 0))
         self._held = [(Registers(rank, Int32(0)), Registers(16, Int32(0))) for _ in range(count)]
-        self._is_due, self._lent = Var(Boolean(False)), None
+        self._is_due = Var(Boolean(False))
         if count:
             consumer.deferred.append(self._store_held)
-        elif consumer.can_lend_stage and panels == 2 * len(consumer.rows) > consumer.writer.slots:
-            self._lent = LentStage(self.cta, consumer, rank)
 
     def apply(self, tile: OutputTile) -> None:
         panels, count = (
             tile.panels(tile.maps["out"], self._layout),
             tile.panel_count - len(self._held),
         )
-        if self._lent:
-            return self._lent.write_panels(panels)
         self.consumer.writer.write_panels(self.consumer.warp, count, islice(panels, count))
         for (coordinates, words), panel in zip(self._held, panels, strict=True):
             coordinates.set(panel.coordinates)
