@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 import torch_hopper
 from torch_hopper.aot import forecast, kernel_list
 from torch_hopper.ops.registry import Call
+from torch_hopper.specs import variants
 from torch_hopper.specs.base import HALVES
 from torch_hopper.specs.gemm import GATED, UNGATED
 from torch_hopper.specs.sets import core, everything, for_all_sizes
@@ -116,6 +117,12 @@ def test_the_example_has_one_unforeseen_kernel_for_each_op(recorded, example_ste
 
 def test_no_guess_leaves_the_set_of_all_kernels():
     assert not lacking(ALL, {guess for spec in CORE for guess in forecast.likely_after(spec)})
+
+
+def test_a_gemm_with_any_scheduler_has_a_forecast():
+    plain = variants.gemm(*["bfloat16"] * 3)
+    for scheduler in {spec.scheduler for spec in ALL if spec.kind == "gemm"}:
+        assert forecast.likely_after(replace(plain, scheduler=scheduler))
 
 
 def matrix(rows, columns, dtype, is_column_major):

@@ -78,7 +78,9 @@ def gemm(
 
 
 def grouping_of(spec: Gemm) -> str:
-    return next(name for name, scheduler in _SCHEDULERS.items() if scheduler == spec.scheduler)
+    """The nearest that `gemm` takes."""
+    names = (name for name, own in _SCHEDULERS.items() if isinstance(spec.scheduler, type(own)))
+    return next(names, "none")
 
 
 def loss(dtype: str, softcap: bool = False) -> Iterator[Spec]:

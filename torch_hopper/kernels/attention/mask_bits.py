@@ -123,21 +123,16 @@ class _Interpreter:
         batch, head = ptx.unsigned_divmod(mask, spec.cells.heads)
         query = row * CELL + _place(lane, query_quarter)
         key = column * CELL + _place(lane, key_quarter)
-        own = {"batch": [batch], "head": [head], "query": [query], "key": [key]}
+        own = {"batch": batch, "head": head, "query": query, "key": key}
         visible = Var(Int32(0))
         for first in loop(0, 32, self._keys):
-            keys = [
-                column * CELL + 4 * first + _place(index, key_quarter)
-                for index in range(self._keys)
-            ]
-            positions = {name: one * self._keys for name, one in own.items()} | {"key": keys}
             narrow, wide = (Registers(count, self._int(1)) for count in (1, self._keys))
             for index in loop(0, select(state == PARTIAL, spec.instructions, 0)):
                 words = ptx.load("shared", self._code + 8 * index, Int32, 2)
                 either(
                     words[0] & NARROW != 0,
                     partial(self._execute, narrow, own, None, *words),
-                    partial(self._execute, wide, positions, (narrow, first), *words),
+                    partial(self._execute, wide, own, (narrow, first), *words),
                 )
             bits = (select(value != 0, Int32(1) << i, 0) for i, value in enumerate(wide.get()))
             visible.set(visible.get() | reduce(operator.or_, bits) << first)
@@ -154,13 +149,13 @@ class _Interpreter:
     def _execute(
         self,
         values: Registers,
-        positions: dict[str, list[Value]],
+        positions: dict[str, Value],
         narrow: tuple[Registers, Value] | None,
         code: Value,
         literal: Value,
     ) -> None:
         """A wide instruction also gets the `narrow` accumulator, and the lane of its first key."""
-        count, slot = len(positions["key"]), self._slots + literal * _SLOT_BYTES
+        count, slot = self._keys if narrow else 1, self._slots + literal * _SLOT_BYTES
         operands, length = Registers(count, self._int(0)), count * (1 + self._is_long)
         size = min(length, 4)
         quads = [(first, first * 4 * 32 * _WARPS) for first in range(0, length, size)]
@@ -170,8 +165,11 @@ class _Interpreter:
                 loaded = (ptx.load("shared", slot, Int32, size, offset=at) for _, at in quads)
                 words = [word for quad in loaded for word in quad]
                 operands.set(list(map(joined, words[::2], words[1::2])) if self._is_long else words)
+            elif narrow and source == "key":  # a shuffle, so that no registers keep them all
+                first = ptx.shuffle(positions["key"], narrow[1])
+                operands.set([first + _place(index, 0) for index in range(count)])
             else:
-                operands.set(positions.get(source, [self._int(literal)] * count))
+                operands.set([positions.get(source, literal)] * count)
 
         def perform(opcode: str) -> None:
             kind, _, name = opcode.partition(" ")
