@@ -185,13 +185,14 @@ def test_the_sort_is_stable(kernel_device, tokens, experts):
     assert torch.equal(routing, sort_routes(args[3], experts))
 
 
-def assert_right_in_fp8(args, recipe, **options):
+def assert_right_in_fp8(args, recipe, limit=0.09, **options):
+    """Errors are about 0.06, but scatter more in the router's gradient for a few tokens."""
     options = {"activation": "swiglu", **options}
     ours = partial(torch_hopper.moe, fp8_recipe=recipe, **options)
     *actual, grads = run_with_gradients(ours, args)
     exact = run_with_gradients(partial(plain_moe, **options), widened(args), grads)
     for result, expected in zip([*actual[0], *actual[1]], [*exact[0], *exact[1]], strict=True):
-        assert (result - expected).norm() <= 0.09 * expected.norm()
+        assert (result - expected).norm() <= limit * expected.norm()
 
 
 @pytest.mark.parametrize("recipe", ["row", "block"])
@@ -200,7 +201,7 @@ def test_fp8(kernel_device, recipe, options):
     args = layer(kernel_device, 45, 144, 72, biases=True)
     args[3][::7, 0] = -1
     args[1:3] = map(transposed, args[1:3]) if options else args[1:3]
-    assert_right_in_fp8(args, recipe, **options | ({"swiglu_limit": 7.0} if options else {}))
+    assert_right_in_fp8(args, recipe, 0.08, **options | ({"swiglu_limit": 7.0} if options else {}))
 
 
 @pytest.mark.parametrize("routing", ["one expert has all", "all are dropped"])
