@@ -112,13 +112,17 @@ def test_two_weights_act_as_one_under_every_plan(kernel_device, monkeypatch, ran
     expected, rounded = (
         plain_project(x, None, None, *args[4:14]) for x in (args[0].float(), args[0])
     )
+    activated, plainly_activated = (
+        silu(gate) * up for gate, up in (x.chunk(2, -1) for x in (expected, rounded))
+    )
+    if not rank:  # then nothing but the results is rounded
+        rounded, plainly_activated = expected.bfloat16(), activated.bfloat16()
     monkeypatch.setattr(Projections, "low", plain_low)
     # The plans are those of one GEMM, so the second layer is left out.
     monkeypatch.setattr(Projections, "forward", lambda _, run, hidden, **__: (hidden, None))
     for hidden, preact, *_ in every_plan(monkeypatch, lambda: hopper._gated_mlp(*args)):
-        activated = (silu(gate) * up for gate, up in (x.chunk(2, -1) for x in (expected, rounded)))
         assert_accurate(preact, expected, rounded)
-        assert_accurate(hidden, *activated)
+        assert_accurate(hidden, activated, plainly_activated)
 
 
 def test_adapters_of_different_scales_on_many_rows(kernel_device, monkeypatch):
