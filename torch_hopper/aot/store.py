@@ -50,6 +50,7 @@ def _source_digest(family: str) -> bytes:
         *_BORROWED.get(family, ()),
         f"specs/{family}",
         f"specs/{family}_parts",
+        f"specs/{family}_masks",
         f"specs/{family}_programs",
         f"specs/{family}_bytecode",
         f"kernels/{family}/**/*",

@@ -25,6 +25,18 @@ LIST_HEADER = 2
 TENSOR_TABLE = 64
 
 
+class Problem(NamedTuple):
+    batches: int = 0
+    """1 for packed sequences, whose `queries` and `keys` are totals."""
+    sequences: int = 0
+    queries: int = 0
+    keys: int = 0
+    heads: int = 0
+    kv_heads: int = 0
+    query_bounds: Address = 0
+    key_bounds: Address = 0
+
+
 @dataclass(frozen=True)
 class Mask(Part):
     """Says which scores are visible."""

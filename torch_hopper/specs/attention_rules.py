@@ -10,9 +10,8 @@ from .attention import (
     Attention,
     AttentionBackward,
     AttentionForward,
-    Problem,
 )
-from .attention_parts import Band, Bias, CacheTiles, ListedTiles, PairedTiles, Scheduler
+from .attention_parts import Band, Bias, CacheTiles, ListedTiles, PairedTiles, Problem, Scheduler
 from .base import ceil_div
 from .tickets import Tickets, run_length
 

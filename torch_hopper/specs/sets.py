@@ -7,6 +7,7 @@ from typing import Any
 
 from . import (
     attention,
+    attention_masks,
     attention_parts,
     experts,
     gemm,
@@ -32,9 +33,9 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         attention.AttentionOverNarrowCache,
         attention.AttentionMerge,
         attention.ScaledAttentionForward,
-        attention.BlockStates,
-        attention.CellLists,
-        attention.MaskBits,
+        attention_masks.BlockStates,
+        attention_masks.CellLists,
+        attention_masks.MaskBits,
         quantize.Quantize,
         quantize.QuantizeActivation,
         norm.NormForward,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ...specs.attention import Problem
+from ...specs.attention_parts import Problem
 from ..common import ptx, tma
 from ..common.dsl import Float32, TensorMap, Value, loop, select, when
 from ..common.pipeline import Pipeline, PipelineState

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from ...specs import attention as specs
+from ...specs import attention_masks as specs
 from ...specs.attention_bytecode import NARROW, OPCODES, SOURCES
 from ...specs.attention_parts import CELL, PARTIAL
 from ..common import ptx

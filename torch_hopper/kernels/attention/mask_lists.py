@@ -4,7 +4,7 @@
 lists the cells of each row and of each column, and notes those that need bits.
 """
 
-from ...specs import attention as specs
+from ...specs import attention_masks as specs
 from ...specs.attention_parts import CELL, CLIPPED, EMPTY, FULL, PARTIAL
 from ..common import ptx
 from ..common.dsl import (

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ...specs.attention import Heads, Problem
+from ...specs.attention import Heads
+from ...specs.attention_parts import Problem
 from ..common import ptx, tma
 from ..common.dsl import Int64, TensorMap, Value, select
 from ..common.segments import FAR, WRAP, Extent

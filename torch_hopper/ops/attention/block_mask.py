@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...reference.programs import Evaluation
-from ...specs import attention as specs
+from ...specs import attention_masks as specs
 from ...specs import attention_parts as parts
 from ...specs.attention_bytecode import Blocks, Layout, translated
 from ...specs.attention_parts import CELL, CELL_BYTES, LIST_HEADER

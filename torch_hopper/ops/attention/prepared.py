@@ -11,8 +11,8 @@ from torch import Tensor
 from ...specs import attention as specs
 from ...specs import attention_parts as parts
 from ...specs import attention_rules as rules
-from ...specs.attention import LISTED, Heads, Problem
-from ...specs.attention_parts import MAX_LENGTH
+from ...specs.attention import LISTED, Heads
+from ...specs.attention_parts import MAX_LENGTH, Problem
 from ..checks import HALVES
 from ..counters import tickets_for
 from ..hardware import gpu_of

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from ...specs import attention as specs
 from ...specs import attention_rules as rules
-from ...specs.attention import MAX_HEAD_DIM, Pages, PageStrides, Problem
+from ...specs.attention import MAX_HEAD_DIM, Pages, PageStrides
 from ...specs.attention_parts import (
     MAX_LENGTH,
     Alibi,
     Bias,
     GroupedAlibi,
     GroupedBand,
+    Problem,
     ScoreChange,
     SplitBlocks,
 )

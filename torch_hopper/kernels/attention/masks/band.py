@@ -7,7 +7,7 @@ to its right.
 from collections.abc import Sequence
 
 from ....specs import attention_parts
-from ....specs.attention import Problem
+from ....specs.attention_parts import Problem
 from ...common import ptx
 from ...common.dsl import Value, maximum, minimum, select
 from ..work import Block, Work

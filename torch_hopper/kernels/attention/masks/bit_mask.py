@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ....specs import attention_parts
-from ....specs.attention import Problem
-from ....specs.attention_parts import CELL, FULL, PARTIAL
+from ....specs.attention_parts import CELL, FULL, PARTIAL, Problem
 from ...common import ptx
 from ...common.dsl import Int32, Value, select
 from ..cell_tables import CELL_SHIFT, CellTables

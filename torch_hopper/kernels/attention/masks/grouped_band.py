@@ -1,7 +1,7 @@
 """A band over rows of which several share each position."""
 
 from ....specs import attention_parts
-from ....specs.attention import Problem
+from ....specs.attention_parts import Problem
 from ...common import ptx
 from ...common.dsl import Value
 from .band import Band
