@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import torch
@@ -51,21 +52,15 @@ def register_gradient(
 
     Each step of `save` adds to a call's host time, so it leaves what it can to `backward`.
     """
-    padding = tuple(None for a in internals.schema_of(call.op).arguments if not a.kwarg_only)
-
-    def plain_forward(ctx: Context, *args: Any) -> Any:
-        """For plain CUDA tensors and no options, as an input that is no tensor costs host time."""
-        outputs = call.run_kernels(args, {})
-        ctx.to_save = save(ctx, args + padding[len(args) :], outputs) if save else args
-        return outputs
+    arguments, run_kernels = internals.schema_of(call.op).arguments, call.run_kernels
+    padding = tuple(None for argument in arguments if not argument.kwarg_only)
+    sequences = [a.name for a in arguments if a.kwarg_only and isinstance(a.type, torch.ListType)]
 
     def forward(ctx: Context, *inputs: Any) -> Any:
         keys, args, ctx.options, narrow_weight = inputs[-1]
         if narrow_weight is not None:
             ctx.has_master, args = True, (args[0], narrow_weight, *args[2:])
-        if _bits_of(keys) == _PLAIN_CUDA:  # as `_run_below` would, without the time of a call
-            outputs = call.run_kernels(args, ctx.options)
-        elif are_transforms_active():
+        if are_transforms_active():
             with internals.outer_transforms_recording():
                 outputs = _run_below(call, keys, args, ctx.options)
         else:
@@ -78,13 +73,24 @@ def register_gradient(
     def padded_backward(ctx: Context, *grads: Tensor | None) -> tuple:
         return (*backward(ctx, *grads), *padding, None)[: len(ctx.needs_input_grad)]
 
-    def apply_of(body: Callable) -> Callable:
+    def apply_of(body: Callable, options: dict[str, Any]) -> Callable:
         methods = {"forward": staticmethod(body), "backward": staticmethod(padded_backward)}
         function = type(f"Hopper{call.__name__}", (torch.autograd.Function,), methods)
         # Most calls keep these defaults, which spares their context a dict.
-        return internals.bare_apply(function, options={}, has_master=False)
+        return internals.bare_apply(function, options=options, has_master=False)
 
-    plain_apply, apply = apply_of(plain_forward), apply_of(forward)
+    @lru_cache(maxsize=256)
+    def plain_apply(**options: Any) -> Callable:
+        """For plain CUDA tensors. The options are in the node's type, as each input costs time."""
+
+        def plain_forward(ctx: Context, *args: Any) -> Any:
+            outputs = run_kernels(args, options)
+            ctx.to_save = save(ctx, args + padding[len(args) :], outputs) if save else args
+            return outputs
+
+        return apply_of(plain_forward, options)
+
+    apply, apply_without_options = apply_of(forward, {}), plain_apply()
 
     def record(keys: DispatchKeySet, args: tuple, options: dict, narrow: Tensor | None) -> Any:
         inputs = (*args[0], *args[1]) if lists else args
@@ -101,11 +107,16 @@ def register_gradient(
         is_plain = _bits_of(keys) == _PLAIN_CUDA
         if not (is_grad_enabled() and any_requires_grad(*args)):
             if is_plain:
-                return call.run_kernels(args, options)
+                return run_kernels(args, options)
             return internals.redispatch_below_autograd(call.op, keys, args, options)
         if lists or not is_plain:
             return record(keys, args, options, None)
-        return apply(*args, (keys, args, options, None)) if options else plain_apply(*args)
+        if not options:
+            return apply_without_options(*args)
+        for name in sequences:
+            if name in options:
+                options[name] = tuple(options[name])
+        return plain_apply(**options)(*args)
 
     RECORDERS[call.op] = record
     LIBRARY.impl(call.op, kernel, "Autograd", with_keyset=True)

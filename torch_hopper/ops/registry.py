@@ -40,6 +40,7 @@ class Call:
     """Of all subclasses."""
     op: ClassVar[Any]
     signature: ClassVar[Callable[..., tuple]]
+    run_kernels: ClassVar[Callable[[tuple, dict[str, Any]], Any]]
     device: torch.device
 
     def __init_subclass__(cls, schema: str = "") -> None:
@@ -49,6 +50,7 @@ class Call:
         cls.op = getattr(torch.ops.hopper, name).default
         Call.ops.append(cls.op)
         cls.signature = replay.signature_function(schema_of(cls.op))
+        cls.run_kernels = _replaying(cls)
         LIBRARY.impl(name, cls.on_cuda, "CUDA")
         LIBRARY.impl(name, cls.on_other_devices, "CompositeExplicitAutograd")
         torch.library.register_fake(cls.op, cls.fake, lib=LIBRARY)
@@ -74,14 +76,8 @@ class Call:
         return cls.run_reference(args, options)
 
     @classmethod
-    def run_kernels(cls, args: tuple, options: dict[str, Any]) -> Any:
-        # Passing on even an empty dict takes a quarter of a microsecond.
-        key = cls.signature(*args, **options) if options else cls.signature(*args)
-        if replayed := _replays.get(key):
-            try:
-                return replayed(args)
-            except replay.Misaligned:
-                pass
+    def plan_and_run(cls, key: tuple, args: tuple, options: dict[str, Any]) -> Any:
+        """For a signature that has no replay at this alignment, it checks, plans and launches."""
         if any(offsets := replay.misalignments(args)):
             key += offsets
             if replayed := _replays.get(key):
@@ -142,6 +138,23 @@ class Composed(Call):
 
 class NoKernel(ValueError):
     """Raised by `launch` for a dtype that only the reference takes."""
+
+
+def _replaying(call: type[Call]) -> Callable[[tuple, dict[str, Any]], Any]:
+    """A closure, as it finds its names sooner than a method does."""
+    signature, replay_of = call.signature, _replays.get
+
+    def run_kernels(args: tuple, options: dict[str, Any]) -> Any:
+        # Passing on even an empty dict takes a quarter of a microsecond.
+        key = signature(*args, **options) if options else signature(*args)
+        if replayed := replay_of(key):
+            try:
+                return replayed(args)
+            except replay.Misaligned:
+                pass
+        return call.plan_and_run(key, args, options)
+
+    return run_kernels
 
 
 def _record(call_type: Callable[..., Call], args: tuple, options: dict[str, Any]) -> None:

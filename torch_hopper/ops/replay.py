@@ -31,7 +31,7 @@ _IN_SIGNATURE = {
     *(descriptor.__get__ for descriptor in _PROPERTIES),
 }
 _ALLOCATORS = Tensor.new_empty, torch.empty_like
-_CONVERSIONS = Tensor.contiguous, Tensor.float
+_CONVERSIONS = Tensor.contiguous, Tensor.float, Tensor.int
 _TRANSPOSES: Any = Tensor.T, Tensor.mT
 _VIEWS = {
     *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.unflatten, Tensor.unsqueeze),
@@ -142,8 +142,8 @@ class _Address:
 
 
 def _with_releases(lines: list[str]) -> Iterator[str]:
-    """Deletes each tensor after its last use, or a replay would hold all at once."""
-    last_uses = {name: i for i, line in enumerate(lines) for name in re.findall(r"\bt\d+\b", line)}
+    """Deletes each tensor after the last use of it or its address, or a replay would hold all."""
+    last_uses = {name: i for i, line in enumerate(lines) for name in re.findall(r"\bt\d+", line)}
     for index, line in enumerate(lines[:-1]):
         yield line
         yield from (f"del {name}" for name, last in last_uses.items() if last == index)
@@ -159,15 +159,14 @@ class Trace(TorchFunctionMode):
         self.inputs = tree_map_only(Tensor, Tensor.detach, args)
         self.constants: dict[str, Any] = {}
         self._named, self._numbers = WeakTensorKeyDictionary(), count()
-        self._bases, self._view_lines = WeakTensorKeyDictionary(), set[str]()
+        self._bases, self._optional_lines = WeakTensorKeyDictionary(), set[str]()
         # By index, because the last arguments may be left out where they have their default.
         targets = enumerate(map(self._targets, self.inputs))
         self.lines = [f"{target} = args[{index}]" for index, target in targets if target != "_"]
         names = [self._named[tensor] for tensor in _tensors_in(self.inputs)]
-        self._addresses = {name: f"a{name[1:]}" for name in names}
-        self.lines += [f"{own} = {name}.data_ptr()" for name, own in self._addresses.items()]
+        addresses = list(map(self._address_of, names))
         if names and not any(misalignments(args)):
-            bits, error = " | ".join(self._addresses.values()), self._constant(Misaligned)
+            bits, error = " | ".join(addresses), self._constant(Misaligned)
             self.lines.append(f"if ({bits}) & {ALIGNMENT - 1}: raise {error}")
         # Apart from the trace, as addresses outlive it in caches, and must keep no tensor alive.
         self._verdict, self._has_launched = SimpleNamespace(is_opaque=False), False
@@ -185,9 +184,7 @@ class Trace(TorchFunctionMode):
             return _Address(result, f"{self._constant(args[0])}()", self._verdict)
         if function is Tensor.data_ptr:
             base = self._bases.get(args[0], args[0])
-            name = self._source(base)
-            source = self._addresses.get(name, f"{name}.data_ptr()")
-            address = _Address(base.data_ptr(), source, self._verdict)
+            address = _Address(base.data_ptr(), self._address_of(self._source(base)), self._verdict)
             return address if result == address.value else address + (result - address.value)
         if function in _IN_SIGNATURE or (function in _CONVERSIONS and result is args[0]):
             return result
@@ -211,19 +208,26 @@ class Trace(TorchFunctionMode):
         exec("\n    ".join(["def replay(args):", *lines]), self.constants)
         return self.constants.pop("replay")
 
+    def _address_of(self, name: str) -> str:
+        """A variable, as many arguments may point into one tensor."""
+        if (line := f"{name}_address = {name}.data_ptr()") not in self._optional_lines:
+            self.lines.append(line)
+            self._optional_lines.add(line)
+        return f"{name}_address"
+
     def _note_views(self, source: Tensor, results: list[Tensor]) -> None:
         if all(t.numel() and t.untyped_storage() is source.untyped_storage() for t in results):
             for view in (view for view in results if view is not source):
                 self._bases[view] = self._bases.get(source, source)
-            self._view_lines.add(self.lines[-1])
+            self._optional_lines.add(self.lines[-1])
 
     def _needed_lines(self) -> list[str]:
         needed, used = [], set[str]()
         for line in reversed(self.lines):
             targets, _, value = line.rpartition(" = ")
-            if line not in self._view_lines or used.intersection(re.findall(r"t\d+", targets)):
+            if line not in self._optional_lines or used.intersection(re.findall(r"\w+", targets)):
                 needed.append(line)
-                used.update(re.findall(r"t\d+", value))
+                used.update(re.findall(r"\w+", value))
         return needed[::-1]
 
     def _assign(self, result: Any, function: Any, args: tuple, kwargs: dict[str, Any]) -> None:
