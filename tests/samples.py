@@ -47,7 +47,7 @@ def flex_attention(device, dtype, size):
         "mask_program": "int key; int query; bool le 0 1",
         "score_program": "float score; int head; float load=0.float32 1; float mul 0 2",
     }
-    inputs = qkv(device, size, size + 3, (2, 1), (8, 8), dtype=dtype)
+    inputs = [x.transpose(1, 2) for x in qkv(device, size, size + 3, (2, 1), (8, 8), dtype=dtype)]
     slopes = torch.rand(2, device=device)
     return hopper._flex_attention, [*inputs, [counts, indices], [], slopes], options
 

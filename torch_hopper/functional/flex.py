@@ -63,18 +63,19 @@ def flex_attention(
         refuse("score_mod", f"a {type(score_mod).__name__}", "a function or None")
     if key.shape[0] != query.shape[0] and key.shape[0] == value.shape[0] == 1:
         key, value = (tensor.expand(query.shape[0], -1, -1, -1) for tensor in (key, value))
-    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
     if score_mod is None and block_mask is None:
+        q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
         out, lse = fmha(q, k, v, softmax_scale=scale, return_lse=True)
+        out = out.transpose(1, 2)
     else:
         lists, mask_tensors, options = _mask_arguments(block_mask, query, key)
         score_tensors: list[Tensor] = []
         if score_mod is not None:
             options["score_program"], score_tensors = _traced(score_mod, "float", query)
         out, lse = _ops._flex_attention.default(
-            q, k, v, lists, mask_tensors, *score_tensors, softmax_scale=scale, **options
+            query, key, value, lists, mask_tensors, *score_tensors, softmax_scale=scale, **options
         )
-    return (out.transpose(1, 2), lse) if return_lse else out.transpose(1, 2)
+    return (out, lse) if return_lse else out
 
 
 def _mask_arguments(

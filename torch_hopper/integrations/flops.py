@@ -30,9 +30,11 @@ def register() -> None:
         ("_backward_through_activation",): lambda grad, weight, *_, **__: (
             2 * grad.numel() * weight.shape[1]
         ),
-        ("fmha", "fmha_varlen", "scaled_fmha", "_flex_attention"): _attention,
-        ("_scaled_fmha_varlen",): _attention,
-        ("_flex_attention_backward",): lambda *x, **_: _attention_backward(x[0], *x[4:7]),
+        ("fmha", "fmha_varlen", "scaled_fmha", "_scaled_fmha_varlen"): _attention,
+        ("_flex_attention",): lambda *x, **_: _attention(*_heads_second(*x[:3])),
+        ("_flex_attention_backward",): lambda *x, **_: _attention_backward(
+            *_heads_second(x[0], *x[4:7])
+        ),
         ("fmha_backward", "fmha_varlen_backward", "_fmha_backward_with_delta"): _attention_backward,
         **_block_flops.FORMULAS,
         ("_fmha_backward_with_bias",): _attention_backward,
@@ -84,6 +86,10 @@ def _experts(first: int, second: int, x: Tensor, *rest: Any, **_: Any) -> int:
 def _experts_backward(*args: Any, **_: Any) -> int:
     of_input, of_weight_in, of_weight_out = args[-1][:3]
     return _experts(of_input + of_weight_in, 1 + of_weight_out, *args)
+
+
+def _heads_second(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.transpose(1, 2) for tensor in tensors]
 
 
 def _has_values(tensor: Tensor) -> bool:

@@ -1,4 +1,7 @@
-"""The ops behind `flex_attention`. They have `fmha`'s layout, and take functions as text."""
+"""The ops behind `flex_attention`. They take functions as text.
+
+Their tensors have the heads first: views around the ops would be four more nodes for autograd.
+"""
 
 from collections.abc import Sequence
 from functools import partial
@@ -10,7 +13,7 @@ from torch import Tensor
 from ...reference import attention as reference
 from ...specs import attention_parts as parts
 from ...specs.attention_programs import MAX_TENSORS
-from ..checks import check_tensor, refuse
+from ..checks import check_tensor, refuse, refuse_shape
 from ..launching import address
 from ..registry import Call
 from . import launch as attention_launch
@@ -28,6 +31,18 @@ _INPUTS = (
 )
 
 
+def _heads_first(*results: Tensor) -> list[Tensor]:
+    """In place, as an op's result must be no view."""
+    return [result.transpose_(1, 2) for result in results]
+
+
+def _heads_second(**tensors: Tensor) -> list[Tensor]:
+    for name, tensor in tensors.items():
+        if tensor.dim() != 4:
+            refuse_shape(name, tensor, "[batch, heads, length, head_dim]")
+    return [tensor.transpose(1, 2) for tensor in tensors.values()]
+
+
 class _Flex(Call):
     def __init__(
         self,
@@ -42,6 +57,7 @@ class _Flex(Call):
         score_program: str = "",
         softmax_scale: float | None = None,
     ) -> None:
+        q, k, v = _heads_second(query=q, key=k, value=v)
         inputs = AttentionInputs(q, k, v, None, None, None, None, None, softmax_scale=softmax_scale)
         self.inputs, self.device, self.program = inputs, inputs.device, score_program
         self.tensors = [tensor for tensor in score_tensors if tensor is not None]
@@ -81,22 +97,24 @@ class _Flex(Call):
 
 
 class Flex(_Flex, schema=f"_flex_attention({_INPUTS}) -> ({OUTPUTS})"):
-    def allocate(self) -> tuple[Tensor, Tensor]:
-        return self.inputs.new_outputs()
+    def allocate(self) -> tuple[Tensor, ...]:
+        out, lse = self.inputs.new_outputs()
+        return *_heads_first(out), lse
 
-    def reference(self) -> tuple[Tensor, Tensor]:
-        outputs = self.allocate()
-        reference.forward(self._operands(), None, None, self.inputs.options, *outputs)
-        return outputs
+    def reference(self) -> tuple[Tensor, ...]:
+        out, lse = self.inputs.new_outputs()
+        reference.forward(self._operands(), None, None, self.inputs.options, out, lse)
+        return *_heads_first(out), lse
 
-    def launch(self) -> tuple[Tensor, Tensor]:
-        return attention_launch.forward(self.inputs, partial(self._prepared, {}))
+    def launch(self) -> tuple[Tensor, ...]:
+        out, lse = attention_launch.forward(self.inputs, partial(self._prepared, {}))
+        return *_heads_first(out), lse
 
 
 class FlexBackward(
     _Flex,
     schema="_flex_attention_backward(Tensor grad_out, Tensor out, Tensor lse, Tensor? grad_lse,"
-    f" {_INPUTS}, int learned=0) -> (Tensor dq, Tensor dk, Tensor dv, Tensor dtensors)",
+    f" {_INPUTS}, int learned=0) -> (Tensor dq, Tensor dk, Tensor dv, Tensor? dtensors)",
 ):
     """`learned` has a bit for each tensor of the score function that gets a gradient. `dtensors`
     holds those one after the other."""
@@ -105,30 +123,33 @@ class FlexBackward(
         super().__init__(*args[4:], **options)  # type: ignore[arg-type]
         if self.mask:
             check_differentiable(self.inputs.q, self.inputs.v)
-        self.saved = checked_saved(self.inputs, *args[:4])
+        rows = _heads_second(grad_out=args[0], out=args[1])
+        self.saved = checked_saved(self.inputs, *rows, *args[2:4])
         self.learned = {i: tensor for i, tensor in enumerate(self.tensors) if learned >> i & 1}
         for index, tensor in self.learned.items():
             dtypes = [tensor.dtype] if tensor.is_floating_point() else [torch.float32]
             check_tensor(f"score_tensor_{index}", tensor, self.device, dtypes)
 
-    def _new_gradients(self) -> tuple[Tensor, dict[int, Tensor]]:
+    def _new_gradients(self) -> tuple[Tensor | None, dict[int, Tensor]]:
+        if not self.learned:
+            return None, {}
         ends = list(accumulate((tensor.numel() for tensor in self.learned.values()), initial=0))
         whole = self.saved.lse.new_zeros(ends[-1])
         pieces = zip(self.learned.items(), ends, ends[1:], strict=False)
         return whole, {i: whole[first:stop].view(t.shape) for (i, t), first, stop in pieces}
 
-    def allocate(self) -> tuple[Tensor, ...]:
-        return *self.inputs.new_gradients(), self._new_gradients()[0]
+    def allocate(self) -> tuple[Tensor | None, ...]:
+        return *_heads_first(*self.inputs.new_gradients()), self._new_gradients()[0]
 
-    def reference(self) -> tuple[Tensor, ...]:
+    def reference(self) -> tuple[Tensor | None, ...]:
         results, (whole, targets) = self.inputs.new_gradients(), self._new_gradients()
         delta, options = self.saved.lse.new_empty(self.inputs.lse_shape), self.inputs.options
         reference.backward(
             self._operands(), None, self.saved, options, *results, delta, grad_tensors=targets
         )
-        return *results, whole
+        return *_heads_first(*results), whole
 
-    def launch(self) -> tuple[Tensor, ...]:
+    def launch(self) -> tuple[Tensor | None, ...]:
         if self.learned and self.inputs.must_repeat:
             accepted = "False under use_deterministic_algorithms: its gradient is added atomically"
             refuse("requires_grad of a tensor of score_mod", True, accepted)
@@ -136,4 +157,4 @@ class FlexBackward(
         results = attention_launch.backward(
             self.inputs, self.saved, False, partial(self._prepared, targets)
         )
-        return *results, whole
+        return *_heads_first(*results), whole
