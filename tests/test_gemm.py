@@ -3,6 +3,7 @@
 import itertools
 import math
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ import torch.nn.functional as F
 from accuracy import assert_accurate, assert_follows, randn
 
 import torch_hopper
+from torch_hopper.ops.gemm.gemm import Gemm
+from torch_hopper.ops.gemm.launch import Operands
 from torch_hopper.ops.registry import forget_calls
 from torch_hopper.specs import gemm_rules
 
@@ -238,6 +241,22 @@ def test_integers_are_exact(kernel_device, monkeypatch, dtypes, sizes):
     assert all(
         torch.equal(out, expected) for out in every_plan(monkeypatch, partial(hopper.gemm, a, b))
     )
+
+
+@pytest.mark.parametrize(("k", "pitch"), [(100, 208), (679, 1408), (4100, 8320)])
+def test_a_copy_of_long_rows_starts_each_on_a_line_of_the_l2(k, pitch):
+    assert Operands(*operands(24, 40, k, "nt", device="cpu")).a.matrix.stride == pitch
+
+
+def test_rows_that_straddle_lines_get_tiles_that_load_less():
+    def tile_area(k):
+        a, b = (torch.empty(size, k, dtype=torch.bfloat16, device="meta") for size in (1280, 192))
+        with mock.patch.object(gemm_rules, "choose", wraps=gemm_rules.choose) as spy:
+            Gemm(a, b.T).launch()
+        tiling = gemm_rules.choose(*spy.call_args.args).spec.tiling
+        return tiling.rows * tiling.columns
+
+    assert tile_area(11512) > tile_area(11520)
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .base import ITEM_BYTES, ceil_div
 from .gemm import BLOCK_BYTES, FEW_ROWS, THIN, Gemm, Problem, Raster
-from .gemm_parts import Triangular
+from .gemm_parts import Loader, Triangular
 from .tickets import run_length
 
 _SPLITS = (1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 33, 66, 132)
@@ -18,6 +18,9 @@ _LEAST_TILE_CYCLES = 1000
 """What the scheduler's warp takes to find and to publish one."""
 _GATHERED_ROW_CYCLES = 1.6
 """What a row that `cp.async` loads adds to a block."""
+_STRADDLING = {16: (1.9, 1.45), 32: (0.0, 0.5)}
+"""For rows whose pitch is only a multiple of so many bytes, and which thus straddle the L2's lines:
+the cycles that each adds to its SM's intake, and the share that it adds to the L2's work."""
 
 
 class _Costs(NamedTuple):
@@ -38,11 +41,13 @@ class _Costs(NamedTuple):
     """How much longer one warpgroup alone takes."""
     cluster: float
     split: float
+    """More than its time on the GPU, as a further launch also costs the host."""
+    split_part: float
     split_element: float
     memory_byte: float
 
 
-_COSTS = _Costs(1.3e-4, 0.0145, 0.0019, 100, 0.022, 0.08, 3.6, 600, 5700, 0.0044, 5.5e-4)
+_COSTS = _Costs(1.3e-4, 0.0145, 0.0019, 100, 0.022, 0.08, 3.6, 600, 4700, 150, 0.0044, 5.5e-4)
 _SHARING = 1.04
 """The time of a dense 16-bit main loop that shares a tile, over taking turns."""
 
@@ -66,9 +71,8 @@ class _Form:
         self._rows, self._columns = tiling.rows * cluster[0], spec.tile_width * cluster[1]
         self._divides, self._block_k = spec.scheduler.divides, spec.block_k
         self._tile_rows, self.mma_cycles = tiling.rows, tiling.block_cycles
-        staged = BLOCK_BYTES * (tiling.rows + tiling.columns) * costs.staged_byte
+        self._staged = BLOCK_BYTES * (tiling.rows + tiling.columns) * costs.staged_byte
         self._gathering = 0 if spec.a.uses_tma else tiling.rows * _GATHERED_ROW_CYCLES
-        self._own_limits = self.mma_cycles**6 + staged**6
         self._sharing = _SHARING if ITEM_BYTES[spec.a.dtype] == 2 and not self._divides else 1
         activation = (not spec.is_linear) * costs.activation
         self._is_triangular = isinstance(spec.scheduler, Triangular)
@@ -96,17 +100,18 @@ class _Form:
         return rows, columns, tickets, -(-k // self._block_k)
 
     def cycles(
-        self, m: int, tickets: int, blocks: int, is_split: bool, processors: int
+        self, m: int, tickets: int, blocks: int, is_split: bool, processors: int, straddling: tuple
     ) -> tuple[float, int]:
-        """What the SMs take, and how many are busy."""
+        """What the SMs take, and how many are busy. `straddling` is A's and B's."""
         clusters, costs = processors // self.ctas, _COSTS
         ctas, epilogue = min(clusters, tickets) * self.ctas, self._epilogues[is_split]
         # Rows past the end are zeros that TMA does not load.
-        loaded = BLOCK_BYTES * (
-            min(self._tile_rows, m) / self.cluster[1] + self.tiling.columns / self.cluster[0]
-        )
+        a, b = min(self._tile_rows, m) / self.cluster[1], self.tiling.columns / self.cluster[0]
+        (intake_a, share_a), (intake_b, share_b), loaded = *straddling, BLOCK_BYTES * (a + b)
+        intake = self._staged + a * intake_a + b * intake_b
+        l2 = (loaded + BLOCK_BYTES * (a * share_a + b * share_b)) * ctas * costs.l2_byte
         # A soft maximum: a second limit that is near costs time too.
-        limit = (self._own_limits + (loaded * ctas * costs.l2_byte) ** 6) ** (1 / 6)
+        limit = (self.mma_cycles**6 + intake**6 + l2**6) ** (1 / 6)
         main_loop = blocks * (limit + loaded * costs.loaded_byte + self._gathering)
         waves: float = -(-tickets // clusters)
         if waves > 1:  # at the power limit, a last wave that leaves SMs idle runs a little faster
@@ -163,14 +168,21 @@ def plans(spec: Gemm, problem: Problem, processors: int) -> Iterator[Plan]:
         yield from (form.plan(problem, splits, processors) for splits in _SPLITS if splits <= most)
 
 
+def _straddling(loader: Loader, size: int, k: int) -> tuple[float, float]:
+    """Of a contiguous operand, so that a view gets the same plan, and thus the same bits."""
+    pitch = (size if loader.transposed else k) * ITEM_BYTES[loader.dtype]
+    return _STRADDLING.get(math.gcd(pitch, BLOCK_BYTES), (0.0, 0.0))
+
+
 @lru_cache(maxsize=4096)
 def choose(spec: Gemm, problem: Problem, processors: int) -> Plan:
     """The fastest of `plans`. Each new shape pays for this, so a lower bound rules most out."""
     (m, n, k, batches), divides, costs = problem, spec.scheduler.divides, _COSTS
     lines = m * (1 if divides else batches) + n * (1 if divides == "k" else batches)
     memory = k * lines * ITEM_BYTES[spec.a.dtype] * costs.memory_byte
-    per_split, can_split = batches * m * n * costs.split_element, spec.can_split
+    per_split, can_split = costs.split_part + batches * m * n * costs.split_element, spec.can_split
     least, best = math.inf, None
+    straddling = _straddling(spec.a, m, k), _straddling(spec.b, n, k)
     for form in _forms(spec):
         _, _, whole_tickets, whole_blocks = form.shape(problem)
         clusters, extra = processors // form.ctas, costs.cluster * (form.ctas - 1)
@@ -184,7 +196,7 @@ def choose(spec: Gemm, problem: Problem, processors: int) -> Plan:
             tickets, blocks = whole_tickets * splits, -(-whole_blocks // splits)
             if total + max(tickets / clusters, 1) * blocks * form.mma_cycles >= least:
                 continue
-            busy, ctas = form.cycles(m, tickets, blocks, splits > 1, processors)
+            busy, ctas = form.cycles(m, tickets, blocks, splits > 1, processors, straddling)
             # Fewer SMs keep too few bytes in flight.
             slowed = memory * (1 + 0.4 * max(1 - ctas / 112, 0))
             total = ((total + busy) ** 4 + slowed**4) ** (1 / 4) + extra

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...specs.gemm import BLOCK_BYTES
 from ...specs.gemm_parts import Matrix
 from ..launching import ALIGNMENT, aligned, round_up
 
@@ -60,7 +61,10 @@ class Matrices:
             self._kept_alive.append(tensor)
             return matrix
         tensor = tensor if dense == -1 else tensor.mT
-        return self.whole_vectors(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor)
+        # TMA is a fifth slower on rows that straddle the L2's lines, so long ones start on a line.
+        is_long = tensor.shape[-1] * tensor.itemsize >= 4 * BLOCK_BYTES
+        tensor = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+        return self.whole_vectors(tensor, BLOCK_BYTES if is_long else ALIGNMENT)
 
     def as_it_lies(self, tensor: Tensor, k_dim: int) -> tuple[Matrix, bool]:
         """Also tells whether it is transposed: dense in the dimension that is not `k_dim`."""
@@ -82,9 +86,10 @@ class Matrices:
             return Matrix(tensor.data_ptr())
         return self.whole_vectors(tensor.unsqueeze(-2))
 
-    def whole_vectors(self, tensor: Tensor) -> Matrix:
-        """With rows that can be read 16 bytes at a time, to their end."""
-        self._kept_alive.append(aligned(tensor, padded_width(tensor.shape[-1], tensor.dtype)))
+    def whole_vectors(self, tensor: Tensor, size: int = ALIGNMENT) -> Matrix:
+        """With rows that can be read `size` bytes at a time, to their end."""
+        width = round_up(tensor.shape[-1], size // tensor.itemsize)
+        self._kept_alive.append(aligned(tensor, width))
         matrix = describe(self._kept_alive[-1])
         assert matrix
         return matrix
