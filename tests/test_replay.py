@@ -188,6 +188,16 @@ def test_calls_that_record_and_calls_that_do_not_share_a_replay(records_first):
 
 
 @pytest.mark.gpu
+def test_each_node_keeps_its_options_however_many_follow():
+    a = torch.randint(-3, 4, (8, 8), device="cuda").half().requires_grad_()
+    identity, alphas = torch.eye(8, device="cuda").half(), range(1, 600)
+    outputs = [torch.ops.hopper.gemm(a, identity, alpha=alpha) for alpha in alphas]
+    gc.collect()
+    gradients = [torch.autograd.grad(out, a, identity)[0] for out in outputs]
+    assert torch.stack(gradients)[:, 0, 0].tolist() == list(alphas)
+
+
+@pytest.mark.gpu
 def test_an_accumulation_notices_overlap_on_every_call():
     a, b, c = (torch.randint(-1, 2, (1024, 1024), device="cuda").half() for _ in range(3))
     for target in [c] * 5 + [a]:
