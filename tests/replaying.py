@@ -12,9 +12,10 @@ def always_replaying():
     def run(call, key, args, options):
         known = len(registry._replays)
         outputs = plan_and_run(call, key, args, options)
-        if len(registry._replays) > known and not call.op._schema.is_mutable:
-            return call.run_kernels(args, options)
-        return outputs
+        if len(registry._replays) == known or call.op._schema.is_mutable:
+            return outputs
+        del outputs  # some tests measure the peak of memory
+        return call.run_kernels(args, options)
 
     with (
         patch.object(registry.Call, "plan_and_run", classmethod(run)),
