@@ -13,8 +13,8 @@ from products import flops, operands, over
 from timing import compare
 
 import torch_hopper
-from torch_hopper.ops.registry import forget_calls
-from torch_hopper.specs import gemm_rules
+from torch_hopper.runtime.op import forget_calls
+from torch_hopper.specs.gemm import rules
 
 
 def sizes(text):
@@ -26,17 +26,17 @@ def sizes(text):
 
 def with_plan(plan, call):
     forget_calls()
-    with mock.patch.object(gemm_rules, "choose", return_value=plan):
+    with mock.patch.object(rules, "choose", return_value=plan):
         return call()
 
 
 def forced_plans(calls):
     forget_calls()
-    with mock.patch.object(gemm_rules, "choose", wraps=gemm_rules.choose) as spy:
+    with mock.patch.object(rules, "choose", wraps=rules.choose) as spy:
         calls[0]()
     return {
         f"{plan.spec.tile} {plan.raster}": [partial(with_plan, plan, call) for call in calls]
-        for plan in gemm_rules.plans(*spy.call_args.args)
+        for plan in rules.plans(*spy.call_args.args)
     }
 
 

@@ -2,10 +2,10 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from emulator import emulating
-from replaying import always_replaying
 
-from torch_hopper.ops.registry import forget_calls
+from tests.emulator import emulating
+from tests.support.replaying import always_replaying
+from torch_hopper.runtime.op import forget_calls
 
 HAS_GPU = torch.cuda.is_available()
 

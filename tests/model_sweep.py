@@ -1,6 +1,6 @@
 """Compares our models with eager ones, for every model type of the installed transformers.
 
-    python tests/model_sweep.py [--optimize] [--device cuda | emulated] [MODEL_TYPE ...]
+    python -m tests.model_sweep [--optimize] [--device cuda | emulated] [MODEL_TYPE ...]
 
 It fails if any model gives another result, or raises an error that does not name the cause.
 """
@@ -17,12 +17,12 @@ from unittest.mock import patch
 import huggingface_hub
 import torch
 import transformers
-from emulator import emulating
-from tiny_models import LENGTH, PADDING, build, model_classes, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torch_hopper
+from tests.emulator import emulating
+from tests.support.tiny_models import LENGTH, PADDING, build, model_classes, tiny_model
 from torch_hopper.integrations.transformers import register
 
 MATCHES, NOT_OURS, REFUSED = "matches", "matches without our attention", "refused"

@@ -1,6 +1,6 @@
 """Compares the kernels with the reference, on seeded random calls of each op.
 
-python tests/op_sweep.py [--device cuda] [--seeds FIRST END] [NAME ...]
+python -m tests.op_sweep [--device cuda] [--seeds FIRST END] [NAME ...]
 """
 
 import argparse
@@ -8,10 +8,11 @@ import sys
 from contextlib import nullcontext
 
 import torch
-from emulator import emulating
-from random_calls import CALLS, Draw
-from replaying import always_replaying
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.emulator import emulating
+from tests.support.random_calls import CALLS, Draw
+from tests.support.replaying import always_replaying
 
 
 def _results(function, args, options, seed):
@@ -31,7 +32,7 @@ def differences(call, seed, device="cpu"):
     rounds_to_fp8 = call.__name__ in ("fp8_linear", "scaled_fmha") or options.get("fp8_recipe")
     tolerance = 0.06 if rounds_to_fp8 else 0.02
     args, options = tree_map_only(torch.Tensor, lambda x: x.to(device), (args, options))
-    machine = {"processors": draw.one(2, 4, 132), "starts_late": draw.maybe(True), "seed": seed}
+    machine = {"sms": draw.one(2, 4, 132), "starts_late": draw.maybe(True), "seed": seed}
     with (
         emulating(**machine) if device == "cpu" else nullcontext(),
         draw.maybe(always_replaying, nullcontext)(),

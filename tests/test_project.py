@@ -18,6 +18,7 @@ LAYERS = [
     "specs",
     "aot",
     "_torch_internals",
+    "runtime",
     "reference",
     "ops",
     "autograd",
@@ -25,6 +26,7 @@ LAYERS = [
     "nn",
     "optim",
     "integrations",
+    "models",
 ]
 
 

@@ -19,7 +19,7 @@ from .functional.muon import newton_schulz, symmetric_gemm
 from .functional.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .functional.rope import rope
 from .functional.sdpa import scaled_dot_product_attention
-from .integrations.optimizing import optimize
+from .models import optimize
 from .nn import convert
 
 __version__ = "0.2.0"

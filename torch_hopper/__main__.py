@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from .aot import builder, driver, kernel_list, resources, runtime, store, toolchain
 from .aot.loader import compiles_on_demand
-from .ops.hardware import is_hopper
+from .runtime.hardware import is_hopper
 from .specs.sets import SETS, for_all_sizes
 
 

@@ -15,8 +15,9 @@ from unittest.mock import patch
 
 from torch_hopper import _torch_internals
 from torch_hopper.aot import loader
-from torch_hopper.ops import counters, hardware, registry
 from torch_hopper.ops.experts.private import Moe
+from torch_hopper.runtime import hardware, tile_counters
+from torch_hopper.runtime import op as registry
 
 from .faults import Fault
 from .machine import Machine
@@ -38,20 +39,22 @@ def emulating(**options):
         # Of what `moe` saves, dropped routes and unused tiles are neither written nor read.
         machine.memory.check_written(outputs[:2] + outputs[3:7] if call is Moe else outputs)
         if machine.counters.any():
-            raise Fault("a kernel has left its counter of tickets above zero")
+            raise Fault("a kernel has left its counter of work indices above zero")
         return outputs
 
     def reset():
         hardware._whole_gpu.cache_clear()
-        counters._ring.cache_clear()
+        tile_counters._ring.cache_clear()
         registry.forget_calls()
 
     with (
         patch.object(registry.Call, "run_reference", classmethod(run)),
         patch.object(loader, "load", machine.load),
-        patch.multiple(counters, _unused={}, _zeroed_block=lambda: machine.counters.ctypes.data),
+        patch.multiple(
+            tile_counters, _unused={}, _zeroed_block=lambda: machine.counters.ctypes.data
+        ),
         patch.multiple(_torch_internals, is_capturing=bool, current_stream_handle=bool),
-        patch.object(hardware, "H100", hardware.H100._replace(processors=machine.processors)),
+        patch.object(hardware, "H100", hardware.H100._replace(sms=machine.sms)),
     ):
         reset()
         try:

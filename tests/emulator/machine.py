@@ -137,13 +137,13 @@ class Cta:
 
 
 class Machine:
-    def __init__(self, processors=4, held=0, starts_late=False, cuts_float8_sums=False, seed=0):
+    def __init__(self, sms=4, held=0, starts_late=False, cuts_float8_sums=False, seed=0):
         """Another stream holds `held` of the SMs, which ops cannot know.
 
         With `starts_late`, a cluster starts only when all the others are stuck or done. With
         `cuts_float8_sums`, 8-bit floats are summed as coarsely as on a GPU, and slowly.
         """
-        self.processors, self._free = processors, processors - held
+        self.sms, self._free = sms, sms - held
         self._starts_late, self.cuts_float8_sums = starts_late, cuts_float8_sums
         self._random, self.memory, self.launched = random.Random(seed), GlobalMemory(), []
         self.counters = np.zeros(4096, np.uint8)

@@ -7,7 +7,6 @@ import importlib
 import inspect
 import json
 import os
-import sys
 from pathlib import Path
 
 import torch
@@ -61,9 +60,8 @@ class Model(torch.nn.Module):
 
 def run_samples():
     """For `TORCH_HOPPER_RECORD`."""
-    sys.path.insert(0, str(FOLDER.parent))
-    from accuracy import run_with_gradients
-    from samples import SAMPLES, WITH_NEW_OPTIONS
+    from tests.support.accuracy import run_with_gradients
+    from tests.support.samples import SAMPLES, WITH_NEW_OPTIONS
 
     for sample in (sample for sample in SAMPLES if sample not in WITH_NEW_OPTIONS):
         op, args, options = sample("cpu", torch.bfloat16, 72)

@@ -5,17 +5,20 @@ A wrong guess costs only idle cores, and a kernel that was not guessed compiles 
 
 from functools import partial
 
-from ..specs import attention, gemm_parts, norm, variants
+from ..specs import variants
+from ..specs.attention import kernels as attention
 from ..specs.base import HALVES, Spec
-from ..specs.experts import SortRoutes
-from ..specs.gemm import ActivationGradient, Gemm
-from ..specs.loss import OrderTokens
-from ..specs.sets import with_relatives
+from ..specs.experts.kernels import SortRoutes
+from ..specs.gemm import parts as gemm_parts
+from ..specs.gemm.kernels import ActivationGradient, Gemm
+from ..specs.loss.kernels import OrderTokens
+from ..specs.norm import kernels as norm
+from ..specs.sets import with_variants
 
 
 def likely_after(spec: Spec) -> list[Spec]:
-    """Its relatives, and then the kernels of its gradients."""
-    return [other for other in with_relatives([spec, *_companions(spec)]) if other != spec]
+    """Its variants, and then the kernels of its gradients."""
+    return [other for other in with_variants([spec, *_companions(spec)]) if other != spec]
 
 
 def _companions(spec: Spec) -> list[Spec]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import tvm_ffi
 
 from ..specs.base import Spec
-from ..specs.sets import with_relatives
+from ..specs.sets import with_variants
 from . import driver, on_demand, runtime
 from .kernel_list import encode, record, without_arguments
 from .store import KernelError, cache_folder, damaged_copies, find, library_name, search_folders
@@ -28,7 +28,7 @@ def load(spec: Spec) -> Callable[..., None]:
     library = find(library_name(spec)) or _compile(spec)
     driver.require(driver.needed_by(library), library)
     if library.parent == cache_folder() and compiles_on_demand():
-        on_demand.compile_later(with_relatives([spec]))  # an earlier run may have ended too soon
+        on_demand.compile_later(with_variants([spec]))  # an earlier run may have ended too soon
     runtime.load()
     return tvm_ffi.load_module(str(library))["run"]
 

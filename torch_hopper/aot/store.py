@@ -15,11 +15,11 @@ ARCHITECTURE = platform.machine()
 PACKAGE = Path(__file__).parent.parent
 BUNDLED = PACKAGE / "compiled"
 _BORROWED = {
-    "loss": ("specs/gemm_parts", "kernels/gemm/logits"),
-    "quantize": ("specs/gemm_parts", "kernels/gemm/activations"),
+    "loss": ("specs/gemm/parts", "kernels/gemm/logits"),
+    "quantize": ("specs/gemm/parts", "kernels/gemm/activations"),
     "experts": (
-        "specs/gemm_parts",
-        "specs/quantize",
+        "specs/gemm/parts",
+        "specs/quantize/kernels",
         "kernels/gemm/activations",
         "kernels/gemm/scales",
     ),
@@ -44,15 +44,15 @@ def search_folders() -> list[Path]:
 def _source_digest(family: str) -> bytes:
     """The DSL's version is left out. A wheel is built by one and run beside another, or none."""
     digest = hashlib.sha256(ARCHITECTURE.encode())
-    shared = "aot/worker", "specs/base", "specs/arguments", "specs/tickets", "kernels/common/*"
+    shared = "aot/worker", "specs/base", "specs/arguments", "specs/tile_counter", "kernels/common/*"
     for part in (
         *shared,
         *_BORROWED.get(family, ()),
-        f"specs/{family}",
-        f"specs/{family}_parts",
-        f"specs/{family}_masks",
-        f"specs/{family}_programs",
-        f"specs/{family}_bytecode",
+        f"specs/{family}/kernels",
+        f"specs/{family}/parts",
+        f"specs/{family}/masks",
+        f"specs/{family}/programs",
+        f"specs/{family}/bytecode",
         f"kernels/{family}/**/*",
     ):
         for source in sorted(PACKAGE.glob(f"{part}.py")):

@@ -19,7 +19,7 @@ from ..ops.attention.fmha import (
 from ..ops.attention.inputs import check_differentiable
 from ..ops.attention.kvcache import FmhaKvcache
 from ..ops.attention.scaled import ScaledFmhaVarlen
-from ..ops.checks import refuse
+from ..runtime.checks import refuse
 from .autocast import register_autocast
 from .registry import Context, needs_of, register_gradient, register_no_gradient
 

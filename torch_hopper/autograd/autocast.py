@@ -7,7 +7,7 @@ import torch
 from torch import DispatchKey, DispatchKeySet, Tensor
 
 from .. import _torch_internals as internals
-from ..ops.registry import LIBRARY
+from ..runtime.op import LIBRARY
 from .registry import RECORDERS
 
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)

@@ -9,16 +9,10 @@ from ..ops.gemm.gemm import Gemm, GemmAccumulate, GemmList, GroupedGemm
 from ..ops.gemm.linear import ActivationBackward, Linear, LinearAct
 from ..ops.gemm.matrices import is_column_major
 from ..ops.gemm.mlp import BackwardThroughActivation, LinearOfActivation
-from ..ops.launching import as_matrix
-from ..specs.gemm_parts import GATED
+from ..runtime.launching import as_matrix
+from ..specs.gemm.parts import GATED
 from .autocast import register_autocast
-from .registry import (
-    Context,
-    needs_of,
-    register_gradient,
-    register_mutation,
-    register_no_gradient,
-)
+from .registry import Context, needs_of, register_gradient, register_mutation, register_no_gradient
 
 
 def _save_operands(ctx: Context, args: tuple, _: Any) -> tuple:

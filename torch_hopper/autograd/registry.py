@@ -13,7 +13,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from .. import _torch_internals as internals
 from .._torch_internals import any_requires_grad, are_transforms_active, in_dual_level
-from ..ops.registry import LIBRARY, Call
+from ..runtime.op import LIBRARY, Call
 
 Context = Any
 Save = Callable[[Context, tuple, Any], tuple]

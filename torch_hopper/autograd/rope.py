@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..ops.checks import refuse
 from ..ops.rope.rope import Rope, RopeBackward, SplitHeads, SplitHeadsBackward
+from ..runtime.checks import refuse
 from .registry import Context, register_gradient, register_no_gradient
 
 

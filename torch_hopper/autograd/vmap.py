@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._torch_internals import schema_of, tree_leaves, tree_map
-from ..ops.registry import LIBRARY, Call
+from ..runtime.op import LIBRARY, Call
 
 _ROWS = ("input", "residual")
 """Where an op takes these with any leading dimensions, a batch is just one more."""

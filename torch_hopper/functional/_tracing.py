@@ -1,4 +1,4 @@
-"""Traces a score function or a mask function into the text of `specs/attention_programs.py`.
+"""Traces a score function or a mask function into the text of `specs/attention/programs.py`.
 
 The function runs on symbols at each call, so it sees the present values of all that it captures.
 """
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._torch_internals import constant_result
-from ..specs.attention_programs import COMPARISONS, LOAD_KINDS, MAX_TENSORS, POSITIONS
+from ..specs.attention.programs import COMPARISONS, LOAD_KINDS, MAX_TENSORS, POSITIONS
 
 _RANKS = {"bool": 0, "int": 1, "float": 2}
 _NUMBERS = {bool: "bool", int: "int", torch.SymInt: "int", float: "float"}

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .._torch_internals import constant_result
-from ..ops.checks import refuse, refuse_shape
-from ..specs.attention_bytecode import can_run
-from ..specs.attention_programs import compacted
+from ..runtime.checks import refuse, refuse_shape
+from ..specs.attention.bytecode import can_run
+from ..specs.attention.programs import compacted
 from ._tracing import Tape, Untraceable
 from ._tracing_compiled import call_on_stand_ins
 from .attention import fmha

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..ops.checks import refuse
 from ..ops.muon.newton_schulz import COEFFICIENTS
+from ..runtime.checks import refuse
 
 _ops = torch.ops.hopper
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..ops.checks import broadcasts, refuse, refuse_shape
+from ..runtime.checks import broadcasts, refuse, refuse_shape
 from .attention import fmha
 
 

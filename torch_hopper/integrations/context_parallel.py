@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..autograd.registry import WithoutGradient
-from ..ops.checks import refuse, refuse_shape
+from ..runtime.checks import refuse, refuse_shape
 
 Group = dist.ProcessGroup | None
 _ops = torch.ops.hopper

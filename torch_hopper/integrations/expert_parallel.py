@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..nn.experts import Experts
-from ..ops.checks import refuse, refuse_shape
-from ..ops.launching import as_matrix
+from ..runtime.checks import refuse, refuse_shape
+from ..runtime.launching import as_matrix
 
 Group = dist.ProcessGroup | None
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..functional.attention import fmha, fmha_varlen
 from ..ops.attention.inputs import E4M3
-from ..ops.checks import FLOATS, check_choice, check_tensor, floats_on, refuse, refuse_shape
-from ._cached_attention import Cache, NewRows, Rotation, cached_attention
-from ._flash_attn_checks import check_needed
-from ._varlen import used_rows_only
+from ..runtime.checks import FLOATS, check_choice, check_tensor, floats_on, refuse, refuse_shape
+from .flash_attn.cached_attention import Cache, NewRows, Rotation, cached_attention
+from .flash_attn.checks import check_needed
+from .flash_attn.varlen import used_rows_only
 
 __all__ = [
     "flash_attn_combine",

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.attention import activate_flash_attention_impl, register_flash_attention_impl
 
 from .._torch_internals import remove_library
-from ..ops.checks import check_choice, check_tensor, refuse
-from ._varlen import batch_invariant, paged_attention, used_keys_only
+from ..runtime.checks import check_choice, check_tensor, refuse
+from .flash_attn.varlen import batch_invariant, paged_attention, used_keys_only
 
 _NAME = "hopper"
 _ops = torch.ops.hopper

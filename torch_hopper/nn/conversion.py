@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .._torch_internals import has_hooks, with_parameters
-from ..ops.checks import FLOATS, HALVES
-from ..specs.norm import MAX_WIDTH
+from ..runtime.checks import FLOATS, HALVES
+from ..specs.norm.kernels import MAX_WIDTH
 from .adoption import Unsuitable, adopted, change_class, check_forward
 from .modules import LayerNorm, Linear, RMSNorm
 

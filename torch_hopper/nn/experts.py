@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..functional.experts import moe
 from ..ops.experts.layer import checked_options
-from ..specs.gemm_parts import GATED
+from ..specs.gemm.parts import GATED
 
 
 class Experts(torch.nn.Module):

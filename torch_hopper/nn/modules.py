@@ -9,8 +9,8 @@ from torch import Tensor
 from ..functional.eight_bit import fp8_linear
 from ..functional.gemm import linear
 from ..functional.norm import layer_norm, rms_norm
-from ..ops.checks import check_choice, refuse_shape
 from ..ops.gemm.fp8_linear import RECIPES
+from ..runtime.checks import check_choice, refuse_shape
 
 
 class Linear(torch.nn.Linear):

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..functional.muon import newton_schulz
-from ..ops.checks import check_choice, check_finite, refuse, refuse_shape
 from ..ops.muon.newton_schulz import COEFFICIENTS
 from ..ops.muon.passes import AdvanceMomentum, ApplyUpdate
+from ..runtime.checks import check_choice, check_finite, refuse, refuse_shape
 from ..specs.base import ceil_div
 from ._owners import Local, is_distributed, owners_of
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..specs.attention import COARSE_LSE
-from ..specs.attention_parts import keep_scale
+from ..specs.attention.kernels import COARSE_LSE
+from ..specs.attention.parts import keep_scale
 from .dropout import kept
 from .programs import Evaluation
 

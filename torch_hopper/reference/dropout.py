@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..specs.attention_parts import PHILOX_MULTIPLIER, PHILOX_ROUNDS, PHILOX_WEYL, drop_threshold
+from ..specs.attention.parts import PHILOX_MULTIPLIER, PHILOX_ROUNDS, PHILOX_WEYL, drop_threshold
 
 _WORD = 2**32 - 1
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..specs.experts import TILE, Swiglu
+from ..specs.experts.kernels import TILE, Swiglu
 from . import gemm
 from .quantize import quantize
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..specs.gemm_parts import GATED
+from ..specs.gemm.parts import GATED
 
 _UNGATED = {
     "none": lambda x: x,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..specs.muon import Triple
+from ..specs.muon.kernels import Triple
 from .gemm import widened
 
 _LEAST_NORM = 1e-18

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..specs.attention_programs import POSITIONS, Node, parsed
+from ..specs.attention.programs import POSITIONS, Node, parsed
 
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "min": torch.minimum,

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..specs.quantize import LARGEST, SMALLEST_SCALE
+from ..specs.quantize.kernels import LARGEST, SMALLEST_SCALE
 from .gemm import dequantised
 
 

@@ -120,6 +120,6 @@ class Spec(Part):
     def label(self) -> str:
         return "-".join([self.kind, *self._words()])
 
-    def relatives(self) -> Sequence["Spec"]:
+    def variants(self) -> Sequence["Spec"]:
         """What the same call may launch at any size."""
         return [self]

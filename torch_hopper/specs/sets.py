@@ -5,22 +5,19 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from . import (
-    attention,
-    attention_masks,
-    attention_parts,
-    experts,
-    gemm,
-    gemm_parts,
-    loss,
-    muon,
-    norm,
-    quantize,
-    rope,
-    variants,
-)
+from . import variants
+from .attention import kernels as attention
+from .attention import masks, parts
 from .base import FLOAT8, FLOATS, HALVES, INT8, Part, Spec
-from .gemm_parts import GATED, UNGATED
+from .experts import kernels as experts
+from .gemm import kernels as gemm
+from .gemm import parts as gemm_parts
+from .gemm.parts import GATED, UNGATED
+from .loss import kernels as loss
+from .muon import kernels as muon
+from .norm import kernels as norm
+from .quantize import kernels as quantize
+from .rope import kernels as rope
 
 SPEC_TYPES: dict[str, type[Spec]] = {
     spec_type.kind: spec_type
@@ -33,9 +30,9 @@ SPEC_TYPES: dict[str, type[Spec]] = {
         attention.AttentionOverNarrowCache,
         attention.AttentionMerge,
         attention.ScaledAttentionForward,
-        attention_masks.BlockStates,
-        attention_masks.CellLists,
-        attention_masks.MaskBits,
+        masks.BlockStates,
+        masks.CellLists,
+        masks.MaskBits,
         quantize.Quantize,
         quantize.QuantizeActivation,
         norm.NormForward,
@@ -74,7 +71,7 @@ PART_TYPES: dict[str, dict[str, type[Part]]] = {
         and issubclass(value, Part)
         and not vars(value).get("is_abstract")
     }
-    for family, module in (("attention", attention_parts), ("gemm", gemm_parts))
+    for family, module in (("attention", parts), ("gemm", gemm_parts))
 }
 
 
@@ -167,14 +164,14 @@ def _activation_quantisers(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
             )
 
 
-def with_relatives(specs: Iterable[Spec]) -> list[Spec]:
-    """What their calls may choose at any size. A relative has relatives of its own."""
+def with_variants(specs: Iterable[Spec]) -> list[Spec]:
+    """What their calls may choose at any size. A variant has variants of its own."""
     found = dict.fromkeys(specs)
     newest = list(found)
     while newest:
-        relatives = dict.fromkeys(other for spec in newest for other in spec.relatives())
-        newest = [spec for spec in relatives if spec not in found]
-        found |= relatives
+        reached = dict.fromkeys(other for spec in newest for other in spec.variants())
+        newest = [spec for spec in reached if spec not in found]
+        found |= reached
     return list(found)
 
 
@@ -192,7 +189,7 @@ def for_all_sizes(recorded: Iterable[Spec]) -> list[Spec]:
         if isinstance(spec, gemm.Gemm) and spec.can_split and spec.out_dtype == "float32"
         if dtype == spec.a.dtype or (dtype in HALVES and spec.a.dtype not in HALVES)
     ]
-    return with_relatives(
+    return with_variants(
         [*specs, *unsplit, *(x for spec in specs for x in variants.same_loss(spec))]
     )
 
@@ -201,7 +198,7 @@ def core() -> list[Spec]:
     """What common models train with."""
     usual, capped = ((64, 64), (128, 128)), ((128, 128), (256, 256))
     of_encoders = (32, 32), (64, 64)
-    return with_relatives(
+    return with_variants(
         [
             *_attention(HALVES, attention.HEAD_DIM_BUCKETS),
             *_attention(["bfloat16"], usual, **attention.LISTED),
@@ -270,7 +267,7 @@ def everything() -> list[Spec]:
         (attention.ScaledAttentionForward("int8", dim, dim) for dim in (64, 128, 256)),
         (attention.AttentionOverNarrowCache(h, *dims) for h, dims in product(HALVES, buckets)),
         (
-            attention.AttentionOverCache(half, *dims, (attention_parts.GroupedAlibi(),))
+            attention.AttentionOverCache(half, *dims, (parts.GroupedAlibi(),))
             for half, dims in product(HALVES, buckets)
         ),
         _norms(product(FLOATS, FLOATS, ("none", *FLOATS))),
@@ -285,7 +282,7 @@ def everything() -> list[Spec]:
             _wide_attention(half),
             [
                 attention.AttentionBackward(
-                    half, *dims, (attention_parts.Bias(dtype, True, "float32"),), gradients="q"
+                    half, *dims, (parts.Bias(dtype, True, "float32"),), gradients="q"
                 )
                 for dims, dtype in product(buckets, (half, "float32"))
             ],
@@ -303,7 +300,7 @@ def everything() -> list[Spec]:
             _scaled([(e4m3, e4m3)], half, grouping="rows"),
             _scaled([*product(FLOAT8, FLOAT8), ("int8", "int8")], half),
         ]
-    return with_relatives(spec for group in groups for spec in group)
+    return with_variants(spec for group in groups for spec in group)
 
 
 SETS = {"core": core, "all": everything}

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from . import attention_parts, experts
-from . import gemm_parts as parts
-from .attention import (
+from .attention import parts as attention_parts
+from .attention.kernels import (
     Attention,
     AttentionBackward,
     AttentionDelta,
@@ -15,9 +14,11 @@ from .attention import (
     ScaledAttentionForward,
 )
 from .base import FLOAT8, Spec
-from .gemm import TILINGS, Gemm
-from .loss import MoveRows, OrderTokens, TokenLosses, TokenStatistics
-from .quantize import Quantize
+from .experts import kernels as experts
+from .gemm import parts
+from .gemm.kernels import TILINGS, Gemm
+from .loss.kernels import MoveRows, OrderTokens, TokenLosses, TokenStatistics
+from .quantize.kernels import Quantize
 
 _Attention = TypeVar("_Attention", bound=Attention)
 _SCHEDULERS = {

@@ -6,19 +6,19 @@ from typing import Any
 from torch import fx
 
 from ..._torch_internals import inductor
-from . import _attention, _layers, _loss, _norms
-from ._graph import drop_idle_dropout, is_under_transform
+from . import attention, layers, loss, norms
+from .graph import drop_idle_dropout, is_under_transform
 
 __all__ = ["compile_graph"]
 
 _RULES = (
     drop_idle_dropout,
-    _norms.fuse_residual,  # while the linear layers around it are still PyTorch's
-    _attention.replace_sdpa,
-    _attention.replace_multi_head_attention,
-    _loss.fuse_head,
-    _layers.fuse_activation,
-    _layers.fuse_residual,
+    norms.fuse_residual,  # while the linear layers around it are still PyTorch's
+    attention.replace_sdpa,
+    attention.replace_multi_head_attention,
+    loss.fuse_head,
+    layers.fuse_activation,
+    layers.fuse_residual,
 )
 
 

@@ -16,7 +16,7 @@ Heads wider than 256 have the main loop of `wide_steps.py`.
 Only in "qkv" does the order of a sum vary, so every other form is deterministic.
 """
 
-from ...specs.attention import CHUNK_ROWS, AttentionBackward
+from ...specs.attention.kernels import CHUNK_ROWS, AttentionBackward
 from ..common import tma
 from ..common.dsl import Value
 from ..common.kernel import Maps

@@ -7,7 +7,7 @@ its own output and log-sum-exp, as one more batch, which `Merge` then combines.
 Keys arrive 16 at a time, each piece from its own page, and clipped at the cache's length.
 """
 
-from ...specs.attention import PAGE_MULTIPLE, AttentionOverCache, Heads, Pages, PageStrides
+from ...specs.attention.kernels import PAGE_MULTIPLE, AttentionOverCache, Heads, Pages, PageStrides
 from ..common import ptx, tma
 from ..common.dsl import Int32, Int64, TensorMap, Value, select, when
 from ..common.kernel import Maps

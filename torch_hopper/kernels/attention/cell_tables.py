@@ -1,6 +1,6 @@
 """Where the lists and the bits of a mask's cells lie. `Cells` says what they hold."""
 
-from ...specs.attention_parts import CELL, CELL_BYTES, LIST_HEADER, Cells, Problem
+from ...specs.attention.parts import CELL, CELL_BYTES, LIST_HEADER, Cells, Problem
 from ..common import ptx
 from ..common.dsl import Int32, Int64, Value, minimum
 

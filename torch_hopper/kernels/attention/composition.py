@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from ...specs.attention import SCORE_STAGES, Attention, Heads
+from ...specs.attention.kernels import SCORE_STAGES, Attention, Heads
 from ...specs.base import Part
 from ..common.dsl import TensorMap
 from ..common.kernel import Kernel, Launch, Maps, part_class

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Sequence
 from functools import reduce
 
-from ...specs.attention import COARSE_LSE, LSE_ROUNDING, AttentionGradient, Heads
+from ...specs.attention.kernels import COARSE_LSE, LSE_ROUNDING, AttentionGradient, Heads
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Int64, Value, Var, loop, select
 from ..common.wgmma import Registers, row_values, warp_mma

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 
-from ...specs.attention import AttentionGradient, Heads
+from ...specs.attention.kernels import AttentionGradient, Heads
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Int64, Value, select
 from .tensors import query_index, row_address

@@ -7,8 +7,8 @@ scores whether rows are queries or keys, so neither direction exchanges or waste
 
 from collections.abc import Iterator
 
-from ...specs import attention_parts
-from ...specs.attention_parts import PHILOX_MULTIPLIER, PHILOX_ROUNDS, PHILOX_WEYL
+from ...specs.attention import parts
+from ...specs.attention.parts import PHILOX_MULTIPLIER, PHILOX_ROUNDS, PHILOX_WEYL
 from ..common import ptx
 from ..common.dsl import Int32, Int64, Uint32, Value, instruction
 from .work import Block
@@ -23,7 +23,7 @@ def _philox(first: Value, second: Value, key: Value) -> tuple[Value, Value]:
 
 
 class Dropout:
-    def __init__(self, part: attention_parts.Dropout, query_heads: Value, block: Block) -> None:
+    def __init__(self, part: parts.Dropout, query_heads: Value, block: Block) -> None:
         self._block, self._threshold = block, Uint32(part.threshold << 16)
         self._stream = block.work.sequence * query_heads + block.query_head
         self._seed = [ptx.load("global", part.seed + Int64(i), Int32)[0] for i in (0, 4)]

@@ -14,7 +14,7 @@ its step with the next tile's first S.
 
 from typing import TypeVar
 
-from ...specs.attention import CHUNK_ROWS, Attention, AttentionForward
+from ...specs.attention.kernels import CHUNK_ROWS, Attention, AttentionForward
 from ..common import ptx, tma
 from ..common.dsl import Float32, Value, when
 from ..common.kernel import Maps

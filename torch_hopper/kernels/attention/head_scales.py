@@ -1,6 +1,6 @@
 """The scales of 8-bit inputs: one for each sequence and K/V head, known only on the device."""
 
-from ...specs.attention import HeadScales
+from ...specs.attention.kernels import HeadScales
 from ..common import ptx
 from ..common.dsl import Float32, Value, Var, maximum
 from .forward_steps import ForwardSteps

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from ...specs.attention_parts import Problem
+from ...specs.attention.parts import Problem
 from ..common import ptx, tma
 from ..common.dsl import Float32, TensorMap, Value, loop, select, when
 from ..common.pipeline import Pipeline, PipelineState
@@ -101,11 +101,11 @@ def producer_roles(
                 head = work.head if stream.is_query_side else work.kv_head
                 place = Place(work.batch, head, position, work.row_origin, work.rows)
                 stream.load(state, place, policy=tma.EVICT_FIRST)
-            scheduler.dealer.wait_for_demand(work.blocks)
+            scheduler.dynamic_scheduler.wait_for_demand(work.blocks)
 
         scheduler.run(start)
         queue.publish(outbox, Work())
-        scheduler.dealer.leave()
+        scheduler.dynamic_scheduler.leave()
 
     def stream_columns(streams: Sequence[Buffers]) -> None:
         states = [PipelineState(stream.pipeline) for stream in streams]
@@ -117,7 +117,7 @@ def producer_roles(
                     for stream, state in zip(streams, states, strict=True):
                         stream.load_block(state, work, position, work.head * members + member)
                 if streams is columns[0]:
-                    scheduler.dealer.note_load(index, work.blocks)
+                    scheduler.dynamic_scheduler.note_load(index, work.blocks)
 
     queue.add_readers(len(columns))
     return [schedule, *(partial(stream_columns, streams) for streams in columns)]

@@ -1,6 +1,6 @@
 """The last kernel that prepares a `BitMask`: it runs the mask function on the cells that need it.
 
-The function is data, so this is an interpreter, of `specs/attention_bytecode.py`. A warp takes
+The function is data, so this is an interpreter, of `specs/attention/bytecode.py`. A warp takes
 32 x 32 scores: the queries and the keys that one lane of four holds in an MMA's result. A lane has
 one query, and an accumulator for each key. So the lane's results are a word of bits with queries as
 rows, and their transpose has keys as rows. With 64 bits, it takes two rounds. In a narrow
@@ -11,9 +11,9 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
-from ...specs import attention_masks as specs
-from ...specs.attention_bytecode import NARROW, OPCODES, SOURCES
-from ...specs.attention_parts import CELL, PARTIAL
+from ...specs.attention import masks as specs
+from ...specs.attention.bytecode import NARROW, OPCODES, SOURCES
+from ...specs.attention.parts import CELL, PARTIAL
 from ..common import ptx
 from ..common.dsl import (
     Float32,

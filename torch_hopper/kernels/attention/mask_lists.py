@@ -4,8 +4,8 @@
 lists the cells of each row and of each column, and notes those that need bits.
 """
 
-from ...specs import attention_masks as specs
-from ...specs.attention_parts import CELL, CLIPPED, EMPTY, FULL, PARTIAL
+from ...specs.attention import masks as specs
+from ...specs.attention.parts import CELL, CLIPPED, EMPTY, FULL, PARTIAL
 from ..common import ptx
 from ..common.dsl import (
     Int32,

@@ -5,7 +5,7 @@ A warp takes one output row.
 
 import math
 
-from ...specs.attention import AttentionMerge
+from ...specs.attention.kernels import AttentionMerge
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Int64, Value, Var, cta_index, loop, select, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels

@@ -12,7 +12,7 @@ as it is filled again during the softmax.
 from functools import partial
 from itertools import product
 
-from ...specs.attention import AttentionOverNarrowCache
+from ...specs.attention.kernels import AttentionOverNarrowCache
 from ..common import ptx
 from ..common.dsl import Int32, Value, either, instruction, loop, select
 from ..common.pipeline import PipelineState

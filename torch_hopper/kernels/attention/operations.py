@@ -1,4 +1,4 @@
-"""The operations of `specs/attention_programs.py`, on traced scalars."""
+"""The operations of `specs/attention/programs.py`, on traced scalars."""
 
 import operator
 from collections.abc import Callable

@@ -7,7 +7,7 @@ or to registers where that is full. The accumulator keeps the exact remainder.
 
 import operator
 
-from ...specs.attention import Tiling
+from ...specs.attention.kernels import Tiling
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Value, Var, when
 from ..common.shared import Arena

@@ -9,7 +9,7 @@ The MMA needs the dS of both warpgroups. It runs a step late, so that neither wa
 
 from functools import partial
 
-from ...specs.attention import CHUNK_ROWS, AttentionBackward
+from ...specs.attention.kernels import CHUNK_ROWS, AttentionBackward
 from ..common import ptx, tma, wgmma
 from ..common.dsl import Int32, Int64, Value, Var, loop, select, when
 from ..common.pipeline import Pipeline, PipelineState

@@ -3,8 +3,8 @@
 A warp takes 16 queries of one head.
 """
 
-from ...specs.attention import CHUNK_ROWS, AttentionDelta, AttentionRounding
-from ...specs.attention_parts import Problem
+from ...specs.attention.kernels import CHUNK_ROWS, AttentionDelta, AttentionRounding
+from ...specs.attention.parts import Problem
 from ..common import ptx
 from ..common.dsl import (
     Float32,

@@ -11,7 +11,7 @@ That is for e4m3. With int8, only S is an 8-bit MMA, and the rest is `forward.py
 probabilities would lose the many small ones of a long row.
 """
 
-from ...specs.attention import ScaledAttentionForward
+from ...specs.attention.kernels import ScaledAttentionForward
 from ..common import ptx, wgmma
 from ..common.dsl import Float32, Int32, Int64, Value, instruction, select, when
 from ..common.roles import Role

@@ -3,8 +3,8 @@
 A stage holds one block for the whole CTA, always with queries as its rows.
 """
 
-from ...specs.attention import SCORE_STAGES, Attention
-from ...specs.attention_parts import REPEATED_KEYS, Bias
+from ...specs.attention.kernels import SCORE_STAGES, Attention
+from ...specs.attention.parts import REPEATED_KEYS, Bias
 from ..common import ptx, tma
 from ..common.dsl import Int32, TensorMap, Value, instruction, select, when
 from ..common.pipeline import PipelineState

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import NamedTuple
 
-from ...specs.attention import AttentionBackward
+from ...specs.attention.kernels import AttentionBackward
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Value, select, thread_index, when
 from ..common.shared import Arena

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...specs.attention import CHUNK_ROWS, Heads
+from ...specs.attention.kernels import CHUNK_ROWS, Heads
 from ..common.dsl import Int64, TensorMap, Value
 from ..common.shared import Arena, panel_columns
 from ..common.writers import Panel, PanelWriter, RowWriter

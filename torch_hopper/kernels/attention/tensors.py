@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ...specs.attention import Heads
-from ...specs.attention_parts import Problem
+from ...specs.attention.kernels import Heads
+from ...specs.attention.parts import Problem
 from ..common import ptx, tma
 from ..common.dsl import Int64, TensorMap, Value, select
 from ..common.segments import FAR, WRAP, Extent

@@ -14,19 +14,19 @@ FAR = 2**30
 WRAP = 2**34
 
 
-class TicketSearch:
-    """Segments hold consecutive runs of tickets. One warp finds the owners of rising tickets."""
+class SegmentSearch:
+    """Segments hold consecutive runs of work indices. One warp finds those of rising indices."""
 
     def __init__(self) -> None:
-        self.segment, self.first_ticket = Var(Int32(0)), Var(Int32(0))
+        self.segment, self.first_index = Var(Int32(0)), Var(Int32(0))
 
-    def seek(self, ticket: Value, segments: Value, tickets_of: Callable[[Value], Value]) -> None:
-        """Looks at 32 segments at a time. Past the last ticket, `segment` is `segments` or more."""
+    def seek(self, work_index: Value, segments: Value, work_of: Callable[[Value], Value]) -> None:
+        """Looks at 32 segments at a time. Past the last index, `segment` is `segments` or more."""
         lane, passed = ptx.lane_index(), Var(Int32(32))
         with repeat_while(lambda: (passed.get() == 32) & (self.segment.get() < segments)):
-            end = ptx.prefix_sum(tickets_of(self.segment.get() + lane))
-            count = ptx.population_count(ptx.ballot(self.first_ticket.get() + end <= ticket))
-            self.first_ticket.add(select(count > 0, ptx.shuffle(end, count - 1), 0))
+            end = ptx.prefix_sum(work_of(self.segment.get() + lane))
+            count = ptx.population_count(ptx.ballot(self.first_index.get() + end <= work_index))
+            self.first_index.add(select(count > 0, ptx.shuffle(end, count - 1), 0))
             self.segment.add(count)
             passed.set(count)
 

@@ -1,6 +1,6 @@
 """Adds up each token's rows in fp32, in the order of its slots. A thread takes 8 columns."""
 
-from ...specs.experts import CombineRoutes
+from ...specs.experts.kernels import CombineRoutes
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Int64, Value, cta_index, loop, thread_index, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels

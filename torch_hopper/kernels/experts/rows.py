@@ -7,8 +7,8 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from ...specs.experts import ActivateRowsBackward, Activating, DispatchRows, Pass
-from ...specs.gemm_parts import Matrix
+from ...specs.experts.kernels import ActivateRowsBackward, Activating, DispatchRows, Pass
+from ...specs.gemm.parts import Matrix
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Value, Var, cta_index, loop, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels

@@ -8,7 +8,7 @@ No atomic decides an order, so results repeat.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...specs.experts import MAX_EXPERTS, SORT_WARPS, SortRoutes
+from ...specs.experts.kernels import MAX_EXPERTS, SORT_WARPS, SortRoutes
 from ..common import ptx
 from ..common.dsl import Int32, Value, Var, cta_index, loop, minimum, select, thread_index, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels

@@ -9,9 +9,9 @@ import operator
 from functools import partial
 from typing import TypeVar
 
-from ...specs import experts as specs
-from ...specs.experts import TILE
-from ...specs.gemm_parts import Matrix
+from ...specs.experts import kernels as specs
+from ...specs.experts.kernels import TILE
+from ...specs.gemm.parts import Matrix
 from ..common import ptx
 from ..common.dsl import (
     Float32,

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ...specs.experts import Activating
-from ...specs.gemm_parts import GATED
-from ...specs.quantize import LARGEST, SMALLEST_SCALE
+from ...specs.experts.kernels import Activating
+from ...specs.gemm.parts import GATED
+from ...specs.quantize.kernels import LARGEST, SMALLEST_SCALE
 from ..common import ptx
 from ..common.dsl import Value
 from ..gemm.activations import differentiate, differentiate_swiglu

@@ -2,7 +2,7 @@
 
 import math
 
-from ...specs.gemm_parts import GATED
+from ...specs.gemm.parts import GATED
 from ..common import ptx
 from ..common.dsl import Float32, Value, select
 

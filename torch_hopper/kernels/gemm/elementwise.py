@@ -4,8 +4,8 @@ import operator
 from typing import NamedTuple, TypeVar
 
 from ...specs.base import ITEM_BYTES
-from ...specs.gemm import Activate, ActivationGradient, Elementwise, SplitSum
-from ...specs.gemm_parts import GATED, Matrix
+from ...specs.gemm.kernels import Activate, ActivationGradient, Elementwise, SplitSum
+from ...specs.gemm.parts import GATED, Matrix
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Int64, Value, cta_index, loop, thread_index, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels, release_later_kernels

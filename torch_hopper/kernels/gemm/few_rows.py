@@ -12,8 +12,8 @@ import operator
 from functools import reduce
 
 from ...specs.base import FLOATS, ITEM_BYTES
-from ...specs.gemm import FEW_ROWS, Elements, FewRows
-from ...specs.gemm_parts import Scales
+from ...specs.gemm.kernels import FEW_ROWS, Elements, FewRows
+from ...specs.gemm.parts import Scales
 from ..common import ptx
 from ..common.dsl import (
     Float32,

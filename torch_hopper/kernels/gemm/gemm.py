@@ -17,8 +17,8 @@ import operator
 from functools import reduce
 from typing import Any
 
-from ...specs import gemm_parts
-from ...specs.gemm import Gemm
+from ...specs.gemm import parts
+from ...specs.gemm.kernels import Gemm
 from ..common import ptx, tma
 from ..common.dsl import Int32, Value, Var, either, instruction, loop, thread_index, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels, part_class
@@ -37,7 +37,7 @@ _PREFETCHED_BLOCKS = 8
 
 class GemmKernel(Kernel[Gemm]):
     def __init__(self, spec: Gemm) -> None:
-        def build(folder: str, part: gemm_parts.GemmPart, *more: str) -> Any:
+        def build(folder: str, part: parts.GemmPart, *more: str) -> Any:
             return part_class(part, f"{__package__}.{folder}")(part, spec, *more)
 
         super().__init__(spec)
@@ -86,7 +86,7 @@ class GemmKernel(Kernel[Gemm]):
             work, maps = queue.read_uniform(slot), self.scheduler.maps_of(slot, "a", "b")
             for block in loop(0, work.blocks):
                 load_stage((self.a, self.b), maps, stages, state, work, block)
-                self.cta.dealer.note_load(block, work.blocks)
+                self.cta.dynamic_scheduler.note_load(block, work.blocks)
             for step in self.steps:
                 step.load(state, work)
         stages.drain(state)

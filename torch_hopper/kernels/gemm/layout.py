@@ -1,7 +1,7 @@
 """How TMA finds the tiles of one of a GEMM's matrices."""
 
-from ...specs.gemm import Gemm
-from ...specs.gemm_parts import Matrix
+from ...specs.gemm.kernels import Gemm
+from ...specs.gemm.parts import Matrix
 from ..common import tma
 from ..common.dsl import Int64, TensorMap, Value, select
 from ..common.segments import FAR, WRAP

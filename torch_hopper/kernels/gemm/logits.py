@@ -1,6 +1,6 @@
 """What the steps on logits share with the kernels that add up their summaries."""
 
-from ...specs.gemm_parts import EXPONENT_AT_REFERENCE, SUMMARY_BYTES, Count
+from ...specs.gemm.parts import EXPONENT_AT_REFERENCE, SUMMARY_BYTES, Count
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Value, maximum
 

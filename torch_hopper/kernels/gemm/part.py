@@ -2,11 +2,11 @@
 
 from typing import Generic, TypeVar
 
-from ...specs import gemm_parts
 from ...specs.base import ceil_div
-from ...specs.gemm import Gemm
-from ..common.dealer import Dealer
+from ...specs.gemm import parts
+from ...specs.gemm.kernels import Gemm
 from ..common.dsl import map_address
+from ..common.dynamic_scheduler import DynamicScheduler
 from ..common.kernel import Maps
 from ..common.queue import WorkQueue
 from ..common.roles import Role
@@ -15,8 +15,8 @@ from .stages import Stages
 from .work import Work
 
 _DRAW_CYCLES = 5000
-"""Enough to draw a ticket, and to find its tile."""
-Declared = TypeVar("Declared", bound=gemm_parts.GemmPart)
+"""Enough to draw a work index, and to find its tile."""
+Declared = TypeVar("Declared", bound=parts.GemmPart)
 
 
 class Cta:
@@ -26,7 +26,9 @@ class Cta:
         self.stages = Stages(self.arena, spec)
         self.queue = WorkQueue(self.arena, Work, slots=4)
         lead = ceil_div(_DRAW_CYCLES, max(spec.tiling.block_cycles, 256))
-        self.dealer = Dealer(self.arena, spec.scheduler.tickets, lead, self.stages.cluster_ctas)
+        self.dynamic_scheduler = DynamicScheduler(
+            self.arena, spec.scheduler.tile_counter, lead, self.stages.cluster_ctas
+        )
         self.producers: list[Role] = []
         """A part may add the role of a warp of its own."""
 

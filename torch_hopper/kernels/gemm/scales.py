@@ -1,7 +1,7 @@
 """Where the scales of 8-bit operands lie."""
 
-from ...specs.gemm import Gemm
-from ...specs.gemm_parts import Scales
+from ...specs.gemm.kernels import Gemm
+from ...specs.gemm.parts import Scales
 from ..common import ptx
 from ..common.dsl import Value, minimum
 from .work import Work

@@ -1,6 +1,6 @@
 """The pipeline of stages. A stage holds one block of K of both operands."""
 
-from ...specs.gemm import BLOCK_BYTES, Gemm
+from ...specs.gemm.kernels import BLOCK_BYTES, Gemm
 from ..common.dsl import Int32, Value, loop, select
 from ..common.pipeline import Pipeline, PipelineState
 from ..common.shared import Arena, Tile

@@ -4,7 +4,7 @@ A warp holds all of B in registers, and takes its rows of A straight from global
 of K and of N within an MMA are free, so a lane loads and stores 8 neighbouring elements of a row.
 """
 
-from ...specs.gemm import THIN, Thin
+from ...specs.gemm.kernels import THIN, Thin
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Value, cta_index, loop, minimum
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 
 from ...specs.base import ITEM_BYTES
-from ...specs.gemm import Gemm
+from ...specs.gemm.kernels import Gemm
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Value
 from ..common.kernel import Maps

@@ -1,7 +1,7 @@
 """Gathers, scatters, adds and scales rows. A thread takes 8 columns of one."""
 
 from ...specs.base import ITEM_BYTES
-from ...specs.loss import MoveRows
+from ...specs.loss.kernels import MoveRows
 from ..common import ptx
 from ..common.dsl import (
     Float32,

@@ -5,7 +5,7 @@ One CTA takes 1,024 tokens at a time: it is short beside the GEMMs, and needs no
 
 import operator
 
-from ...specs.loss import OrderTokens
+from ...specs.loss.kernels import OrderTokens
 from ..common import ptx
 from ..common.dsl import Int32, Int64, Var, loop, select, thread_index
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels

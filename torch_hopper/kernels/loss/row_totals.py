@@ -5,8 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import TypeVar
 
-from ...specs.gemm_parts import LOGIT_TILE, STATISTICS, SUMMARY_BYTES
-from ...specs.loss import RowTotals, TokenLosses, TokenStatistics
+from ...specs.gemm.parts import LOGIT_TILE, STATISTICS, SUMMARY_BYTES
+from ...specs.loss.kernels import RowTotals, TokenLosses, TokenStatistics
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Value, Var, cta_index, loop, select, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels

@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from ...specs.base import ITEM_BYTES
-from ...specs.muon import AdvanceMomentum, ApplyUpdate, WeightPass
+from ...specs.muon.kernels import AdvanceMomentum, ApplyUpdate, WeightPass
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Int64, Value, cta_index, thread_index, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels

@@ -6,7 +6,7 @@ traffic. A CTA ends by writing its sums, for `ParameterGradients` to add up. Tho
 bitwise only because each CTA's rows are fixed, so no counter deals them.
 """
 
-from ...specs.norm import MAX_THREADS, SUMS_BYTES, Geometry, NormBackward
+from ...specs.norm.kernels import MAX_THREADS, SUMS_BYTES, Geometry, NormBackward
 from ..common import cluster, ptx
 from ..common.dsl import (
     Boolean,

@@ -6,7 +6,7 @@ that one's sums hide behind the others' traffic. Each also brings a later CTA's 
 which keeps the memory busy while all of them sum.
 """
 
-from ...specs.norm import MAX_THREADS, SUMS_BYTES, NormForward
+from ...specs.norm.kernels import MAX_THREADS, SUMS_BYTES, NormForward
 from ..common import cluster, ptx
 from ..common.dsl import Value, cta_index, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels

@@ -5,16 +5,9 @@ A CTA takes 32 columns of one parameter. Its threads divide the sums into 32 int
 
 import operator
 
-from ...specs.norm import NormParameterGradients
+from ...specs.norm.kernels import NormParameterGradients
 from ..common import ptx
-from ..common.dsl import (
-    Float32,
-    cta_index,
-    loop,
-    select,
-    thread_index,
-    when,
-)
+from ..common.dsl import Float32, cta_index, loop, select, thread_index, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.shared import Arena
 from ..common.wgmma import Registers

@@ -7,7 +7,7 @@ Every thread adds the same numbers in the same order, so results repeat bitwise.
 import operator
 from collections.abc import Sequence
 
-from ...specs.norm import MAX_CLUSTER, MAX_THREADS
+from ...specs.norm.kernels import MAX_CLUSTER, MAX_THREADS
 from ..common import cluster, ptx
 from ..common.dsl import Float32, Int32, Value, Var, instruction, select, when
 from ..common.pipeline import Pipeline, PipelineState, initialise_pipelines

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ...specs.base import ITEM_BYTES
-from ...specs.norm import Norm, Rows
+from ...specs.norm.kernels import Norm, Rows
 from ..common import cluster, ptx
 from ..common.dsl import (
     Int32,

@@ -1,7 +1,7 @@
 """How the backward's inputs reach a thread, some rows ahead."""
 
 from ...specs.base import ITEM_BYTES
-from ...specs.norm import MAX_THREADS, NormBackward
+from ...specs.norm.kernels import MAX_THREADS, NormBackward
 from ..common import ptx
 from ..common.dsl import Int32, Value, instruction, select
 from .rows import RowPart

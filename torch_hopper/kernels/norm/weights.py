@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...specs.norm import MAX_THREADS
+from ...specs.norm.kernels import MAX_THREADS
 from ..common import ptx
 from ..common.dsl import Float32, Value
 from ..common.wgmma import Registers

@@ -1,7 +1,7 @@
 """Computes an activation, or the gradient of its input, as it quantises. No 16-bit copy is made."""
 
-from ...specs.gemm_parts import GATED
-from ...specs.quantize import QuantizeActivation
+from ...specs.gemm.parts import GATED
+from ...specs.quantize.kernels import QuantizeActivation
 from ..common import ptx
 from ..common.dsl import Float32, Value, select
 from ..gemm.activations import differentiate

@@ -8,7 +8,7 @@ memory. Scales of a whole row or tensor take two launches: one finds the amax, o
 from typing import TypeVar
 
 from ...specs.base import ITEM_BYTES
-from ...specs.quantize import LARGEST, SMALLEST_SCALE, Quantize, Side
+from ...specs.quantize.kernels import LARGEST, SMALLEST_SCALE, Quantize, Side
 from ..common import ptx
 from ..common.dsl import (
     Float32,

@@ -4,7 +4,7 @@ A thread sums the weight's gradient over its heads, and the CTA adds its threads
 memory, in a fixed order.
 """
 
-from ...specs.rope import LANE_ELEMENTS, THREADS, VECTOR, RopeNormBackward
+from ...specs.rope.kernels import LANE_ELEMENTS, THREADS, VECTOR, RopeNormBackward
 from ..common import ptx
 from ..common.dsl import Float32, Value, Var, cta_index, loop, select, thread_index, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels

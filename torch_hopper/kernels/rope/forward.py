@@ -1,6 +1,6 @@
 """Normalises heads and turns them. `lanes.py` shows how the work is divided."""
 
-from ...specs.rope import LANE_ELEMENTS, THREADS, Rope
+from ...specs.rope.kernels import LANE_ELEMENTS, THREADS, Rope
 from ..common.dsl import Float32, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.wgmma import Registers

@@ -12,7 +12,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...specs.base import ITEM_BYTES
-from ...specs.rope import LANE_ELEMENTS, THREADS, VECTOR, Group, Rope, RopeNormBackward, Rows
+from ...specs.rope.kernels import (
+    LANE_ELEMENTS,
+    THREADS,
+    VECTOR,
+    Group,
+    Rope,
+    RopeNormBackward,
+    Rows,
+)
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Value, cta_index, either, loop, select, thread_index
 from ..common.wgmma import Registers

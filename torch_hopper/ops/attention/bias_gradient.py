@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...specs import attention_parts as parts
-from ..checks import FLOATS
-from ..launching import address, dtype_name, round_up
+from ...runtime.checks import FLOATS
+from ...runtime.launching import address, dtype_name, round_up
+from ...specs.attention import parts
 from .inputs import AttentionInputs
 from .prepared import Prepared
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ...reference.programs import Evaluation
-from ...specs import attention_masks as specs
-from ...specs import attention_parts as parts
-from ...specs.attention_bytecode import Blocks, Layout, translated
-from ...specs.attention_parts import CELL, CELL_BYTES, LIST_HEADER
-from ...specs.attention_programs import parsed
+from ...runtime.checks import check_tensor, refuse, refuse_shape
+from ...runtime.launching import address, launch
+from ...specs.attention import masks as specs
+from ...specs.attention import parts
+from ...specs.attention.bytecode import Blocks, Layout, translated
+from ...specs.attention.parts import CELL, CELL_BYTES, LIST_HEADER
+from ...specs.attention.programs import parsed
 from ...specs.base import ceil_div
-from ..checks import check_tensor, refuse, refuse_shape
-from ..launching import address, launch
 from .inputs import AttentionInputs, check_program
 from .prepared import Prepared, padded
 
@@ -121,7 +121,7 @@ class BlockMaskInputs:
             form,
             **shared,
             is_long=int(is_long),
-            ctas=min(form.ctas_per_sm * ready.processors, 4 * cells),
+            ctas=min(form.ctas_per_sm * ready.sms, 4 * cells),
             instructions=len(code),
             code=padded(code, specs.MaskBits.code),
             tensors=padded([*map(address, self.tensors), places[6]], specs.MaskBits.tensors),

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ...reference import attention as reference
-from ...specs import attention_parts as parts
-from ...specs.attention_programs import MAX_TENSORS
-from ..checks import check_tensor, refuse, refuse_shape
-from ..launching import address
-from ..registry import Call
+from ...runtime.checks import check_tensor, refuse, refuse_shape
+from ...runtime.launching import address
+from ...runtime.op import Call
+from ...specs.attention import parts
+from ...specs.attention.programs import MAX_TENSORS
 from . import launch as attention_launch
 from .block_mask import BlockMaskInputs
 from .fmha import OUTPUTS, checked_saved

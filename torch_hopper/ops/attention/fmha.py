@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from ...reference import attention as reference
-from ..checks import FLOATS, check_tensor, floats_on
-from ..registry import Call
+from ...runtime.checks import FLOATS, check_tensor, floats_on
+from ...runtime.op import Call
 from . import launch as attention_launch
 from .bias_gradient import BiasGradient
 from .inputs import AttentionInputs, Bounds, check_max_seqlens

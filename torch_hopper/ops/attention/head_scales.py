@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ...specs.attention import HeadScales
-from ..checks import check_tensor
-from ..launching import address
+from ...runtime.checks import check_tensor
+from ...runtime.launching import address
+from ...specs.attention.kernels import HeadScales
 from .inputs import AttentionInputs
 
 

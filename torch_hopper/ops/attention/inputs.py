@@ -6,10 +6,7 @@ import torch
 from torch import Tensor
 
 from ...reference.attention import Options
-from ...specs.attention import MAX_FORWARD_HEAD_DIM, MAX_HEAD_DIM
-from ...specs.attention_parts import MAX_LENGTH
-from ...specs.attention_programs import parsed
-from ..checks import (
+from ...runtime.checks import (
     FLOATS,
     HALVES,
     broadcasts,
@@ -20,6 +17,9 @@ from ..checks import (
     refuse,
     refuse_shape,
 )
+from ...specs.attention.kernels import MAX_FORWARD_HEAD_DIM, MAX_HEAD_DIM
+from ...specs.attention.parts import MAX_LENGTH
+from ...specs.attention.programs import parsed
 
 Bounds = tuple[Tensor, Tensor]
 E4M3 = torch.float8_e4m3fn

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ...reference import attention as reference
-from ...specs.attention import MAX_HEAD_DIM, PAGE_MULTIPLE
-from ...specs.attention_parts import MAX_LENGTH
-from ..checks import check_tensor, refuse, refuse_shape
-from ..registry import Call
-from . import split_keys
+from ...runtime.checks import check_tensor, refuse, refuse_shape
+from ...runtime.op import Call
+from ...specs.attention.kernels import MAX_HEAD_DIM, PAGE_MULTIPLE
+from ...specs.attention.parts import MAX_LENGTH
+from . import split_kv
 from .fmha import MASK, OUTPUTS
 from .head_scales import check_scales, dequantised
 from .inputs import E4M3, AttentionInputs
@@ -67,7 +67,7 @@ class FmhaKvcache(
         if k.dtype != E4M3 and not (scale_k is None and scale_v is None):
             refuse("the dtype of k_cache", k.dtype, f"{E4M3} beside scale_k or scale_v")
         check_scales(self.inputs, scale_k=scale_k, scale_v=scale_v)
-        self.cache = split_keys.Cache(k.shape[1], lengths, table, starts, scale_k, scale_v)
+        self.cache = split_kv.Cache(k.shape[1], lengths, table, starts, scale_k, scale_v)
         if table is not None:
             self._check_pages(table, k.shape[1])
             self.cache = replace(self.cache, capacity=k.shape[1] * table.shape[1])
@@ -108,4 +108,4 @@ class FmhaKvcache(
         if inputs.q.numel() == 0 or inputs.k.numel() == 0 or capacity == 0:
             return inputs.q.new_zeros(inputs.out_shape), lse_without_keys(inputs, lse)
         cache = replace(self.cache, capacity=capacity)
-        return split_keys.attend(inputs, Prepared(inputs), lse, cache, self.splits)
+        return split_kv.attend(inputs, Prepared(inputs), lse, cache, self.splits)

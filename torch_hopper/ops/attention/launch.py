@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from ...reference.attention import Saved
-from ...specs import attention as specs
-from ...specs import attention_rules as rules
-from ...specs.attention import CHUNK_ROWS, MAX_HEAD_DIM, Heads
+from ...runtime.launching import address, launch, trimmed
+from ...specs.attention import kernels as specs
+from ...specs.attention import rules
+from ...specs.attention.kernels import CHUNK_ROWS, MAX_HEAD_DIM, Heads
 from ...specs.base import ceil_div
-from ..launching import address, launch, trimmed
-from . import split_keys
+from . import split_kv
 from .inputs import AttentionInputs
 from .prepared import Prepared, heads_of, launch_persistent, lse_without_keys, padded_like
 
@@ -29,8 +29,8 @@ def forward(inputs: AttentionInputs, prepare: Prepare = Prepared) -> tuple[Tenso
     if q.numel() == 0 or inputs.k.numel() == 0:
         return q.new_zeros(inputs.out_shape), lse_without_keys(inputs, lse)
     ready = prepare(inputs, False)
-    if split_keys.suits(ready):
-        return split_keys.attend(inputs, ready, lse, split_keys.Cache(ready.problem.keys))
+    if split_kv.suits(ready):
+        return split_kv.attend(inputs, ready, lse, split_kv.Cache(ready.problem.keys))
     out = padded_like(q, width)
     sinks = ready.dense(None if inputs.sinks is None else inputs.sinks.float())
     slices = [(ready.v, out)]
@@ -40,7 +40,7 @@ def forward(inputs: AttentionInputs, prepare: Prepare = Prepared) -> tuple[Tenso
         spec = specs.AttentionForward(
             **ready.fields(), v=heads_of(v), out=heads_of(target), lse=address(lse), sinks=sinks
         )
-        launch_persistent(rules.plan_forward(spec, ready.band, ready.processors), inputs.device)
+        launch_persistent(rules.plan_forward(spec, ready.band, ready.sms), inputs.device)
     return trimmed(out, width), lse
 
 
@@ -55,7 +55,7 @@ def backward(
         return *(tensor.new_zeros(tensor.shape) for tensor in originals), *[delta] * returns_delta
     ready = prepare(inputs, True)
     problem = ready.problem
-    splits = rules.kv_head_splits(problem, ready.q.shape[-1], ready.processors)
+    splits = rules.kv_head_splits(problem, ready.q.shape[-1], ready.sms)
     if ready.bit_mask and ready.bit_mask.cells.heads > 1:
         splits = problem.heads // problem.kv_heads  # heads that share a tile must share its blocks
     # One allocation holds each query's two corrections, and then its delta.
@@ -87,7 +87,7 @@ def backward(
     else:
         for gradients in passes:
             launch_persistent(
-                rules.plan_pass(spec, ready.band, gradients, splits, ready.processors), device
+                rules.plan_pass(spec, ready.band, gradients, splits, ready.sms), device
             )
     if splits > 1:
         grad_k, grad_v = (sums.unflatten(-2, (-1, splits)).sum(-2) for sums in (grad_k, grad_v))
@@ -112,7 +112,7 @@ def _one_pass(
     )
     launch(specs.AttentionDelta(**shared, grad_q=copy, chunks=chunks), device)
     main = replace(spec, grad_q=copy)
-    launch_persistent(rules.plan_pass(main, ready.band, "qkv", splits, ready.processors), device)
+    launch_persistent(rules.plan_pass(main, ready.band, "qkv", splits, ready.sms), device)
     rounding = specs.AttentionRounding(
         spec.dtype,
         spec.head_dim,

@@ -8,15 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...specs import attention as specs
-from ...specs import attention_parts as parts
-from ...specs import attention_rules as rules
-from ...specs.attention import LISTED, Heads
-from ...specs.attention_parts import MAX_LENGTH, Problem
-from ..checks import HALVES
-from ..counters import tickets_for
-from ..hardware import gpu_of
-from ..launching import (
+from ...runtime.checks import HALVES
+from ...runtime.hardware import gpu_of
+from ...runtime.launching import (
     ALIGNMENT,
     address,
     aligned,
@@ -25,6 +19,11 @@ from ..launching import (
     launch,
     round_up,
 )
+from ...runtime.tile_counters import tile_counter_for
+from ...specs.attention import kernels as specs
+from ...specs.attention import parts, rules
+from ...specs.attention.kernels import LISTED, Heads
+from ...specs.attention.parts import MAX_LENGTH, Problem
 from .inputs import AttentionInputs
 
 _SMALLEST_SCALE = 1e-30
@@ -87,8 +86,8 @@ def _without_repeats(tensor: Tensor) -> Tensor:
 
 
 def launch_persistent(spec: specs.Attention, device: torch.device) -> None:
-    tickets = tickets_for(device, spec.scheduler.tickets.run)
-    launch(replace(spec, scheduler=replace(spec.scheduler, tickets=tickets)), device)
+    tile_counter = tile_counter_for(device, spec.scheduler.tile_counter.run)
+    launch(replace(spec, scheduler=replace(spec.scheduler, tile_counter=tile_counter)), device)
 
 
 class Prepared:
@@ -100,7 +99,7 @@ class Prepared:
         self.q, self.k, self.v = self.rows(q), self.rows(inputs.k), self.rows(inputs.v)
         self.problem = problem_of(inputs, *map(self.dense, inputs.bounds or ()))
         self.band = parts.Band(**window_of(inputs, max(self.problem.queries, self.problem.keys)))
-        self.processors = gpu_of(inputs.device).processors
+        self.sms = gpu_of(inputs.device).sms
         self.dtype = dtype_name(q.dtype, HALVES)
         self.head_dim, self.value_dim = rules.bucket(self.q.shape[-1], self.v.shape[-1])
         self._is_wide = is_backward and max(q.shape[-1], self.v.shape[-1]) > specs.MAX_HEAD_DIM

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ...reference import attention as reference
-from ...specs.attention import MAX_HEAD_DIM, ScaledAttentionForward
-from ...specs.attention_parts import Band
-from ...specs.attention_rules import paired_tiles
-from ..checks import HALVES, check_choice, refuse
-from ..hardware import gpu_of
-from ..launching import address, dtype_name, trimmed
-from ..registry import Call
+from ...runtime.checks import HALVES, check_choice, refuse
+from ...runtime.hardware import gpu_of
+from ...runtime.launching import address, dtype_name, trimmed
+from ...runtime.op import Call
+from ...specs.attention.kernels import MAX_HEAD_DIM, ScaledAttentionForward
+from ...specs.attention.parts import Band
+from ...specs.attention.rules import paired_tiles
 from .fmha import MASK, OUTPUTS
 from .head_scales import check_scales, dequantised, described, factors
 from .inputs import E4M3, AttentionInputs, Bounds
@@ -101,7 +101,7 @@ class _Scaled(Call):
             lse=address(lse),
             **scales,
         )
-        scheduler = paired_tiles(spec, problem, band, gpu_of(self.device).processors)
+        scheduler = paired_tiles(spec, problem, band, gpu_of(self.device).sms)
         launch_persistent(replace(spec, scheduler=scheduler), self.device)
         return trimmed(out, inputs.v.shape[-1]), lse
 

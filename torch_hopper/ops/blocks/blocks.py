@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...specs.gemm import FEW_ROWS
-from ...specs.gemm_parts import GATED
-from ..checks import check_choice, check_tensor, refuse, refuse_shape
+from ...runtime.checks import check_choice, check_tensor, refuse, refuse_shape
+from ...runtime.launching import as_matrix
+from ...runtime.op import Composed
+from ...specs.gemm.kernels import FEW_ROWS
+from ...specs.gemm.parts import GATED
 from ..gemm.mlp import BackwardThroughActivation
-from ..launching import as_matrix
-from ..registry import Composed
 from .projections import FIELDS, LAYERS, Needs, Projections, Run, gradients_schema
 from .steps import GatedActivation, PairedLinearAct, joined
 

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..checks import FLOATS, HALVES, check_tensor, floats_on, refuse_shape
+from ...runtime.checks import FLOATS, HALVES, check_tensor, floats_on, refuse_shape
+from ...runtime.op import Call
 from ..gemm.gemm import Gemm
-from ..registry import Call
 from .steps import AdapterGradients, GemmInto, joined
 
 SLOTS = 3

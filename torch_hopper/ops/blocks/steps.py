@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
-from ...specs import gemm_parts as parts
-from ...specs.gemm import FEW_ROWS
+from ...runtime.launching import dtype_name
+from ...runtime.op import Call
+from ...specs.gemm import parts
+from ...specs.gemm.kernels import FEW_ROWS
 from ..gemm import activation_launch, few_rows, listed
 from ..gemm.gemm import Gemm
 from ..gemm.launch import Operands
 from ..gemm.linear import LinearAct
 from ..gemm.matrices import describe, is_column_major, padded_width
-from ..launching import dtype_name
-from ..registry import Call
 
 _UNSPLIT_ROWS = 4096
 """Up to here, one launch for several thin GEMMs gains more than splitting their K would."""

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from ...reference.experts import Activation
-from ...specs import experts as specs
-from ...specs import gemm_parts as parts
+from ...runtime.checks import HALVES
+from ...runtime.launching import dtype_name, launch
 from ...specs.base import Spec, ceil_div
-from ...specs.gemm_parts import DOT_COLUMNS, GATED, Matrix
-from ..checks import HALVES
+from ...specs.experts import kernels as specs
+from ...specs.gemm import parts
+from ...specs.gemm.parts import DOT_COLUMNS, GATED, Matrix
 from ..gemm.launch import Operands
 from ..gemm.matrices import is_column_major, rows_of
-from ..launching import dtype_name, launch
 from .layer import Layer
 from .routes import Routes, Rows
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from ...reference.experts import Activation
-from ...specs import experts as specs
-from ...specs import gemm_parts as parts
+from ...runtime.launching import address, launch
 from ...specs.base import ceil_div
-from ...specs.experts import TILE
-from ...specs.gemm_parts import Scales
+from ...specs.experts import kernels as specs
+from ...specs.experts.kernels import TILE
+from ...specs.gemm import parts
+from ...specs.gemm.parts import Scales
 from ..gemm.fp8_linear import Recipe
 from ..gemm.launch import Operands
 from ..gemm.matrices import rows_of
 from ..gemm.scaled import ScaledGroupedGemm
-from ..launching import address, launch
 from .launch import Steps
 from .layer import Layer
 from .routes import Rows, strided

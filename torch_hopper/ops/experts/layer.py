@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from ...reference.experts import Activation
-from ...specs.experts import MAX_EXPERTS, Swiglu
-from ...specs.gemm_parts import GATED, UNGATED
-from ..checks import (
+from ...runtime.checks import (
     FLOATS,
     check_choice,
     check_finite,
@@ -19,6 +17,8 @@ from ..checks import (
     refuse,
     refuse_shape,
 )
+from ...specs.experts.kernels import MAX_EXPERTS, Swiglu
+from ...specs.gemm.parts import GATED, UNGATED
 from ..gemm.fp8_linear import RECIPES, Recipe
 from ..gemm.gemm import check_addend, check_operands
 

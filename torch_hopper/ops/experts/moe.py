@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...reference.experts import Activation
-from ...specs.gemm_parts import GATED
-from ..checks import FLOATS, check_tensor
+from ...runtime.checks import FLOATS, check_tensor
+from ...runtime.launching import as_matrix, pad_hidden, round_up, trimmed
+from ...runtime.op import LIBRARY
+from ...specs.gemm.parts import GATED
 from ..gemm.fp8_linear import saves_of
-from ..launching import as_matrix, pad_hidden, round_up, trimmed
-from ..registry import LIBRARY
 from .layer import OPTIONS, TENSORS, Layer, checked_options
 from .private import Moe
 

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from ...reference import experts as reference
 from ...reference.gemm import dequantised, widened
-from ..checks import check_tensor
+from ...runtime.checks import check_tensor
+from ...runtime.launching import aligned
+from ...runtime.op import Call
 from ..gemm.matrices import is_column_major
-from ..launching import aligned
 from ..quantize.quantize import QuantizeBatch
 from ..quantize.recipes import RECIPES
-from ..registry import Call
 from .launch import HalfSteps
 from .launch_fp8 import Fp8Steps, Transposed, new_transposed
 from .layer import OPTIONS, TENSORS, Layer, checked_options

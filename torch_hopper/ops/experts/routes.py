@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...specs import experts as specs
-from ...specs import gemm_parts as parts
+from ...runtime.checks import HALVES
+from ...runtime.launching import address, aligned, dtype_name, launch, round_up
 from ...specs.base import ceil_div
-from ..checks import HALVES
+from ...specs.experts import kernels as specs
+from ...specs.gemm import parts
 from ..gemm.launch import Operands
 from ..gemm.matrices import rows_of
-from ..launching import address, aligned, dtype_name, launch, round_up
 from ..quantize.recipes import scale_shape
 
 _MOST_SORT_CTAS, _LEAST_SPAN = 64, 128

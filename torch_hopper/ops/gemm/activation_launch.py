@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...specs import gemm_parts as parts
-from ...specs.gemm import Activate, ActivationGradient, Problem
-from ...specs.gemm_parts import GATED, Matrix
-from ..checks import HALVES
-from ..launching import as_matrix, dtype_name, launch, trimmed
+from ...runtime.checks import HALVES
+from ...runtime.launching import as_matrix, dtype_name, launch, trimmed
+from ...specs.gemm import parts
+from ...specs.gemm.kernels import Activate, ActivationGradient, Problem
+from ...specs.gemm.parts import GATED, Matrix
 from .launch import Operands
 from .matrices import Matrices, as_halves, new_output, padded_width
 

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ...runtime.checks import FLOAT8, HALVES
+from ...runtime.hardware import gpu_of
+from ...runtime.launching import ALIGNMENT, aligned, dtype_name, launch, round_up
 from ...specs.base import FLOATS
-from ...specs.gemm import Elements, FewRows, Problem
-from ...specs.gemm_parts import Scales
-from ...specs.gemm_rules import prefers_few_rows
-from ..checks import FLOAT8, HALVES
-from ..hardware import gpu_of
-from ..launching import ALIGNMENT, aligned, dtype_name, launch, round_up
+from ...specs.gemm.kernels import Elements, FewRows, Problem
+from ...specs.gemm.parts import Scales
+from ...specs.gemm.rules import prefers_few_rows
 
 
 def suits(a: Tensor, weight: Tensor) -> bool:
@@ -20,7 +20,7 @@ def suits(a: Tensor, weight: Tensor) -> bool:
     if a.dim() != 2 or weight.dim() != 2 or weight.stride(1) != 1:
         return False
     problem = Problem(a.shape[0], *weight.shape)
-    return a.dtype in (*HALVES, *FLOAT8) and prefers_few_rows(problem, gpu_of(a.device).processors)
+    return a.dtype in (*HALVES, *FLOAT8) and prefers_few_rows(problem, gpu_of(a.device).sms)
 
 
 def _with_dense_rows(tensor: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..._torch_internals import are_transforms_active
-from ..checks import FLOATS, HALVES, check_choice, check_tensor, floats_on
-from ..launching import as_matrix
+from ...runtime.checks import FLOATS, HALVES, check_choice, check_tensor, floats_on
+from ...runtime.launching import as_matrix
+from ...runtime.op import LIBRARY, Call, Composed
 from ..quantize.activation import QuantizeActivation
 from ..quantize.quantize import QuantizeBoth, QuantizeJoined
-from ..registry import LIBRARY, Call, Composed
 from .gemm import check_addend
 from .linear import LAYER, Layer
 from .scaled import ScaledGemm

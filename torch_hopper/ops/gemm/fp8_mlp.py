@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...specs.gemm_parts import GATED, UNGATED
-from ..checks import check_choice, refuse_shape
-from ..launching import pad_hidden
+from ...runtime.checks import check_choice, refuse_shape
+from ...runtime.launching import pad_hidden
+from ...runtime.op import Call, Composed
+from ...specs.gemm.parts import GATED, UNGATED
 from ..quantize.activation import QuantizeActivation
-from ..registry import Call, Composed
 from .fp8_linear import Fp8Linear, saves_of
 
 _SAVED = ", ".join(["Tensor?"] * 8)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
-from ...specs.gemm import FEW_ROWS, THIN
-from ..checks import (
+from ...runtime.checks import (
     FLOATS,
     HALVES,
     broadcasts,
@@ -19,7 +18,8 @@ from ..checks import (
     refuse,
     refuse_shape,
 )
-from ..registry import Call
+from ...runtime.op import Call
+from ...specs.gemm.kernels import FEW_ROWS, THIN
 from . import few_rows, listed, thin
 from . import launch as gemm_launch
 

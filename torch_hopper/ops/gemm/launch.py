@@ -6,14 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...specs import gemm_parts as parts
-from ...specs import gemm_rules as rules
-from ...specs.gemm import Gemm, Problem, SplitSum
-from ...specs.gemm_parts import Matrix, Scales, Step
-from ..checks import FLOAT8, HALVES
-from ..counters import tickets_for
-from ..hardware import gpu_of
-from ..launching import address, dtype_name, launch, trimmed
+from ...runtime.checks import FLOAT8, HALVES
+from ...runtime.hardware import gpu_of
+from ...runtime.launching import address, dtype_name, launch, trimmed
+from ...runtime.tile_counters import tile_counter_for
+from ...specs.gemm import parts, rules
+from ...specs.gemm.kernels import Gemm, Problem, SplitSum
+from ...specs.gemm.parts import Matrix, Scales, Step
 from .matrices import Matrices, as_halves, describe, new_output, padded_width, rows_of
 
 _OPERAND_DTYPES = (*HALVES, *FLOAT8, torch.int8, torch.uint8)
@@ -105,14 +104,14 @@ class Operands:
         return Gemm(self.a, self.b, epilogue, self.scheduler, self.main_loop)
 
     def _plan(self, spec: Gemm) -> rules.Plan:
-        return rules.choose(spec, self.problem, gpu_of(self._like.device).processors)
+        return rules.choose(spec, self.problem, gpu_of(self._like.device).sms)
 
     def run(self, *epilogue: Step) -> None:
         """The rows of a `Store` must have room for a multiple of four columns."""
         problem, device, scheduler = self.problem, self._like.device, self.scheduler
         planned, raster, run = self._plan(self._composed(*epilogue))
         if run:
-            scheduler = replace(scheduler, tickets=tickets_for(device, run))
+            scheduler = replace(scheduler, tile_counter=tile_counter_for(device, run))
         spec = Gemm(
             self.a,
             self.b,

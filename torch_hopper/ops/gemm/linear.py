@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
-from ...specs.gemm import THIN, Problem
-from ...specs.gemm_parts import GATED, UNGATED
-from ...specs.gemm_rules import prefers_unfused
-from ..checks import check_choice, check_sizes, check_tensor, refuse_shape
-from ..hardware import gpu_of
-from ..launching import as_matrix
-from ..registry import Call
+from ...runtime.checks import check_choice, check_sizes, check_tensor, refuse_shape
+from ...runtime.hardware import gpu_of
+from ...runtime.launching import as_matrix
+from ...runtime.op import Call
+from ...specs.gemm.kernels import THIN, Problem
+from ...specs.gemm.parts import GATED, UNGATED
+from ...specs.gemm.rules import prefers_unfused
 from . import activation_launch, few_rows, thin
 from .gemm import OUT_DTYPE, check_addend, check_operands, checked_out_dtype
 from .launch import Operands
@@ -117,7 +117,7 @@ class LinearAct(
             return self.reference()
         problem = Problem(math.prod(self.sizes), *self.weight.shape)
         is_dense_in_k = self.source.stride(-1) == self.weight.stride(-1) == 1
-        if is_dense_in_k and prefers_unfused(problem, gpu_of(self.device).processors):
+        if is_dense_in_k and prefers_unfused(problem, gpu_of(self.device).sms):
             preact = Linear(self.source, self.weight, self.bias).launch()
             out = activation_launch.activate(preact, self.activation)
             return out, preact if self.saves else None

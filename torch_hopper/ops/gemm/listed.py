@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...specs import gemm_parts as parts
+from ...runtime.checks import HALVES
+from ...runtime.hardware import gpu_of
+from ...runtime.launching import address, dtype_name, launch, trimmed
+from ...runtime.tile_counters import tile_counter_for
 from ...specs.base import ceil_div
-from ...specs.gemm import Gemm, Problem, Raster
-from ...specs.gemm_parts import LIST_ENTRY_WORDS, Matrix
-from ...specs.tickets import run_length
-from ..checks import HALVES
-from ..counters import tickets_for
-from ..hardware import gpu_of
-from ..launching import address, dtype_name, launch, trimmed
+from ...specs.gemm import parts
+from ...specs.gemm.kernels import Gemm, Problem, Raster
+from ...specs.gemm.parts import LIST_ENTRY_WORDS, Matrix
+from ...specs.tile_counter import run_length
 from .matrices import Matrices, new_output, rows_of
 
 
@@ -41,7 +41,7 @@ def store(
         entry = *left[:2], *right[:2], *rows_of(out, m)[:2], m + (n << 32), k
         tables[a_transposed, b_transposed, out.dtype].append(entry)
     like, capacity = pairs[0][0], len(kind.table) // LIST_ENTRY_WORDS
-    ctas = gpu_of(like.device).processors
+    ctas = gpu_of(like.device).sms
     workspace = like.new_empty(ctas * parts.LIST_WORKSPACE_BYTES, dtype=torch.uint8)
     template, name = Matrix(address(workspace), 2**20), dtype_name(like.dtype, HALVES)
     for (*layout, dtype), entries in tables.items():
@@ -52,12 +52,15 @@ def store(
             words = [word for entry in own for word in entry]
             tiles = sum(ceil_div(mn % 2**32, 128) * ceil_div(mn >> 32, 128) for *_, mn, _ in own)
             run = run_length(tiles / ctas, 8 * own[len(own) // 2][-1] + 1000)
-            table, tickets = (*words, *kind.table[len(words) :]), tickets_for(like.device, run)
+            table, tile_counter = (
+                (*words, *kind.table[len(words) :]),
+                tile_counter_for(like.device, run),
+            )
             spec = Gemm(
                 a_loader,
                 b_loader,
                 (parts.Store(dtype_name(dtype), matrix=template),),
-                kind(table=table, workspace=template.address, tickets=tickets),
+                kind(table=table, workspace=template.address, tile_counter=tile_counter),
                 tile="128x128",
                 problem=Problem(2**18, 2**18, 2**18, len(own)),
                 raster=Raster(ctas),

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...specs.gemm import BLOCK_BYTES
-from ...specs.gemm_parts import Matrix
-from ..launching import ALIGNMENT, aligned, round_up
+from ...runtime.launching import ALIGNMENT, aligned, round_up
+from ...specs.gemm.kernels import BLOCK_BYTES
+from ...specs.gemm.parts import Matrix
 
 
 def describe(tensor: Tensor, dense: int = -1) -> Matrix | None:

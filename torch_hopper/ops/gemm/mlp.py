@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
-from ...specs.gemm_parts import GATED, UNGATED
-from ..checks import check_choice, check_tensor
-from ..registry import Call
+from ...runtime.checks import check_choice, check_tensor
+from ...runtime.op import Call
+from ...specs.gemm.parts import GATED, UNGATED
 from . import activation_launch
 from .linear import Linear
 

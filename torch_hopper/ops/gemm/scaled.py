@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
-from ...specs.gemm import FEW_ROWS
-from ...specs.gemm_parts import (
+from ...runtime.checks import FLOAT8, FLOATS, check_choice, check_tensor, refuse_shape
+from ...runtime.op import Call
+from ...specs.gemm.kernels import FEW_ROWS
+from ...specs.gemm.parts import (
     UNGATED,
     Activation,
     BlockScaledLoop,
@@ -19,9 +21,7 @@ from ...specs.gemm_parts import (
     Step,
     ZeroRest,
 )
-from ..checks import FLOAT8, FLOATS, check_choice, check_tensor, refuse_shape
 from ..quantize.recipes import RECIPES, scale_shape
-from ..registry import Call
 from . import few_rows
 from .gemm import OUT_DTYPE, GroupedGemm, check_addend, check_matrices
 from .launch import Operands

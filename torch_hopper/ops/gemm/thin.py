@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...specs.gemm import Elements, Problem, Thin
-from ...specs.gemm_rules import prefers_thin
-from ..checks import HALVES
-from ..hardware import gpu_of
-from ..launching import aligned, dtype_name, launch
+from ...runtime.checks import HALVES
+from ...runtime.hardware import gpu_of
+from ...runtime.launching import aligned, dtype_name, launch
+from ...specs.gemm.kernels import Elements, Problem, Thin
+from ...specs.gemm.rules import prefers_thin
 from .few_rows import floats_of
 
 
@@ -18,7 +18,7 @@ def suits(a: Tensor, weight: Tensor, addend: Tensor | None, dtype: torch.dtype) 
     if addend is not None or dtype not in HALVES or a.dim() != 2 or weight.dim() != 2:
         return False
     problem = Problem(a.shape[0], *weight.shape)
-    return a.stride(1) == 1 and prefers_thin(problem, gpu_of(a.device).processors)
+    return a.stride(1) == 1 and prefers_thin(problem, gpu_of(a.device).sms)
 
 
 def compute(

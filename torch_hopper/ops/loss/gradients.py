@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...specs import gemm_parts as parts
-from ...specs.loss_rules import Chunks
+from ...runtime.launching import dtype_name, trimmed
+from ...specs.gemm import parts
+from ...specs.loss.rules import Chunks
 from ..gemm.launch import Operands
 from ..gemm.matrices import describe
-from ..launching import dtype_name, trimmed
 from .logits import Chunk, Logits, move_rows
 
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ...reference.loss import Head
-from ...specs import gemm_parts as parts
-from ...specs import loss_rules as rules
+from ...runtime.launching import address, launch
 from ...specs.base import ceil_div
-from ...specs.gemm_parts import LOGIT_TILE, Count
-from ...specs.loss import TokenLosses, TokenStatistics
-from ..launching import address, launch
+from ...specs.gemm import parts
+from ...specs.gemm.parts import LOGIT_TILE, Count
+from ...specs.loss import rules
+from ...specs.loss.kernels import TokenLosses, TokenStatistics
 from .gradients import Gradients
 from .logits import Logits
 
@@ -34,7 +34,7 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     """It computes the logits again."""
     logits, saved, grad = Logits(head), saved.contiguous(), grad.contiguous()
-    plan = rules.for_backward(*logits.sizes, logits.copied_bytes, logits.processors)
+    plan = rules.for_backward(*logits.sizes, logits.copied_bytes, logits.sms)
     gradients, memory = Gradients(logits, plan, needs), logits.new_logits(plan.rows, plan.columns)
     for chunk in logits.chunks(plan.rows):
         for first in range(0, logits.sizes[2], plan.columns):
@@ -57,7 +57,7 @@ def one_pass(
 ) -> tuple[Tensor | None, ...] | None:
     """The summed loss and its gradients, from one GEMM each. None where that is not accurate."""
     logits, rounds = Logits(head), needs[1] and head.weight.itemsize == 2
-    plan = rules.for_one_pass(*logits.sizes, logits.copied_bytes, rounds, logits.processors)
+    plan = rules.for_one_pass(*logits.sizes, logits.copied_bytes, rounds, logits.sms)
     if not plan:
         return None
     gradients, losses = Gradients(logits, plan, needs), logits.new_floats(logits.sizes[0])

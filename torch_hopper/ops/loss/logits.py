@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from ...reference.loss import Head
-from ...specs import gemm_parts as parts
+from ...runtime.checks import HALVES
+from ...runtime.hardware import gpu_of
+from ...runtime.launching import address, aligned, dtype_name, launch, round_up
 from ...specs.base import ceil_div
-from ...specs.gemm_parts import LOGIT_TILE, SUMMARY_BYTES, Count
-from ...specs.loss import MoveRows, OrderTokens, Summaries
-from ..checks import HALVES
+from ...specs.gemm import parts
+from ...specs.gemm.parts import LOGIT_TILE, SUMMARY_BYTES, Count
+from ...specs.loss.kernels import MoveRows, OrderTokens, Summaries
 from ..gemm.launch import Operands
 from ..gemm.matrices import describe
-from ..hardware import gpu_of
-from ..launching import address, aligned, dtype_name, launch, round_up
 
 
 def move_rows(source: Tensor, out: Tensor, rows: int, **fields: int | Count) -> None:
@@ -48,7 +48,7 @@ class Logits:
 
     def __init__(self, head: Head) -> None:
         self.head, self.device, dtype = head, head.source.device, head.source.dtype
-        self.dtype, self.processors = dtype_name(dtype, HALVES), gpu_of(self.device).processors
+        self.dtype, self.sms = dtype_name(dtype, HALVES), gpu_of(self.device).sms
         (tokens, width), vocabulary = head.source.shape, head.weight.shape[0]
         self.sizes = tokens, max(round_up(width, 8), 8), vocabulary
         weight = head.weight if head.weight.dtype == dtype else head.weight.to(dtype)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..._torch_internals import are_transforms_active
-from ..checks import check_choice, check_finite, refuse
-from ..registry import LIBRARY
+from ...runtime.checks import check_choice, check_finite, refuse
+from ...runtime.op import LIBRARY
 from .private import HEAD, LOGITS, LogitStatistics, SummedLoss, counted, log_probs_of
 
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ...reference import loss as reference
-from ...specs.gemm_parts import STATISTICS
-from ..checks import HALVES, check_finite, check_tensor, floats_on, refuse
+from ...runtime.checks import HALVES, check_finite, check_tensor, floats_on, refuse
+from ...runtime.launching import as_matrix
+from ...runtime.op import Call
+from ...specs.gemm.parts import STATISTICS
 from ..gemm.linear import Layer
-from ..launching import as_matrix
-from ..registry import Call
 from . import launch as loss_launch
 
 HEAD = "Tensor input, Tensor weight, Tensor target, Tensor? bias"

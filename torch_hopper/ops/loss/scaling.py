@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import check_tensor, floats_on
-from ..launching import address, as_matrix, is_aligned
-from ..registry import Call
+from ...runtime.checks import check_tensor, floats_on
+from ...runtime.launching import address, as_matrix, is_aligned
+from ...runtime.op import Call
 from .logits import move_rows
 
 

@@ -1,4 +1,4 @@
-"""Runs the Newton-Schulz iteration on Hopper. `specs/muon.py` explains its runs.
+"""Runs the Newton-Schulz iteration on Hopper. `specs/muon/kernels.py` explains its runs.
 
 No pass normalises X: the first run's epilogues do. A polynomial holds its multiple of the identity
 on its diagonal, which spares the next product an addend. Only the first run keeps that apart, as
@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from ...reference.muon import reciprocal_norms
-from ...specs import gemm_parts as parts
+from ...runtime.checks import HALVES
+from ...runtime.launching import dtype_name
 from ...specs.base import ceil_div
-from ...specs.muon import Triple, gain_of, runs_of
-from ..checks import HALVES
+from ...specs.gemm import parts
+from ...specs.muon.kernels import Triple, gain_of, runs_of
 from ..gemm.launch import Operands
 from ..gemm.matrices import describe, new_output, padded_width
-from ..launching import dtype_name
 from .symmetric import scaled_steps, store_of, symmetric_product
 
 WORKSPACE_BYTES = 2**30

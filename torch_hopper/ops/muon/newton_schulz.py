@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ...reference import muon as reference
-from ..checks import (
+from ...runtime.checks import (
     FLOATS,
     check_finite,
     check_sizes,
@@ -14,7 +14,7 @@ from ..checks import (
     refuse,
     refuse_shape,
 )
-from ..registry import Call
+from ...runtime.op import Call
 from .iteration import orthogonalise
 
 COEFFICIENTS = 3.4445, -4.775, 2.0315

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from ...reference.gemm import widened
-from ...specs import muon as specs
-from ..checks import FLOATS, check_tensor, floats_on
-from ..launching import ALIGNMENT, address, dtype_name, launch
-from ..registry import Call
+from ...runtime.checks import FLOATS, check_tensor, floats_on
+from ...runtime.launching import ALIGNMENT, address, dtype_name, launch
+from ...runtime.op import Call
+from ...specs.muon import kernels as specs
 
 
 def _vectors(weight: Tensor, *others: Tensor) -> int:

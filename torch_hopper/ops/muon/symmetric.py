@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from ...reference.muon import mirrored
-from ...specs import gemm_parts as parts
-from ..checks import refuse_shape
+from ...runtime.checks import refuse_shape
+from ...runtime.launching import address, dtype_name, trimmed
+from ...specs.gemm import parts
 from ..gemm.gemm import OUT_DTYPE, Gemm, check_operands
 from ..gemm.launch import Operands
 from ..gemm.matrices import describe, new_output
-from ..launching import address, dtype_name, trimmed
 
 
 def scaled_steps(

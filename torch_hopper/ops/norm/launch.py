@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...specs import norm as specs
+from ...runtime.checks import refuse
+from ...runtime.hardware import fits_cluster, gpu_of
+from ...runtime.launching import ALIGNMENT, address, aligned, dtype_name, launch, round_up, trimmed
 from ...specs.base import FLOATS
-from ..checks import refuse
-from ..hardware import fits_cluster, gpu_of
-from ..launching import ALIGNMENT, address, aligned, dtype_name, launch, round_up, trimmed
+from ...specs.norm import kernels as specs
 
 
 class Settings(NamedTuple):

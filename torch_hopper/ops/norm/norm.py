@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from ...reference import norm as reference
-from ...specs.norm import MAX_ROWS, MAX_WIDTH
-from ..checks import (
+from ...runtime.checks import (
     FLOATS,
     check_choice,
     check_finite,
@@ -16,7 +15,8 @@ from ..checks import (
     refuse,
     refuse_shape,
 )
-from ..registry import Call
+from ...runtime.op import Call
+from ...specs.norm.kernels import MAX_ROWS, MAX_WIDTH
 from . import launch as norm_launch
 from .launch import Settings
 

@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from ...reference import gemm as reference
-from ...specs import quantize as specs
-from ...specs.gemm_parts import GATED
-from ..checks import HALVES
+from ...runtime.checks import HALVES
+from ...runtime.launching import dtype_name
+from ...specs.gemm.parts import GATED
+from ...specs.quantize import kernels as specs
 from ..gemm.matrices import Matrices
-from ..launching import dtype_name
 from .quantize import QuantizeBoth
 
 

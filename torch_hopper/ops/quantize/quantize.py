@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from ...reference import quantize as reference
-from ...specs.quantize import Continuation, Quantize, Side
-from ..checks import FLOAT8, FLOATS, check_choice, check_sizes, check_tensor, refuse_shape
-from ..launching import (
+from ...runtime.checks import FLOAT8, FLOATS, check_choice, check_sizes, check_tensor, refuse_shape
+from ...runtime.launching import (
     address,
     aligned,
     as_matrix,
@@ -22,7 +21,8 @@ from ..launching import (
     round_up,
     trimmed,
 )
-from ..registry import Call
+from ...runtime.op import Call
+from ...specs.quantize.kernels import Continuation, Quantize, Side
 from .recipes import RECIPES, scale_shape
 
 BOTH = "(Tensor data, Tensor scale, Tensor? transposed, Tensor? transposed_scale)"

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ...reference.rope import Settings
-from ...specs import rope as specs
+from ...runtime.hardware import gpu_of
+from ...runtime.launching import address, aligned, dtype_name, launch, round_up
 from ...specs.base import FLOATS
-from ...specs.norm import NormParameterGradients, Target
-from ..hardware import gpu_of
-from ..launching import address, aligned, dtype_name, launch, round_up
+from ...specs.norm.kernels import NormParameterGradients, Target
+from ...specs.rope import kernels as specs
 
 _CTAS_PER_SM, _SUMMING_CTAS_PER_SM = 64, 4
 
@@ -130,7 +130,7 @@ class _Launch:
     def _divide(self, ctas_per_sm: int) -> list[int]:
         """Describes the groups, and returns each one's number of CTAs."""
         heads = [group.source.shape[-2] for group in self._groups]
-        most = ctas_per_sm * gpu_of(self._like.device).processors
+        most = ctas_per_sm * gpu_of(self._like.device).sms
         ctas = specs.share_ctas([self._problem.tokens * n for n in heads], self._width, most)
         for index, (name, group) in enumerate(
             zip(("first", "second", "third"), self._groups, strict=False)

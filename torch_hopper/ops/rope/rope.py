@@ -9,9 +9,17 @@ from torch import Tensor
 
 from ...reference import rope as reference
 from ...reference.rope import Settings
-from ...specs.rope import MAX_HEAD_DIM, MAX_ROWS
-from ..checks import FLOATS, broadcasts, check_finite, check_tensor, floats_on, refuse, refuse_shape
-from ..registry import Call
+from ...runtime.checks import (
+    FLOATS,
+    broadcasts,
+    check_finite,
+    check_tensor,
+    floats_on,
+    refuse,
+    refuse_shape,
+)
+from ...runtime.op import Call
+from ...specs.rope.kernels import MAX_HEAD_DIM, MAX_ROWS
 from . import launch as rope_launch
 from .launch import Heads
 

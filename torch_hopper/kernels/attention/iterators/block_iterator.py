@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ....specs import attention_parts
-from ....specs.attention import Tiling
+from ....specs.attention import parts
+from ....specs.attention.kernels import Tiling
 from ...common.dsl import Value, Var
 from ..masks.mask import Mask
 from ..work import Work
@@ -29,7 +29,7 @@ class Walk:
 
 
 class BlockIterator:
-    def __init__(self, part: attention_parts.BlockIterator, mask: Mask, tiling: Tiling) -> None:
+    def __init__(self, part: parts.BlockIterator, mask: Mask, tiling: Tiling) -> None:
         self.part, self.mask, self.tiling = part, mask, tiling
 
     def plan(self, work: Work, descends: Value = False, rotates: Value = None) -> Work:

@@ -6,7 +6,7 @@ load each further entry one step ahead.
 
 from collections.abc import Iterator
 
-from ....specs.attention_parts import CELL, PARTIAL
+from ....specs.attention.parts import CELL, PARTIAL
 from ...common import ptx
 from ...common.dsl import Int32, Value, Var, loop, maximum
 from ..masks.bit_mask import BitMask

@@ -1,6 +1,6 @@
 """One of several runs into which a tile's blocks are divided."""
 
-from ....specs import attention_parts
+from ....specs.attention import parts
 from ...common import ptx
 from ...common.dsl import Int32, Value, minimum
 from ..work import Work
@@ -8,7 +8,7 @@ from .consecutive_blocks import ConsecutiveBlocks
 
 
 class SplitBlocks(ConsecutiveBlocks):
-    part: attention_parts.SplitBlocks
+    part: parts.SplitBlocks
 
     def block_range(self, work: Work) -> tuple[Value, Value]:
         first, blocks = super().block_range(work)

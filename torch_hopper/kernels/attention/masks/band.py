@@ -6,8 +6,8 @@ to its right.
 
 from collections.abc import Sequence
 
-from ....specs import attention_parts
-from ....specs.attention_parts import Problem
+from ....specs.attention import parts
+from ....specs.attention.parts import Problem
 from ...common import ptx
 from ...common.dsl import Value, maximum, minimum, select
 from ..work import Block, Work
@@ -17,7 +17,7 @@ BLOCK_ALIGNMENT = 16  # dropout and the fp32 copy of dQ both work on aligned gro
 
 
 class Band(Mask):
-    def __init__(self, part: attention_parts.Band, problem: Problem, transposed: bool) -> None:
+    def __init__(self, part: parts.Band, problem: Problem, transposed: bool) -> None:
         self._top_left = part.top_left
         self.before, self.after = (part.left, part.right)[:: -1 if transposed else 1]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from ....specs import attention_parts
-from ....specs.attention_parts import CELL, FULL, PARTIAL, Problem
+from ....specs.attention import parts
+from ....specs.attention.parts import CELL, FULL, PARTIAL, Problem
 from ...common import ptx
 from ...common.dsl import Int32, Value, select
 from ..cell_tables import CELL_SHIFT, CellTables
@@ -12,7 +12,7 @@ from .mask import Mask, hide_by_bits
 
 
 class BitMask(Mask):
-    def __init__(self, part: attention_parts.BitMask, problem: Problem, transposed: bool) -> None:
+    def __init__(self, part: parts.BitMask, problem: Problem, transposed: bool) -> None:
         self.tables = CellTables(part.cells, problem, transposed)
 
     def block_range(self, work: Work, tile_rows: int, block: int) -> tuple[Value, Value]:

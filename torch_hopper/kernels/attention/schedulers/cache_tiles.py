@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ....specs import attention_parts
+from ....specs.attention import parts
 from ...common import ptx
 from ...common.dsl import Int32, when
 from ..iterators.split_blocks import SplitBlocks
@@ -10,14 +10,14 @@ from ..work import Work
 from .scheduler import Scheduler
 
 
-class CacheTiles(Scheduler[attention_parts.CacheTiles]):
+class CacheTiles(Scheduler[parts.CacheTiles]):
     iterator: SplitBlocks
 
     def run(self, start: Callable[[Work], None]) -> None:
         problem, rows, splits = self.spec.problem, self.spec.tiling.rows, self.iterator.part.splits
         tiles = ptx.ceil_div(problem.queries, rows)
-        with self.dealer.each() as (ticket, more):
-            rest, head = ptx.unsigned_divmod(ticket, problem.heads)
+        with self.dynamic_scheduler.each() as (work_index, more):
+            rest, head = ptx.unsigned_divmod(work_index, problem.heads)
             rest, tile = ptx.unsigned_divmod(rest, tiles)
             batch, split = ptx.unsigned_divmod(rest, splits)
             more.set(batch < problem.batches)

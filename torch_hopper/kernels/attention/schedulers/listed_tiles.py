@@ -6,7 +6,7 @@ longest first, to even out the end.
 
 from collections.abc import Callable
 
-from ....specs import attention_parts
+from ....specs.attention import parts
 from ...common import ptx
 from ...common.dsl import Int32, maximum, select, when
 from ..masks.bit_mask import BitMask
@@ -14,19 +14,19 @@ from ..work import Work
 from .scheduler import Scheduler
 
 
-class ListedTiles(Scheduler[attention_parts.ListedTiles]):
+class ListedTiles(Scheduler[parts.ListedTiles]):
     mask: BitMask
 
     def run(self, start: Callable[[Work], None]) -> None:
         part, tables = self.part, self.mask.tables
-        with self.dealer.each() as (ticket, more):
+        with self.dynamic_scheduler.each() as (work_index, more):
             heads = self.spec.problem.batches * part.heads
-            more.set(ticket < heads * tables.rows)
+            more.set(work_index < heads * tables.rows)
             with when(more.get()):
                 first_sorted = heads - part.sorted_heads
-                late = ticket - first_sorted * tables.rows
+                late = work_index - first_sorted * tables.rows
                 rank, member = ptx.unsigned_divmod(late, maximum(part.sorted_heads, 1))
-                head, tile = ptx.unsigned_divmod(ticket, tables.rows)
+                head, tile = ptx.unsigned_divmod(work_index, tables.rows)
                 head = select(late >= 0, first_sorted + member, head)
                 batch, head = ptx.unsigned_divmod(head, part.heads)
                 header = tables.header(tables.first_line(batch, head) + rank)

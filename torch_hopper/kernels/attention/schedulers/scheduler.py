@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from ....specs import attention_parts
-from ....specs.attention import Attention
+from ....specs.attention import parts
+from ....specs.attention.kernels import Attention
 from ...common import ptx
-from ...common.dealer import Dealer
+from ...common.dynamic_scheduler import DynamicScheduler
 from ...common.shared import Arena
 from ..iterators.block_iterator import BlockIterator
 from ..tensors import extents
 from ..work import Work
 
-Declared = TypeVar("Declared", bound=attention_parts.Scheduler)
+Declared = TypeVar("Declared", bound=parts.Scheduler)
 
 
 class Scheduler(Generic[Declared]):
@@ -26,7 +26,7 @@ class Scheduler(Generic[Declared]):
     def join(self, arena: Arena) -> None:
         """In all threads."""
         lead = ptx.ceil_div(self.part.lead, self.spec.tiling.block)
-        self.dealer = Dealer(arena, self.part.tickets, lead)
+        self.dynamic_scheduler = DynamicScheduler(arena, self.part.tile_counter, lead)
 
     def run(self, start: Callable[[Work], None]) -> None:
         """One warp walks through this CTA's tiles."""

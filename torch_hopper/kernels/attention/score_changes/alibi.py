@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ....specs import attention_parts
+from ....specs.attention import parts
 from ...common import ptx
 from ...common.dsl import Float32, Value, maximum
 from ...common.wgmma import column_of, row_of
@@ -10,7 +10,7 @@ from ..work import Block
 from .score_change import ScoreChange
 
 
-class Alibi(ScoreChange[attention_parts.Alibi]):
+class Alibi(ScoreChange[parts.Alibi]):
     def rows(self, block: Block) -> tuple[list[Value], list[Value]]:
         """The positions of the thread's rows, and their query heads: one for both, or one each."""
         return block.thread_rows, [block.query_head]

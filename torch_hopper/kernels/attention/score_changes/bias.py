@@ -7,7 +7,7 @@ come straight from global memory.
 import math
 from collections.abc import Sequence
 
-from ....specs import attention_parts
+from ....specs.attention import parts
 from ....specs.base import ITEM_BYTES
 from ...common import ptx
 from ...common.dsl import Float32, Int32, Int64, Value, instruction, minimum, select
@@ -18,7 +18,7 @@ from .learning import add_gradient
 from .score_change import ScoreChange
 
 
-class Bias(ScoreChange[attention_parts.Bias]):
+class Bias(ScoreChange[parts.Bias]):
     @property
     def scale_after(self) -> Value:
         return self.scale if self.part.dtype == "bool" else 1.0

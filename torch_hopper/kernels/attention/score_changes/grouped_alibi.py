@@ -1,6 +1,6 @@
 """ALiBi over rows of which several share each position, each with the slope of its own head."""
 
-from ....specs import attention_parts
+from ....specs.attention import parts
 from ...common import ptx
 from ...common.dsl import Value
 from ..work import Block
@@ -8,7 +8,7 @@ from .alibi import Alibi
 
 
 class GroupedAlibi(Alibi):
-    part: attention_parts.GroupedAlibi
+    part: parts.GroupedAlibi
 
     def rows(self, block: Block) -> tuple[list[Value], list[Value]]:
         places = [ptx.unsigned_divmod(row, self.part.group) for row in block.thread_rows]

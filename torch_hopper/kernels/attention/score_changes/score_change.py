@@ -8,7 +8,7 @@ compiler.
 from collections.abc import Sequence
 from typing import Generic, TypeVar
 
-from ....specs import attention_parts
+from ....specs.attention import parts as attention_parts
 from ...common.dsl import Value, when
 from ...common.kernel import part_class
 from ..work import Block

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from ....specs import attention_parts
-from ....specs.attention_programs import KINDS, Node, parsed
+from ....specs.attention import parts
+from ....specs.attention.programs import KINDS, Node, parsed
 from ...common import ptx
 from ...common.dsl import Boolean, Float32, Int32, Int64, Value, select
 from ...common.wgmma import column_of, row_of
@@ -27,7 +27,7 @@ class _Term(NamedTuple):
     offset: int | float = 0
 
 
-class ScoreFunction(ScoreChange[attention_parts.ScoreFunction]):
+class ScoreFunction(ScoreChange[parts.ScoreFunction]):
     def open(self, block: Block) -> None:
         program = self._program = parsed(self.part.program)
         self._firsts = list(accumulate((2 + 2 * rank for rank in program.ranks), initial=0))

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from ....specs import attention_parts
+from ....specs.attention import parts
 from ...common import ptx
 from ...common.dsl import Value
 from .score_change import ScoreChange
 
 
-class Softcap(ScoreChange[attention_parts.Softcap]):
+class Softcap(ScoreChange[parts.Softcap]):
     @property
     def scale_after(self) -> Value:
         return self.part.cap

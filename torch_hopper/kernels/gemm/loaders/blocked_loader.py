@@ -1,6 +1,6 @@
 """An operand whose blocks of K lie one after the other."""
 
-from ....specs.gemm import BLOCK_BYTES
+from ....specs.gemm.kernels import BLOCK_BYTES
 from ...common import tma
 from ...common.dsl import Value
 from ...common.kernel import Maps

@@ -7,7 +7,7 @@ thread keeps one place in the swizzle. Rows past the group's end become zeros.
 from collections.abc import Sequence
 from functools import partial
 
-from ....specs import gemm_parts
+from ....specs.gemm import parts
 from ...common import ptx
 from ...common.dsl import Int32, Int64, Value, instruction, loop, minimum, select
 from ...common.kernel import await_earlier_kernels
@@ -22,7 +22,7 @@ _BLOCKS_AHEAD = 4
 """Of indices along K. A load between copies returns only after them."""
 
 
-class GatherLoader(Loader[gemm_parts.GatherLoader]):
+class GatherLoader(Loader[parts.GatherLoader]):
     @property
     def is_busy(self) -> bool:
         return True

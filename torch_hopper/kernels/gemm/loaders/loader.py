@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from ....specs import gemm_parts
-from ....specs.gemm import Gemm
+from ....specs.gemm import parts
+from ....specs.gemm.kernels import Gemm
 from ...common import ptx
 from ...common.dsl import Value, when
 from ...common.kernel import Maps
@@ -14,7 +14,7 @@ from ..part import GemmPart
 from ..stages import Stages, operand_tile
 from ..work import Work
 
-Declared = TypeVar("Declared", bound=gemm_parts.Loader)
+Declared = TypeVar("Declared", bound=parts.Loader)
 
 
 class Loader(GemmPart[Declared]):

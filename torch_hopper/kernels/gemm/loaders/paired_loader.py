@@ -1,7 +1,7 @@
 """A gated layer whose halves are two weights, with a TMA descriptor for each."""
 
-from ....specs import gemm_parts
-from ....specs.gemm import Gemm
+from ....specs.gemm import parts
+from ....specs.gemm.kernels import Gemm
 from ...common.dsl import Value, select
 from ...common.kernel import Maps
 from ..layout import Layout
@@ -12,10 +12,10 @@ _SECOND = "second_half"
 
 
 class PairedLoader(TmaLoader):
-    def __init__(self, part: gemm_parts.PairedLoader, spec: Gemm, name: str) -> None:
+    def __init__(self, part: parts.PairedLoader, spec: Gemm, name: str) -> None:
         super().__init__(part, spec, name)
         self.layout = Layout(spec, is_operand=True)
-        self._second = TmaLoader(gemm_parts.TmaLoader(part.dtype, matrix=part.second), spec, name)
+        self._second = TmaLoader(parts.TmaLoader(part.dtype, matrix=part.second), spec, name)
 
     def tensor_maps(self) -> Maps:
         return super().tensor_maps() | {_SECOND: self._second.tensor_maps()[self._name]}

@@ -2,9 +2,9 @@
 
 from itertools import product
 
-from ....specs import gemm_parts
 from ....specs.base import ITEM_BYTES
-from ....specs.gemm import Gemm
+from ....specs.gemm import parts
+from ....specs.gemm.kernels import Gemm
 from ...common import cluster, ptx, tma
 from ...common.dsl import Int64, Value, either, loop, minimum, select, when
 from ...common.kernel import Maps
@@ -15,8 +15,8 @@ from ..work import Work
 from .loader import Loader
 
 
-class TmaLoader(Loader[gemm_parts.Loader]):
-    def __init__(self, part: gemm_parts.Loader, spec: Gemm, name: str) -> None:
+class TmaLoader(Loader[parts.Loader]):
+    def __init__(self, part: parts.Loader, spec: Gemm, name: str) -> None:
         super().__init__(part, spec, name)
         self.layout, raster = Layout(spec, is_operand=True, halves=part.halves), spec.raster
         self._sharers, self._streams = {

@@ -3,7 +3,7 @@
 Beside each stage lie the scales of its rows, and then those of its columns.
 """
 
-from ....specs import gemm_parts
+from ....specs.gemm import parts
 from ...common import ptx, tma
 from ...common.dsl import Float32, Value, instruction, loop, minimum, when
 from ...common.kernel import await_earlier_kernels
@@ -15,7 +15,7 @@ from ..work import Work
 from .promoting_loop import PromotingLoop
 
 
-class BlockScaledLoop(PromotingLoop[gemm_parts.BlockScaledLoop]):
+class BlockScaledLoop(PromotingLoop[parts.BlockScaledLoop]):
     def join(self, cta: Cta) -> None:
         super().join(cta)
         self._stage_bytes = self.part.stage_bytes(self.spec.tiling)

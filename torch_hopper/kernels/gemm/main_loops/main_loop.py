@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
-from ....specs import gemm_parts
 from ....specs.base import INT8
+from ....specs.gemm import parts
 from ...common import wgmma
 from ...common.dsl import Float32, Int32, Value, loop, minimum
 from ...common.wgmma import Operand, Registers
@@ -12,7 +12,7 @@ from ..tile import Consumer
 from ..work import Work
 
 _EARLY_BLOCKS = 5
-Declared = TypeVar("Declared", bound=gemm_parts.MainLoop)
+Declared = TypeVar("Declared", bound=parts.MainLoop)
 
 
 class MainLoop(GemmPart[Declared]):

@@ -1,1 +1,1 @@
-"""Each turns tickets into tiles of work."""
+"""Each turns work indices into tiles of work."""

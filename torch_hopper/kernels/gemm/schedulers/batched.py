@@ -1,19 +1,19 @@
 """GEMMs of one size, whose K may be split."""
 
-from ....specs import gemm_parts
+from ....specs.gemm import parts
 from ...common import ptx
 from ...common.dsl import Int32, Value, minimum
 from ..work import Work
 from .scheduler import Scheduler
 
 
-class Batched(Scheduler[gemm_parts.Batched]):
+class Batched(Scheduler[parts.Batched]):
     starts_early = True
 
-    def locate(self, ticket: Value) -> tuple[Work, Value]:
+    def locate(self, work_index: Value) -> tuple[Work, Value]:
         problem, splits = self.spec.problem, self.spec.raster.splits
         grid = self.grid(problem.m, problem.n)
-        part, index = ptx.unsigned_divmod(ticket, grid[0] * grid[1])
+        part, index = ptx.unsigned_divmod(work_index, grid[0] * grid[1])
         batch, split = ptx.unsigned_divmod(part, splits)
         work = self.place(index, grid, problem.k)
         each, extra = ptx.unsigned_divmod(work.blocks, splits)

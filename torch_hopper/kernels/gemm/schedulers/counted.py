@@ -1,6 +1,6 @@
 """One GEMM whose M or K ends at a count on the device."""
 
-from ....specs import gemm_parts
+from ....specs.gemm import parts
 from ...common import ptx
 from ...common.dsl import Int32, Value, minimum, select
 from ..logits import own_rows
@@ -8,16 +8,16 @@ from ..work import Work
 from .scheduler import Scheduler
 
 
-class Counted(Scheduler[gemm_parts.Counted]):
+class Counted(Scheduler[parts.Counted]):
     def prepare(self) -> None:
         problem, name = self.spec.problem, self.part.dimension
         size = minimum(own_rows(self.part.count), getattr(problem, name))
         self._problem = problem._replace(**{name: ptx.uniform(size)})
 
-    def locate(self, ticket: Value) -> tuple[Work, Value]:
+    def locate(self, work_index: Value) -> tuple[Work, Value]:
         (m, n, k, batches), block_k = self._problem, self.spec.block_k
         grid = self.grid(m, n)
-        batch, index = ptx.unsigned_divmod(ticket, grid[0] * grid[1])
+        batch, index = ptx.unsigned_divmod(work_index, grid[0] * grid[1])
         work = self.place(index, grid, k)
         each, extra = ptx.unsigned_divmod(work.blocks, batches)
         blocks, first = each + Int32(batch < extra), batch * each + minimum(batch, extra)

@@ -1,20 +1,20 @@
 """Groups of rows. The rows past the last group may be one more, of zeros."""
 
-from ....specs import gemm_parts
+from ....specs.gemm import parts
 from ...common.dsl import Int32, Value, select
 from ..work import Work
 from .scheduler import Scheduler
 
 
-class GroupedM(Scheduler[gemm_parts.GroupedM]):
-    def locate(self, ticket: Value) -> tuple[Work, Value]:
+class GroupedM(Scheduler[parts.GroupedM]):
+    def locate(self, work_index: Value) -> tuple[Work, Value]:
         problem = self.spec.problem
 
         def rows_of(group: Value) -> tuple[Value, Value]:
             return self.group(self.part.offsets, group, problem.m)
 
         work, exists = self.seek(
-            ticket,
+            work_index,
             problem.batches + self.part.has_rest,
             lambda group: problem._replace(m=rows_of(group)[1]),
         )

@@ -4,10 +4,10 @@ For each tile, the scheduler copies the launch's three descriptors to the global
 patches in that GEMM's addresses and sizes.
 """
 
-from ....specs import gemm_parts
 from ....specs.base import ITEM_BYTES
-from ....specs.gemm import Problem
-from ....specs.gemm_parts import LIST_ENTRY_WORDS, LIST_WORKSPACE_BYTES
+from ....specs.gemm import parts
+from ....specs.gemm.kernels import Problem
+from ....specs.gemm.parts import LIST_ENTRY_WORDS, LIST_WORKSPACE_BYTES
 from ...common import ptx
 from ...common.dsl import Int32, Int64, Value, cta_index, instruction, when
 from ...common.kernel import Maps
@@ -20,7 +20,7 @@ _MAP_BYTES, _ENTRY_BYTES = 128, 8 * LIST_ENTRY_WORDS
 _NAMES = "a", "b", "out"
 
 
-class Listed(Scheduler[gemm_parts.Listed]):
+class Listed(Scheduler[parts.Listed]):
     keeps_maps = False
 
     def join(self, cta: Cta) -> None:
@@ -45,8 +45,8 @@ class Listed(Scheduler[gemm_parts.Listed]):
         entry, exists = self._table + index * _ENTRY_BYTES, index < self.spec.problem.batches
         return Problem(*ptx.load("shared", entry, Int32, 4, exists, offset=48)[:3])
 
-    def locate(self, ticket: Value) -> tuple[Work, Value]:
-        return self.seek(ticket, self.spec.problem.batches, self._sizes)
+    def locate(self, work_index: Value) -> tuple[Work, Value]:
+        return self.seek(work_index, self.spec.problem.batches, self._sizes)
 
     def _slot_maps(self, slot: Value) -> Maps:
         steps = (cta_index(), LIST_WORKSPACE_BYTES), (slot, len(_NAMES) * _MAP_BYTES)

@@ -1,19 +1,19 @@
-"""Turns the tickets of a persistent cluster into tiles."""
+"""Turns the work indices of a persistent cluster into tiles."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
-from ....specs import gemm_parts
-from ....specs.gemm import Problem
+from ....specs.gemm import parts
+from ....specs.gemm.kernels import Problem
 from ...common import cluster, ptx
 from ...common.dsl import Int32, Value, maximum, minimum, select, when
 from ...common.kernel import Maps, await_earlier_kernels, release_later_kernels
 from ...common.pipeline import PipelineState
-from ...common.segments import TicketSearch
+from ...common.segments import SegmentSearch
 from ..part import GemmPart
 from ..work import Work
 
-Declared = TypeVar("Declared", bound=gemm_parts.Scheduler)
+Declared = TypeVar("Declared", bound=parts.Scheduler)
 
 
 class Scheduler(GemmPart[Declared]):
@@ -22,12 +22,12 @@ class Scheduler(GemmPart[Declared]):
     keeps_maps = True
     """Whether all tiles use the same descriptors."""
 
-    def locate(self, ticket: Value) -> tuple[Work, Value]:
-        """A ticket's tile, and whether it exists. Tickets rise from call to call."""
+    def locate(self, work_index: Value) -> tuple[Work, Value]:
+        """A work index's tile, and whether it exists. Work indices rise from call to call."""
         raise NotImplementedError
 
     def prepare(self) -> None:
-        self._search = TicketSearch()
+        self._search = SegmentSearch()
 
     def publish(self, outbox: PipelineState, work: Work) -> None:
         self.cta.queue.publish(outbox, work)
@@ -39,21 +39,21 @@ class Scheduler(GemmPart[Declared]):
     def run(self) -> None:
         """The role of its warp."""
         outbox = PipelineState(self.cta.queue.pipeline)
-        dealer = self.cta.dealer
+        dynamic_scheduler = self.cta.dynamic_scheduler
         if self.starts_early:
-            with when(~dealer.is_dynamic):
+            with when(~dynamic_scheduler.is_dynamic):
                 release_later_kernels()
         else:
             await_earlier_kernels()
         self.prepare()
-        with dealer.each() as (ticket, more):
-            work, exists = self.locate(ticket)
+        with dynamic_scheduler.each() as (work_index, more):
+            work, exists = self.locate(work_index)
             more.set(exists)
             with when(exists):
                 self.publish(outbox, work)
-                dealer.wait_for_demand(work.blocks)
+                dynamic_scheduler.wait_for_demand(work.blocks)
         self.cta.queue.publish(outbox, Work())
-        dealer.leave()
+        dynamic_scheduler.leave()
 
     def grid(self, m: Value, n: Value) -> tuple[Value, Value]:
         """How many of a cluster's tiles cover an output."""
@@ -79,18 +79,18 @@ class Scheduler(GemmPart[Declared]):
         )
 
     def seek(
-        self, ticket: Value, count: Value, sizes_of: Callable[[Value], Problem]
+        self, work_index: Value, count: Value, sizes_of: Callable[[Value], Problem]
     ) -> tuple[Work, Value]:
         """`locate` among `count` GEMMs of different sizes, which become the batches."""
 
-        def tickets_of(segment: Value) -> Value:
+        def work_of(segment: Value) -> Value:
             rows, columns = self.grid(*sizes_of(segment)[:2])
             return rows * columns
 
-        self._search.seek(ticket, count, tickets_of)
+        self._search.seek(work_index, count, work_of)
         segment = self._search.segment.get()
         m, n, k, _ = sizes_of(segment)
-        work = self.place(ticket - self._search.first_ticket.get(), self.grid(m, n), k)
+        work = self.place(work_index - self._search.first_index.get(), self.grid(m, n), k)
         return work._replace(batch=segment), segment < count
 
     def group(self, offsets: Value, index: Value, total: Value) -> tuple[Value, Value]:

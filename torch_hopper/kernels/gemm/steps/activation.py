@@ -1,14 +1,14 @@
 """Applies an activation. A gated one joins the tile's halves."""
 
-from ....specs import gemm_parts
-from ....specs.gemm_parts import GATED
+from ....specs.gemm import parts
+from ....specs.gemm.parts import GATED
 from ...common.dsl import Value
 from ..activations import activate
 from ..tile import OutputTile
 from .step import Step
 
 
-class Activation(Step[gemm_parts.Activation]):
+class Activation(Step[parts.Activation]):
     is_lazy = True
 
     def apply(self, tile: OutputTile) -> None:

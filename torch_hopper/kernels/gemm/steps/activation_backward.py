@@ -8,9 +8,9 @@ them. The other warpgroup's main loop hides the waits.
 from collections.abc import Sequence
 from typing import TypeVar
 
-from ....specs import gemm_parts
-from ....specs.gemm import Gemm
-from ....specs.gemm_parts import GATED
+from ....specs.gemm import parts
+from ....specs.gemm.kernels import Gemm
+from ....specs.gemm.parts import GATED
 from ...common import ptx, tma
 from ...common.dsl import Value, when
 from ...common.kernel import Maps
@@ -24,7 +24,7 @@ from ..tile import Consumer, OutputTile, describe_output, panel_width
 from ..work import Work
 from .step import Step
 
-Declared = TypeVar("Declared", bound=gemm_parts.ActivationBackward)
+Declared = TypeVar("Declared", bound=parts.ActivationBackward)
 
 
 class ActivationBackward(Step[Declared]):

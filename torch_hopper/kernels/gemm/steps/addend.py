@@ -6,9 +6,9 @@ memory of its own and arrives ahead of time.
 
 from collections.abc import Iterator
 
-from ....specs import gemm_parts
 from ....specs.base import ITEM_BYTES
-from ....specs.gemm import BLOCK_BYTES
+from ....specs.gemm import parts
+from ....specs.gemm.kernels import BLOCK_BYTES
 from ...common import ptx, tma
 from ...common.dsl import Int32, Value, select, when
 from ...common.kernel import Maps
@@ -20,7 +20,7 @@ from ..work import Work
 from .step import Step
 
 
-class Addend(Step[gemm_parts.Addend]):
+class Addend(Step[parts.Addend]):
     def tensor_maps(self) -> Maps:
         (m, n, _, _), box = self.spec.problem, (self.spec.tiling.rows, 64)
         layout = Layout(self.spec, is_operand=False)

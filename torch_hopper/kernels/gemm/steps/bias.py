@@ -2,8 +2,8 @@
 
 import operator
 
-from ....specs import gemm_parts
 from ....specs.base import ITEM_BYTES
+from ....specs.gemm import parts
 from ...common import ptx
 from ...common.dsl import Int32, Value, instruction, select, when
 from ..tile import OutputTile, column_pairs, thread_column
@@ -11,7 +11,7 @@ from ..work import Work
 from .step import Step
 
 
-class Bias(Step[gemm_parts.Bias]):
+class Bias(Step[parts.Bias]):
     def _is_added(self, work: Work) -> Value:
         return (self.part.vectors.address != 0) & (work.takes_addends != 0)
 

@@ -3,9 +3,9 @@
 import operator
 from collections.abc import Iterable
 
-from ....specs import gemm_parts
 from ....specs.base import FLOAT8
-from ....specs.gemm_parts import Scales
+from ....specs.gemm import parts
+from ....specs.gemm.parts import Scales
 from ...common import ptx
 from ...common.dsl import Float32, Value, minimum, select, when
 from ...common.wgmma import row_of
@@ -19,7 +19,7 @@ def _load(scales: Scales, index: Value, size: Value) -> Value:
     return ptx.load("global", scale_address(scales, minimum(index, size - 1)), Float32)[0]
 
 
-class Dequantize(Step[gemm_parts.Dequantize]):
+class Dequantize(Step[parts.Dequantize]):
     def _columns(self, work: Work) -> Scales:
         return of_group(self.part.columns, self.spec, work)
 

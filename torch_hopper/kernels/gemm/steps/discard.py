@@ -1,11 +1,11 @@
 """Stores nothing."""
 
-from ....specs import gemm_parts
+from ....specs.gemm import parts
 from ..tile import OutputTile
 from .step import Step
 
 
-class Discard(Step[gemm_parts.Discard]):
+class Discard(Step[parts.Discard]):
     is_lazy = True
 
     def apply(self, tile: OutputTile) -> None:

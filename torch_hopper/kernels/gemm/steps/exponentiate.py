@@ -2,8 +2,8 @@
 
 import math
 
-from ....specs import gemm_parts
-from ....specs.gemm_parts import LARGEST_EXPONENT
+from ....specs.gemm import parts
+from ....specs.gemm.parts import LARGEST_EXPONENT
 from ...common import ptx
 from ...common.dsl import Float32, Value, instruction, when
 from ...common.wgmma import Registers, row_of
@@ -13,7 +13,7 @@ from .logit_step import Token
 from .summarise import Summarise, row_sum
 
 
-class Exponentiate(Summarise[gemm_parts.Exponentiate]):
+class Exponentiate(Summarise[parts.Exponentiate]):
     def apply_to_strip(self, strip: Registers, tokens: list[Token], work: Work) -> None:
         part, through = self.part, self.through_softcap()
         references = [
@@ -39,7 +39,7 @@ class Exponentiate(Summarise[gemm_parts.Exponentiate]):
                 self._ask_for_repeat(token.row, row_max)
 
     def _ask_for_repeat(self, row: Value, row_max: Value) -> None:
-        assert isinstance(self.spec.scheduler, gemm_parts.Counted)
+        assert isinstance(self.spec.scheduler, parts.Counted)
         text, count = "red.global.max.s32 [$0], $1;", self.spec.scheduler.count.first + self._count
         instruction(text, ptx.advanced(self.part.raised, (row, 4)), ordered(ptx.as_bits(row_max)))
         instruction(text, self.part.repeat, count)

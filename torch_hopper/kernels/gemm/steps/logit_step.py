@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from ....specs import gemm_parts
+from ....specs.gemm import parts
 from ...common import ptx
 from ...common.dsl import Float32, Int32, Value, minimum, select, when
 from ...common.wgmma import Registers, column_of, row_of
@@ -12,7 +12,7 @@ from ..tile import OutputTile, thread_column
 from ..work import Work
 from .step import Step
 
-Declared = TypeVar("Declared", bound=gemm_parts.LogitStep)
+Declared = TypeVar("Declared", bound=parts.LogitStep)
 
 
 class Token(NamedTuple):
@@ -28,7 +28,7 @@ class LogitStep(Step[Declared]):
     first_column: Value = 0
 
     def begin(self, work: Work) -> None:
-        assert isinstance(self.spec.scheduler, gemm_parts.Counted)
+        assert isinstance(self.spec.scheduler, parts.Counted)
         self._count = own_rows(self.spec.scheduler.count)
 
     def apply(self, tile: OutputTile) -> None:
@@ -75,7 +75,7 @@ class LogitStep(Step[Declared]):
 
     def through_softcap(self) -> Callable[[Value, Value], Value]:
         """Takes a gradient and its logit."""
-        caps = [step.cap for step in self.spec.epilogue if isinstance(step, gemm_parts.Softcap)]
+        caps = [step.cap for step in self.spec.epilogue if isinstance(step, parts.Softcap)]
         if not caps:
             return lambda gradient, _: gradient
         inverse = ptx.reciprocal(caps[0])

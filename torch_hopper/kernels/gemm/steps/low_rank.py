@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from ....specs import gemm_parts
-from ....specs.gemm import Gemm
+from ....specs.gemm import parts
+from ....specs.gemm.kernels import Gemm
 from ...common import ptx
 from ...common.dsl import Value, loop
 from ...common.kernel import Maps
@@ -26,14 +26,14 @@ class _Diagonal(PairedLoader):
         return k - piece * self.spec.problem.k
 
 
-class LowRank(Step[gemm_parts.LowRank]):
-    def __init__(self, part: gemm_parts.LowRank, spec: Gemm) -> None:
+class LowRank(Step[parts.LowRank]):
+    def __init__(self, part: parts.LowRank, spec: Gemm) -> None:
         def with_k(k: Value) -> Gemm:
             return replace(spec, problem=spec.problem._replace(k=k))
 
         super().__init__(part, spec)
         b, self._k = replace(spec.b, matrix=part.b), part.rank
-        if isinstance(b, gemm_parts.PairedLoader):
+        if isinstance(b, parts.PairedLoader):
             self._k = 2 * part.rank
             right: TmaLoader = _Diagonal(replace(b, second=part.second), with_k(part.rank), "b")
         else:

@@ -10,8 +10,8 @@ below it, in a tile of the diagonal, is left to its mirror image.
 from collections.abc import Sequence
 from itertools import islice
 
-from ....specs import gemm_parts
 from ....specs.base import ITEM_BYTES
+from ....specs.gemm import parts
 from ...common import ptx, tma
 from ...common.dsl import Int32, Value, instruction, select, when
 from ...common.kernel import Maps
@@ -27,7 +27,7 @@ _FIRST_BARRIER = 4
 """Those before it are the CTA's, and the ping-pong's."""
 
 
-class MirroredStore(Step[gemm_parts.MirroredStore]):
+class MirroredStore(Step[parts.MirroredStore]):
     is_lazy = True
 
     @property

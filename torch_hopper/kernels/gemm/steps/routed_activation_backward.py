@@ -6,7 +6,7 @@ The gradient of a route's weight is `grad_out . (activation @ weight_out.T)`. Th
 
 import operator
 
-from ....specs import gemm_parts
+from ....specs.gemm import parts
 from ...common import ptx
 from ...common.dsl import Float32, Int32, Value
 from ..activations import differentiate
@@ -14,7 +14,7 @@ from ..work import Work
 from .activation_backward import ActivationBackward
 
 
-class RoutedActivationBackward(ActivationBackward[gemm_parts.RoutedActivationBackward]):
+class RoutedActivationBackward(ActivationBackward[parts.RoutedActivationBackward]):
     def _routes(self, work: Work, strip: int) -> list[tuple[Value, Value]]:
         """Of this thread's two rows, each with whether it exists."""
         first = work.row + self.consumer.rows[strip] + (ptx.lane_index() >> 2)
@@ -43,8 +43,8 @@ class RoutedActivationBackward(ActivationBackward[gemm_parts.RoutedActivationBac
         return [*gradients, activation * weight]
 
     def end_strip(self, work: Work, strip: int) -> None:
-        shares = ptx.ceil_div(self.spec.problem.n, gemm_parts.DOT_COLUMNS)
-        share = ptx.unsigned_divmod(work.column, gemm_parts.DOT_COLUMNS)[0]
+        shares = ptx.ceil_div(self.spec.problem.n, parts.DOT_COLUMNS)
+        share = ptx.unsigned_divmod(work.column, parts.DOT_COLUMNS)[0]
         for (route, exists), dot in zip(self._routes(work, strip), self._dots[strip], strict=True):
             address = ptx.advanced(self.part.dots, (route, 4 * shares), (share, 4))
             writes = exists & (ptx.lane_index() & 3 == 0)

@@ -1,6 +1,6 @@
 """Stores an activation's input, for the backward."""
 
-from ....specs import gemm_parts
+from ....specs.gemm import parts
 from ...common.dsl import when
 from ...common.kernel import Maps
 from ..layout import Layout
@@ -8,7 +8,7 @@ from ..tile import OutputTile, describe_output
 from .step import Step
 
 
-class SavePreact(Step[gemm_parts.SavePreact]):
+class SavePreact(Step[parts.SavePreact]):
     is_lazy = True
 
     @property

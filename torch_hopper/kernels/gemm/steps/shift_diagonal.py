@@ -1,13 +1,13 @@
 """Adds a multiple of the identity."""
 
-from ....specs import gemm_parts
+from ....specs.gemm import parts
 from ...common import ptx
 from ...common.dsl import select, when
 from ..tile import OutputTile, thread_column
 from .step import Step
 
 
-class ShiftDiagonal(Step[gemm_parts.ShiftDiagonal]):
+class ShiftDiagonal(Step[parts.ShiftDiagonal]):
     def apply(self, tile: OutputTile) -> None:
         work, tiling, shift = tile.work, self.spec.tiling, self.part.shift
         depth = work.row - work.column

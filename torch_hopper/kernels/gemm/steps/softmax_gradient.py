@@ -2,8 +2,8 @@
 
 import math
 
-from ....specs import gemm_parts
-from ....specs.gemm_parts import STATISTICS
+from ....specs.gemm import parts
+from ....specs.gemm.parts import STATISTICS
 from ...common import ptx
 from ...common.dsl import Float32, Int32, Value, select
 from ...common.wgmma import Registers, row_of
@@ -15,7 +15,7 @@ from .logit_step import LogitStep, Token
 class _Row:
     """A logit's gradient is `p * (factor + slope * log2(p)) + constant`, and more at the target."""
 
-    def __init__(self, part: gemm_parts.SoftmaxGradient, token: Token) -> None:
+    def __init__(self, part: parts.SoftmaxGradient, token: Token) -> None:
         index = ptx.load(
             "global", ptx.advanced(part.order, (token.row, 4)), Int32, 1, token.exists
         )[0]
@@ -41,7 +41,7 @@ class _Row:
         return ptx.fma(ptx.exp2(log), ptx.fma(log, self.slope, self.factor), self.constant)
 
 
-class SoftmaxGradient(LogitStep[gemm_parts.SoftmaxGradient]):
+class SoftmaxGradient(LogitStep[parts.SoftmaxGradient]):
     def begin(self, work: Work) -> None:
         super().begin(work)
         self.first_column = self.part.first_column

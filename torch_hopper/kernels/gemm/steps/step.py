@@ -4,15 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from ....specs import gemm_parts
 from ....specs.base import HALVES
+from ....specs.gemm import parts
 from ...common.dsl import Value, either
 from ...common.pipeline import PipelineState
 from ..part import GemmPart
 from ..tile import Consumer, OutputTile
 from ..work import Work
 
-Declared = TypeVar("Declared", bound=gemm_parts.Step)
+Declared = TypeVar("Declared", bound=parts.Step)
 
 
 class Step(GemmPart[Declared]):

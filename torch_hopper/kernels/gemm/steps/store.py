@@ -6,8 +6,8 @@ tile's last panels wait in registers for their slots, while the next tile's main
 
 from itertools import islice
 
-from ....specs import gemm_parts
 from ....specs.base import ITEM_BYTES
+from ....specs.gemm import parts
 from ...common.dsl import Boolean, Int32, Var, when
 from ...common.kernel import Maps
 from ...common.wgmma import Registers
@@ -18,7 +18,7 @@ from ..work import Work
 from .step import Step
 
 
-class Store(Step[gemm_parts.Store]):
+class Store(Step[parts.Store]):
     is_lazy = True
 
     @property

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Sequence
 from typing import TypeVar
 
-from ....specs import gemm_parts
-from ....specs.gemm_parts import SUMMARY_BYTES
+from ....specs.gemm import parts
+from ....specs.gemm.parts import SUMMARY_BYTES
 from ...common import ptx
 from ...common.dsl import Float32, Value, select, when
 from ...common.wgmma import Registers, column_of, row_values
@@ -15,7 +15,7 @@ from ..tile import thread_column
 from ..work import Work
 from .logit_step import LogitStep, Token
 
-Declared = TypeVar("Declared", bound=gemm_parts.Summarise)
+Declared = TypeVar("Declared", bound=parts.Summarise)
 
 
 def row_sum(values: Sequence[Value]) -> Value:

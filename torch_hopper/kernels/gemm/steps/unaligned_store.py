@@ -3,7 +3,7 @@
 Each panel passes through the warp's slot, from which neighbouring lanes take neighbouring columns.
 """
 
-from ....specs import gemm_parts
+from ....specs.gemm import parts
 from ...common import ptx
 from ...common.dsl import Int64, loop, minimum
 from ...common.shared import Tile
@@ -14,7 +14,7 @@ from .step import Step
 _ROWS_AT_ONCE = 8
 
 
-class UnalignedStore(Step[gemm_parts.UnalignedStore]):
+class UnalignedStore(Step[parts.UnalignedStore]):
     is_lazy = True
 
     def apply(self, tile: OutputTile) -> None:

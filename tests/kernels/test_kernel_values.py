@@ -1,0 +1,137 @@
+"""Every kind of kernel, and every part, is reached by a test of its values."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import torch_hopper
+from tests import op_sweep
+from tests.emulator import emulating
+from tests.ops.test_every_op import tensors_of
+from tests.support import random_calls
+from tests.support.accuracy import randn, run_with_gradients
+from tests.support.attention_cases import qkv
+from tests.support.samples import SAMPLES, leaves
+from torch_hopper.aot import kernel_list
+from torch_hopper.specs.sets import PART_TYPES, SPEC_TYPES
+
+hopper = torch.ops.hopper
+
+
+def long_attention(device, dtype, size):
+    """The rules take one pass for it."""
+    return hopper.fmha, qkv(device, 20, 900, (1, 1), batch=(1,)), {}
+
+
+def long_gemm(device, dtype, size):
+    """The rules split its K."""
+    return hopper.gemm, [randn(8, 16_384, device=device), randn(16_384, 8, device=device)], {}
+
+
+def few_rows(device, dtype, size):
+    return hopper.linear, leaves(device, dtype, (3, 24), (720, 24)), {}
+
+
+def short_rows(device, dtype, size):
+    return hopper.linear, [randn(140_000, 8, device=device), randn(8, 8, device=device)], {}
+
+
+def mlp(device, dtype, size):
+    args = leaves(device, dtype, (size, 16), (48, 16), (16, 24))
+    return torch_hopper.mlp, args, {"activation": "swiglu"}
+
+
+def fp8_mlp(device, dtype, size):
+    op, args, options = mlp(device, dtype, size)
+    return op, args, options | {"fp8_recipe": "row"}
+
+
+def gated_mlp(device, dtype, size):
+    x, *weights = leaves(device, dtype, (size, 16), (24, 16), (24, 16), (16, 24))
+    layers = [field for weight in weights for field in (weight, None, None, None, 1.0)]
+    return lambda *args: hopper._gated_mlp(*args)[0], [x, None, "swiglu", True, *layers], {}
+
+
+def gated_mlp_with_adapters(device, dtype, size):
+    op, args, options = gated_mlp(device, dtype, size)
+    for first in range(4, len(args), 5):
+        width, in_features = args[first].shape
+        args[first + 2 : first + 4] = leaves(device, dtype, (8, in_features), (width, 8))
+    return op, args, options
+
+
+def gated_mlp_of_few_rows(device, dtype, size):
+    return gated_mlp(device, dtype, 3)
+
+
+def fp8_linear_by_blocks(device, dtype, size):
+    return hopper.fp8_linear, leaves(device, dtype, (size, 144), (40, 144)), {"recipe": "block"}
+
+
+def fast_scaled_gemm(device, dtype, size):
+    a, one = randn(size, 48, device=device, dtype=torch.float8_e5m2), torch.ones((), device=device)
+    return hopper.scaled_gemm, [a, a.T, one, one], {"use_fast_accum": True, "activation": "relu"}
+
+
+def muon_step(device, dtype, size):
+    def step(weight, grad):
+        weight.grad = grad
+        torch_hopper.optim.Muon([weight], lr=1.0, ns_steps=1).step()
+        return weight
+
+    return step, [randn(size, 24, device=device) / 8 for _ in range(2)], {}
+
+
+CASES = [
+    *SAMPLES,
+    long_attention,
+    long_gemm,
+    few_rows,
+    short_rows,
+    mlp,
+    fp8_mlp,
+    gated_mlp,
+    gated_mlp_with_adapters,
+    fp8_linear_by_blocks,
+    fast_scaled_gemm,
+    muon_step,
+    gated_mlp_of_few_rows,
+]
+
+
+def results_of(case, device, grads=None):
+    torch.manual_seed(0)
+    op, args, options = case("cpu", torch.bfloat16, 72)
+    args, grads = tree_map_only(torch.Tensor, lambda t: t.to(device), (args, grads))
+    return run_with_gradients(lambda *args: op(*args, **options), args, grads)
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "where",
+    [pytest.param("cpu", marks=pytest.mark.emulated), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+def test_the_kernels_agree_with_the_reference(where, case):
+    *expected, grads = results_of(case, "cpu")
+    with emulating() if where == "cpu" else torch.cuda.device(0):
+        actual = results_of(case, where, grads)[:2]
+    tolerance = 0.04 if "fp8" in case.__name__ or case.__name__ == "scaled_fmha" else 0.01
+    for ours, reference in zip(tensors_of(actual), tensors_of(expected), strict=True):
+        ours, reference = (t.cpu().double().clamp(min=-1e4) for t in (ours, reference))
+        assert (ours - reference).norm() <= tolerance * reference.norm()
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("call", [random_calls.moe, random_calls.project])
+def test_a_sample_of_the_random_calls(call):
+    assert not op_sweep.differences(call, seed=0)
+
+
+def test_those_cases_reach_every_kind_and_every_part(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOPPER_RECORD", str(tmp_path / "list"))
+    for case in CASES:
+        results_of(case, "cpu")
+    specs = kernel_list.read(tmp_path / "list")
+    assert {spec.kind for spec in specs} == set(SPEC_TYPES)
+    parts = {part for family in PART_TYPES.values() for part in family.values()}
+    assert {type(part) for spec in specs for part in spec.parts()} == parts

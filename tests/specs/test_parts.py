@@ -1,0 +1,89 @@
+"""Kernels are compositions of parts: what is refused, and what composes beyond the ops."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.emulator import emulating
+from tests.support.accuracy import randn
+from torch_hopper.aot import kernel_list
+from torch_hopper.ops.gemm.launch import Operands
+from torch_hopper.specs import variants
+from torch_hopper.specs.arguments import bind, packer
+from torch_hopper.specs.attention import kernels as attention
+from torch_hopper.specs.attention import parts as attention_parts
+from torch_hopper.specs.gemm import parts
+from torch_hopper.specs.sets import everything
+
+HALF, E4M3 = "bfloat16", "float8_e4m3fn"
+PLAIN, STORE = variants.gemm(HALF, HALF, HALF), parts.Store(HALF)
+
+
+@pytest.mark.parametrize(
+    ("spec", "rule"),
+    [
+        (replace(PLAIN, epilogue=()), "last step is an output"),
+        (replace(PLAIN, epilogue=(STORE, parts.Bias())), "last step is an output"),
+        (replace(PLAIN, epilogue=(parts.Bias(), parts.Bias(), STORE)), "listed twice"),
+        (replace(PLAIN, epilogue=(parts.Step(), STORE)), "only names a kind"),
+        (replace(PLAIN, epilogue=(parts.Activation("swiglu"), STORE)), "needs a gated loader"),
+        (replace(PLAIN, b=parts.GatedLoader(HALF), epilogue=(STORE,)), "needs a gated activation"),
+        (replace(PLAIN, b=parts.TmaLoader("float16")), "no such pair"),
+        (replace(PLAIN, main_loop=parts.PromotingLoop()), "only 8-bit sums"),
+        (replace(PLAIN, scheduler=parts.GroupedM()), "addend needs a batched"),
+        (replace(PLAIN, scheduler=parts.GroupedK(), epilogue=(STORE,)), "cannot be dense in K"),
+        (replace(PLAIN, scheduler=parts.Listed(), epilogue=(parts.Bias(), STORE)), "only stores"),
+        (replace(PLAIN, scheduler=parts.Bias()), "scheduler is Bias"),
+        (replace(PLAIN, a=parts.GatherLoader(HALF)), "rows that groups divide"),
+        (replace(PLAIN, tile="256x128"), "its tile must be"),
+        (PLAIN.with_output(dtype="int32"), "only plain integer sums"),
+        (variants.gemm(E4M3, E4M3, HALF, True, scaling="fast"), "dense in K"),
+        (attention.AttentionForward(HALF, 64, 128), "heads are"),
+        (attention.AttentionForward(HALF, 128, 128, tall=True), "narrow heads"),
+        (attention.AttentionBackward(HALF, 96, 96, gradients="qkv"), "share a pass"),
+        (attention.AttentionForward(HALF, 64, 64, mask=attention_parts.GroupedBand()), "its mask"),
+        (attention.AttentionOverCache(HALF, 64, 64, (attention_parts.Alibi(),)), "not positions"),
+    ],
+)
+def test_a_combination_that_no_kernel_supports_is_refused(spec, rule):
+    with pytest.raises(ValueError, match=rule):
+        spec.validate()
+
+
+def test_every_kernel_of_the_sets_is_valid_and_survives_a_list():
+    for spec in everything():
+        assert kernel_list.decode(json.loads(json.dumps(kernel_list.encode(spec)))) == [spec]
+
+
+def test_run_time_arguments_reach_the_kernel_by_name_and_leave_the_spec_as_it_is():
+    given = replace(PLAIN, epilogue=(parts.Scale(alpha=3.0), *PLAIN.epilogue[1:]))
+    given = given.with_output(matrix=parts.Matrix(4096, stride=64))
+    bound = bind(PLAIN, packer(PLAIN)(given))
+    assert (bound.epilogue[0].alpha, bound.output.matrix) == (3.0, (4096, 64, 0, 0))
+    assert given == PLAIN and repr(given) == repr(PLAIN)
+
+
+@pytest.mark.emulated
+def test_steps_and_schedulers_compose_as_no_op_has_them():
+    """A gated layer for each group of rows, and a step after the activation."""
+    x, weight = randn(150, 72, device="cpu"), randn(2, 2, 40, 72, device="cpu")
+    ends, steps = (
+        torch.tensor([70, 150], dtype=torch.int32),
+        (parts.Activation("swiglu"), parts.Scale(alpha=0.5)),
+    )
+    with emulating() as machine, machine.memory.watching():
+        operands = Operands(x, weight[:, 0], k_dim=-1)
+        matrix = operands.b.matrix._replace(half_stride=weight[0, 0].nbytes)
+        operands.b = parts.GatedLoader(HALF, matrix=matrix)
+        operands.scheduler = parts.GroupedM(offsets=ends.data_ptr())
+        out = operands.compute(steps, [150], torch.bfloat16)
+    gate, up = torch.cat(
+        [
+            rows.float() @ own.float().mT
+            for rows, own in zip(x.split([70, 80]), weight, strict=True)
+        ],
+        1,
+    )
+    torch.testing.assert_close(out, (torch.nn.functional.silu(gate) * up / 2).bfloat16())

@@ -1,0 +1,150 @@
+"""Reads and edits Dynamo's graph, whose nodes are calls as the user wrote them.
+
+That graph is not functional: a call may write a tensor, or switch autocast or gradients.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from ..._torch_internals import is_plain_fake, schema_of
+from ...runtime.checks import HALVES
+from ...runtime.hardware import is_hopper
+
+RESHAPES = "view", "reshape", "flatten", "contiguous", torch.reshape, torch.flatten
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_IN_PLACE_OPERATORS = operator.setitem, *(getattr(operator, f"i{x}") for x in _ARITHMETIC.split())
+_KNOWN_PACKAGES = "torch", "torch_hopper", "_operator", "builtins", "math"
+
+
+def is_call(node: Any, *targets: Callable | str) -> bool:
+    """Of one of these functions, or of a method of one of these names."""
+    return isinstance(node, Node) and node.op.startswith("call_") and node.target in targets
+
+
+def arguments(node: Node, names: str, **defaults: Any) -> dict[str, Any]:
+    """By name. Those that are left out and have no default are None."""
+    given = dict(zip(names.split(), node.args, strict=False))
+    return dict.fromkeys(names.split()) | defaults | given | dict(node.kwargs)
+
+
+def example(node: Any) -> Tensor | None:
+    """Its fake result, if our ops take that: no subclass, no other GPU, no size from the data."""
+    value = node.meta.get("example_value") if isinstance(node, Node) else None
+    return value if isinstance(value, Tensor) and is_ours(value) else None
+
+
+def is_ours(value: Tensor) -> bool:
+    if not is_plain_fake(value) or any(hint(size) is None for size in value.shape):
+        return False
+    return value.is_cpu or (value.is_cuda and is_hopper(value.device.index))
+
+
+def half_result(node: Any) -> Tensor | None:
+    """`example`, if that has 16 bits, and all the tensors that the call takes are ours."""
+    value = example(node)
+    return value if value is not None and value.dtype in HALVES and takes_ours(node) else None
+
+
+def takes_ours(node: Node) -> bool:
+    values = (source.meta.get("example_value") for source in node.all_input_nodes)
+    return all(is_ours(x) if isinstance(x, Tensor) else x is not None for x in values)
+
+
+def hint(size: Any) -> Any:
+    """Its value in the call that is compiled. Unlike a comparison, this adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat) else size
+
+
+def constant(argument: Any) -> Any:
+    """An option's value. Under `dynamic=True` a float is a node, which this guards."""
+    value = argument.meta.get("example_value") if isinstance(argument, Node) else argument
+    is_known = isinstance(value, torch.SymInt | torch.SymFloat) and hint(value) is not None
+    return type(hint(value))(value) if is_known else argument
+
+
+def readers(node: Node) -> list[Node]:
+    """The users that need its values. If only its sizes are needed, Inductor never computes it."""
+    return [
+        user
+        for user in node.users
+        if not is_call(user, "size", "dim", "numel")
+        and not (is_call(user, getattr) and user.args[1] == "shape")
+    ]
+
+
+def only_reader(node: Node) -> Node | None:
+    found = readers(node)
+    return found[0] if len(found) == 1 else None
+
+
+def has_effects(node: Node) -> bool:
+    """Whether it may write a tensor or switch a mode."""
+    target: Any = node.target
+    if not node.op.startswith("call_"):
+        return False
+    if node.meta.get("example_value") is None or node.kwargs.get("out") is not None:
+        return True
+    if node.op == "call_method":
+        return target.endswith("_")
+    if hasattr(target, "is_view"):  # an op
+        return schema_of(target).is_mutable
+    is_known = (getattr(target, "__module__", None) or "").split(".")[0] in _KNOWN_PACKAGES
+    is_opaque = not is_known or hasattr(target, "overloads") or hasattr(target, "namespace")
+    asks_in_place = node.kwargs.get("inplace") or (_takes_inplace(target) and node.args[-1] is True)
+    is_in_place = target in _IN_PLACE_OPERATORS or getattr(target, "__name__", "_").endswith("_")
+    return bool(is_opaque or asks_in_place or is_in_place)
+
+
+def _takes_inplace(function: Callable) -> bool:
+    return "inplace" in getattr(getattr(function, "__code__", None), "co_varnames", ())
+
+
+def can_merge(nodes: Sequence[Node]) -> bool:
+    """Whether nothing between them has effects, so that any may move to another's place."""
+    node, last = min(nodes), max(nodes)
+    while node is not last:
+        if node not in nodes and has_effects(node):
+            return False
+        node = node.next
+    return True
+
+
+def insert(before: Node, value: Any, function: Callable, /, *args: Any, **options: Any) -> Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(function, args, options)
+    node.meta = before.meta | {"example_value": value}
+    return node
+
+
+def replace(nodes: Sequence[Node], function: Callable, /, *args: Any, **options: Any) -> None:
+    """The last of `nodes` by a call. The others served only that one."""
+    last = max(nodes)
+    last.replace_all_uses_with(insert(last, last.meta["example_value"], function, *args, **options))
+    erase_unused(nodes)
+
+
+def erase_unused(nodes: Sequence[Node]) -> None:
+    for node in sorted(set(nodes), reverse=True):
+        if not node.users:
+            node.graph.erase_node(node)
+
+
+def drop_idle_dropout(node: Node) -> None:
+    """It returns its input, and would only hide who reads that."""
+    if is_call(node, F.dropout):
+        call = arguments(node, "input p training inplace", p=0.5, training=True)
+        if call["training"] is False or constant(call["p"]) == 0:
+            node.replace_all_uses_with(call["input"])
+            node.graph.erase_node(node)
+
+
+def is_under_transform(graph: Graph) -> bool:
+    """Of `torch.func`, or with tangents. Our ops refuse some of those."""
+    names = (getattr(node.target, "__name__", "") for node in graph.nodes)
+    return any(name.endswith(("_increment_nesting", "_dual_level")) for name in names)

@@ -1,0 +1,5 @@
+"""Lets the training ops take DTensors."""
+
+from .strategies import register
+
+__all__ = ["register"]

@@ -1,0 +1,1 @@
+"""The adapter for transformers' models. Only a program that has imported transformers loads it."""

@@ -1,0 +1,97 @@
+"""The part of the walk that needs transformers."""
+
+import copy
+from functools import partial
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from ...integrations.transformers import NAME
+from ...integrations.transformers.experts import activation_of
+from ...runtime.checks import FLOATS
+from ...specs.attention.kernels import MAX_FORWARD_HEAD_DIM
+from ..logits import Head
+from ..walk import Walk
+from . import attention, decoder_layer, language_model
+
+
+def fuse_models(walk: Walk, fp8: bool) -> None:
+    found = {name: x for name, x in walk.modules.items() if isinstance(x, PreTrainedModel)}
+    if not found:
+        return
+    language_model.own_configs(walk.model)
+    for name, model in found.items():
+        if not any(_is_within(name, other) for other in found):
+            _set_attention(walk, name, model)
+            _set_experts(walk, name, model, fp8)
+        if isinstance(model.get_output_embeddings(), Head):
+            walk.fuse(
+                name,
+                "loss without logits",
+                language_model.LanguageModel,
+                language_model.check_own_code,
+            )
+        for child, layers in model.named_children():
+            if isinstance(layers, nn.ModuleList):
+                _fuse_layers(walk, model, _joined(name, child))
+
+
+def _joined(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def _is_within(name: str, outer: str) -> bool:
+    return name != outer and name.startswith(f"{outer}." if outer else "")
+
+
+def _set_attention(walk: Walk, name: str, model: Any) -> None:
+    """That is one setting for a whole model. It stays if all its attention is in `skip`."""
+    modules = (x for own, x in walk.modules.items() if _is_within(own, name))
+    if not any("Attention" in type(module).__name__ for module in modules):
+        return
+    widths = [getattr(module, "head_dim", None) for module in model.modules()]
+    if any(isinstance(width, int) and width > MAX_FORWARD_HEAD_DIM for width in widths):
+        reason = f"no attention kernel takes heads wider than {MAX_FORWARD_HEAD_DIM}"
+        walk.report.skipped[_joined(name, "config")] = reason
+        return
+    model.set_attn_implementation(NAME)
+    if model.config._attn_implementation != NAME:
+        walk.report.skipped[_joined(name, "config")] = "the model's attention cannot be replaced"
+
+
+def _set_experts(walk: Walk, name: str, model: Any, fp8: bool) -> None:
+    """Each module asks its configuration what to run, so those that are left get their own."""
+    configs = []
+    for own, experts in model.named_modules(prefix=name):
+        if not hasattr(experts, "has_gate") or not hasattr(experts, "config"):
+            continue
+        if own in walk.modules and not (reason := _why_not(experts)):
+            configs.append(experts.config)
+            walk.report.fused[own] = "experts"
+            experts.hopper_fp8 = fp8 or getattr(experts, "hopper_fp8", False)
+            continue
+        experts.config = copy.copy(experts.config)
+        walk.report.skipped |= {own: reason} if own in walk.modules else {}
+    for config in configs:
+        config._experts_implementation_internal = NAME
+
+
+def _why_not(experts: nn.Module) -> str | None:
+    if any(parameter.dtype not in FLOATS for parameter in experts.parameters()):
+        return "its weights are quantised"
+    return None if activation_of(experts) else "`moe` does not have its activation"
+
+
+def _fuse_layers(walk: Walk, model: Any, name: str) -> None:
+    plan_attention = partial(attention.plan, rotary=getattr(model, "rotary_emb", None))
+    layers = {_joined(name, own): x for own, x in walk.model.get_submodule(name).named_children()}
+    for own, layer in layers.items():
+        if f"{own}.self_attn" in walk.modules and model.config._attn_implementation == NAME:
+            walk.fuse(f"{own}.self_attn", "attention", attention.FusedAttention, plan_attention)
+        if own in walk.modules and hasattr(layer, "self_attn") and hasattr(layer, "mlp"):
+            walk.fuse(own, "decoder layer", decoder_layer.FusedDecoderLayer, decoder_layer.plan)
+    is_usual = all(isinstance(layer, decoder_layer.FusedDecoderLayer) for layer in layers.values())
+    if layers and is_usual and not hasattr(model, "marks_whole_rows"):
+        model.register_forward_pre_hook(language_model.mark_whole_rows, with_kwargs=True)
+        model.marks_whole_rows = True

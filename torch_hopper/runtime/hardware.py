@@ -1,0 +1,70 @@
+"""What the ops need to know of a GPU."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from .._torch_internals import sm_carveout
+from ..specs.base import SHARED_BYTES
+from . import driver
+
+
+class Gpu(NamedTuple):
+    sms: int
+    """The number of SMs."""
+    memory_rate: float
+    """The peak, in bytes a second."""
+
+
+H100 = Gpu(132, 3.35e12)
+
+
+@cache
+def is_hopper(index: int) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(index) == (9, 0)
+
+
+def gpu_of(device: torch.device) -> Gpu:
+    """Without the SMs that PyTorch's carve-out leaves to other streams. A pair remains."""
+    gpu, carveout = _whole_gpu(device), sm_carveout()
+    return gpu._replace(sms=max(gpu.sms - carveout, 2)) if carveout else gpu
+
+
+@cache
+def _whole_gpu(device: torch.device) -> Gpu:
+    """A call that is only being recorded is planned for an H100."""
+    if device.type != "cuda":
+        return H100
+    properties = torch.cuda.get_device_properties(device)
+    transfers = 2 * 1000 * properties.memory_clock_rate  # two in each cycle of a clock in kHz
+    return Gpu(properties.multi_processor_count, transfers * properties.memory_bus_width / 8)
+
+
+def fits_cluster(device: torch.device, size: int) -> bool:
+    """Whether so many CTAs, each alone on its SM, can run as a cluster on the current stream.
+
+    MIG and green contexts have fewer SMs together than a whole GPU.
+    """
+    if device.type != "cuda" or size <= 2:
+        return True
+    config = driver.api().CUlaunchConfig()
+    config.gridDimX = config.gridDimY = config.gridDimZ = 1
+    config.blockDimX = config.blockDimY = config.blockDimZ = 1
+    config.sharedMemBytes, config.hStream = SHARED_BYTES, torch.cuda.current_stream().cuda_stream
+    kernel = _empty_kernel(int(driver.call("cuCtxGetCurrent")))
+    return size <= driver.call("cuOccupancyMaxPotentialClusterSize", kernel, config)
+
+
+@cache
+def _empty_kernel(_context: int) -> Any:
+    """The driver answers only for a given kernel."""
+    module = driver.load_module(".visible .entry empty() { ret; }")
+    kernel = driver.call("cuModuleGetFunction", module, b"empty")
+    names = driver.api().CUfunction_attribute
+    for attribute, value in (
+        (names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, SHARED_BYTES),
+        (names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1),
+    ):
+        driver.call("cuFuncSetAttribute", kernel, attribute, value)
+    return kernel

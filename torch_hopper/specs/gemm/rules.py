@@ -1,0 +1,223 @@
+"""Chooses a GEMM's tile, cluster, raster and split of K from a model of its time, in cycles."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+from ..base import ITEM_BYTES, ceil_div
+from ..tile_counter import run_length
+from .kernels import BLOCK_BYTES, FEW_ROWS, THIN, Gemm, Problem, Raster
+from .parts import Loader, Triangular
+
+_SPLITS = (1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 33, 66, 132)
+_BAND_BYTES = 16e6
+"""Of one operand, which stay in the L2 while the other streams past."""
+_LEAST_TILE_CYCLES = 1000
+"""What the scheduler's warp takes to find and to publish one."""
+_GATHERED_ROW_CYCLES = 1.6
+"""What a row that `cp.async` loads adds to a block."""
+_STRADDLING = {16: (1.9, 1.45), 32: (0.0, 0.5)}
+"""For rows whose pitch is only a multiple of so many bytes, and which thus straddle the L2's lines:
+the cycles that each adds to its SM's intake, and the share that it adds to the L2's work."""
+
+
+class _Costs(NamedTuple):
+    """In cycles. Fitted to timings of every plan; `benchmarks/gemm_sweep.py` checks them."""
+
+    l2_byte: float
+    """For all SMs together, when the L2 is the limit."""
+    staged_byte: float
+    """For one SM, when its own intake is the limit."""
+    loaded_byte: float
+    """What each load adds in any case, mostly through the power that it draws."""
+    tile: float
+    """Of a tile's start and end, where both warpgroups share it."""
+    stored_byte: float
+    activation: float
+    """For each element."""
+    last_epilogue: float
+    """How much longer one warpgroup alone takes."""
+    cluster: float
+    split: float
+    """More than its time on the GPU, as a further launch also costs the host."""
+    split_part: float
+    split_element: float
+    memory_byte: float
+
+
+_COSTS = _Costs(1.3e-4, 0.0145, 0.0019, 100, 0.022, 0.08, 3.6, 600, 4700, 150, 0.0044, 5.5e-4)
+_SHARING = 1.04
+"""The time of a dense 16-bit main loop that shares a tile, over taking turns."""
+
+
+class Plan(NamedTuple):
+    spec: Gemm
+    """Plans are cached, so its run-time arguments are not the caller's."""
+    raster: Raster
+    run: int
+    """See `run_length`."""
+
+
+class _Form:
+    """One tile and cluster of a spec, with all of the model that no size changes."""
+
+    def __init__(self, spec: Gemm, cluster: tuple[int, int]) -> None:
+        tiling, costs, self.cluster = spec.tiling, _COSTS, cluster
+        self.specs = spec, spec.with_output(dtype=spec.partial_dtype)
+        """With a whole K, and with a split one. Likewise `_epilogues`."""
+        self.ctas, self.tiling = cluster[0] * cluster[1], tiling
+        self._rows, self._columns = tiling.rows * cluster[0], spec.tile_width * cluster[1]
+        self._divides, self._block_k = spec.scheduler.divides, spec.block_k
+        self._tile_rows, self.mma_cycles = tiling.rows, tiling.block_cycles
+        self._staged = BLOCK_BYTES * (tiling.rows + tiling.columns) * costs.staged_byte
+        self._gathering = 0 if spec.a.uses_tma else tiling.rows * _GATHERED_ROW_CYCLES
+        self._sharing = _SHARING if ITEM_BYTES[spec.a.dtype] == 2 and not self._divides else 1
+        activation = (not spec.is_linear) * costs.activation
+        self._is_triangular = isinstance(spec.scheduler, Triangular)
+        stored_byte = costs.stored_byte * (1 + self._is_triangular)
+        self._epilogues = [
+            tiling.rows * tiling.columns * (size * stored_byte + activation)
+            for size in (ITEM_BYTES[form.out_dtype] for form in self.specs)
+        ]
+
+    def shape(self, problem: Problem) -> tuple[int, int, int, int]:
+        """The rows and columns of a cluster's tiles, the work indices, and the blocks of a whole K.
+
+        Groups are taken to be equal, and each to end half way through a tile.
+        """
+        m, n, k, batches = problem
+        rows, columns = -(-m // self._rows), -(-n // self._columns)
+        work_count = rows * columns * batches
+        if self._divides == "m":
+            work_count = min(m // self._rows + (batches + 1) // 2, m) * columns
+            rows = ceil_div(rows, batches)
+        elif self._is_triangular:
+            work_count = ceil_div(columns * (columns + 1) // 2, self.ctas) * batches
+        elif self._divides == "k":
+            k = k // batches + self._block_k // 2
+        return rows, columns, work_count, -(-k // self._block_k)
+
+    def cycles(
+        self, m: int, work_count: int, blocks: int, is_split: bool, sms: int, straddling: tuple
+    ) -> tuple[float, int]:
+        """What the SMs take, and how many are busy. `straddling` is A's and B's."""
+        clusters, costs = sms // self.ctas, _COSTS
+        ctas, epilogue = min(clusters, work_count) * self.ctas, self._epilogues[is_split]
+        # Rows past the end are zeros that TMA does not load.
+        a, b = min(self._tile_rows, m) / self.cluster[1], self.tiling.columns / self.cluster[0]
+        (intake_a, share_a), (intake_b, share_b), loaded = *straddling, BLOCK_BYTES * (a + b)
+        intake = self._staged + a * intake_a + b * intake_b
+        l2 = (loaded + BLOCK_BYTES * (a * share_a + b * share_b)) * ctas * costs.l2_byte
+        # A soft maximum: a second limit that is near costs time too.
+        limit = (self.mma_cycles**6 + intake**6 + l2**6) ** (1 / 6)
+        main_loop = blocks * (limit + loaded * costs.loaded_byte + self._gathering)
+        waves: float = -(-work_count // clusters)
+        if waves > 1:  # at the power limit, a last wave that leaves SMs idle runs a little faster
+            waves -= 0.2 * (waves - work_count / clusters)
+        if self.tiling.ping_pong:
+            each = max(main_loop, main_loop / 2 + epilogue)
+            busy = waves * each + costs.last_epilogue * epilogue
+        else:
+            busy = waves * (main_loop * self._sharing + epilogue + costs.tile)
+        return max(busy, (waves - 1) * _LEAST_TILE_CYCLES * self.ctas), ctas
+
+    def plan(self, problem: Problem, splits: int, sms: int) -> Plan:
+        (rows, columns, work_count, blocks), spec = self.shape(problem), self.specs[splits > 1]
+        work_count, blocks, clusters = work_count * splits, -(-blocks // splits), sms // self.ctas
+        sides = self._rows, self.tiling.columns * self.cluster[1]
+        # Bands run along the longer side, whose operand is then read least often.
+        flipped = rows * sides[0] > columns * sides[1]
+        across, side = (columns, sides[1]) if flipped else (rows, sides[0])
+        square = (clusters * sides[0] * sides[1]) ** 0.5 / side
+        widest = max(square, _BAND_BYTES / (side * blocks * BLOCK_BYTES))
+        band = ceil_div(across, max(round(across / widest), 1))
+        if self._divides == "m":
+            band = band if flipped else max(band, round(square))
+        else:
+            clusters = min(clusters, work_count)
+        # Smaller operands may still be in the L2 at the next call.
+        per_line = (problem.batches == 1) * problem.k * ITEM_BYTES[spec.a.dtype]
+        streams_a = columns == 1 and problem.m * per_line > _BAND_BYTES
+        streams_b = rows == 1 and problem.n * per_line > _BAND_BYTES
+        caching = map(int, (streams_a, streams_b, rows == 1))
+        raster = Raster(clusters, *self.cluster, band, int(flipped), splits, *caching)
+        tile_cycles = blocks * self.mma_cycles + _LEAST_TILE_CYCLES
+        return Plan(spec, raster, run_length(work_count / clusters, tile_cycles))
+
+
+@cache
+def _forms(spec: Gemm) -> list[_Form]:
+    shares_a = spec.a.uses_tma and not isinstance(spec.scheduler, Triangular)
+    # Beside gathered rows, a shared B saves less than the taller tiles waste at a group's end.
+    shares_b = spec.b.uses_tma and (spec.a.uses_tma or spec.a.transposed)
+    clusters = [(1, 1), *[(2, 1)] * shares_b, *[(1, 2)] * shares_a]
+    return [_Form(replace(spec, tile=tile), pair) for tile in spec.tiles for pair in clusters]
+
+
+def _most_splits(ctas: int, blocks: int, sms: int) -> int:
+    return max(min(blocks // 4, 3 * sms // max(ctas, 1)), 1)
+
+
+def plans(spec: Gemm, problem: Problem, sms: int) -> Iterator[Plan]:
+    """Every way to run a GEMM. `spec.tile` is ignored."""
+    for form in _forms(spec):
+        _, _, work_count, blocks = form.shape(problem)
+        most = _most_splits(work_count * form.ctas, blocks, sms) if spec.can_split else 1
+        yield from (form.plan(problem, splits, sms) for splits in _SPLITS if splits <= most)
+
+
+def _straddling(loader: Loader, size: int, k: int) -> tuple[float, float]:
+    """Of a contiguous operand, so that a view gets the same plan, and thus the same bits."""
+    pitch = (size if loader.transposed else k) * ITEM_BYTES[loader.dtype]
+    return _STRADDLING.get(math.gcd(pitch, BLOCK_BYTES), (0.0, 0.0))
+
+
+@lru_cache(maxsize=4096)
+def choose(spec: Gemm, problem: Problem, sms: int) -> Plan:
+    """The fastest of `plans`. Each new shape pays for this, so a lower bound rules most out."""
+    (m, n, k, batches), divides, costs = problem, spec.scheduler.divides, _COSTS
+    lines = m * (1 if divides else batches) + n * (1 if divides == "k" else batches)
+    memory = k * lines * ITEM_BYTES[spec.a.dtype] * costs.memory_byte
+    per_split, can_split = costs.split_part + batches * m * n * costs.split_element, spec.can_split
+    least, best = math.inf, None
+    straddling = _straddling(spec.a, m, k), _straddling(spec.b, n, k)
+    for form in _forms(spec):
+        _, _, whole_work, whole_blocks = form.shape(problem)
+        clusters, extra = sms // form.ctas, costs.cluster * (form.ctas - 1)
+        ctas = whole_work * form.ctas
+        may_split = can_split and ctas <= 1.5 * sms
+        most = _most_splits(ctas, whole_blocks, sms) if may_split else 1
+        for splits in _SPLITS:
+            total = costs.split + splits * per_split if splits > 1 else 0
+            if splits > most or max(total, memory) + extra >= least:
+                break
+            work_count, blocks = whole_work * splits, -(-whole_blocks // splits)
+            if total + max(work_count / clusters, 1) * blocks * form.mma_cycles >= least:
+                continue
+            busy, ctas = form.cycles(m, work_count, blocks, splits > 1, sms, straddling)
+            # Fewer SMs keep too few bytes in flight.
+            slowed = memory * (1 + 0.4 * max(1 - ctas / 112, 0))
+            total = ((total + busy) ** 4 + slowed**4) ** (1 / 4) + extra
+            if total < least:
+                least, best = total, (form, splits)
+    assert best
+    return best[0].plan(problem, best[1], sms)
+
+
+def prefers_few_rows(problem: Problem, sms: int) -> bool:
+    """`FewRows` never splits K, so its columns alone must keep enough SMs loading."""
+    is_wide = 3 * problem.n >= FEW_ROWS * sms
+    return problem.m <= FEW_ROWS and problem.batches == 1 and is_wide
+
+
+def prefers_thin(problem: Problem, sms: int) -> bool:
+    """TMA takes as long for a row of 64 bytes as for one of 128. That shows from a few waves on."""
+    m, n, k, _ = problem
+    return max(n, k) <= THIN and (n | k) % 8 == 0 and m >= 1024 * sms
+
+
+def prefers_unfused(problem: Problem, sms: int) -> bool:
+    """An activation keeps K from being split, which costs a few long tiles more than a launch."""
+    return problem.k >= 2560 and 3 * ceil_div(problem.m, 64) * ceil_div(problem.n, 128) <= sms
