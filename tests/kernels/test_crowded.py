@@ -33,7 +33,7 @@ PERSISTENT = [fmha, fmha_varlen, fmha_kvcache, flex_attention, gemm, gemm_list, 
 def dealing(run):
     """0 deals tiles in advance."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in ("specs.attention_rules", "specs.gemm_rules", "ops.gemm.listed"):
+        for module in ("specs.attention.rules", "specs.gemm.rules", "ops.gemm.listed"):
             patch.setattr(f"torch_hopper.{module}.run_length", lambda *_: run)
         gemm_rules.choose.cache_clear()
         forget_calls()

@@ -55,10 +55,14 @@ def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
         return f"{x}.shape, {x}.stride(), {x}.dtype, {x}.get_device()"
 
     # A thread has replays of its own, as its first calls give it a CUDA context.
-    state: tuple[Callable, ...] = threading.current_thread, internals.current_gpu
-    state += internals.is_deterministic, internals.sm_carveout
-    scope = {f"_state{index}": read for index, read in enumerate(state)}
+    state = threading.current_thread, internals.is_deterministic, internals.sm_carveout
+    scope: dict[str, Any] = {f"_state{index}": read for index, read in enumerate(state)}
     parameters, parts = [], [repr(schema.name), *(f"{name}()" for name in scope)]
+    # Without a driver, asking for the current GPU raises.
+    first, scope["_gpu"] = schema.arguments[0], internals.current_gpu
+    is_list = isinstance(first.type, torch.ListType)
+    witness = f"len({first.name}) and {first.name}[0]" if is_list else first.name
+    parts.append(f"({witness}.is_cuda) and _gpu()")
     for argument in schema.arguments:
         name, kind = argument.name, str(argument.type)
         forms = {
