@@ -16,6 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.accuracy import assert_accurate
+from tests.support.optimized_models import FAMILIES, assert_steps_alike, build, calls, pair, step
 from torch_hopper import optimize
 from torch_hopper.integrations import flops
 from torch_hopper.integrations.transformers import experts as _transformers_experts
@@ -26,73 +27,6 @@ transformers = pytest.importorskip("transformers")
 
 from tests.integrations import test_transformers as base  # noqa: E402
 from tests.integrations.test_transformers import LENGTH, padding, tokens  # noqa: E402
-
-EXPERTS = {"num_experts_per_tok": 2, "head_dim": 64}
-FAMILIES = base.FAMILIES | {
-    "mistral": {"sliding_window": 7},
-    "qwen2": {},
-    "gemma3_text": {"head_dim": 64, "sliding_window": 7, "sliding_window_pattern": 2},
-    "phi3": {"partial_rotary_factor": 0.5},
-    "olmo2": {},
-    "granite": {"residual_multiplier": 0.3, "logits_scaling": 4.0, "attention_multiplier": 0.2},
-    "cohere": {},
-    "glm4": {"head_dim": 64},
-    "qwen3_moe": {"num_experts": 2, "moe_intermediate_size": 32, **EXPERTS},
-    "olmoe": {"num_experts": 2, "num_experts_per_tok": 2},
-    "mixtral": {"num_local_experts": 2, **EXPERTS},
-    "smollm3": {"no_rope_layers": [1, 0]},
-}
-
-
-def build(family, device="cpu", dtype=torch.float32, **settings):
-    settings = base.SIZES | FAMILIES.get(family, {}) | settings
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **settings),
-        attn_implementation="eager",
-        experts_implementation="eager",
-    )
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) * 0.2 * (parameter.dim() == 1)
-    return model.to(device, dtype).train()
-
-
-def pair(family="llama", **settings):
-    """Ours and the plain model. In fp32 on the CPU, they differ by rounding alone."""
-    plain = build(family, **settings)
-    ours = copy.deepcopy(plain)
-    optimize(ours)
-    return ours, plain
-
-
-def step(model, ids, **inputs):
-    """The loss, and all the gradients."""
-    model.zero_grad()
-    torch.manual_seed(1)
-    loss = model(input_ids=ids, **{"labels": ids} | inputs).loss
-    loss.backward()
-    trained = (p for p in model.parameters() if p.requires_grad)
-    grads = [p.grad.full_tensor() if hasattr(p.grad, "full_tensor") else p.grad for p in trained]
-    return loss.detach().reshape(1), torch.cat([g.flatten() for g in grads if g is not None])
-
-
-def assert_steps_alike(ours, plain, ids=None, **inputs):
-    ids = tokens() if ids is None else ids
-    actual, expected = (step(model, ids, **inputs) for model in (ours, plain))
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
-
-
-def calls(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        function()
-    outermost = (e for e in profile.events() if "::" in e.name and not is_in_an_op(e.cpu_parent))
-    return Counter(event.name.removeprefix("hopper::") for event in outermost)
-
-
-def is_in_an_op(event):
-    return event is not None and (
-        event.name.startswith("hopper::") or is_in_an_op(event.cpu_parent)
-    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -151,55 +85,6 @@ def test_a_layer_is_seven_ops_and_nothing_waits_for_the_device():
 )
 def test_what_trainers_pass(inputs):
     assert_steps_alike(*pair("qwen3_moe", router_aux_loss_coef=1.0), **inputs)
-
-
-@pytest.mark.parametrize("family", ["gemma2", "granite"])
-def test_logits_can_be_read_until_the_backward(family):
-    (ours, plain), ids = pair(family), tokens()
-    results = []
-    for model in (ours, plain):
-        outputs = model(input_ids=ids, labels=ids)
-        assert isinstance(outputs.logits, torch.Tensor) and outputs.logits.shape[:2] == ids.shape
-        (outputs.loss + outputs.logits.float().square().mean()).backward()
-        as_tuple = model(input_ids=ids, labels=ids, return_dict=False)
-        results.append((as_tuple[1] * 1, model.model.norm.weight.grad))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    outputs = ours(input_ids=ids, labels=ids)
-    outputs.loss.backward()
-    with pytest.raises(RuntimeError, match="without labels"):
-        outputs.logits.argmax(-1)
-
-
-def test_logits_lose_no_gradient_in_an_autograd_function():
-    class Total(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: (ctx.save_for_backward(x), x.sum())[1])
-        backward = staticmethod(lambda ctx, grad: grad.expand(ctx.saved_tensors[0].shape))
-
-    outputs = pair()[0](input_ids=tokens(), labels=tokens())
-    with pytest.raises(RuntimeError, match="contiguous"):
-        (outputs.loss + Total.apply(outputs.logits)).backward()
-
-
-def test_widening_the_outputs_computes_no_logits():
-    accelerate = pytest.importorskip("accelerate.utils")
-    ours, ids = pair(dtype=torch.bfloat16)[0], tokens()
-    outputs = ours(input_ids=ids, labels=ids)
-    assert "_project" not in calls(lambda: accelerate.convert_to_fp32(outputs))
-    assert accelerate.convert_to_fp32(outputs).logits.sum().dtype == torch.float32
-
-
-@pytest.mark.parametrize("owner", ["user", "transformers"])
-def test_another_loss_gets_real_values(monkeypatch, owner):
-    def loss(logits, labels, **_):
-        return torch.logsumexp(logits[:, :-1], -1).mean() + (logits * logits).mean()
-
-    models = pair()
-    for model in models:
-        if owner == "user":
-            model.loss_function = loss
-        else:
-            monkeypatch.setitem(transformers.modeling_utils.LOSS_MAPPING, model.loss_type, loss)
-    assert_steps_alike(*models)
 
 
 @pytest.mark.parametrize(
@@ -307,8 +192,6 @@ def test_compiled_whole(family):
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert_steps_alike(ours, plain, tokens(batch=3 if family == "qwen3" else 2))
     assert "linear_cross_entropy" in graphs[0] and "varlen" not in graphs[0]
-    with pytest.raises(RuntimeError, match="skip="):
-        ours(input_ids=(ids := tokens()), labels=ids).logits.argmax()
 
 
 @torch._dynamo.config.patch(error_on_recompile=True)
@@ -334,13 +217,6 @@ def one_rank():
     dist.destroy_process_group()
 
 
-def test_ddp_that_looks_for_unused_parameters_makes_no_logits(one_rank):
-    ours, plain = pair()
-    ours = nn.parallel.DistributedDataParallel(ours, find_unused_parameters=True)
-    assert_steps_alike(ours, plain)
-    assert calls(lambda: step(ours, tokens()))["_project"] == 4
-
-
 def test_heads_that_are_pruned_later():
     models = pair("qwen3")
     for model in models:
@@ -349,15 +225,6 @@ def test_heads_that_are_pruned_later():
             layer.weight = nn.Parameter(layer.weight.detach().chunk(2)[0])
         attention.o_proj.weight = nn.Parameter(attention.o_proj.weight.detach().chunk(2, 1)[0])
     assert_steps_alike(*models)
-
-
-def test_a_resized_head_makes_no_logits_either():
-    models = pair()
-    for model in models:
-        torch.manual_seed(0)
-        model.resize_token_embeddings(131, mean_resizing=False)
-    assert_steps_alike(*models)
-    assert calls(lambda: step(models[0], tokens()))["linear_cross_entropy"] == 1
 
 
 @pytest.mark.parametrize("head_dim", [64, 512])

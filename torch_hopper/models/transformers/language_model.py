@@ -1,50 +1,18 @@
 """What `optimize` changes in transformers' models as wholes."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...integrations.transformers import NAME, register
-from ...integrations.transformers.masks import can_read
 from ...nn.adoption import Unsuitable, change_class, check_forward
 from .. import linears
 from ..logits import Deferred, Head, LateLogits, Source
 
 if NAME not in ALL_ATTENTION_FUNCTIONS:  # on import, which is all that unpickling a model does
     register()
-
-
-def own_configs(model: nn.Module) -> None:
-    """Models that were built from one configuration share it, and it names the implementations."""
-    copies: dict[int, Any] = {}
-    for module in model.modules():
-        for name, value in vars(module).items():
-            if isinstance(value, PreTrainedConfig):
-                vars(module)[name] = copy.deepcopy(value, copies)
-
-
-def mark_whole_rows(model: Any, args: tuple, keywords: dict[str, Any]) -> Any:
-    """A forward pre-hook of a decoder. It gives a mask that hides nothing, where there is none.
-
-    Without a mask, transformers looks for documents in the positions, even in those that it has
-    made itself. That waits for the GPU, and a compiled graph must presume that there are some.
-    """
-    given = [keywords.get(name) for name in ("attention_mask", "cache", "past_key_values")]
-    if len(args) > 1 or any(value is not None for value in given):
-        return None
-    tokens = args[0] if args else keywords.get("input_ids")
-    tokens = keywords.get("inputs_embeds") if tokens is None else tokens
-    if tokens is None or model.config._attn_implementation != NAME:
-        return None
-    positions = keywords.get("position_ids")
-    if positions is not None and not (can_read(positions) and (positions.diff() == 1).all()):
-        return None
-    visible = torch.ones((), dtype=torch.bool, device=tokens.device).expand(tokens.shape[:2])
-    return args, {**keywords, "attention_mask": visible}
 
 
 def check_own_code(model: nn.Module) -> None:

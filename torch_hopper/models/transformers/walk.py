@@ -14,13 +14,15 @@ from ...specs.attention.kernels import MAX_FORWARD_HEAD_DIM
 from ..logits import Head
 from ..walk import Walk
 from . import attention, decoder_layer, language_model
+from .configs import own_configs
+from .whole_rows import mark_whole_rows
 
 
 def fuse_models(walk: Walk, fp8: bool) -> None:
     found = {name: x for name, x in walk.modules.items() if isinstance(x, PreTrainedModel)}
     if not found:
         return
-    language_model.own_configs(walk.model)
+    own_configs(walk.model)
     for name, model in found.items():
         if not any(_is_within(name, other) for other in found):
             _set_attention(walk, name, model)
@@ -93,5 +95,5 @@ def _fuse_layers(walk: Walk, model: Any, name: str) -> None:
             walk.fuse(own, "decoder layer", decoder_layer.FusedDecoderLayer, decoder_layer.plan)
     is_usual = all(isinstance(layer, decoder_layer.FusedDecoderLayer) for layer in layers.values())
     if layers and is_usual and not hasattr(model, "marks_whole_rows"):
-        model.register_forward_pre_hook(language_model.mark_whole_rows, with_kwargs=True)
+        model.register_forward_pre_hook(mark_whole_rows, with_kwargs=True)
         model.marks_whole_rows = True
