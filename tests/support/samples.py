@@ -265,5 +265,3 @@ SAMPLES = [
     symmetric_gemm,
     newton_schulz,
 ]
-WITH_NEW_OPTIONS = [fmha_with_learned_bias, fmha_kvcache_in_e4m3]
-"""The release has their ops, but would refuse these calls."""
