@@ -6,10 +6,11 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..common import ptx, wgmma
-from ..common.dsl import Float32, Int32, Value, either, loop, select, when
+from ..common.dsl import Float32, Value, either, loop, select, when
+from ..common.mma import Accumulator, PackedTile, SharedMatrix
 from ..common.pipeline import PingPongBarrier, PipelineState
+from ..common.register_tiles import Fragment, RegisterTile, elementwise
 from ..common.shared import Tile
-from ..common.wgmma import Registers, by_columns, by_rows
 from .dropout import Dropout
 from .query_gradient import QueryGradient
 from .score_changes.score_change import ScoreChanges
@@ -31,13 +32,13 @@ class BackwardSteps:
         self.column_states = [PipelineState(stream.pipeline) for stream in kernel.columns]
         self.streamed = [PipelineState(stream.pipeline) for stream in kernel.streamed]
         self.turns = PingPongBarrier(warp >> 2, tiling.warpgroups, tiling.turns > 0)
-        self.scores, self.grad_probabilities = (wgmma.accumulator(tiling.block) for _ in range(2))
-        self.packed_probabilities = Registers(tiling.block // 4, Int32(0))
-        self.packed_grad_scores = Registers(tiling.block // 4, Int32(0))
+        self.scores, self.grad_probabilities = (Accumulator(tiling.block) for _ in range(2))
+        self.packed_probabilities = PackedTile(tiling.block, spec.dtype)
+        self.packed_grad_scores = PackedTile(tiling.block, spec.dtype)
         # dK or dQ, which is made of dS; and dV, which is made of P.
         keys, values = (dim // tiling.twins for dim in (spec.head_dim, spec.value_dim))
-        self.gradient = wgmma.accumulator(keys) if spec.gradients != "v" else None
-        self.value_gradient = wgmma.accumulator(values) if "v" in spec.gradients else None
+        self.gradient = Accumulator(keys) if spec.gradients != "v" else None
+        self.value_gradient = Accumulator(values) if "v" in spec.gradients else None
         self.accumulators = [total for total in (self.gradient, self.value_gradient) if total]
         # Where `scores` goes on to hold P itself, packing it can wait, which saves registers.
         self.packs_late = not (spec.has_derivative or spec.dropout or tiling.early_values)
@@ -66,7 +67,7 @@ class BackwardSteps:
 
         scales = spec.scale, spec.dropout.keep_scale if spec.dropout else 1.0
         return [
-            ptx.pack([value * scale for value in total.get()], spec.dtype)
+            (total.tile * scale).packed(spec.dtype)
             for total, scale in zip((self.gradient, self.value_gradient), scales, strict=True)
             if total
         ]
@@ -89,13 +90,13 @@ class BackwardSteps:
         compute = partial(self._compute_probabilities, changes, dropout, offsets)
         learn = self.learner(changes) if spec.learns else list
 
-        def usual(scores: Callable[[], list[Value]]) -> None:
+        def usual(scores: Callable[[], RegisterTile]) -> None:
             either(is_edge, lambda: compute(scores(), current_block()), lambda: compute(scores()))
 
-        def changed() -> list[Value]:
-            return changes.apply(self.scores.get())
+        def changed() -> RegisterTile:
+            return RegisterTile(changes.apply(self.scores.get()))
 
-        def corrected(scores: list[Value]) -> list[Value]:
+        def corrected(scores: RegisterTile) -> RegisterTile:
             return kernel.statistics.corrected(scores, current_block(), self._power_scale(changes))
 
         if spec.has_derivative:  # which needs the scores as they were, so nothing changes in place
@@ -109,10 +110,10 @@ class BackwardSteps:
 
             def rare() -> None:
                 with when(has_coarse):
-                    self.scores.set(corrected(self.scores.get()))
-                compute(self.scores.get(), current_block())
+                    self.scores.set(corrected(self.scores.tile))
+                compute(self.scores.tile, current_block())
 
-            either(is_edge | has_coarse, rare, lambda: compute(self.scores.get()))
+            either(is_edge | has_coarse, rare, lambda: compute(self.scores.tile))
         for state in self.streamed:
             ptx.finish_shared_accesses()
             state.release()
@@ -134,6 +135,9 @@ class BackwardSteps:
         spec = self.spec
         return spec.power_scale if changes.scale is spec.scale else changes.scale * ptx.LOG2_E
 
+    def matrix(self, tile: Tile) -> SharedMatrix:
+        return SharedMatrix(tile, self.spec.dtype)
+
     def start_first_mmas(self, tiles: list[Tile], stage: Value) -> None:
         self.turns.wait()
         for index, (stream, state) in enumerate(
@@ -141,11 +145,10 @@ class BackwardSteps:
         ):
             rows = stream.tile.stage(state.stage).from_row(64 * (self.warp >> 2))
             result = (self.scores, self.grad_probabilities)[index]
-            operands, plus = (
-                (by_rows(rows), by_rows(tiles[index])),
-                self.kernel.statistics.operands(index, stage),
+            plus = self.kernel.statistics.operands(index, stage)
+            result.start(
+                self.matrix(rows), self.matrix(tiles[index]).T, accumulate=False, plus=plus
             )
-            wgmma.start_mma(result, *operands, self.spec.dtype, accumulate=False, plus=plus)
         self.turns.hand_over()
 
     def finish_scores(self) -> None:
@@ -155,14 +158,14 @@ class BackwardSteps:
         """While the scores are still as the MMA left them."""
         return partial(changes.backward, self.scores.get())
 
-    def accumulate(self, total: Registers | None, left: Registers, right: Tile) -> None:
+    def accumulate(self, total: Accumulator | None, left: PackedTile, right: Tile) -> None:
         if total:
-            wgmma.start_mma(total, left, by_columns(right), self.spec.dtype, accumulate=True)
+            total.start(left, self.matrix(right), accumulate=True)
 
     def _last_mmas(self, tiles: list[Tile]) -> None:
         one_pass, takes_turn = self.query_gradient, self.tiling.turns == 2
         if one_pass:
-            one_pass.exchange(self.packed_grad_scores.get())
+            one_pass.exchange(self.packed_grad_scores)
         if takes_turn:
             self.turns.wait()
         if one_pass:
@@ -181,19 +184,17 @@ class BackwardSteps:
         self,
         changes: ScoreChanges,
         dropout: Dropout | None,
-        offsets: list[Value],
-        scores: list[Value],
+        offsets: Fragment | float,
+        scores: RegisterTile,
         edge: Block | None = None,
     ) -> None:
         """Leave in `scores` what dP - delta is multiplied by, negated where it is dropped."""
-        factor = self._power_scale(changes)
-        if self.spec.folds_statistics:
-            powers = (score * factor for score in scores)
-        else:
-            powers = (
-                ptx.fma(s, factor, -offset) for s, offset in zip(scores, offsets, strict=True)
-            )
-        probabilities = list(map(ptx.exp2, powers))
+        factor, is_folded = self._power_scale(changes), self.spec.folds_statistics
+
+        def probability(score: Value, offset: Value) -> Value:
+            return ptx.exp2(score * factor if is_folded else ptx.fma(score, factor, -offset))
+
+        probabilities = elementwise(probability, scores, offsets).values
         if edge:
             probabilities = self.kernel.mask.hide(probabilities, edge, 0.0)
         factors = list(probabilities) if self.spec.learns else changes.chain(probabilities)
@@ -201,23 +202,24 @@ class BackwardSteps:
             probabilities[index] = select(kept, probabilities[index], 0.0)
             factors[index] = select(kept, factors[index], -factors[index])
         if self.value_gradient and not (self.packs_late and self.gradient):
-            self.packed_probabilities.set(ptx.pack(probabilities, self.spec.dtype))
+            self.packed_probabilities.pack(RegisterTile(probabilities))
         self.scores.set(factors)
 
     def _compute_grad_scores(
-        self, deltas: list[Value], learn: Callable[[list[Value]], list[Value]]
+        self, deltas: Fragment | float, learn: Callable[[list[Value]], list[Value]]
     ) -> None:
-        terms = zip(self.scores.get(), self.grad_probabilities.get(), deltas, strict=True)
-        if self.spec.dropout:
-            scale = self.spec.dropout.keep_scale
-            gradients = [
-                ptx.fabs(f) * ptx.fma(dp, select(f > 0, scale, Float32(0)), -d)
-                for f, dp, d in terms
-            ]
-        else:
-            gradients = [factor * (dp - delta) for factor, dp, delta in terms]
+        dropout = self.spec.dropout
+
+        def grad_score(p: Value, grad_p: Value, delta: Value) -> Value:
+            if not dropout:
+                return p * (grad_p - delta)
+            return ptx.fabs(p) * ptx.fma(
+                grad_p, select(p > 0, dropout.keep_scale, Float32(0)), -delta
+            )
+
+        gradients = elementwise(grad_score, self.scores.tile, self.grad_probabilities.tile, deltas)
         if self.value_gradient and self.packs_late:
-            self.packed_probabilities.set(ptx.pack(self.scores.get(), self.spec.dtype))
+            self.packed_probabilities.pack(self.scores.tile)
             self.packed_probabilities.pin()
-        self.packed_grad_scores.set(ptx.pack(learn(gradients), self.spec.dtype))
+        self.packed_grad_scores.pack(RegisterTile(learn(gradients.values)))
         self.packed_grad_scores.pin()

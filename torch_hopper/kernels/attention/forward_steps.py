@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 from ...specs.base import ITEM_BYTES
 from ..common import ptx, wgmma
 from ..common.dsl import Int32, Value, Var, loop, repeat_while, select, when
+from ..common.mma import Accumulator
 from ..common.pipeline import PingPongBarrier, PipelineState
-from ..common.wgmma import Operand, Registers, by_columns, by_rows, row_of
+from ..common.register_tiles import PerRow
+from ..common.wgmma import Operand, Registers, by_columns, by_rows
 from .dropout import Dropout
 from .score_changes.score_change import ScoreChanges
 from .softmax import Keep, OnlineSoftmax
@@ -28,8 +30,9 @@ class ForwardSteps:
         self.streamed = [PipelineState(stream.pipeline) for stream in kernel.streamed]
         self.opened, self.finished = (PipelineState(self.queue.pipeline) for _ in range(2))
         self.turns = PingPongBarrier(warp >> 2, self.tiling.warpgroups, self.tiling.turns > 0)
-        self.scores = self.products = wgmma.accumulator(self.tiling.block)
-        self.output = wgmma.accumulator(self.spec.value_dim)
+        self.scores = Accumulator(self.tiling.block)
+        self.products: Registers = self.scores
+        self.output = Accumulator(self.spec.value_dim)
         self.probabilities = Registers(
             self.tiling.block * ITEM_BYTES[self.spec.value_dtype] // 8, Int32(0)
         )
@@ -181,7 +184,7 @@ class ForwardSteps:
         return ptx.pack(probabilities, self.spec.value_dtype)
 
     def rescale(self, factors: list[Value]) -> None:
-        self.output.set([value * factors[row_of(i)] for i, value in enumerate(self.output.get())])
+        self.output.set(self.output.tile * PerRow(factors))
 
     def end_block(self) -> None:
         """After each but a tile's first, while no MMA of this warp runs."""

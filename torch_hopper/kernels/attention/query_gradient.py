@@ -12,11 +12,11 @@ from functools import partial
 from ...specs.attention.kernels import CHUNK_ROWS, AttentionBackward
 from ..common import ptx, tma, wgmma
 from ..common.dsl import Int32, Int64, Value, Var, loop, select, when
+from ..common.mma import Accumulator, PackedTile, SharedMatrix
 from ..common.pipeline import Pipeline, PipelineState
 from ..common.queue import WorkQueue
 from ..common.roles import Role
 from ..common.shared import Arena, Tile
-from ..common.wgmma import by_columns
 from .iterators.block_iterator import BlockIterator
 from .loading import Stream
 from .tensors import row_address
@@ -94,18 +94,18 @@ class QueryGradient:
         self._memory, self._dtype, self._keys, self._warp = memory, dtype, keys, warp
         self._state = PipelineState(memory.pipeline)
         self._outbox = PipelineState(Pipeline.one_of(memory.outboxes, warp >> 2))
-        self._part = wgmma.accumulator(memory.columns)
+        self._part = Accumulator(memory.columns)
         self.key_stage = Var(Int32(0))
         """Of the MMA that is owed. The first one is of nothing, and goes nowhere."""
         self._state.full.arrive()
 
-    def exchange(self, score_gradients: list[Value] | None) -> None:
+    def exchange(self, score_gradients: PackedTile | None) -> None:
         """Wait until the previous step's dS is complete, and write this step's."""
         self._stage = self._state.wait_full()
         self._state.advance()
         if score_gradients:
             tile = self._memory.score_gradients.stage(self._state.stage)
-            tile.from_row(16 * self._warp).write_operand(score_gradients)
+            SharedMatrix(tile, self._dtype).store(score_gradients, self._warp)
 
     def start(self) -> None:
         tile, group = self._memory.score_gradients.stage(self._stage), self._warp >> 2
@@ -114,8 +114,8 @@ class QueryGradient:
             tile = tile.from_panel(group)
         else:
             keys = keys.from_panel(group)
-        operands = by_columns(tile), by_columns(keys)
-        wgmma.start_mma(self._part, *operands, self._dtype, accumulate=False)
+        grad_scores, k = SharedMatrix(tile, self._dtype).T, SharedMatrix(keys, self._dtype)
+        self._part.start(grad_scores, k, accumulate=False)
 
     def wait_outbox_free(self) -> None:
         """The tile's own gradients leave through the same memory."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ...specs.attention.kernels import AttentionBackward
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Value, select, thread_index, when
+from ..common.register_tiles import Fragment, PerColumn, PerRow, RegisterTile
 from ..common.shared import Arena
 from ..common.wgmma import Registers, column_of, row_of
 from .corrections import is_coarse, load_corrections, write_corrections
@@ -23,9 +24,9 @@ from .work import Block, Work
 
 
 class BlockStatistics(NamedTuple):
-    offsets: list[Value]
-    """What each of this thread's scores has yet to lose from its base-2 power."""
-    deltas: list[Value]
+    offsets: Fragment | float
+    """What each query's scores have yet to lose from their base-2 powers."""
+    deltas: Fragment | float
     has_coarse: Value
 
 
@@ -41,7 +42,7 @@ class Statistics:
     def read(self, stage: Value) -> BlockStatistics:
         raise NotImplementedError
 
-    def corrected(self, scores: list[Value], block: Block, factor: Value) -> list[Value]:
+    def corrected(self, scores: RegisterTile, block: Block, factor: Value) -> RegisterTile:
         """For a block that has coarse queries. `factor` turns a score into a power of 2."""
         raise NotImplementedError
 
@@ -70,8 +71,8 @@ class RowStatistics(Statistics):
         self._shifts, offsets = Registers(2, Float32(0)), Registers(2, Float32(0))
         offsets.set([_offset(select(is_coarse(lse), 0.0, lse)) for lse in lses])
         with when(has_coarse):
-            own = work._replace(row=work.row + 16 * warp)
-            write_corrections(self._spec, self._mask, own, work.rows)
+            warps_rows = work._replace(row=work.row + 16 * warp)
+            write_corrections(self._spec, self._mask, warps_rows, work.rows)
             loaded = [
                 load_corrections(
                     self._spec, work.batch, work.head, work.row_origin + row, row < work.rows
@@ -79,36 +80,32 @@ class RowStatistics(Statistics):
                 for row in work.thread_rows(warp)
             ]
             self._shifts.set([row_max for row_max, _ in loaded])
-            offsets.set([own + row[1] for own, row in zip(offsets.get(), loaded, strict=True)])
-        rows = list(map(row_of, range(self._spec.tiling.block // 2)))
-        self._tile = BlockStatistics(
-            [offsets.get()[i] for i in rows], [deltas[i] for i in rows], has_coarse
-        )
+            offsets.set(PerRow(offsets.get()) + PerRow(log_sum for _, log_sum in loaded))
+        self._tile = BlockStatistics(PerRow(offsets.get()), PerRow(deltas), has_coarse)
 
     def read(self, stage: Value) -> BlockStatistics:
         return self._tile
 
-    def corrected(self, scores: list[Value], block: Block, factor: Value) -> list[Value]:
-        shifts = self._shifts.get()
-        return [score - shifts[row_of(i)] for i, score in enumerate(scores)]
+    def corrected(self, scores: RegisterTile, block: Block, factor: Value) -> RegisterTile:
+        return scores - PerRow(self._shifts.get())
 
 
 class ColumnStatistics(Statistics):
     def __init__(self, spec: AttentionBackward) -> None:
         self._spec, self.block, self.stages = spec, spec.tiling.block, spec.tiling.stages
 
-    def corrected(self, scores: list[Value], block: Block, factor: Value) -> list[Value]:
+    def corrected(self, scores: RegisterTile, block: Block, factor: Value) -> RegisterTile:
         work, first, results = block.work, block.thread_column, list(scores)
         place, unit = (
             (work.batch, block.query_head, work.column_origin + first),
             ptx.reciprocal(-factor),
         )
-        for index in (index for index in range(len(scores)) if row_of(index) == 0):
+        for index in (index for index in range(len(results)) if row_of(index) == 0):
             exists = column_of(index) < work.columns - first
             row_max, log_sum = load_corrections(self._spec, *place, exists, column_of(index))
-            for own in (index, index + 2):
-                results[own] = ptx.fma(log_sum, unit, scores[own] - row_max)
-        return results
+            for element in (index, index + 2):
+                results[element] = ptx.fma(log_sum, unit, results[element] - row_max)
+        return RegisterTile(results)
 
     def write_lse(self, stage: Value, queries: list[Value], values: list[Value]) -> None:
         flag = Int32(ptx.any_lane(reduce(operator.or_, map(is_coarse, values))))
@@ -144,19 +141,10 @@ class LoadedStatistics(ColumnStatistics):
             )
 
     def read(self, stage: Value) -> BlockStatistics:
-        def spread(which: int) -> list[Value]:
-            address, indices = (
-                self._address(which, stage) + 8 * (ptx.lane_index() & 3),
-                range(self.block // 2),
-            )
-            pairs = [
-                ptx.load("shared", address, Float32, 2, offset=4 * column_of(i))
-                for i in indices[::4]
-            ]
-            return [pairs[i >> 2][i & 1] for i in indices]
-
-        offsets, deltas = spread(0), spread(1) if self._count == 2 else []
-        return BlockStatistics(offsets, deltas, ptx.any_lane(ptx.as_bits(offsets[0]) & 1 != 0))
+        offsets = PerColumn.load(self._address(0, stage), self.block)
+        deltas = PerColumn.load(self._address(1, stage), self.block) if self._count == 2 else 0.0
+        has_coarse = ptx.any_lane(ptx.as_bits(offsets.values[0]) & 1 != 0)
+        return BlockStatistics(offsets, deltas, has_coarse)
 
 
 class FoldedStatistics(ColumnStatistics):
@@ -206,5 +194,4 @@ class FoldedStatistics(ColumnStatistics):
     def read(self, stage: Value) -> BlockStatistics:
         """Nothing is left to subtract."""
         word = ptx.load("shared", self.operands(0, stage)[1], Int32, offset=4)[0]
-        zeros = [0.0] * (self.block // 2)
-        return BlockStatistics(zeros, zeros, ptx.any_lane(word & -65536 != 0))
+        return BlockStatistics(0.0, 0.0, ptx.any_lane(word & -65536 != 0))

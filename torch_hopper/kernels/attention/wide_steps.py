@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 
 from ..common import ptx, wgmma
 from ..common.dsl import Float32, Value, instruction, select
+from ..common.mma import Accumulator, PackedTile
+from ..common.register_tiles import RegisterTile, where
 from ..common.shared import Tile
-from ..common.wgmma import Registers, by_rows
 from .backward_steps import BackwardSteps
 from .score_changes.score_change import ScoreChanges
 
@@ -32,32 +33,33 @@ class WideSteps(BackwardSteps):
     def start_first_mmas(self, tiles: list[Tile], stage: Value) -> None:
         rows = [stream.tile for stream in self.kernel.rows]
         operands = (
-            replace(own[0], address=select(self._half == 0, own[0].address, own[-1].address))
-            for own in (rows, tiles[: len(rows)])
+            replace(side[0], address=select(self._half == 0, side[0].address, side[-1].address))
+            for side in (rows, tiles[: len(rows)])
         )
-        left, right = map(by_rows, operands)
-        wgmma.start_mma(self.scores, left, right, self.spec.dtype, accumulate=False)
+        left, right = map(self.matrix, operands)
+        self.scores.start(left, right.T, accumulate=False)
 
     def finish_scores(self) -> None:
         wgmma.finish(self.scores)
         if not self.gradient:
             return
-        own, stage = self.scores.get(), self.column_states[0].stage
+        computed, stage = self.scores.get(), self.column_states[0].stage
         # A warp can be at most one step ahead of its twin, so two stages are enough.
-        first = self.kernel.mailboxes + stage * (1024 * len(own)) + 16 * ptx.lane_index()
+        first = self.kernel.mailboxes + stage * (1024 * len(computed)) + 16 * ptx.lane_index()
         mine, twins = (first + 512 * (4 * h + self.warp) for h in (self._half, 1 - self._half))
-        quads = range(0, len(own), 4)
+        quads = range(0, len(computed), 4)
         for index in quads:
-            ptx.store("shared", mine, own[index : index + 4], offset=1024 * index)
+            ptx.store("shared", mine, computed[index : index + 4], offset=1024 * index)
         meet_twin(self.warp)
         other = [x for i in quads for x in ptx.load("shared", twins, Float32, 4, offset=1024 * i)]
-        for result, sides in ((self.scores, (own, other)), (self.grad_probabilities, (other, own))):
-            result.set([select(self._half == 0, *pair) for pair in zip(*sides, strict=True)])
+        pair = RegisterTile(computed), RegisterTile(other)
+        self.scores.set(where(self._half == 0, *pair))
+        self.grad_probabilities.set(where(self._half == 0, *pair[::-1]))
 
     def learner(self, changes: ScoreChanges) -> Callable[[list[Value]], list[Value]]:
         scores = self.scores.get()
         return lambda gradients: changes.backward(scores, gradients, self._half == 0)
 
-    def accumulate(self, total: Registers | None, left: Registers, right: Tile) -> None:
+    def accumulate(self, total: Accumulator | None, left: PackedTile, right: Tile) -> None:
         half = Tile(right.address + self._half * (right.size // 2), right.rows, right.columns // 2)
         super().accumulate(total, left, half)

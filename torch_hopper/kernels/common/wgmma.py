@@ -5,7 +5,7 @@ value i is in row `lane // 4 + 8 * row_of(i)` and column `2 * (lane % 4) + colum
 Packed in pairs, the same values are the left operand of a further MMA.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...specs.base import INT8, ITEM_BYTES
@@ -38,7 +38,7 @@ class Registers:
     def get(self) -> list[Value]:
         return [var.get() for var in self._vars]
 
-    def set(self, values: Sequence[Value]) -> None:
+    def set(self, values: Iterable[Value]) -> None:
         for var, value in zip(self._vars, values, strict=True):
             var.set(value)
 
@@ -48,10 +48,6 @@ class Registers:
     def pin(self) -> None:
         """Keep the compiler from moving work on these registers across this point."""
         self.set(instruction("", updated=self.get()))
-
-
-def accumulator(columns: int) -> Registers:
-    return Registers(columns // 2, Float32(0))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ...common import ptx, wgmma
 from ...common.dsl import Boolean, Float32, Int32, Value, loop, when
+from ...common.mma import Accumulator
 from ...common.wgmma import Registers
 from .main_loop import Declared, MainLoop
 
@@ -20,7 +21,7 @@ class PromotingLoop(MainLoop[Declared]):
     def accumulate(self, blocks: Value) -> list[Registers]:
         read, released = self.consumer.read, self.consumer.released
         assert not self.consumer.deferred
-        totals = [wgmma.accumulator(self.spec.tiling.columns) for _ in self.consumer.rows]
+        totals = [Accumulator(self.spec.tiling.columns) for _ in self.consumer.rows]
         partial, descriptors = self.new_accumulator(), Registers(2, Int32(0))
 
         def prepare() -> None:
