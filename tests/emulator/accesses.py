@@ -58,7 +58,7 @@ def load_element(warp, mask, space, bits, address):
 
 
 @models(r"atom\.global\.(add|inc)\.u32", "u:*u")
-def draw(warp, mask, operation, address, operand):
+def atomic(warp, mask, operation, address, operand):
     require_one_lane(mask)
     yield
     allocation, offsets = warp.memory.locate(warp, _active(address, mask), 4)

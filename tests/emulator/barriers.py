@@ -80,9 +80,9 @@ def initialise(warp, mask, address, count):
 
 @models(r"mbarrier\.arrive\.shared::(cta|cluster)\.b64", ":i")
 def arrive(warp, mask, space, address):
-    for own in spread(address)[mask].tolist():
-        cta = warp.cta if space == "cta" else warp.cta.peer(own >> 24)
-        mbarrier(cta, own).update(arrivals=1, unfinished_loads=warp.loads.own)
+    for target in spread(address)[mask].tolist():
+        cta = warp.cta if space == "cta" else warp.cta.peer(target >> 24)
+        mbarrier(cta, target).update(arrivals=1, unfinished_loads=warp.loads.started)
     yield
 
 

@@ -56,11 +56,6 @@ def special_register(warp, mask, name):
     )
 
 
-@models(r"griddepcontrol\.wait", ":")
-def await_earlier_kernels(warp, mask):
-    warp.has_awaited = True
-
-
 @models(r"trap", ":")
 def trap(warp, mask):
     raise Fault("the kernel traps")
@@ -69,6 +64,6 @@ def trap(warp, mask):
 @models(
     r"(?:prefetch|cp\.async\.bulk\.prefetch|fence\.mbarrier_init|fence\.proxy\.tensormap).*", ":*"
 )
-@models(r"griddepcontrol\.launch_dependents|wgmma\.fence\.sync\.aligned", ":")
+@models(r"wgmma\.fence\.sync\.aligned", ":")
 def ignore(warp, mask, *operands):
     pass

@@ -14,6 +14,7 @@ from torch_hopper.specs.arguments import bind, signature
 
 from . import accesses, dsl, lanes, mma  # noqa: F401  (they register their instructions)
 from .barriers import Rendezvous, Signal, mbarrier
+from .dependent_launch import Grid
 from .faults import Fault
 from .memory import FIRST_SHARED_ADDRESS, GlobalMemory, SharedMemory
 from .program import Program
@@ -123,6 +124,7 @@ class Cta:
         self.shared = SharedMemory(traced.launch.shared_bytes)
         self.shared_base = np.int32(FIRST_SHARED_ADDRESS | self.rank << 24)
         self.warps, self.mbarriers, self.open_operands = set(), {}, {}
+        self.releases_early = False
         self.named_barriers = [Rendezvous(f"barrier {name}", self.warps) for name in range(16)]
 
     def peer(self, rank):
@@ -146,6 +148,8 @@ class Machine:
         self.sms, self._free = sms, sms - held
         self._starts_late, self.cuts_float8_sums = starts_late, cuts_float8_sums
         self._random, self.memory, self.launched = random.Random(seed), GlobalMemory(), []
+        self.grid = None
+        """The latest launch."""
         self.counters = np.zeros(4096, np.uint8)
         self.memory.add(self.counters, self.counters.ctypes.data, 4096).is_parameter = True
 
@@ -157,7 +161,7 @@ class Machine:
 
     def _launch(self, spec, anchor, *packed):
         self.launched.append(spec)
-        traced = trace(spec)
+        traced, self.grid = trace(spec), Grid(spec.label, self.grid)
         flat = (x for item in packed for x in ([item] if isinstance(item, int) else item))
         arguments = [dtype(value) for dtype, value in zip(traced.dtypes, flat, strict=True)]
         with np.errstate(all="ignore"):
@@ -174,6 +178,7 @@ class Machine:
             gc.disable()  # which would scan every register of every warp, again and again
             try:
                 self._run(clusters, start, max(self._free // size, 1))
+                self.grid.finish()
             except Fault as fault:
                 raise Fault(f"{spec.label}: {fault}") from None
             finally:
@@ -196,7 +201,7 @@ class Machine:
         self.ready, self._deferred, running = [], [], []
         while True:
             while self.ready:
-                self._resume(self._draw(self.ready))
+                self._resume(self._pop_any(self.ready))
                 running = [members for members in running if members]
                 if clusters and len(running) < room and not self._starts_late:
                     running.append(start(clusters.popleft()))
@@ -211,7 +216,7 @@ class Machine:
             else:
                 return
 
-    def _draw(self, items):
+    def _pop_any(self, items):
         index = self._random.randrange(len(items))
         items[index], items[-1] = items[-1], items[index]
         return items.pop()
@@ -238,6 +243,8 @@ def _exit(warp):
     warp.members.remove(warp)
     if not cta.warps and cta.shared.incoming.any():
         raise Fault(f"{warp} is the last to exit, while a copy to its CTA is in flight")
+    if not cta.warps:
+        cta.machine.grid.releases_early &= cta.releases_early
     cta.named_barriers[0].check()
     cta.cluster_barrier.check()
 

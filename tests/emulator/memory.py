@@ -55,8 +55,7 @@ class GlobalMemory:
         found = self._allocations[self._bases[index]] if index >= 0 else None
         if not found or found.owner() is None or stop > found.base + found.size:
             raise Fault(f"an access out of bounds: bytes {first:#x} to {stop:#x} of global memory")
-        if not (warp.has_awaited or found.is_parameter):
-            raise Fault("global memory is touched before the wait for earlier kernels")
+        warp.cta.machine.grid.check_access(warp, found, first, stop)
         return found
 
     def locate(self, warp, addresses, size):
@@ -81,14 +80,14 @@ def _check_written(allocation, tensor):
     if allocation.written is not None and tensor.numel():
         size = tensor.itemsize
         missing = (~allocation.written & (allocation.bytes == _POISON)).reshape(-1, size).all(1)
-        own = torch.from_numpy(missing).as_strided(
+        unwritten = torch.from_numpy(missing).as_strided(
             tensor.shape, tensor.stride(), tensor.storage_offset()
         )
-        if own.any():
+        if unwritten.any():
             last = allocation.last_store() if allocation.last_store else "no kernel"
             raise Fault(
-                f"element {own.nonzero()[0].tolist()} of an output of {list(tensor.shape)} is never"
-                f" written\n  the last store to it is at {last}"
+                f"element {unwritten.nonzero()[0].tolist()} of an output of {list(tensor.shape)}"
+                f" is never written\n  the last store to it is at {last}"
             )
 
 

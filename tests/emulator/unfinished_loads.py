@@ -13,18 +13,18 @@ class UnfinishedLoads:
     """Their words of shared memory, as the bits of an integer."""
 
     def __init__(self):
-        self.own = 0
+        self.started = 0
         self.handed_over = 0
         """Those of the warps whose arrivals this one last waited for."""
 
     def add(self, words):
         is_read = np.zeros(words.max() + 1, bool)
         is_read[words] = True
-        self.own |= int.from_bytes(np.packbits(is_read, bitorder="little"), "little")
+        self.started |= int.from_bytes(np.packbits(is_read, bitorder="little"), "little")
 
     def finish(self):
-        self.own = 0
+        self.started = 0
 
     def check_overwrite(self, span):
-        if (self.own | self.handed_over) & (1 << span.stop) - (1 << span.start):
+        if (self.started | self.handed_over) & (1 << span.stop) - (1 << span.start):
             raise Fault("TMA overwrites what a thread has loaded without a proxy fence")

@@ -1,4 +1,4 @@
-"""Persistent kernels draw their tiles from a counter, and so share a GPU with other streams."""
+"""Persistent kernels fetch their tiles from a counter, and so share a GPU with other streams."""
 
 from contextlib import contextmanager
 from functools import partial
@@ -30,8 +30,8 @@ PERSISTENT = [fmha, fmha_varlen, fmha_kvcache, flex_attention, gemm, gemm_list, 
 
 
 @contextmanager
-def dealing(run):
-    """0 deals tiles in advance."""
+def tiles_per_fetch(run):
+    """0 schedules the tiles statically."""
     with pytest.MonkeyPatch.context() as patch:
         for module in ("specs.attention.rules", "specs.gemm.rules", "ops.gemm.listed"):
             patch.setattr(f"torch_hopper.{module}.run_length", lambda *_: run)
@@ -56,9 +56,9 @@ def assert_same_bits(actual, expected):
 @pytest.mark.parametrize("sample", PERSISTENT)
 @pytest.mark.parametrize(("run", "gpu"), [(1, {"held": 2}), (2, {"starts_late": True})], ids=str)
 def test_a_counter_changes_no_bit_on_a_crowded_gpu(sample, run, gpu):
-    with emulating(), dealing(0):
+    with emulating(), tiles_per_fetch(0):
         expected = results_of(sample, "cpu", 40)
-    with emulating(**gpu), dealing(run):
+    with emulating(**gpu), tiles_per_fetch(run):
         assert_same_bits(results_of(sample, "cpu", 40), expected)
 
 
@@ -66,17 +66,17 @@ def test_a_counter_changes_no_bit_on_a_crowded_gpu(sample, run, gpu):
 @pytest.mark.parametrize("sample", SAMPLES)
 @pytest.mark.parametrize("run", [1, 3])
 def test_a_counter_changes_no_bit(sample, run):
-    with dealing(0):
+    with tiles_per_fetch(0):
         expected = results_of(sample, "cuda", 700)
-    with dealing(run):
+    with tiles_per_fetch(run):
         assert_same_bits(results_of(sample, "cuda", 700), expected)
 
 
-def test_every_plan_of_a_gemm_draws_all_its_tiles(kernel_device, monkeypatch):
+def test_every_plan_of_a_gemm_computes_all_its_tiles(kernel_device, monkeypatch):
     m, n = (2600, 2824) if kernel_device == "cuda" else (400, 264)
     a, b = (randn(size, 72, device=kernel_device).round() for size in (m, n))
     expected = (a.float() @ b.float().T).bfloat16()
-    with dealing(1):
+    with tiles_per_fetch(1):
         outputs = every_plan(monkeypatch, partial(hopper.linear, a, b))
         assert all(torch.equal(out, expected) for out in outputs)
         monkeypatch.undo()

@@ -2,15 +2,18 @@
 
 import importlib.machinery
 import sys
+from itertools import cycle
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.emulator import Fault, emulating, machine
+from tests.kernels.test_crowded import tiles_per_fetch
 from tests.ops.norm.test_norm import check as check_norm
 from tests.support.accuracy import randn
 from tests.support.attention_cases import check, hopper, qkv
+from torch_hopper.runtime import tile_counters
 
 pytestmark = pytest.mark.emulated
 
@@ -192,6 +195,48 @@ def test_a_planted_fault_is_found(plant, name):
     with emulating(), pytest.raises(AssertionError, match=report) as found:
         run()
     assert isinstance(found.value, Fault) == (report != WRONG_VALUES)
+
+
+RACE = r"(?s)a race: before the wait for earlier kernels.*common/dynamic_scheduler.py:\d+"
+
+
+def gemms_with_counters(monkeypatch, counters, between=lambda: None):
+    """Three on one stream, which has a ring of so many tile counters, or the usual one."""
+    monkeypatch.setattr(tile_counters, "cycle", lambda ring: cycle(ring[:counters]))
+    a = randn(72, 72, device="cpu")
+    with emulating(), tiles_per_fetch(1):
+        for _ in range(3):
+            hopper.linear(a, a)
+            between()
+
+
+def releases_before_its_wait():
+    x = randn(8, 72, device="cpu")
+    hopper.linear(x, x)
+
+
+def releases_after_its_wait():
+    x = randn(8, 72, device="cpu")
+    hopper.rms_norm(x, x[0])
+
+
+@pytest.mark.parametrize("between", [lambda: None, releases_before_its_wait])
+def test_a_ring_of_one_tile_counter_is_found(monkeypatch, between):
+    gemms_with_counters(monkeypatch, None, between)
+    with pytest.raises(Fault, match=RACE):
+        gemms_with_counters(monkeypatch, 1, between)
+
+
+def test_kernels_that_cannot_overlap_may_share_a_tile_counter(monkeypatch):
+    gemms_with_counters(monkeypatch, 1, releases_after_its_wait)
+
+
+def test_an_early_release_by_a_kernel_with_a_tile_counter_is_found(monkeypatch, plant):
+    gemms_with_counters(monkeypatch, 2)
+    forget_kernels()
+    plant("gemm/schedulers/scheduler.py", "when(~dynamic_scheduler.is_dynamic)", "when(True)")
+    with pytest.raises(Fault, match=RACE):
+        gemms_with_counters(monkeypatch, 2)
 
 
 @pytest.mark.parametrize("run", [gemm, attention, attention_backward, norm])
