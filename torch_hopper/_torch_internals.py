@@ -13,6 +13,7 @@ from torch._functorch import config as _functorch_config
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 from torch.nn.modules import module as _modules
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -52,6 +53,10 @@ def schema_of(op: Any) -> torch.FunctionSchema:
     return op._schema
 
 
+def positional_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments if not argument.kwarg_only]
+
+
 def base_of(view: Tensor) -> Tensor:
     return view if view._base is None else view._base
 
@@ -84,11 +89,22 @@ def outer_transforms_recording() -> Iterator[None]:
         yield
 
 
-def bare_apply(function: Any, **context_defaults: Any) -> Callable[..., Any]:
-    """An autograd function's `apply`, without the Python wrapper that only serves functorch."""
-    for name, value in context_defaults.items():
-        setattr(function._backward_cls, name, value)
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+def bare_apply(
+    name: str, forward: Callable, backward: Callable, **context_defaults: Any
+) -> Callable[..., Any]:
+    """The `apply` of a new autograd function, for a kernel at the autograd key.
+
+    The dispatcher has entered one level of `torch.func` by then, which `Function` would do again.
+    """
+    methods = {
+        "forward": staticmethod(forward),
+        "backward": staticmethod(backward),
+        "_compiled_autograd_key": staticmethod(torch.autograd.Function._compiled_autograd_key),
+    }
+    function: Any = type(name, (_SingleLevelFunction,), methods)
+    for attribute, value in context_defaults.items():
+        setattr(function._backward_cls, attribute, value)
+    return function.apply
 
 
 def constant_result(function: _Function) -> _Function:

@@ -1,8 +1,5 @@
-"""Gradients, autocast rules and `vmap` of the ops. Importing registers them."""
+"""The gradients of the ops, in a file for each family. Importing registers them."""
 
 from . import attention, blocks, experts, fp8_linear, gemm, loss, muon, norm, rope
-from .vmap import register_vmap
 
 __all__ = ["attention", "blocks", "experts", "fp8_linear", "gemm", "loss", "muon", "norm", "rope"]
-
-register_vmap()

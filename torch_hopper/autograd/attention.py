@@ -1,13 +1,12 @@
-"""Gradients and autocast of attention."""
+"""Gradients of attention."""
 
 import math
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops.attention.flex import Flex, FlexBackward
+from ..ops.attention.flex import SCORE_TENSORS, Flex, FlexBackward
 from ..ops.attention.fmha import (
     BackwardWithBias,
     BackwardWithDelta,
@@ -18,28 +17,49 @@ from ..ops.attention.fmha import (
 )
 from ..ops.attention.inputs import check_differentiable
 from ..ops.attention.kvcache import FmhaKvcache
-from ..ops.attention.scaled import ScaledFmhaVarlen
+from ..ops.attention.scaled import ScaledFmha, ScaledFmhaVarlen
 from ..runtime.checks import refuse
-from .autocast import register_autocast
-from .registry import Context, needs_of, register_gradient, register_no_gradient
+from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
 
 
-def _save(ctx: Context, *tensors: Any) -> tuple:
-    slopes = tensors[-2]
+def _start_node(ctx: Context, slopes: Tensor | None, longest: tuple[int, int] | None) -> None:
     if slopes is not None and slopes.requires_grad:
         refuse("alibi_slopes.requires_grad", True, "False: it gets no gradient, so detach it")
     ctx.set_materialize_grads(False)
-    return tensors
+    ctx.longest = longest
 
 
-def _save_dense(ctx: Context, args: tuple, outputs: Any) -> tuple:
-    ctx.longest = None
-    return _save(ctx, *args[:3], *outputs, None, None, *args[3:])
+def _save_dense(
+    ctx: Context,
+    outputs: tuple,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    slopes: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> tuple:
+    _start_node(ctx, slopes, None)
+    return q, k, v, *outputs, None, None, sinks, bias, slopes, seed
 
 
-def _save_packed(ctx: Context, args: tuple, outputs: Any) -> tuple:
-    ctx.longest = args[5:7]
-    return _save(ctx, *args[:3], *outputs, *args[3:5], args[7], None, *args[8:])
+def _save_packed(
+    ctx: Context,
+    outputs: tuple,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    sinks: Tensor | None = None,
+    slopes: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> tuple:
+    _start_node(ctx, slopes, (max_seqlen_q, max_seqlen_k))
+    return q, k, v, *outputs, cu_seqlens_q, cu_seqlens_k, sinks, None, slopes, seed
 
 
 def _grad_sinks(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
@@ -47,62 +67,78 @@ def _grad_sinks(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     return -shares.sum(-1 if lse.dim() == 2 else (0, -1)).to(sinks.dtype)
 
 
-def _backward(ctx: Context, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple:
+def _backward(
+    ctx: Context, needs: Needs, grad_out: Tensor | None, grad_lse: Tensor | None
+) -> Gradients:
     q, k, v, out, lse, *bounds, sinks, bias, slopes, seed = ctx.saved_tensors
     saved = torch.zeros_like(out) if grad_out is None else grad_out, q, k, v, out, lse
-    before_sinks = [None] * (4 if ctx.longest else 0)
-    if bias is not None and needs_of(ctx)[4]:
+    if bias is not None and needs.bias:
         arguments: tuple = *saved, grad_lse, bias, slopes, seed
-        *gradients, delta, grad_bias = BackwardWithBias.op(*arguments, **ctx.options)
-        return *gradients, _grad_sinks(sinks, lse, delta) if needs_of(ctx)[3] else None, grad_bias
-    if sinks is not None and needs_of(ctx)[3 + len(before_sinks)]:
+        dq, dk, dv, delta, dbias = BackwardWithBias.op(*arguments, **ctx.options)
+        dsinks = _grad_sinks(sinks, lse, delta) if needs.sinks else None
+        return {"q": dq, "k": dk, "v": dv, "sinks": dsinks, "bias": dbias}
+    if needs.sinks:
         arguments = *saved, *bounds, grad_lse, bias, slopes, seed
-        *gradients, delta = BackwardWithDelta.op(*arguments, **ctx.options)
-        return *gradients, *before_sinks, _grad_sinks(sinks, lse, delta)
+        dq, dk, dv, delta = BackwardWithDelta.op(*arguments, **ctx.options)
+        return {"q": dq, "k": dk, "v": dv, "sinks": _grad_sinks(sinks, lse, delta)}
     if ctx.longest:
         arguments = *saved, *bounds, *ctx.longest, grad_lse, slopes, seed
-        return FmhaVarlenBackward.op(*arguments, **ctx.options)
-    return FmhaBackward.op(*saved, grad_lse, bias, slopes, seed, **ctx.options)
+        dq, dk, dv = FmhaVarlenBackward.op(*arguments, **ctx.options)
+    else:
+        dq, dk, dv = FmhaBackward.op(*saved, grad_lse, bias, slopes, seed, **ctx.options)
+    return {"q": dq, "k": dk, "v": dv}
 
 
-def _save_flex(ctx: Context, args: tuple, outputs: Any) -> tuple:
-    q, k, v, lists, mask_tensors, *score_tensors = args
-    if lists:
+def _save_flex(
+    ctx: Context,
+    outputs: tuple,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_lists: list[Tensor],
+    mask_tensors: list[Tensor],
+    *score_tensors: Tensor | None,
+) -> tuple:
+    if block_lists:
         check_differentiable(q, v)
     ctx.set_materialize_grads(False)
-    ctx.counts = len(lists), len(mask_tensors)
-    return *outputs, q, k, v, *lists, *mask_tensors, *(t for t in score_tensors if t is not None)
+    ctx.counts = len(block_lists), len(mask_tensors)
+    return *outputs, q, k, v, *block_lists, *mask_tensors, *score_tensors
 
 
-def _flex_backward(ctx: Context, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple:
-    out, lse, q, k, v, *rest = ctx.saved_tensors
-    first, second = accumulate(ctx.counts)
-    tensors, needs = rest[second:], needs_of(ctx)[5:]
-    *gradients, whole = FlexBackward.op(
+def _flex_backward(
+    ctx: Context, needs: Needs, grad_out: Tensor | None, grad_lse: Tensor | None
+) -> Gradients:
+    out, lse, q, k, v, *lists = ctx.saved_tensors
+    masks_start, scores_start = accumulate(ctx.counts)
+    block_lists, mask_tensors = lists[:masks_start], lists[masks_start:scores_start]
+    score_tensors, learned, learned_bits = [], {}, 0
+    for name, tensor in zip(SCORE_TENSORS, lists[scores_start:], strict=False):
+        if getattr(needs, name):
+            learned[name], learned_bits = tensor, learned_bits | 1 << len(score_tensors)
+        if tensor is not None:
+            score_tensors.append(tensor)
+    dq, dk, dv, joined = FlexBackward.op(
         *(torch.zeros_like(out) if grad_out is None else grad_out, out, lse, grad_lse),
-        *(q, k, v, rest[:first], rest[first:second], *tensors),
-        learned=sum(needs[index] << index for index in range(len(tensors))),
+        *(q, k, v, block_lists, mask_tensors, *score_tensors),
+        learned=learned_bits,
         **ctx.options,
     )
-    gradients += None, None
-    for tensor, is_needed in zip(tensors, needs, strict=False):
-        if is_needed:
-            own, whole = whole.tensor_split([tensor.numel()])
-        gradients.append(own.view(tensor.shape).to(tensor.dtype) if is_needed else None)
-    return tuple(gradients)
+    gradients = {"q": dq, "k": dk, "v": dv}
+    for name, tensor in learned.items():
+        flat, joined = joined.tensor_split([tensor.numel()])
+        gradients[name] = flat.view(tensor.shape).to(tensor.dtype)
+    return gradients
 
 
 register_gradient(Flex, _save_flex, _flex_backward)
-register_autocast(Flex.op, cast=range(3))
 register_no_gradient(FlexBackward)
 register_gradient(Fmha, _save_dense, _backward)
 register_gradient(FmhaVarlen, _save_packed, _backward)
-register_autocast(Fmha.op, cast=range(3))
-register_autocast(FmhaVarlen.op, cast=range(3))
-register_autocast(FmhaKvcache.op, cast=range(3))
 register_no_gradient(FmhaKvcache)
 register_no_gradient(FmhaBackward)
 register_no_gradient(FmhaVarlenBackward)
 register_no_gradient(BackwardWithDelta)
 register_no_gradient(BackwardWithBias)
+register_no_gradient(ScaledFmha)
 register_no_gradient(ScaledFmhaVarlen)

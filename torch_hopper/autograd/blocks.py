@@ -1,54 +1,62 @@
 """Gradients of the blocks. Their callers cast for autocast."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from torch import Tensor
 
+from .._torch_internals import any_requires_grad
 from ..ops.blocks.blocks import GatedMlp, GatedMlpBackward, Project, ProjectBackward
-from ..ops.blocks.projections import FIELDS, SLOTS
-from .registry import Context, register_gradient, register_no_gradient
+from ..ops.blocks.projections import FIELDS, SLOTS, Layer
+from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
 
 _LAYER_ARGUMENTS = SLOTS * FIELDS
-_SCALES = slice(FIELDS - 1, None, FIELDS)
+_SCALES = slice(Layer._fields.index("scale"), None, FIELDS)
+_Names = tuple[Any, ...]
+_ALL: _Names = tuple(Layer._make(f"{x}{slot}" for x in Layer._fields) for slot in range(SLOTS))
+"""The names of each layer's arguments."""
+_INNER, _OUTER = _ALL[:2], _ALL[2:]
 
 
-def _save(ctx: Context, args: tuple, *activations: Tensor | None) -> tuple:
+def _save(ctx: Context, source: Tensor, layers: tuple, *activations: Tensor | None) -> tuple:
     """Frozen layers without adapters need no input."""
     ctx.set_materialize_grads(False)
-    layers = list(args[-_LAYER_ARGUMENTS:])
-    ctx.dtype, ctx.scales, layers[_SCALES] = args[0].dtype, layers[_SCALES], [None] * SLOTS
-    needs_input = any(ctx.needs_input_grad[len(args) - _LAYER_ARGUMENTS :])
-    return args[0] if needs_input else None, *activations, *layers
+    tensors = list(layers)
+    ctx.dtype, ctx.scales, tensors[_SCALES] = source.dtype, layers[_SCALES], [None] * SLOTS
+    return source if any_requires_grad(*layers) else None, *activations, *tensors
 
 
-def _saved(ctx: Context, grad: Tensor) -> tuple[list, list]:
-    """The incoming gradient and the activations, and the layers."""
+def _saved(ctx: Context, grad: Tensor) -> tuple[Tensor, tuple, list]:
+    """The incoming gradient in the input's dtype, the activations, and the layers."""
     saved = ctx.saved_tensors
     layers = list(saved[-_LAYER_ARGUMENTS:])
     layers[_SCALES] = ctx.scales
     narrow = grad if grad.dtype == ctx.dtype else grad.to(ctx.dtype)
-    return [narrow, *saved[:-_LAYER_ARGUMENTS]], layers
+    return narrow, saved[:-_LAYER_ARGUMENTS], layers
 
 
-def _needs(flags: Sequence[bool]) -> list[int]:
-    of_adapters = any(flags[2::FIELDS]) or any(flags[3::FIELDS])
-    return [int(any(flags[0::FIELDS])), int(any(flags[1::FIELDS])), int(of_adapters)]
+@cache
+def _flags(needs: Needs, *groups: _Names) -> list[int]:
+    """Of the input, and then of the weights, the biases and the adapters of each group."""
+    flags = [needs.input]
+    for group in groups:
+        weights, biases, downs, ups, _ = zip(*group, strict=True)
+        flags += [any(getattr(needs, x) for x in names) for names in (weights, biases, downs + ups)]
+    return list(map(int, flags))
 
 
-def _of_each_argument(layers: Sequence[Any], gradients: Sequence[Tensor | None]) -> list:
-    """Cuts the joined `Gradients` into views."""
-    each: list[Tensor | None] = [None] * len(layers)
-    for kind, whole in enumerate(gradients[:3]):
-        if whole is None:
-            continue
-        places = [at for at in range(kind, len(layers), FIELDS) if layers[at] is not None]
-        sizes = [layers[at].shape[0] for at in places]
-        pieces = whole.split_with_sizes(sizes) if len(places) > 1 else [whole]
-        for at, piece in zip(places, pieces, strict=True):
-            each[at] = piece
-    each[3::FIELDS] = gradients[3 : 3 + len(layers) // FIELDS]
-    return each
+def _of_each_layer(group: _Names, layers: Sequence[Any], joined: Sequence[Any]) -> Gradients:
+    """Cuts the joined gradients of `Projections` into views."""
+    weights, biases, downs, *ups = joined
+    gradients = {names.up: up for names, up in zip(group, ups, strict=False)}
+    for field, whole in enumerate((weights, biases, downs)):
+        if whole is not None:
+            pairs = zip(group, layers[field::FIELDS], strict=False)
+            rows = {names[field]: x.shape[0] for names, x in pairs if x is not None}
+            pieces = whole.split_with_sizes(list(rows.values())) if len(rows) > 1 else [whole]
+            gradients.update(zip(rows, pieces, strict=True))
+    return gradients
 
 
 def _refuse_others(others: Sequence[Tensor | None]) -> None:
@@ -57,41 +65,63 @@ def _refuse_others(others: Sequence[Tensor | None]) -> None:
         raise NotImplementedError("torch_hopper: the backward of a fused block has no gradient")
 
 
-def _project_backward(ctx: Context, grad: Tensor | None, *others: Tensor | None) -> tuple:
+def _save_project(
+    ctx: Context, outputs: tuple, source: Tensor, residual: Any, dropped: Any, *layers: Any
+) -> tuple:
+    _out, low = outputs
+    return _save(ctx, source, layers, dropped, low)
+
+
+def _project_backward(ctx: Context, needs: Needs, grad: Tensor | None, *others: Any) -> Gradients:
     _refuse_others(others)
     if grad is None:
-        return ()
-    (activations, layers), flags = _saved(ctx, grad), ctx.needs_input_grad
-    needs = [int(flags[0]), *_needs(flags[3:])]
-    grad_input, grad_dropped, *gradients = ProjectBackward.op(*activations, needs, *layers)
-    of_residual = grad if flags[1] else None
-    return grad_input, of_residual, grad_dropped, *_of_each_argument(layers, gradients)
-
-
-def _save_mlp(ctx: Context, args: tuple, outputs: tuple) -> tuple:
-    ctx.activation = args[2]
-    return _save(ctx, args, *outputs[1:])
-
-
-def _mlp_backward(ctx: Context, grad: Tensor | None, *others: Tensor | None) -> tuple:
-    _refuse_others(others)
-    if grad is None:
-        return ()
-    (activations, layers), flags, inner = _saved(ctx, grad), ctx.needs_input_grad, 2 * FIELDS
-    if activations[2] is None:
-        raise RuntimeError("torch_hopper: this MLP was traced without gradients, and saved nothing")
-    needs = [int(flags[0]), *_needs(flags[4 : 4 + inner]), *_needs(flags[4 + inner :])]
-    grad_input, *gradients = GatedMlpBackward.op(*activations, ctx.activation, needs, *layers)
-    return (
-        *(grad_input, grad if flags[1] else None, None, None),
-        *_of_each_argument(layers[:inner], gradients[:6]),
-        *_of_each_argument(layers[inner:], gradients[6:]),
+        return {}
+    narrow, activations, layers = _saved(ctx, grad)
+    of_input, of_dropped, *joined = ProjectBackward.op(
+        narrow, *activations, _flags(needs, _ALL), *layers
     )
+    return {
+        "input": of_input,
+        "residual": grad if needs.residual else None,
+        "dropped": of_dropped,
+        **_of_each_layer(_ALL, layers, joined),
+    }
 
 
-register_gradient(
-    Project, lambda ctx, args, outputs: _save(ctx, args, args[2], outputs[1]), _project_backward
-)
+def _save_mlp(
+    ctx: Context,
+    outputs: tuple,
+    source: Tensor,
+    residual: Tensor | None,
+    activation: str,
+    saves: bool,
+    *layers: Any,
+) -> tuple:
+    ctx.activation = activation
+    _out, preact, inner_low, outer_low = outputs
+    return _save(ctx, source, layers, preact, inner_low, outer_low)
+
+
+def _mlp_backward(ctx: Context, needs: Needs, grad: Tensor | None, *others: Any) -> Gradients:
+    _refuse_others(others)
+    if grad is None:
+        return {}
+    narrow, (source, preact, *lows), layers = _saved(ctx, grad)
+    if preact is None:
+        raise RuntimeError("torch_hopper: this MLP was traced without gradients, and saved nothing")
+    of_input, *joined = GatedMlpBackward.op(
+        narrow, source, preact, *lows, ctx.activation, _flags(needs, _INNER, _OUTER), *layers
+    )
+    half = len(joined) // 2
+    return {
+        "input": of_input,
+        "residual": grad if needs.residual else None,
+        **_of_each_layer(_INNER, layers, joined[:half]),
+        **_of_each_layer(_OUTER, layers[len(_INNER) * FIELDS :], joined[half:]),
+    }
+
+
+register_gradient(Project, _save_project, _project_backward)
 register_gradient(GatedMlp, _save_mlp, _mlp_backward)
 register_no_gradient(ProjectBackward)
 register_no_gradient(GatedMlpBackward)

@@ -1,31 +1,37 @@
-"""Gradients and autocast of `moe`."""
+"""Gradients of `moe`."""
 
-from typing import Any
+from operator import attrgetter
 
-import torch
 from torch import Tensor
 
-from ..ops.experts import moe as _public  # noqa: F401  (defines its op)
 from ..ops.experts.private import Moe, MoeBackward
-from .autocast import register_autocast
-from .registry import Context, needs_of, register_gradient, register_no_gradient
+from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
+
+_TENSORS = (
+    *("input", "weight_in", "weight_out", "expert_indices", "expert_weights"),
+    *("bias_in", "bias_out"),
+)
+_of_tensors = attrgetter(*_TENSORS)
 
 
-def _save(ctx: Context, args: tuple, outputs: Any) -> tuple:
+def _save(ctx: Context, outputs: tuple, *args: Tensor) -> tuple:
+    (*tensors, _saves), (_out, routing, preact, *transposes) = args, outputs
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*(saved for saved in outputs[1:] if saved is not None))
-    return *args[:-1], *outputs[1:]
+    ctx.mark_non_differentiable(*[t for t in (routing, preact, *transposes) if t is not None])
+    return preact, routing, *tensors, *transposes
 
 
-def _backward(ctx: Context, grad: Tensor | None, *_: Tensor | None) -> tuple:
+def _backward(ctx: Context, needs: Needs, grad: Tensor | None, *_: Tensor | None) -> Gradients:
     if grad is None:
-        return ()
-    saved = ctx.saved_tensors
-    if saved[8] is None:
+        return {}
+    preact, routing, *saved = ctx.saved_tensors
+    if preact is None:
         raise RuntimeError("torch_hopper: this moe was traced without gradients, and saved nothing")
-    return MoeBackward.op(*saved, grad, list(map(int, needs_of(ctx)[:7])), **ctx.options)
+    tensors, transposes = saved[: len(_TENSORS)], saved[len(_TENSORS) :]
+    flags = list(map(int, _of_tensors(needs)))
+    gradients = MoeBackward.op(*tensors, routing, preact, *transposes, grad, flags, **ctx.options)
+    return dict(zip(_TENSORS, gradients, strict=True))
 
 
 register_gradient(Moe, _save, _backward)
 register_no_gradient(MoeBackward)
-register_autocast(torch.ops.hopper.moe.default, cast=(0, 1, 2))

@@ -1,33 +1,49 @@
-"""The gradients of `fp8_linear` and of `mlp` in fp8. The other 8-bit ops have none."""
+"""The gradients of `fp8_linear` and of `mlp` in fp8. The other 8-bit GEMMs have none."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..ops.attention.scaled import ScaledFmha
 from ..ops.gemm.fp8_linear import Fp8Linear, Fp8LinearBackward
 from ..ops.gemm.fp8_mlp import Fp8Mlp
 from ..ops.gemm.linear import ActivationBackward
 from ..ops.gemm.scaled import ScaledGemm, ScaledGroupedGemm
 from ..ops.quantize.quantize import PublicQuantize, QuantizeBoth
-from .autocast import register_autocast
-from .registry import Context, needs_of, register_gradient, register_no_gradient
+from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
 
 
-def _save(ctx: Context, args: tuple, outputs: Any) -> tuple:
-    source, weight, _, ctx.recipe = args[:4]
+def _start_node(ctx: Context, source: Tensor, recipe: str, weight: Tensor, *further: Any) -> None:
+    """For the layer that takes the op's input."""
     ctx.set_materialize_grads(False)
-    # The saved scales stay in the graph, so that a double backward reaches them, and raises.
-    ctx.mark_non_differentiable(*(data for data in outputs[1::2] if data is not None))
-    ctx.shape, ctx.dtypes = source.shape, (source.dtype, weight.dtype)
-    ctx.rows = [own.shape[0] for own in (weight, *args[7:]) if own is not None]
-    return outputs[1:]
+    ctx.recipe, ctx.shape, ctx.dtypes = recipe, source.shape, (source.dtype, weight.dtype)
+    ctx.rows = [piece.shape[0] for piece in (weight, *further) if piece is not None]
+
+
+def _mark_data(ctx: Context, data_and_scales: list[Tensor | None]) -> None:
+    """The saved scales stay in the graph, so that a double backward reaches them, and raises."""
+    ctx.mark_non_differentiable(*[data for data in data_and_scales[::2] if data is not None])
+
+
+def _save(
+    ctx: Context,
+    outputs: tuple,
+    source: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    recipe: str,
+    saves_input: bool,
+    saves_weight: bool,
+    use_fast_accum: bool = False,
+    *further_weights: Tensor | None,
+) -> tuple:
+    _out, *quantized = outputs
+    _start_node(ctx, source, recipe, weight, *further_weights)
+    _mark_data(ctx, quantized)
+    return tuple(quantized)
 
 
 def _layer_gradients(
-    ctx: Context, grad: Tensor, saved: tuple, needs: tuple, dtypes: tuple, *activation: Any
+    ctx: Context, grad: Tensor, saved: Any, needs: tuple, dtypes: tuple, *activation: Any
 ) -> tuple[Any, Any]:
     """Of the input and the weight."""
     if not any(needs):
@@ -36,58 +52,68 @@ def _layer_gradients(
     return Fp8LinearBackward.op(grad, *saved, ctx.recipe, *wanted, *activation)
 
 
-def _of_each_weight(ctx: Context, joined: Tensor | None) -> Sequence[Tensor | None]:
-    return [joined] if joined is None or len(ctx.rows) == 1 else joined.split_with_sizes(ctx.rows)
+def _of_each_weight(ctx: Context, joined: Tensor | None, *names: str) -> Gradients:
+    pieces = [joined] if joined is None or len(ctx.rows) == 1 else joined.split_with_sizes(ctx.rows)
+    return dict(zip(names, pieces, strict=False))
 
 
-def _backward(ctx: Context, grad: Tensor | None, *_: Tensor | None) -> tuple:
+def _backward(ctx: Context, needs: Needs, grad: Tensor | None, *_: Tensor | None) -> Gradients:
     if grad is None:
-        return ()
-    needs = needs_of(ctx)
-    wanted = needs[0], needs[1] or any(needs[7:9])
+        return {}
+    wanted = needs.input, needs.weight or needs.second_weight or needs.third_weight
     of_input, of_weights = _layer_gradients(ctx, grad, ctx.saved_tensors, wanted, ctx.dtypes)
-    first, *further = _of_each_weight(ctx, of_weights)
-    of_input, of_bias = (
-        of_input.view(ctx.shape) if needs[0] else None,
-        grad.sum(0) if needs[2] else None,
-    )
-    return of_input, first, of_bias, *[None] * 4, *further
+    return {
+        "input": of_input.view(ctx.shape) if needs.input else None,
+        "bias": grad.sum(0) if needs.bias else None,
+        **_of_each_weight(ctx, of_weights, "weight", "second_weight", "third_weight"),
+    }
 
 
-def _save_mlp(ctx: Context, args: tuple, outputs: Any) -> tuple:
-    ctx.activation, ctx.second_dtypes = args[5], (args[0].dtype, args[2].dtype)
-    return outputs[1], *_save(ctx, (*args[:2], None, args[6], *[None] * 3, args[9]), outputs[1:])
+def _save_mlp(
+    ctx: Context,
+    outputs: tuple,
+    source: Tensor,
+    weight_in: Tensor,
+    weight_out: Tensor,
+    bias_in: Tensor | None,
+    bias_out: Tensor | None,
+    activation: str,
+    recipe: str,
+    saves_inputs: bool,
+    saves_weights: bool,
+    second_half: Tensor | None = None,
+) -> tuple:
+    _out, preact, *quantized = outputs
+    _start_node(ctx, source, recipe, weight_in, second_half)
+    _mark_data(ctx, quantized)
+    ctx.activation, ctx.second_dtypes = activation, (source.dtype, weight_out.dtype)
+    return preact, *quantized
 
 
-def _mlp_backward(ctx: Context, grad: Tensor | None, *_: Tensor | None) -> tuple:
+def _mlp_backward(ctx: Context, needs: Needs, grad: Tensor | None, *_: Tensor | None) -> Gradients:
     if grad is None:
-        return ()
-    (preact, *saved), needs = ctx.saved_tensors, needs_of(ctx)
-    first = needs[0], needs[1] or needs[9]
-    second = any(first) or needs[3], needs[2]
-    through, of_weight_out = _layer_gradients(ctx, grad, saved[4:], second, ctx.second_dtypes)
+        return {}
+    preact, *quantized = ctx.saved_tensors
+    of_first, of_second = quantized[: len(quantized) // 2], quantized[len(quantized) // 2 :]
+    first = needs.input, needs.weight_in or needs.second_half
+    second = any(first) or needs.bias_in, needs.weight_out
+    through, of_weight_out = _layer_gradients(ctx, grad, of_second, second, ctx.second_dtypes)
     activation: tuple = preact, ctx.activation
     of_bias_in = None
-    if needs[3]:
+    if needs.bias_in:
         through = ActivationBackward.op(through, *activation)
         activation, of_bias_in = (), through.sum(0)
-    of_input, joined = _layer_gradients(ctx, through, saved[:4], first, ctx.dtypes, *activation)
-    of_weight_in, *of_second_half = _of_each_weight(ctx, joined)
-    of_input = of_input.view(ctx.shape) if needs[0] else None
-    of_biases = of_bias_in, grad.sum(0) if needs[4] else None
-    return of_input, of_weight_in, of_weight_out, *of_biases, *[None] * 4, *of_second_half
+    of_input, joined = _layer_gradients(ctx, through, of_first, first, ctx.dtypes, *activation)
+    return {
+        "input": of_input.view(ctx.shape) if needs.input else None,
+        "weight_out": of_weight_out,
+        "bias_in": of_bias_in,
+        "bias_out": grad.sum(0) if needs.bias_out else None,
+        **_of_each_weight(ctx, joined, "weight_in", "second_half"),
+    }
 
 
 register_gradient(Fp8Mlp, _save_mlp, _mlp_backward)
-register_autocast(Fp8Mlp.op, cast=(0,))
 register_gradient(Fp8Linear, _save, _backward)
-register_autocast(torch.ops.hopper.fp8_linear.default, cast=(0,))
-for _call in (
-    QuantizeBoth,
-    Fp8LinearBackward,
-    PublicQuantize,
-    ScaledGemm,
-    ScaledGroupedGemm,
-    ScaledFmha,
-):
+for _call in (QuantizeBoth, Fp8LinearBackward, PublicQuantize, ScaledGemm, ScaledGroupedGemm):
     register_no_gradient(_call)

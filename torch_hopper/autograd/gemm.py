@@ -1,5 +1,6 @@
-"""Gradients and autocast of the GEMMs."""
+"""Gradients of the GEMMs."""
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,17 +12,19 @@ from ..ops.gemm.matrices import is_column_major
 from ..ops.gemm.mlp import BackwardThroughActivation, LinearOfActivation
 from ..runtime.launching import as_matrix
 from ..specs.gemm.parts import GATED
-from .autocast import register_autocast
-from .registry import Context, needs_of, register_gradient, register_mutation, register_no_gradient
+from .registry import (
+    Context,
+    Gradients,
+    Needs,
+    register_gradient,
+    register_mutation,
+    register_no_gradient,
+)
 
 
-def _save_operands(ctx: Context, args: tuple, _: Any) -> tuple:
-    return args[:2]
-
-
-def _addend_gradients(ctx: Context, grad: Tensor, count: int) -> list[Tensor | None]:
-    """The autograd engine sums each to its addend's shape, and gives it that dtype."""
-    return [grad if needs else None for needs in needs_of(ctx)[2 : 2 + count]]
+def save_operands(ctx: Context, out: Tensor, a: Tensor, b: Tensor, *addends: Any) -> tuple:
+    """An addend's gradient is the output's. The engine sums it to its shape, in its dtype."""
+    return a, b
 
 
 def _weight_dtype(ctx: Context) -> torch.dtype | None:
@@ -37,109 +40,118 @@ def _product_like(operand: Tensor, left: Tensor, right: Tensor, **options: Any) 
     return Gemm.op(left, right, **options)
 
 
-def _gemm_backward(ctx: Context, grad: Tensor) -> tuple:
-    (a, b), alpha, needs = ctx.saved_tensors, ctx.options.get("alpha", 1.0), needs_of(ctx)
+def _gemm_backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
+    (a, b), alpha = ctx.saved_tensors, ctx.options.get("alpha", 1.0)
     narrow, beta = grad.to(a.dtype), ctx.options.get("beta", 1.0)
-    return (
-        _product_like(a, narrow, b.mT, alpha=alpha) if needs[0] else None,
-        _product_like(b, a.mT, narrow, alpha=alpha) if needs[1] else None,
-        grad if needs[2] else None,
-        (grad if beta == 1 else grad * beta) if needs[3] else None,
-    )
+    return {
+        "a": _product_like(a, narrow, b.mT, alpha=alpha) if needs.a else None,
+        "b": _product_like(b, a.mT, narrow, alpha=alpha) if needs.b else None,
+        "bias": grad if needs.bias else None,
+        "c": (grad if beta == 1 else grad * beta) if needs.c else None,
+    }
 
 
-def _weight_gradient(ctx: Context, source: Tensor, weight: Tensor, grad: Tensor) -> Tensor | None:
-    if not needs_of(ctx)[1]:
-        return None
+def _weight_gradient(ctx: Context, source: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
     return _product_like(weight, as_matrix(grad).T, as_matrix(source), out_dtype=_weight_dtype(ctx))
 
 
-def _layer_gradients(ctx: Context, source: Tensor, weight: Tensor, grad: Tensor) -> tuple:
+def _layer_gradients(
+    ctx: Context, needs: Needs, source: Tensor, weight: Tensor, grad: Tensor
+) -> Gradients:
     narrow = grad.to(source.dtype)
-    grad_input = Linear.op(narrow, weight.T) if needs_of(ctx)[0] else None
-    return grad_input, _weight_gradient(ctx, source, weight, narrow)
+    return {
+        "input": Linear.op(narrow, weight.T) if needs.input else None,
+        "weight": _weight_gradient(ctx, source, weight, narrow) if needs.weight else None,
+        "bias": grad if needs.bias else None,
+    }
 
 
-def _linear_backward(ctx: Context, grad: Tensor) -> tuple:
+def _linear_backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
     source, weight = ctx.saved_tensors
-    return *_layer_gradients(ctx, source, weight, grad), *_addend_gradients(ctx, grad, 2)
+    gradients = _layer_gradients(ctx, needs, source, weight, grad)
+    gradients["residual"] = grad if needs.residual else None
+    return gradients
 
 
-def _save_linear_act(ctx: Context, args: tuple, outputs: Any) -> tuple:
+def _save_linear_act(
+    ctx: Context, outputs: tuple, source: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> tuple:
     ctx.set_materialize_grads(False)
-    return *args, outputs[1]
+    _out, preact = outputs
+    return source, weight, bias, preact
 
 
-def _linear_act_backward(ctx: Context, grad_out: Tensor | None, grad: Tensor | None) -> tuple:
-    source, weight, bias, saved = ctx.saved_tensors
+def _linear_act_backward(
+    ctx: Context, needs: Needs, grad_out: Tensor | None, grad_preact: Tensor | None
+) -> Gradients:
+    source, weight, bias, preact = ctx.saved_tensors
     if grad_out is not None:
-        saved = Linear.op(source, weight, bias) if saved is None else saved
-        through = ActivationBackward.op(grad_out, saved, ctx.options["activation"])
-        grad = through if grad is None else through + grad
-    if grad is None:
-        return ()
-    return *_layer_gradients(ctx, source, weight, grad), *_addend_gradients(ctx, grad, 1)
+        preact = Linear.op(source, weight, bias) if preact is None else preact
+        through = ActivationBackward.op(grad_out, preact, ctx.options["activation"])
+        grad_preact = through if grad_preact is None else through + grad_preact
+    return {} if grad_preact is None else _layer_gradients(ctx, needs, source, weight, grad_preact)
 
 
-def _linear_of_activation_backward(ctx: Context, grad: Tensor) -> tuple:
-    (weight, saved), activation = ctx.saved_tensors, ctx.options["activation"]
-    parts = BackwardThroughActivation.op(grad, weight, saved, activation)
-    return (
-        None,
-        _weight_gradient(ctx, parts[..., -1, :], weight, grad),
-        *_addend_gradients(ctx, grad, 1),
-        parts[..., :2, :].flatten(-2) if activation in GATED else parts[..., 0, :],
-    )
+def _save_linear_of_activation(
+    ctx: Context, out: Tensor, source: Tensor, weight: Tensor, bias: Tensor | None, preact: Tensor
+) -> tuple:
+    return weight, preact
 
 
-def _grouped_backward(ctx: Context, grad: Tensor) -> tuple:
-    (a, b, offs), needs = ctx.saved_tensors, needs_of(ctx)
-    grad, grad_a, grad_b, grad_bias = grad.to(a.dtype), None, None, None
-    if needs[0]:
-        grad_a = (
+def _linear_of_activation_backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
+    (weight, preact), activation = ctx.saved_tensors, ctx.options["activation"]
+    parts = BackwardThroughActivation.op(grad, weight, preact, activation)
+    return {
+        "weight": _weight_gradient(ctx, parts[..., -1, :], weight, grad) if needs.weight else None,
+        "bias": grad if needs.bias else None,
+        "preact": parts[..., :2, :].flatten(-2) if activation in GATED else parts[..., 0, :],
+    }
+
+
+def _save_grouped(
+    ctx: Context, out: Tensor, a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None = None
+) -> tuple:
+    return a, b, offs
+
+
+def _grouped_backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
+    a, b, offs = ctx.saved_tensors
+    grad, gradients = grad.to(a.dtype), {}
+    if needs.a:
+        gradients["a"] = (
             GroupedGemm.op(grad, b.mT, offs) if b.dim() == 3 else GroupedGemm.op(b, grad.mT, offs).T
         )
-    if needs[1]:
+    if needs.b:
         flips = b.dim() == 3 and is_column_major(b)
         factors = (grad.T, a) if flips else (a.T, grad)
         grad_b = GroupedGemm.op(*factors, offs, out_dtype=_weight_dtype(ctx))
-        grad_b = grad_b.mT if flips else grad_b
-    if needs[3]:
+        gradients["b"] = grad_b.mT if flips else grad_b
+    if needs.bias:
         ones = grad.new_ones(grad.shape[0], 8).T[:1]
         wide = torch.promote_types(grad.dtype, torch.float32)
-        grad_bias = GroupedGemm.op(ones, grad, offs, out_dtype=wide).squeeze(1)
-    return grad_a, grad_b, None, grad_bias
+        gradients["bias"] = GroupedGemm.op(ones, grad, offs, out_dtype=wide).squeeze(1)
+    return gradients
 
 
-def _list_backward(ctx: Context, *grads: Tensor) -> tuple:
+def _list_backward(ctx: Context, needs: Needs, *grads: Tensor) -> Gradients:
     operands = ctx.saved_tensors
     a, b = operands[: len(grads)], operands[len(grads) :]
     narrow = [grad.to(a[0].dtype) for grad in grads]
-    pairs = [
-        *zip(narrow, (x.T for x in b), strict=True),
-        *zip((x.T for x in a), narrow, strict=True),
-    ]
-    needed = needs_of(ctx)[: len(operands)]
-    left, right = zip(
-        *(pair for pair, needs in zip(pairs, needed, strict=True) if needs), strict=True
-    )
-    gradients = iter(GemmList.op(list(left), list(right)))
-    return tuple(next(gradients) if needs else None for needs in needed)
+    left = [*compress(narrow, needs.a), *[x.T for x in compress(a, needs.b)]]
+    right = [*[x.T for x in compress(b, needs.a)], *compress(narrow, needs.b)]
+    products = iter(GemmList.op(left, right))
+    return {
+        "a": [next(products) if is_needed else None for is_needed in needs.a],
+        "b": [next(products) if is_needed else None for is_needed in needs.b],
+    }
 
 
-register_gradient(Gemm, _save_operands, _gemm_backward)
-register_gradient(Linear, _save_operands, _linear_backward)
+register_gradient(Gemm, save_operands, _gemm_backward)
+register_gradient(Linear, save_operands, _linear_backward)
 register_gradient(LinearAct, _save_linear_act, _linear_act_backward)
-register_gradient(
-    LinearOfActivation, lambda ctx, args, _: (args[1], args[3]), _linear_of_activation_backward
-)
-register_gradient(GroupedGemm, lambda ctx, args, _: args[:3], _grouped_backward)
-register_gradient(GemmList, None, _list_backward, lists=True)
+register_gradient(LinearOfActivation, _save_linear_of_activation, _linear_of_activation_backward)
+register_gradient(GroupedGemm, _save_grouped, _grouped_backward)
+register_gradient(GemmList, None, _list_backward)
 register_mutation(GemmAccumulate)
 register_no_gradient(ActivationBackward)
 register_no_gradient(BackwardThroughActivation)
-register_autocast(Gemm.op, cast=(0, 1))
-register_autocast(GemmAccumulate.op, cast=(1, 2))
-register_autocast(GemmList.op, cast=(0, 1))
-for _layer in (GroupedGemm, Linear, LinearAct, LinearOfActivation):
-    register_autocast(_layer.op, cast=(0, 1), takes_master=True)

@@ -1,7 +1,6 @@
-"""Gradients of the norms. Autocast leaves them alone."""
+"""Gradients of the norms."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,37 +14,45 @@ from ..ops.norm.norm import (
     RmsNorm,
     settings_of,
 )
-from .registry import Context, needs_of, register_gradient, register_no_gradient
+from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
 
 
-def _save_with_residual(ctx: Context, args: tuple, outputs: Any) -> tuple:
+def _save_with_residual(
+    ctx: Context, outputs: tuple, source: Tensor, residual: Tensor, *parameters: Tensor | None
+) -> tuple:
     ctx.set_materialize_grads(False)
-    ctx.input_dtype = args[0].dtype
-    return outputs[1], *args[2:]
+    ctx.input_dtype = source.dtype
+    _out, residual_out = outputs
+    return residual_out, *parameters
 
 
 def _backward(
-    call: type[Norm], ctx: Context, grad_out: Tensor | None, grad_residual_out: Tensor | None = None
-) -> tuple:
-    saved: list[Any] = [*ctx.saved_tensors, None, None]
-    source, weight, bias = saved[:3]
+    call: type[Norm],
+    ctx: Context,
+    needs: Needs,
+    grad_out: Tensor | None,
+    grad_residual_out: Tensor | None = None,
+) -> Gradients:
+    source, weight, bias, *_ = *ctx.saved_tensors, None, None  # parameters may be left out
     input_dtype = ctx.input_dtype if call.has_residual else None
     if grad_out is None:
         grad_out = torch.zeros_like(source, dtype=ctx.options.get("out_dtype") or input_dtype)
-    pairs = zip((weight, bias), needs_of(ctx)[1 + call.has_residual :], strict=False)
-    dtypes = [parameter.dtype if needs else None for parameter, needs in pairs]
-    gradient, copy, *parameter_gradients = NormBackward.op(
+    gradient, copy, of_weight, of_bias = NormBackward.op(
         grad_out,
         grad_residual_out,
         source,
         weight,
         *settings_of(call.centred, **ctx.options),
         input_dtype,
-        *dtypes,
+        weight.dtype if needs.weight else None,
+        bias.dtype if call.centred and needs.bias else None,
     )
-    if not call.has_residual:
-        return gradient, *parameter_gradients
-    return gradient if copy is None else copy, gradient, *parameter_gradients
+    return {
+        "input": gradient if copy is None else copy,
+        "residual": gradient if call.has_residual else None,
+        "weight": of_weight,
+        "bias": of_bias,
+    }
 
 
 for _call in (RmsNorm, LayerNorm, AddRmsNorm, AddLayerNorm):

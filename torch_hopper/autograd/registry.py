@@ -3,8 +3,10 @@
 `torch.library.register_autograd` costs three times the host time on ops with many arguments.
 """
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, lru_cache, partial
+from itertools import chain, repeat
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import torch
@@ -13,19 +15,22 @@ from torch.autograd.forward_ad import unpack_dual
 
 from .. import _torch_internals as internals
 from .._torch_internals import any_requires_grad, are_transforms_active, in_dual_level
-from ..runtime.op import LIBRARY, Call
+from ..runtime.declarations import LIBRARY
+from ..runtime.op import Call
 
 Context = Any
-Save = Callable[[Context, tuple, Any], tuple]
-Backward = Callable[..., Sequence[Tensor | None]]
-Recorder = Callable[[DispatchKeySet, tuple, dict[str, Any], Tensor | None], Any]
-"""Takes the keys, the arguments, the options, and perhaps a copy to use for the second argument."""
+Needs = Any
+"""Has an attribute for each positional argument: whether it needs a gradient."""
+Gradients = dict[str, Any]
+"""By the argument's name. One that is left out has none."""
 _PLAIN_CUDA = DispatchKeySet(DispatchKey.CUDA).add(DispatchKey.AutogradCUDA).raw_repr()
-_LEFT_OUT = (False,) * 16
-"""The dispatcher leaves out the last arguments where they have their default."""
 _bits_of = DispatchKeySet.raw_repr
-RECORDERS: dict[Any, Recorder] = {}
-"""For each op, what runs it under a node of the autograd graph."""
+
+
+class _Needs:
+    def __init__(self, names: Sequence[str], flags: Iterable[Any]) -> None:
+        # The dispatcher leaves out the last arguments where they have their default.
+        vars(self).update(zip(names, chain(flags, repeat(False)), strict=False))
 
 
 def _run_below(call: type[Call], keys: DispatchKeySet, args: tuple, options: dict[str, Any]) -> Any:
@@ -41,25 +46,41 @@ def _refuse_tangents(op: Any, args: tuple) -> None:
         raise NotImplementedError(f"torch_hopper: {op} has no gradient in forward mode (jvp)")
 
 
+def _in_order(names: list[str], backward: Callable[..., Gradients], lists: bool) -> Callable:
+    """`backward` as autograd calls it. It takes more Nones than the node has inputs."""
+    absent, needs_of = dict.fromkeys([*names, "the keys"]), cache(partial(_Needs, names))
+
+    def of_tensors(ctx: Context, *grads: Tensor | None) -> tuple:
+        return tuple((absent | backward(ctx, needs_of(ctx.needs_input_grad), *grads)).values())
+
+    def of_lists(ctx: Context, *grads: Tensor | None) -> tuple:
+        flags, length = ctx.needs_input_grad, len(grads)
+        needs = _Needs(names, (flags[at : at + length] for at in range(0, len(flags), length)))
+        gradients = backward(ctx, needs, *grads)
+        return *chain.from_iterable(gradients[name] for name in names), None
+
+    return of_lists if lists else of_tensors
+
+
 def register_gradient(
-    call: type[Call], save: Save | None, backward: Backward, lists: bool = False
+    call: type[Call], save: Callable[..., tuple] | None, backward: Callable[..., Gradients]
 ) -> None:
-    """`save(ctx, args, outputs)` returns the tensors to keep. Without it, the given ones are kept.
+    """`save(ctx, outputs, *args)` returns the tensors to keep. Without it, the given ones are kept.
 
-    `args` is every positional argument, defaults included. `backward(ctx, *grads)` returns their
-    gradients, of which it may leave out the last. An op that takes two `lists` and returns one has
-    them flattened, for both. The options are `ctx.options`.
+    `save` repeats the op's defaults. Each of its steps adds to a call's host time, so it leaves
+    what it can to `backward(ctx, needs, *grads)`. Both find the options in `ctx.options`.
 
-    Each step of `save` adds to a call's host time, so it leaves what it can to `backward`.
+    An op may take and return lists of one length. Then each of its needs and gradients is a list.
     """
     arguments, run_kernels = internals.schema_of(call.op).arguments, call.run_kernels
-    padding = tuple(None for argument in arguments if not argument.kwarg_only)
+    lists = isinstance(arguments[0].type, torch.ListType)
     sequences = [a.name for a in arguments if a.kwarg_only and isinstance(a.type, torch.ListType)]
+    ordered_backward = _in_order(internals.positional_names(call.op), backward, lists)
 
     def forward(ctx: Context, *inputs: Any) -> Any:
-        keys, args, ctx.options, narrow_weight = inputs[-1]
-        if narrow_weight is not None:
-            ctx.has_master, args = True, (args[0], narrow_weight, *args[2:])
+        keys, args, ctx.options, has_master = inputs[-1]
+        if has_master:
+            ctx.has_master = True
         if are_transforms_active():
             with internals.outer_transforms_recording():
                 outputs = _run_below(call, keys, args, ctx.options)
@@ -67,17 +88,14 @@ def register_gradient(
             outputs = _run_below(call, keys, args, ctx.options)
         if lists:
             args, outputs = inputs[:-1], tuple(outputs)
-        ctx.to_save = save(ctx, args + padding[len(args) :], outputs) if save else args
+        ctx.to_save = save(ctx, outputs, *args) if save else args
         return outputs
 
-    def padded_backward(ctx: Context, *grads: Tensor | None) -> tuple:
-        return (*backward(ctx, *grads), *padding, None)[: len(ctx.needs_input_grad)]
-
     def apply_of(body: Callable, options: dict[str, Any]) -> Callable:
-        methods = {"forward": staticmethod(body), "backward": staticmethod(padded_backward)}
-        function = type(f"Hopper{call.__name__}", (torch.autograd.Function,), methods)
         # Most calls keep these defaults, which spares their context a dict.
-        return internals.bare_apply(function, options=options, has_master=False)
+        return internals.bare_apply(
+            f"Hopper{call.__name__}", body, ordered_backward, options=options, has_master=False
+        )
 
     @lru_cache(maxsize=256)
     def plain_apply(**options: Any) -> Callable:
@@ -85,20 +103,22 @@ def register_gradient(
 
         def plain_forward(ctx: Context, *args: Any) -> Any:
             outputs = run_kernels(args, options)
-            ctx.to_save = save(ctx, args + padding[len(args) :], outputs) if save else args
+            ctx.to_save = save(ctx, outputs, *args) if save else args
             return outputs
 
         return apply_of(plain_forward, options)
 
     apply, apply_without_options = apply_of(forward, {}), plain_apply()
 
-    def record(keys: DispatchKeySet, args: tuple, options: dict, narrow: Tensor | None) -> Any:
-        inputs = (*args[0], *args[1]) if lists else args
+    def record(keys: DispatchKeySet, args: tuple, options: dict, with_master: Any = None) -> Any:
+        """Runs the op on `args`. The node's inputs are those too, or else `with_master`."""
+        inputs = with_master or (tuple(chain(*args)) if lists else args)
+        rest = keys, args, options, with_master is not None
         if are_transforms_active():
             with internals.enable_single_level_autograd_function():
-                outputs = apply(*inputs, (keys, args, options, narrow))
+                outputs = apply(*inputs, rest)
         else:
-            outputs = apply(*inputs, (keys, args, options, narrow))
+            outputs = apply(*inputs, rest)
         return list(outputs) if lists else outputs
 
     def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> Any:
@@ -110,7 +130,7 @@ def register_gradient(
                 return run_kernels(args, options)
             return internals.redispatch_below_autograd(call.op, keys, args, options)
         if lists or not is_plain:
-            return record(keys, args, options, None)
+            return record(keys, args, options)
         if not options:
             return apply_without_options(*args)
         for name in sequences:
@@ -118,17 +138,15 @@ def register_gradient(
                 options[name] = tuple(options[name])
         return plain_apply(**options)(*args)
 
-    RECORDERS[call.op] = record
+    call.record = record
     LIBRARY.impl(call.op, kernel, "Autograd", with_keyset=True)
 
 
-def needs_of(ctx: Context) -> tuple[bool, ...]:
-    """Whether each positional argument needs a gradient, and then more that do not."""
-    return ctx.needs_input_grad + _LEFT_OUT
-
-
 def register_mutation(call: type[Call]) -> None:
-    """For an op that writes its first argument, and has no gradient."""
+    """For an op that writes arguments, and has no gradient."""
+    arguments = internals.schema_of(call.op).arguments
+    written = [i for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]
+    written_of = itemgetter(*written)
 
     def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> None:
         if in_dual_level():
@@ -136,7 +154,7 @@ def register_mutation(call: type[Call]) -> None:
         if is_grad_enabled() and any_requires_grad(*args):
             raise ValueError(f"torch_hopper: {call.op} has no gradient, so call it under no_grad")
         _run_below(call, keys, args, options)
-        torch.autograd.graph.increment_version(args[0])
+        torch.autograd.graph.increment_version(written_of(args))
 
     LIBRARY.impl(call.op, kernel, "Autograd", with_keyset=True)
 

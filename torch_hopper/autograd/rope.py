@@ -1,28 +1,50 @@
-"""Gradients of rotary embeddings. Autocast leaves them alone."""
-
-from typing import Any
+"""Gradients of RoPE."""
 
 from torch import Tensor
 
 from ..ops.rope.rope import Rope, RopeBackward, SplitHeads, SplitHeadsBackward
 from ..runtime.checks import refuse
-from .registry import Context, register_gradient, register_no_gradient
+from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
 
 
-def _save(ctx: Context, args: tuple, _: Any) -> tuple:
-    x, cos, sin, *weights = args[:5]
-    for name, table in (("cos", cos), ("sin", sin)):
-        if table.requires_grad:
-            refuse(f"{name}.requires_grad", True, "False: it gets no gradient, so detach it")
-    return None if weights[0] is weights[-1] is None else x, cos, sin, *weights
+def _check_tables(cos: Tensor, sin: Tensor) -> None:
+    if cos.requires_grad or sin.requires_grad:
+        name = "cos" if cos.requires_grad else "sin"
+        refuse(f"{name}.requires_grad", True, "False: it gets no gradient, so detach it")
 
 
-def _backward(op: Any, ctx: Context, *grads: Tensor) -> tuple:
-    gradient, *weight_gradients = op(*grads, *ctx.saved_tensors, **ctx.options)
-    return gradient, None, None, *weight_gradients
+def _save(
+    ctx: Context, out: Tensor, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None = None
+) -> tuple:
+    _check_tables(cos, sin)
+    return None if weight is None else x, cos, sin, weight
 
 
-register_gradient(Rope, _save, lambda *args: _backward(RopeBackward.op, *args))
-register_gradient(SplitHeads, _save, lambda *args: _backward(SplitHeadsBackward.op, *args))
+def _backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
+    of_x, of_weight = RopeBackward.op(grad, *ctx.saved_tensors, **ctx.options)
+    return {"x": of_x, "norm_weight": of_weight}
+
+
+def _save_split(
+    ctx: Context,
+    outputs: tuple,
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    heads: list[int],
+) -> tuple:
+    _check_tables(cos, sin)
+    return None if q_weight is k_weight is None else qkv, cos, sin, q_weight, k_weight
+
+
+def _split_backward(ctx: Context, needs: Needs, *grads: Tensor) -> Gradients:
+    of_qkv, of_q, of_k = SplitHeadsBackward.op(*grads, *ctx.saved_tensors, **ctx.options)
+    return {"qkv": of_qkv, "q_weight": of_q, "k_weight": of_k}
+
+
+register_gradient(Rope, _save, _backward)
+register_gradient(SplitHeads, _save_split, _split_backward)
 register_no_gradient(RopeBackward)
 register_no_gradient(SplitHeadsBackward)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-_ops = torch.ops.hopper
+from ..ops.experts.moe import PublicMoe
+from ..ops.gemm.scaled import ScaledGroupedGemm
 
 
 def moe(
@@ -47,7 +48,7 @@ def moe(
         >>> torch_hopper.moe(x, up, down, indices, weights, activation="swiglu").shape
         torch.Size([100, 64])
     """
-    return _ops.moe.default(
+    return PublicMoe.op(
         input,
         weight_in,
         weight_out,
@@ -99,7 +100,7 @@ def scaled_grouped_gemm(
         >>> torch_hopper.scaled_grouped_gemm(a, b, scale, scale.new_ones(2), offs).shape
         torch.Size([100, 32])
     """
-    return _ops.scaled_grouped_gemm.default(
+    return ScaledGroupedGemm.op(
         a,
         b,
         scale_a,

@@ -1,9 +1,8 @@
 """A language model's head and its loss in one, so that the logits never exist."""
 
-import torch
 from torch import Tensor
 
-_ops = torch.ops.hopper
+from ..ops.loss.loss import LinearCrossEntropy, LinearLogProbs
 
 
 def linear_cross_entropy(
@@ -37,7 +36,7 @@ def linear_cross_entropy(
         >>> labels = torch.randint(1000, (2, 5), device=device)
         >>> torch_hopper.linear_cross_entropy(hidden, head, labels).backward()
     """
-    return _ops.linear_cross_entropy.default(
+    return LinearCrossEntropy.op(
         input,
         weight,
         target,
@@ -77,7 +76,7 @@ def linear_log_probs(
         >>> chosen = torch.randint(1000, (2, 5), device=device)
         >>> log_probs, entropy = torch_hopper.linear_log_probs(hidden, head, chosen)
     """
-    return _ops.linear_log_probs.default(
+    return LinearLogProbs.op(
         input,
         weight,
         target,

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from .._torch_internals import is_fake
-from . import _block_flops
+from ..runtime.declarations import Op
 
 
 @cache
@@ -36,7 +36,6 @@ def register() -> None:
             *_heads_second(x[0], *x[4:7])
         ),
         ("fmha_backward", "fmha_varlen_backward", "_fmha_backward_with_delta"): _attention_backward,
-        **_block_flops.FORMULAS,
         ("_fmha_backward_with_bias",): _attention_backward,
         ("fmha_kvcache",): _cached_attention,
         ("_summed_loss", "_logit_statistics_backward"): _logits_and_gradients,
@@ -49,6 +48,12 @@ def register() -> None:
     for names, formula in formulas.items():
         ops = [getattr(torch.ops.hopper, name) for name in names]
         register_flop_formula(ops, get_raw=True)(formula)
+    for call in Op.with_method("flops"):
+        register_flop_formula(call.op.overloadpacket, get_raw=True)(partial(_flops, call))
+
+
+def _flops(call: type, *args: Any, out_val: Any = None, **options: Any) -> int:
+    return call(*args, **options).flops()
 
 
 def _product(a: Tensor, b: Tensor, *_: Any, **__: Any) -> int:

@@ -13,9 +13,9 @@ from torch import Tensor
 from .._torch_internals import current_gpu, schema_of, shorten_inductor_messages, tree_map_only
 from ..aot.kernel_list import recording
 from . import replay
+from .declarations import LIBRARY, Op
 from .hardware import is_hopper
 
-LIBRARY = torch.library.Library("hopper", "DEF")
 _TRACED_CALL = 4
 """Tracing costs some ten calls, so it waits until a signature has come back."""
 _REMEMBERED_SIGNATURES = 4096
@@ -29,16 +29,13 @@ def forget_calls() -> None:
     _replays.clear()
 
 
-class Call:
-    """One call of an op. A subclass that names a `schema` is registered as that op.
+class Call(Op):
+    """One call of an op that has kernels.
 
     Its constructor takes the op's arguments and checks them, on every device. The dispatcher
     leaves out arguments that have their default, so the constructor repeats the defaults.
     """
 
-    ops: ClassVar[list[Any]] = []
-    """Of all subclasses."""
-    op: ClassVar[Any]
     signature: ClassVar[Callable[..., tuple]]
     run_kernels: ClassVar[Callable[[tuple, dict[str, Any]], Any]]
     device: torch.device
@@ -46,13 +43,11 @@ class Call:
     def __init_subclass__(cls, schema: str = "") -> None:
         if not schema:
             return
-        name = LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        cls.op = getattr(torch.ops.hopper, name).default
-        Call.ops.append(cls.op)
+        super().__init_subclass__(schema)
         cls.signature = replay.signature_function(schema_of(cls.op))
         cls.run_kernels = _replaying(cls)
-        LIBRARY.impl(name, cls.on_cuda, "CUDA")
-        LIBRARY.impl(name, cls.on_other_devices, "CompositeExplicitAutograd")
+        LIBRARY.impl(cls.op, cls.on_cuda, "CUDA")
+        LIBRARY.impl(cls.op, cls.on_other_devices, "CompositeExplicitAutograd")
         torch.library.register_fake(cls.op, cls.fake, lib=LIBRARY)
 
     def allocate(self) -> Any:

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from ...reference import attention as reference
+from ...runtime.autocast import Autocast
 from ...runtime.checks import check_tensor, refuse, refuse_shape
+from ...runtime.declarations import Checkpoint
 from ...runtime.launching import address
 from ...runtime.op import Call
 from ...specs.attention import parts
@@ -23,9 +25,10 @@ from .inputs import AttentionInputs, check_differentiable, check_program
 from .prepared import Prepared, padded
 
 # The tensors of a score function are no list, as those in a list get no gradient.
+SCORE_TENSORS = [f"score_tensor_{index}" for index in range(MAX_TENSORS)]
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor[] block_lists, Tensor[] mask_tensors, "
-    + "".join(f"Tensor? score_tensor_{index}=None, " for index in range(MAX_TENSORS))
+    + "".join(f"Tensor? {name}=None, " for name in SCORE_TENSORS)
     + '*, int[2] block_size=[128, 128], str mask_program="", str score_program="",'
     " float? softmax_scale=None"
 )
@@ -97,6 +100,9 @@ class _Flex(Call):
 
 
 class Flex(_Flex, schema=f"_flex_attention({_INPUTS}) -> ({OUTPUTS})"):
+    autocast = Autocast(("q", "k", "v"))
+    checkpoint = Checkpoint.SAVE_ATTENTION
+
     def allocate(self) -> tuple[Tensor, ...]:
         out, lse = self.inputs.new_outputs()
         return *_heads_first(out), lse

@@ -5,7 +5,9 @@ from typing import Any
 from torch import Tensor
 
 from ...reference import attention as reference
+from ...runtime.autocast import Autocast
 from ...runtime.checks import FLOATS, check_tensor, floats_on
+from ...runtime.declarations import Checkpoint
 from ...runtime.op import Call
 from . import launch as attention_launch
 from .bias_gradient import BiasGradient
@@ -33,6 +35,9 @@ def _operands(inputs: AttentionInputs) -> reference.Operands:
 
 
 class _Forward(Call):
+    autocast = Autocast(("q", "k", "v"))
+    checkpoint = Checkpoint.SAVE_ATTENTION
+
     def __init__(self, inputs: AttentionInputs) -> None:
         self.inputs, self.device = inputs, inputs.device
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...reference import attention as reference
+from ...runtime.autocast import Autocast
 from ...runtime.checks import check_tensor, refuse, refuse_shape
 from ...runtime.op import Call
 from ...specs.attention.kernels import MAX_HEAD_DIM, PAGE_MULTIPLE
@@ -26,6 +27,8 @@ class FmhaKvcache(
     " Tensor? scale_k=None, Tensor? scale_v=None, Tensor? alibi_slopes=None,"
     f" Tensor? cache_leftpad=None) -> ({OUTPUTS})",
 ):
+    autocast = Autocast(("q", "k_cache", "v_cache"))
+
     def __init__(
         self,
         q: Tensor,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.checks import check_choice, check_tensor, refuse, refuse_shape
+from ...runtime.declarations import Checkpoint
 from ...runtime.launching import as_matrix
 from ...runtime.op import Composed
 from ...specs.gemm.kernels import FEW_ROWS
@@ -46,6 +47,8 @@ class Project(
     schema=f"_project(Tensor input, Tensor? residual, Tensor? dropped, {LAYERS})"
     " -> (Tensor out, Tensor? low)",
 ):
+    checkpoint = Checkpoint.SAVE
+
     def __init__(
         self, source: Tensor, residual: Tensor | None, dropped: Tensor | None, *layers: Any
     ) -> None:
@@ -55,6 +58,9 @@ class Project(
         self.check_residual(residual, source, self.layers.width)
         if residual is not None and len(self.layers.layers) > 1:
             refuse("residual", "given", "None beside several layers")
+
+    def flops(self) -> int:
+        return self.layers.flops(self.rows)
 
     def allocate(self) -> tuple:
         like = self.source if self.residual is None else self.residual
@@ -73,15 +79,26 @@ class ProjectBackward(
 ):
     """`needs` is whether the input needs a gradient, and then `Needs`."""
 
-    def __init__(self, grad: Tensor, *rest: Any) -> None:
+    def __init__(
+        self,
+        grad: Tensor,
+        source: Tensor | None,
+        dropped: Tensor | None,
+        low: Tensor | None,
+        needs: Sequence[Any],
+        *layers: Any,
+    ) -> None:
         super().__init__(grad)
-        self.grad, (self.source, self.dropped, self.low, needs), layers = grad, rest[:4], rest[4:]
+        self.grad, self.source, self.dropped, self.low = grad, source, dropped, low
         self.of_input, self.needs = needs[0], Needs(*needs[1:])
         self.layers = Projections(layers, grad, layers[0].shape[1])
 
+    def flops(self) -> int:
+        return self.layers.backward_flops(self.rows, self.of_input, self.needs)
+
     def _new_input_gradients(self) -> list[Any]:
         wanted = self.of_input, self.of_input and self.dropped is not None
-        return [self.new_input_gradient(self.grad, self.layers, own) for own in wanted]
+        return [self.new_input_gradient(self.grad, self.layers, flag) for flag in wanted]
 
     def allocate(self) -> tuple:
         return *self._new_input_gradients(), *self.layers.new_gradients(self.needs)
@@ -118,6 +135,8 @@ class GatedMlp(
     schema=f"_gated_mlp(Tensor input, Tensor? residual, str activation, bool saves, {LAYERS})"
     " -> (Tensor out, Tensor? preact, Tensor? inner_low, Tensor? outer_low)",
 ):
+    checkpoint = Checkpoint.SAVE
+
     def __init__(
         self, source: Tensor, residual: Tensor | None, activation: str, saves: bool, *layers: Any
     ) -> None:
@@ -127,6 +146,9 @@ class GatedMlp(
             "input", source, self.device, [source.dtype], (*self.sizes, layers[0].shape[1])
         )
         self.check_residual(residual, source, self.outer.width)
+
+    def flops(self) -> int:
+        return self.inner.flops(self.rows) + self.outer.flops(self.rows)
 
     def allocate(self) -> tuple:
         like = self.source if self.residual is None else self.residual
@@ -167,11 +189,25 @@ class GatedMlpBackward(
 ):
     """`needs` is whether the input needs a gradient, and then the inner and the outer `Needs`."""
 
-    def __init__(self, grad: Tensor, source: Tensor | None, preact: Tensor, *rest: Any) -> None:
-        (*self.lows, activation, needs), layers = rest[:4], rest[4:]
+    def __init__(
+        self,
+        grad: Tensor,
+        source: Tensor | None,
+        preact: Tensor,
+        inner_low: Tensor | None,
+        outer_low: Tensor | None,
+        activation: str,
+        needs: Sequence[Any],
+        *layers: Any,
+    ) -> None:
         super().__init__(grad, activation, layers)
         self.grad, self.source, self.preact = grad, source, preact
+        self.lows = inner_low, outer_low
         self.of_input, self.needs = needs[0], (Needs(*needs[1:4]), Needs(*needs[4:]))
+
+    def flops(self) -> int:
+        inner = self.inner.backward_flops(self.rows, self.of_input, self.needs[0])
+        return inner + self.outer.backward_flops(self.rows, True, self.needs[1])
 
     def allocate(self) -> tuple:
         return (

@@ -91,6 +91,14 @@ class Projections:
         self._ranks = _spans([0 if x.down is None else x.down.shape[0] for x in self.layers])
         self.width, self.rank = sum(self._columns[-1]), sum(self._ranks[-1])
 
+    def flops(self, rows: int, of_weights: int = 1, of_adapters: int = 1) -> int:
+        """For so many GEMMs with each weight, and with each of an adapter's matrices."""
+        adapters = sum(x.down.numel() + x.up.numel() for x in self.layers if x.down is not None)
+        return 2 * rows * (of_weights * self.width * self.in_features + of_adapters * adapters)
+
+    def backward_flops(self, rows: int, of_input: bool, needs: Needs) -> int:
+        return self.flops(rows, of_input + needs.weights, of_input + needs.adapters)
+
     def narrowed(self, parameter: Tensor) -> Tensor:
         return joined([parameter], self.dtype)
 

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...reference.experts import Activation
+from ...runtime.autocast import Autocast
 from ...runtime.checks import FLOATS, check_tensor
+from ...runtime.declarations import Composite
 from ...runtime.launching import as_matrix, pad_hidden, round_up, trimmed
-from ...runtime.op import LIBRARY
 from ...specs.gemm.parts import GATED
 from ..gemm.fp8_linear import saves_of
 from .layer import OPTIONS, TENSORS, Layer, checked_options
@@ -54,7 +55,6 @@ def moe(*tensors: Any, **options: Any) -> Tensor:
     return out if source.dim() == 2 else out.view(source.shape)
 
 
-LIBRARY.define(
-    f"moe({TENSORS.format('=None')}, *, {OPTIONS}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,)
-)
-LIBRARY.impl("moe", moe, "CompositeImplicitAutograd")
+class PublicMoe(Composite, schema=f"moe({TENSORS.format('=None')}, *, {OPTIONS}) -> Tensor"):
+    autocast = Autocast(("input", "weight_in", "weight_out"))
+    decompose = moe

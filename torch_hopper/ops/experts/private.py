@@ -9,6 +9,7 @@ from torch import Tensor
 from ...reference import experts as reference
 from ...reference.gemm import dequantised, widened
 from ...runtime.checks import check_tensor
+from ...runtime.declarations import Checkpoint
 from ...runtime.launching import aligned
 from ...runtime.op import Call
 from ..gemm.matrices import is_column_major
@@ -44,6 +45,8 @@ class Moe(
     f" -> (Tensor out, Tensor routing, Tensor? preact, {_TRANSPOSES})",
 ):
     """What `preact` and the activation hold past the last expert's places is undefined."""
+
+    checkpoint = Checkpoint.SAVE
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args[:-1], **options)

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from ..._torch_internals import are_transforms_active
+from ...runtime.autocast import Autocast
 from ...runtime.checks import FLOATS, HALVES, check_choice, check_tensor, floats_on
+from ...runtime.declarations import Checkpoint, Composite
 from ...runtime.launching import as_matrix
-from ...runtime.op import LIBRARY, Call, Composed
+from ...runtime.op import Call, Composed
 from ..quantize.activation import QuantizeActivation
 from ..quantize.quantize import QuantizeBoth, QuantizeJoined
 from .gemm import check_addend
@@ -50,6 +52,8 @@ class Fp8Linear(
     f" Tensor? second_weight=None, Tensor? third_weight=None) -> (Tensor out, {_SAVED})",
 ):
     """Further weights give further columns. The bias has those of all."""
+
+    checkpoint = Checkpoint.SAVE
 
     def __init__(
         self,
@@ -163,8 +167,9 @@ def joined_fp8_linear(
     return out.view(*source.shape[:-1], out.shape[1])
 
 
-LIBRARY.define(
-    f'fp8_linear({LAYER}, *, str recipe="row", bool? use_fast_accum=None) -> Tensor',
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
-LIBRARY.impl("fp8_linear", fp8_linear, "CompositeImplicitAutograd")
+class PublicFp8Linear(
+    Composite,
+    schema=f'fp8_linear({LAYER}, *, str recipe="row", bool? use_fast_accum=None) -> Tensor',
+):
+    autocast = Autocast(("input",))
+    decompose = fp8_linear

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.autocast import Autocast
 from ...runtime.checks import check_choice, refuse_shape
+from ...runtime.declarations import Checkpoint
 from ...runtime.launching import pad_hidden
 from ...runtime.op import Call, Composed
 from ...specs.gemm.parts import GATED, UNGATED
@@ -26,6 +28,9 @@ class Fp8Mlp(
 
     With a `second_half`, `weight_in` is only the gate's.
     """
+
+    autocast = Autocast(("input",))
+    checkpoint = Checkpoint.SAVE
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
+from ...runtime.autocast import Autocast
 from ...runtime.checks import (
     FLOATS,
     HALVES,
@@ -18,6 +19,7 @@ from ...runtime.checks import (
     refuse,
     refuse_shape,
 )
+from ...runtime.declarations import Checkpoint
 from ...runtime.op import Call
 from ...specs.gemm.kernels import FEW_ROWS, THIN
 from . import few_rows, listed, thin
@@ -62,6 +64,9 @@ class Gemm(
     schema="gemm(Tensor a, Tensor b, Tensor? bias=None, Tensor? c=None,"
     f" *, {_FACTORS}, {OUT_DTYPE}) -> Tensor",
 ):
+    autocast = Autocast(("a", "b"))
+    checkpoint = Checkpoint.SAVE
+
     def __init__(
         self,
         a: Tensor,
@@ -125,6 +130,8 @@ class Gemm(
 class GemmAccumulate(
     Call, schema=f"gemm_accumulate_(Tensor(a!) c, Tensor a, Tensor b, *, {_FACTORS}) -> ()"
 ):
+    autocast = Autocast(("a", "b"))
+
     def __init__(
         self, c: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1.0, beta: float = 1.0
     ) -> None:
@@ -153,6 +160,9 @@ class GemmAccumulate(
 
 
 class GemmList(Call, schema=f"gemm_list(Tensor[] a, Tensor[] b, *, {OUT_DTYPE}) -> Tensor[]"):
+    autocast = Autocast(("a", "b"))
+    checkpoint = Checkpoint.SAVE
+
     def __init__(
         self, a: list[Tensor], b: list[Tensor], *, out_dtype: torch.dtype | None = None
     ) -> None:
@@ -185,6 +195,9 @@ class GroupedGemm(
     schema="grouped_gemm(Tensor a, Tensor b, Tensor offs, Tensor? bias=None,"
     f" *, {OUT_DTYPE}) -> Tensor",
 ):
+    autocast = Autocast(("a", "b"), master_weight="b")
+    checkpoint = Checkpoint.SAVE
+
     def __init__(
         self,
         a: Tensor,

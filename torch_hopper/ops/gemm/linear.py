@@ -1,12 +1,15 @@
 """`linear` and `linear_act`."""
 
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from ...reference import gemm as reference
+from ...runtime.autocast import Autocast
 from ...runtime.checks import check_choice, check_sizes, check_tensor, refuse_shape
+from ...runtime.declarations import Checkpoint
 from ...runtime.hardware import gpu_of
 from ...runtime.launching import as_matrix
 from ...runtime.op import Call
@@ -18,6 +21,7 @@ from .gemm import OUT_DTYPE, check_addend, check_operands, checked_out_dtype
 from .launch import Operands
 
 LAYER = "Tensor input, Tensor weight, Tensor? bias=None"
+_AUTOCAST = Autocast(("input", "weight"), master_weight="weight")
 
 
 class Layer(Call):
@@ -42,6 +46,10 @@ class Layer(Call):
 
 
 class Linear(Layer, schema=f"linear({LAYER}, Tensor? residual=None, *, {OUT_DTYPE}) -> Tensor"):
+    autocast = _AUTOCAST
+    batched_as_rows: ClassVar[tuple[str, ...]] = "input", "residual"
+    checkpoint = Checkpoint.SAVE
+
     def __init__(
         self,
         source: Tensor,
@@ -82,6 +90,10 @@ class LinearAct(
     schema=f"linear_act({LAYER}, *, str activation, bool save_preact=True)"
     " -> (Tensor out, Tensor? preact)",
 ):
+    autocast = _AUTOCAST
+    batched_as_rows = ("input",)
+    checkpoint = Checkpoint.SAVE
+
     def __init__(
         self,
         source: Tensor,

@@ -30,6 +30,8 @@ class LinearOfActivation(
 ):
     """`input` is the activation of `preact`, which gets the gradient in its place."""
 
+    batched_as_rows = "input", "preact"
+
     def __init__(
         self, source: Tensor, weight: Tensor, bias: Tensor | None, saved: Tensor, *, activation: str
     ) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...reference import gemm as reference
 from ...runtime.checks import FLOAT8, FLOATS, check_choice, check_tensor, refuse_shape
+from ...runtime.declarations import Checkpoint
 from ...runtime.op import Call
 from ...specs.gemm.kernels import FEW_ROWS
 from ...specs.gemm.parts import (
@@ -35,6 +36,7 @@ class ScaledGemm(
     schema=f"scaled_gemm({_OPERANDS}, Tensor? bias=None, *, {_RECIPES},"
     f' str activation="none", {OUT_DTYPE}, bool use_fast_accum=False) -> Tensor',
 ):
+    checkpoint = Checkpoint.SAVE
     rank_of_b = 2
 
     def __init__(

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from ..._torch_internals import are_transforms_active
+from ...runtime.autocast import Autocast
 from ...runtime.checks import check_choice, check_finite, refuse
-from ...runtime.op import LIBRARY
+from ...runtime.declarations import Composite
 from .private import HEAD, LOGITS, LogitStatistics, SummedLoss, counted, log_probs_of
+
+_AUTOCAST = Autocast(("input", "weight"), keeps_float32="weight")
 
 
 class Whole(NamedTuple):
@@ -83,11 +86,18 @@ def linear_log_probs(
     return log_probs, entropy + torch.where(log_probs.isnan(), torch.nan, 0.0)
 
 
-_SCHEMAS = {
-    linear_cross_entropy: f'({HEAD}=None, *, str reduction="mean", float label_smoothing=0.0,'
+class LinearCrossEntropy(
+    Composite,
+    schema=f'linear_cross_entropy({HEAD}=None, *, str reduction="mean", float label_smoothing=0.0,'
     f" float z_loss=0.0, {LOGITS}) -> Tensor",
-    linear_log_probs: f"({HEAD}=None, *, {LOGITS}) -> (Tensor log_probs, Tensor entropy)",
-}
-for _function, _schema in _SCHEMAS.items():
-    LIBRARY.define(_function.__name__ + _schema, tags=(torch.Tag.pt2_compliant_tag,))
-    LIBRARY.impl(_function.__name__, _function, "CompositeImplicitAutograd")
+):
+    autocast = _AUTOCAST
+    decompose = linear_cross_entropy
+
+
+class LinearLogProbs(
+    Composite,
+    schema=f"linear_log_probs({HEAD}=None, *, {LOGITS}) -> (Tensor log_probs, Tensor entropy)",
+):
+    autocast = _AUTOCAST
+    decompose = linear_log_probs

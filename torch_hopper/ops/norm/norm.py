@@ -34,6 +34,7 @@ def settings_of(
 
 
 class Norm(Call):
+    batched_as_rows = "input", "residual"
     centred = False
     has_residual = False
 

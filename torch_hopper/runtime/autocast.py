@@ -1,16 +1,25 @@
 """Autocast rules. `torch.library.register_autocast` rejects keyword-only arguments."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import DispatchKey, DispatchKeySet, Tensor
 
 from .. import _torch_internals as internals
-from ..runtime.op import LIBRARY
-from .registry import RECORDERS
 
 _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
+
+
+class Autocast(NamedTuple):
+    """Which positional arguments take autocast's dtype, as those of `F.linear` do."""
+
+    casts: tuple[str, ...]
+    master_weight: str | None = None
+    """Where this one is fp32, it stays the input of the autograd node, which has `ctx.has_master`
+    set, so that its gradient needs no cast. The narrow copy is what is multiplied and saved. It
+    keeps its own history, for a double backward."""
+    keeps_float32: str | None = None
+    """The op casts this one itself, where it is fp32."""
 
 
 def _cached(weight: Tensor) -> Tensor | None:
@@ -28,16 +37,11 @@ def _cached(weight: Tensor) -> Tensor | None:
     return copy if copy.requires_grad or not torch.is_grad_enabled() else None
 
 
-def register_autocast(
-    op: Any, cast: Sequence[int], takes_master: bool = False, keeps_float32: Sequence[int] = ()
-) -> None:
-    """Under autocast, the positional arguments at `cast` take its dtype, as those of `F.linear`.
-
-    With `takes_master`, an fp32 weight in second place stays the input of the autograd node, which
-    sets `ctx.has_master`, so that its gradient needs no cast. The narrow copy is what is multiplied
-    and saved. It keeps its own history, for a double backward. An op that casts an fp32 argument
-    itself lists it in `keeps_float32`.
-    """
+def register_autocast(op_type: Any, rule: Autocast, library: torch.library.Library) -> None:
+    op, position_of = op_type.op, internals.positional_names(op_type.op).index
+    casts = tuple(map(position_of, rule.casts))
+    master = None if rule.master_weight is None else position_of(rule.master_weight)
+    kept = None if rule.keeps_float32 is None else position_of(rule.keeps_float32)
 
     def register(device: str, key: DispatchKey) -> None:
         keyset = DispatchKeySet(key)
@@ -54,16 +58,17 @@ def register_autocast(
 
         def kernel(keys: DispatchKeySet, *args: Any, **options: Any) -> Any:
             converted, dtype = list(args), torch.get_autocast_dtype(device)
-            for i in cast:
-                if not (i in keeps_float32 and args[i].dtype == torch.float32):
+            for i in casts:
+                # The dispatcher leaves out the last arguments where they have their default.
+                if i < len(args) and not (i == kept and args[i].dtype == torch.float32):
                     converted[i] = convert(args[i], dtype)
             with internals.excluding(keyset):
-                if takes_master and _is_master(args[1], converted[1]):
-                    narrow, converted[1] = converted[1], args[1]
-                    return RECORDERS[op](keys - keyset, tuple(converted), options, narrow)
+                if master is not None and _is_master(args[master], converted[master]):
+                    narrow, converted[master] = tuple(converted), args[master]
+                    return op_type.record(keys - keyset, narrow, options, converted)
                 return op(*converted, **options)
 
-        LIBRARY.impl(op, kernel, key.name, with_keyset=True)
+        library.impl(op, kernel, key.name, with_keyset=True)
 
     register("cuda", DispatchKey.AutocastCUDA)
     register("cpu", DispatchKey.AutocastCPU)
