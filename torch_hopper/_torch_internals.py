@@ -34,6 +34,11 @@ excluding: Callable[[DispatchKeySet], AbstractContextManager] = _C._ExcludeDispa
 einsum = _C._VariableFunctions.einsum  # type: ignore[attr-defined]
 """Without the Python wrapper, which takes as long again."""
 any_requires_grad = _C._any_requires_grad
+backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+never_compiled = torch._disable_dynamo
+"""As `torch.compiler.disable`, but that imports the whole compiler."""
+without_torch_function: Callable[[], AbstractContextManager] = _C.DisableTorchFunctionSubclass
+without_torch_dispatch: Callable[[], AbstractContextManager] = _C._DisableTorchDispatch
 are_transforms_active = _C._are_functorch_transforms_active
 is_deterministic = _C._get_deterministic_algorithms
 current_gpu: Callable[[], int | None] = getattr(_C, "_cuda_getDevice", type(None))
@@ -61,6 +66,23 @@ def base_of(view: Tensor) -> Tensor:
     return view if view._base is None else view._base
 
 
+def version_of(tensor: Tensor) -> int:
+    """Edits in place raise it, but not those through `.data`."""
+    return tensor._version
+
+
+def wrapper_tensor(kind: Any, shape: Any, dtype: torch.dtype, device: Any, **layout: Any) -> Any:
+    """An instance without memory. Native code that asks for its address gets an error."""
+    wrapper = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device, **layout)
+    _C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
+
+
+def is_in_autograd_function() -> bool:
+    """Its `forward` switches both modes of autograd off, where `no_grad` leaves one on."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def is_last_backward(*tensors: Tensor) -> bool:
     """Whether the running backward frees its graph, and nothing traces or batches these."""
     is_plain = all(
@@ -69,7 +91,7 @@ def is_last_backward(*tensors: Tensor) -> bool:
     is_watched = (
         are_transforms_active() or _C._len_torch_dispatch_stack() or torch.is_grad_enabled()
     )
-    return is_plain and not (is_watched or _C._autograd._get_current_graph_task_keep_graph())
+    return is_plain and not (is_watched or backward_keeps_graph())
 
 
 def in_dual_level() -> bool:
