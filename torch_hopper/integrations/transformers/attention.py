@@ -1,21 +1,21 @@
 """`attn_implementation="hopper"` for transformers."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from ...functional.attention import fmha, fmha_kvcache, fmha_varlen
+from ..._torch_internals import assert_async
+from ...functional.described_attention import AttentionCall, attend, filled_slots
 from ...runtime.checks import refuse
-from ...specs.attention.kernels import MAX_HEAD_DIM
-from .documents import find_documents
+from . import documents
 from .experts import register_experts
-from .hopper_mask import HopperMask
+from .hopper_mask import HopperMask, Sizes
+from .layer_masks import mask_of_layer
 from .masks import create_mask
-from .model_files import eager_keywords, marks_causal_layers
+from .model_files import eager_keywords
 
 NAME = "hopper"
 _UNSUPPORTED = ("output_attentions", "head_mask", "cache", "block_table", "block_indices")
@@ -36,12 +36,13 @@ def register(max_documents: int = 256) -> None:
     """
     if max_documents < 0:
         refuse("max_documents", max_documents, "at least 0")
-    AttentionInterface.register(NAME, partial(_attention, max_documents=max_documents))
+    documents.max_documents = max_documents
+    AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, create_mask)
     register_experts(NAME)
 
 
-def _attention(
+def attention_forward(
     module: torch.nn.Module,
     query: Tensor,
     key: Tensor,
@@ -50,7 +51,27 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
-    max_documents: int,
+    heads_first: bool = True,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    q, k, v = query, key, value
+    if heads_first:
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if q.shape[0] == 1 and k.shape[0] != 1:  # learned queries, which a batch shares
+        q = q.expand(k.shape[0], -1, -1, -1)
+    sizes = Sizes(q.shape[0], q.shape[1], k.shape[1], q.dtype, q.device)
+    call = resolve(module, attention_mask, sizes, dropout, scaling, **keywords)
+    return attend(call, q, k, v), None
+
+
+def resolve(
+    module: torch.nn.Module,
+    attention_mask: HopperMask | Tensor | None,
+    sizes: Sizes,
+    /,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
     is_causal: bool | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -62,80 +83,54 @@ def _attention(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
-    heads_first: bool = True,
     **others: Any,
-) -> tuple[Tensor, None]:
-    model_file = type(module).__module__
+) -> AttentionCall:
+    """What a layer's call of the attention function means. The mask keeps what layers share."""
     # Models forward all their keywords, so an unknown one is no fault in itself.
-    for name in (*_UNSUPPORTED, *eager_keywords(model_file)):
-        if others.get(name) is not None and others[name] is not False:
+    for name, value in others.items():
+        is_set = value is not None and value is not False
+        if is_set and (name in _UNSUPPORTED or name in eager_keywords(type(module).__module__)):
             refuse(name, "given", f'left out with attn_implementation="{NAME}"; "eager" takes it')
-    q, k, v = (t.transpose(1, 2) if heads_first else t for t in (query, key, value))
-    if attention_mask is None and is_causal is None:
-        is_causal = marks_causal_layers(model_file) and getattr(module, "is_causal", True)
-    mask = _described(attention_mask, q, k, bool(is_causal), sliding_window)
-    if mask.keys != k.shape[1]:
-        k, v = k[:, : mask.keys], v[:, : mask.keys]
-    is_plain = dropout == 0 and position_bias is None and indices is None and cu_seq_lens_q is None
-    if mask.filled is not None and not (is_plain and _is_decoding(q, k, v)):
-        mask = mask.with_filled_as_bias()
-    bias = _both(mask.bias, None if position_bias is None else position_bias[..., : mask.keys])
+    mask = mask_of_layer(module, attention_mask, sizes, is_causal, sliding_window)
+    bias, lengths, cu_seqlens = mask.bias, mask.filled, None
+    has_more = position_bias is not None or indices is not None or cu_seq_lens_q is not None
+    if has_more and mask.has_only_ones():
+        bias = None
+    if lengths is not None and (has_more or dropout != 0 or torch.is_grad_enabled()):
+        bias, lengths = filled_slots(lengths, mask.keys), None
+    if position_bias is not None:
+        bias = _both(bias, position_bias[..., : mask.keys])
     if indices is not None:
         bias = _both(bias, _selected(indices, mask.keys))
-
-    bounds: tuple[Tensor, Tensor] | None
     if cu_seq_lens_q is not None:
-        if bias is not None:
-            refuse("a packed batch", "given", "without padding, a custom mask or a position bias")
+        _check_packed(mask, bias)
         if cu_seq_lens_k is None:
             refuse("cu_seq_lens_k", None, "given beside cu_seq_lens_q")
-        bounds = cu_seq_lens_q.int(), cu_seq_lens_k.int()
-    else:
-        documents = find_documents(mask, q, position_ids, max_documents, bias is not None)
-        bounds = None if documents.bounds is None else (documents.bounds, documents.bounds)
-        bias = _both(bias, documents.bias)
-
-    options: dict[str, Any] = {
-        "softmax_scale": scaling,
-        "causal": mask.causal,
-        "window_size": mask.window_size,
-        "softcap": softcap or 0.0,
-    }
-    training: dict[str, Any] = {"dropout_p": dropout, "deterministic": bool(deterministic)}
-    if sinks is not None and sinks.dim() == 1 and s_aux is None:
-        s_aux, sinks = sinks, None
-    if bounds is not None:
-        rows = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        packed = *rows, *bounds, rows[0].shape[0], rows[1].shape[0]
-        out, lse = fmha_varlen(*packed, sinks=s_aux, **options | training, return_lse=True)
-        out, lse = out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
-    elif bias is None and dropout == 0 and _is_decoding(q, k, v):
-        lengths = mask.filled
-        if lengths is None:
-            lengths = q.new_full(q.shape[:1], k.shape[1], dtype=torch.int32)
-        out, lse = fmha_kvcache(q, k, v, lengths, s_aux, **options, return_lse=True)
-    else:
-        out, lse = fmha(q, k, v, s_aux, bias, **options, **training, return_lse=True)
-    return (out if sinks is None else _with_sinks(out, lse, sinks)), None
+        bias, cu_seqlens = None, (cu_seq_lens_q.int(), cu_seq_lens_k.int())
+    elif mask.may_be_packed:
+        bounds, apart = documents.find_documents(mask, sizes, position_ids, bias is not None)
+        bias, cu_seqlens = _both(bias, apart), None if bounds is None else (bounds, bounds)
+    return AttentionCall(
+        *(mask.keys, mask.causal, mask.window_size, scaling, softcap or 0.0, dropout),
+        *(bool(deterministic), s_aux if sinks is None else _checked(sinks, s_aux)),
+        *(bias, cu_seqlens, lengths),
+    )
 
 
-def _described(
-    mask: HopperMask | Tensor | None, q: Tensor, k: Tensor, causal: bool, window: int | None
-) -> HopperMask:
-    """A mask says everything, as it does in eager attention. Without one, the layer does."""
-    if isinstance(mask, HopperMask):
-        has_band = mask.causal or mask.window_size != (-1, -1)
-        if mask.shape[3] == k.shape[1] and (mask.shape[2] == q.shape[1] or not has_band):
-            return mask
-        mask = mask.as_tensor()  # it was made for other lengths, and may broadcast
-    like = (q.shape[0], 1, q.shape[1], k.shape[1]), q.dtype, q.device
-    if mask is None:
-        # A layer that is not causal gets no mask only where its window hides nothing.
-        left = window - 1 if window and causal else -1
-        return HopperMask(*like, causal=causal, window_size=(left, -1))
-    if mask.dim() != 4:
-        refuse("the shape of the attention mask", list(mask.shape), "of 4 dimensions")
-    return HopperMask(*like, bias=mask[..., : k.shape[1]])
+def _check_packed(mask: HopperMask, bias: Tensor | None) -> None:
+    if bias is None:
+        return
+    if bias is not mask.bias or mask.has_only_ones() is False:
+        refuse("a packed batch", "given", "without padding, a custom mask or a position bias")
+    assert_async(bias.all(), "torch_hopper: a batch with cu_seq_lens_q must have no padding")
+
+
+def _checked(sinks: Tensor, s_aux: Tensor | None) -> Tensor:
+    if s_aux is not None:
+        refuse("sinks", "given", "left out beside s_aux")
+    if sinks.dim() != 1 and (sinks.dim() != 4 or sinks.shape[3] != 1):
+        refuse("the shape of sinks", list(sinks.shape), "[heads] or [batch, heads, queries, 1]")
+    return sinks
 
 
 def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
@@ -155,18 +150,3 @@ def _selected(indices: Tensor, keys: int) -> Tensor:
         refuse("the shape of indices", list(indices.shape), "[batch, queries, chosen keys]")
     chosen = indices.new_zeros((*indices.shape[:2], keys + 2), dtype=torch.bool)
     return chosen.scatter(2, indices.long().clamp(-1, keys) + 1, True)[:, None, :, 1:-1]
-
-
-def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
-    """Scales each row by the share that its own sink leaves. The kernels take one for each head."""
-    if sinks.dim() != 4 or sinks.shape[3] != 1:
-        refuse("the shape of sinks", list(sinks.shape), "[heads] or [batch, heads, queries, 1]")
-    share = torch.sigmoid(lse.unsqueeze(3) - sinks).transpose(1, 2)
-    return (out * share).to(out.dtype)
-
-
-def _is_decoding(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    """`fmha_kvcache` splits the keys among the SMs, which one query alone would leave idle."""
-    is_one_step = q.shape[1] == 1 and k.shape[1] > 1
-    fits = max(q.shape[3], v.shape[3]) <= MAX_HEAD_DIM
-    return is_one_step and fits and not torch.is_grad_enabled()

@@ -5,8 +5,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..._torch_internals import assert_async
-from .hopper_mask import HopperMask, bounds_of, same_document
-from .masks import can_read
+from .hopper_mask import HopperMask, Sizes, bounds_of, can_read, same_document
+
+max_documents = 256
+"""As given to `register`."""
 
 
 class Documents(NamedTuple):
@@ -18,14 +20,12 @@ class Documents(NamedTuple):
 
 
 def find_documents(
-    mask: HopperMask, q: Tensor, positions: Tensor | None, max_documents: int, has_bias: bool
+    mask: HopperMask, sizes: Sizes, positions: Tensor | None, has_bias: bool
 ) -> Documents:
     """`fmha_varlen` takes no bias, so a layer that has one gets its documents as another."""
-    if not mask.may_be_packed:
-        return Documents()
     if mask.bounds is not None and not has_bias:
-        return Documents(mask.bounds if _is_packed(mask.bounds, q) else None)
-    starts = _restarts(positions, q) if mask.starts is None else mask.starts
+        return Documents(mask.bounds if _is_packed(mask.bounds, sizes) else None)
+    starts = _restarts(positions, sizes) if mask.starts is None else mask.starts
     if starts is None:
         return Documents()
     if can_read(starts):
@@ -37,22 +37,20 @@ def find_documents(
         message = "torch_hopper: the batch packs more documents than max_documents"
         assert_async(starts.sum() <= max_documents, message)
         bounds = bounds_of(starts, max_documents)
-    if not _is_packed(bounds, q):
+    if not _is_packed(bounds, sizes):
         return Documents()
     return Documents(bias=same_document(starts)) if has_bias else Documents(bounds)
 
 
-def _is_packed(bounds: Tensor, q: Tensor) -> bool:
-    return bounds.shape[0] > q.shape[0] + 1
+def _is_packed(bounds: Tensor, sizes: Sizes) -> bool:
+    return bounds.shape[0] > sizes.batch + 1
 
 
-def _restarts(positions: Tensor | None, q: Tensor) -> Tensor | None:
+def _restarts(positions: Tensor | None, sizes: Sizes) -> Tensor | None:
     """Some models keep their positions from the mask function, and all do beside a cache.
 
-    Eager attention then sees one text, so a gap or a repeat does not part it. A repeat of the
-    lowest position does, since that follows a document of one token.
+    As in transformers' flash attention, a document then starts at each of a row's lowest positions.
     """
-    if positions is None or positions.shape[1:] != q.shape[1:2] or q.shape[1] == 1:
+    if positions is None or positions.shape[1:] != (sizes.queries,) or sizes.queries == 1:
         return None
-    is_lowest = positions[:, 1:] == positions.amin(1, keepdim=True)
-    return ((positions.diff() < 0) | is_lowest).expand(q.shape[0], -1)
+    return (positions[:, 1:] == positions.amin(1, keepdim=True)).expand(sizes.batch, -1)

@@ -2,12 +2,30 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._torch_internals import tree_map_only
+from ...functional.described_attention import filled_slots
+
+
+class Sizes(NamedTuple):
+    """Of a call of attention, or of those that a mask was made for."""
+
+    batch: int
+    queries: int
+    keys: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether the host may look at its values now."""
+    if torch.compiler.is_compiling() or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 class HopperMask:
@@ -24,9 +42,7 @@ class HopperMask:
 
     def __init__(
         self,
-        shape: tuple[int, int, int, int],
-        dtype: torch.dtype,
-        device: torch.device,
+        sizes: Sizes,
         *,
         causal: bool = False,
         window_size: tuple[int, int] = (-1, -1),
@@ -35,10 +51,12 @@ class HopperMask:
         may_be_packed: bool = False,
         starts: Tensor | None = None,
         filled: Tensor | None = None,
+        yields_under: tuple[str, ...] = (),
     ) -> None:
-        self.shape, self.dtype, self.device = shape, dtype, device
+        self.shape = sizes.batch, 1, sizes.queries, sizes.keys
+        self.dtype, self.device = sizes.dtype, sizes.device
         self.causal, self.window_size, self.may_be_packed = causal, window_size, may_be_packed
-        self.keys = shape[3] if keys is None else keys
+        self.keys = sizes.keys if keys is None else keys
         """A static cache passes its whole buffer, of which this many slots are filled."""
         self.bias = bias
         """What the band does not say, such as padding, in the form that `fmha` takes."""
@@ -46,9 +64,55 @@ class HopperMask:
         """[batch, length - 1], True where the next token starts a document."""
         self.filled = filled
         """[batch], int32: how many of the keys one query sees, where only the device knows it."""
+        self.yields_under = yields_under
+        """The implementations under which a layer's `is_causal` may overrule `causal`. Only a mask
+        whose bias is mere padding has any."""
         self.bounds: Tensor | None = None
         """The documents as `cu_seqlens`, once a layer has needed them."""
+        self._has_only_ones: bool | None = None if yields_under and bias is not None else False
+        self._opposite: HopperMask | None = None
         self._moved: dict[torch.device, HopperMask] = {}
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.shape[0], self.shape[2], self.shape[3], self.dtype, self.device)
+
+    def fits(self, sizes: Sizes) -> bool:
+        batch, _, queries, keys = self.shape
+        has_band = self.causal or self.window_size != (-1, -1)
+        has_rows = self.starts is not None or self.filled is not None
+        if keys != sizes.keys or (has_rows and batch != sizes.batch):
+            return False
+        return queries == sizes.queries or not (has_band or has_rows)
+
+    def has_only_ones(self) -> bool | None:
+        """Whether the bias is a padding mask that hides nothing; None where the host cannot look.
+
+        Only the first call waits for the device.
+        """
+        if self._has_only_ones is None and self.bias is not None and can_read(self.bias):
+            self._has_only_ones = bool(self.bias.all())
+        return self._has_only_ones
+
+    def opposite(self) -> "HopperMask":
+        """Bidirectional if this one is causal, and the other way round."""
+        if self._opposite is not None:
+            return self._opposite
+        left = self.window_size[0]
+        opposite = HopperMask(
+            self.sizes,
+            causal=not self.causal,
+            window_size=(left, left if self.causal else -1),
+            keys=self.keys,
+            bias=self.bias,
+            may_be_packed=self.may_be_packed,
+            starts=self.starts,
+            yields_under=self.yields_under,
+        )
+        opposite.bounds = self.bounds
+        if not torch.compiler.is_compiling():
+            self._opposite = opposite
+        return opposite
 
     def to(self, *args: Any, **keywords: Any) -> "HopperMask | Tensor":
         """As `Tensor.to`. accelerate calls it for each layer, so a device's layers share a copy."""
@@ -60,7 +124,7 @@ class HopperMask:
         if target.device not in self._moved:
             moved = object.__new__(HopperMask)
             fields = tree_map_only(Tensor, lambda t: t.to(target.device), vars(self))
-            vars(moved).update(fields, device=target.device, _moved={})
+            vars(moved).update(fields, device=target.device, _opposite=None, _moved={})
             self._moved[target.device] = moved
         return self._moved[target.device]
 
@@ -70,20 +134,10 @@ class HopperMask:
             self.bounds = bounds_of(starts, int(starts.sum()))
         return self.bounds
 
-    def with_filled_as_bias(self) -> "HopperMask":
-        assert self.filled is not None
-        bias = torch.arange(self.keys, device=self.device) < self.filled[:, None, None, None]
-        return HopperMask(self.shape, self.dtype, self.device, bias=bias)
-
-    def as_tensor(self) -> Tensor:
+    def visible(self) -> Tensor:
+        """Bool. It broadcasts to [batch, 1, queries, `keys`]."""
         if self.filled is not None:
-            return self.with_filled_as_bias().as_tensor()
-        if not torch.compiler.is_compiling():
-            warnings.warn(
-                "torch_hopper: the model works on its attention mask, which is therefore built in"
-                " full. Layers with attention code of their own do not run our kernels.",
-                stacklevel=1,
-            )
+            return filled_slots(self.filled, self.keys)
         queries, (left, right) = self.shape[2], self.window_size
         visible = torch.ones(queries, self.keys, dtype=torch.bool, device=self.device)
         if self.causal or right >= 0:
@@ -92,9 +146,16 @@ class HopperMask:
             visible = visible.triu(self.keys - queries - left)
         if self.bias is not None:
             visible = visible & self.bias
-        if self.starts is not None:
-            visible = visible & same_document(self.starts)
-        hidden = ~torch.nn.functional.pad(visible, (0, self.shape[3] - self.keys))
+        return visible if self.starts is None else visible & same_document(self.starts)
+
+    def as_tensor(self) -> Tensor:
+        if not torch.compiler.is_compiling():
+            warnings.warn(
+                "torch_hopper: the model works on its attention mask, which is therefore built in"
+                " full. Layers with attention code of their own do not run our kernels.",
+                stacklevel=1,
+            )
+        hidden = ~torch.nn.functional.pad(self.visible(), (0, self.shape[3] - self.keys))
         zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         return zeros.masked_fill(hidden, torch.finfo(self.dtype).min)
 

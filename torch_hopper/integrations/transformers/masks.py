@@ -12,32 +12,50 @@ from torch import Tensor
 from transformers.masking_utils import prepare_padding_mask, sdpa_mask
 
 from ..._torch_internals import assert_async
-from .hopper_mask import HopperMask
+from .hopper_mask import HopperMask, Sizes, can_read
+
+
+def mask_of_ones(batch: int, length: int, device: torch.device) -> Tensor:
+    """An `attention_mask` that `create_mask` recognises without reading it."""
+    ones = torch.ones((), dtype=torch.bool, device=device).expand(batch, length)
+    if not torch.compiler.is_compiling():
+        vars(ones)["hopper_hides_nothing"] = True
+    return ones
+
+
+def _is_mask_of_ones(attention_mask: Tensor) -> bool:
+    """A graph knows a tensor's strides, but not its attributes."""
+    if torch.compiler.is_compiling():
+        return attention_mask.stride() == (0, 0)
+    return "hopper_hides_nothing" in vars(attention_mask)
 
 
 def create_mask(*, attention_mask: Any = None, **request: Any) -> HopperMask | None:
     if isinstance(attention_mask, HopperMask):
         return attention_mask
-    shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
-    like = shape, request.get("dtype", torch.float32), torch.device(request.get("device", "cpu"))
+    sizes = Sizes(
+        *(request["batch_size"], request["q_length"], request["kv_length"]),
+        *(request.get("dtype", torch.float32), torch.device(request.get("device", "cpu"))),
+    )
     # With `use_vmap`, the model has added index functions of its own.
     if not request.get("use_vmap"):
         name = request["mask_function"].__name__
         if name == "bidirectional_mask_function":
-            padding = _padding(attention_mask, request.get("kv_offset", 0), shape[3])
-            if padding is None and request.get("allow_is_bidirectional_skip"):
-                return None
-            return HopperMask(*like, bias=padding)
+            padding = _padding(attention_mask, request.get("kv_offset", 0), sizes.keys)
+            mask = HopperMask(sizes, bias=padding, yields_under=("flash",))
+            # Eager attention gets None for a batch without padding, and models branch on that.
+            may_skip = request.get("allow_is_bidirectional_skip")
+            return None if may_skip and (padding is None or mask.has_only_ones()) else mask
         band = _as_band(name, attention_mask, **request)
-        if band is None and shape[2] == 1:
-            band = _as_filled_slots(name, attention_mask, **request)
+        if band is None and sizes.queries == 1 and attention_mask is None:
+            band = _as_filled_slots(name, **request)
         if band is not None:
-            mask = HopperMask(*like, **band)
+            mask = HopperMask(sizes, **band)
             if mask.starts is not None and can_read(mask.starts):
                 mask.count_documents(mask.starts)  # which a compiled layer could not
             return mask
     request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-    return HopperMask(*like, bias=sdpa_mask(attention_mask=attention_mask, **request))
+    return HopperMask(sizes, bias=sdpa_mask(attention_mask=attention_mask, **request))
 
 
 def _as_band(
@@ -65,10 +83,11 @@ def _as_band(
         return None
 
     is_one_text = attention_mask is None and keys == q_length
-    starts = None
+    starts, sdpa_may_skip = None, False
     if allow_is_causal_skip or allow_is_bidirectional_skip:
         if name != ("causal_mask_function" if local_size is None else "and_mask"):
             return None
+        sdpa_may_skip = keys == q_length and (local_size is None or kv_length < local_size)
     else:
         # Documents were added, or else the model wants a mask of a fixed shape.
         if name != "and_mask" or not is_one_text or q_length == 1:
@@ -89,6 +108,7 @@ def _as_band(
         "bias": _padding(attention_mask, kv_offset, keys),
         "may_be_packed": starts is not None or (causal and is_one_text),
         "starts": starts,
+        "yields_under": ("flash", "sdpa") if sdpa_may_skip else ("flash",),
     }
 
 
@@ -98,7 +118,6 @@ def _is_chunked(local_size: int | None, config: Any) -> bool:
 
 def _as_filled_slots(
     name: str,
-    attention_mask: Tensor | None,
     *,
     batch_size: int,
     kv_length: int,
@@ -109,22 +128,13 @@ def _as_filled_slots(
     config: Any = None,
     **others: Any,
 ) -> dict[str, Any] | None:
-    """One step with a static cache, which is passed whole. `fmha_kvcache` takes no padding."""
+    """One step with a static cache, which is passed whole."""
     is_within_window = local_size is not None and kv_length <= local_size
     is_causal = name == ("and_mask" if is_within_window else "causal_mask_function")
     if not is_causal or _is_chunked(local_size, config) or "allow_is_bidirectional_skip" in others:
         return None
-    filled = (
-        torch.ones(batch_size, dtype=torch.int32, device=device) + (q_offset - kv_offset)
-    ).int()
-    if attention_mask is not None:
-        if not can_read(attention_mask):
-            return None
-        whole: Any = prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        is_empty = torch.arange(kv_length, device=device) >= filled[:, None]
-        if not (whole[:, kv_offset : kv_offset + kv_length] | is_empty).all():
-            return None
-    return {"filled": filled}
+    ones = torch.ones(batch_size, dtype=torch.int32, device=device)
+    return {"filled": (ones + (q_offset - kv_offset)).int()}
 
 
 def _any(sees_ahead: Tensor) -> bool:
@@ -137,18 +147,10 @@ def _any(sees_ahead: Tensor) -> bool:
 
 
 def _padding(attention_mask: Tensor | None, first: int, keys: int) -> Tensor | None:
+    """Its values stay unread, as that would wait for the device. The kernels skip what it hides."""
     if attention_mask is None:
         return None
-    # A row that repeats one element cannot pad. Unlike its values, a graph knows its stride.
-    if attention_mask.stride(1) == 0 and attention_mask.shape[1] >= first + keys:
+    if _is_mask_of_ones(attention_mask) and attention_mask.shape[1] >= first + keys:
         return None
     whole: Any = prepare_padding_mask(attention_mask, keys, first)
-    visible = whole[:, None, None, first : first + keys]
-    return None if can_read(visible) and visible.all() else visible
-
-
-def can_read(tensor: Tensor) -> bool:
-    """Whether the host may look at its values now."""
-    if torch.compiler.is_compiling() or tensor.is_meta:
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return whole[:, None, None, first : first + keys]

@@ -16,9 +16,9 @@ def eager_keywords(model_file: str) -> tuple[str, ...]:
 
 
 @torch.compiler.assume_constant_result
-def marks_causal_layers(model_file: str) -> bool:
-    """Whether `is_causal` can be trusted. In a model that is only run eagerly, nothing reads it."""
-    return _has_fused_attention(model_file)
+def usual_attention(model_file: str) -> str:
+    """The first of "sdpa", "flash" and "eager" that the file's models support."""
+    return _first_supported(model_file)
 
 
 # Dynamo would trace through a cache on the functions above.
@@ -28,8 +28,10 @@ def _parameters(function: Any) -> tuple[str, ...]:
 
 
 @cache
-def _has_fused_attention(model_file: str) -> bool:
+def _first_supported(model_file: str) -> str:
     members = getattr(sys.modules.get(model_file), "__dict__", {}).values()
     classes = [m for m in members if isinstance(m, type) and m.__module__ == model_file]
     models = [kind for kind in classes if issubclass(kind, PreTrainedModel)]
-    return not models or any(m._supports_sdpa or m._supports_flash_attn for m in models)
+    if not models or any(model._supports_sdpa for model in models):
+        return "sdpa"
+    return "flash" if any(model._supports_flash_attn for model in models) else "eager"

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from ...integrations.transformers import NAME
 from ...integrations.transformers.experts import activation_of
+from ...integrations.transformers.layer_masks import note_replaced_attention
 from ...runtime.checks import FLOATS
 from ...specs.attention.kernels import MAX_FORWARD_HEAD_DIM
 from ..logits import Head
@@ -57,6 +58,7 @@ def _set_attention(walk: Walk, name: str, model: Any) -> None:
         reason = f"no attention kernel takes heads wider than {MAX_FORWARD_HEAD_DIM}"
         walk.report.skipped[_joined(name, "config")] = reason
         return
+    note_replaced_attention(model)
     model.set_attn_implementation(NAME)
     if model.config._attn_implementation != NAME:
         walk.report.skipped[_joined(name, "config")] = "the model's attention cannot be replaced"

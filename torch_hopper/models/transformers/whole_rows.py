@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
-
 from ...integrations.transformers import NAME
-from ...integrations.transformers.masks import can_read
+from ...integrations.transformers.hopper_mask import can_read
+from ...integrations.transformers.masks import mask_of_ones
 
 
 def mark_whole_rows(model: Any, args: tuple, keywords: dict[str, Any]) -> Any:
@@ -24,5 +23,5 @@ def mark_whole_rows(model: Any, args: tuple, keywords: dict[str, Any]) -> Any:
     positions = keywords.get("position_ids")
     if positions is not None and not (can_read(positions) and (positions.diff() == 1).all()):
         return None
-    visible = torch.ones((), dtype=torch.bool, device=tokens.device).expand(tokens.shape[:2])
+    visible = mask_of_ones(tokens.shape[0], tokens.shape[1], tokens.device)
     return args, {**keywords, "attention_mask": visible}
