@@ -130,6 +130,21 @@ def packed_attention_by_heads():
     compare(hopper.fmha_varlen, [*args, leaf(8)], [1, 1, 1, *[None] * 4, 0], 1)
 
 
+def rope_by_tokens_and_heads():
+    x, (cos, sin), weight = leaf(4, 6, 4, 8), leaf(2, 6, 3).detach(), leaf(8)
+    compare(hopper.rope, [x, cos, sin], [0, None, None], 0)
+    compare(hopper.rope, [x, cos, sin, weight], [1, 0, 0, None], 1)
+    compare(hopper.rope, [x, cos, sin, weight], [2, None, None, None], 2, interleaved=True)
+    compare(hopper.rope, [x, cos, sin], [3, 1, 1], None)
+
+
+def symmetric_products_by_batch():
+    a = leaf(4, 8, 8)
+    b = a.detach().mT.contiguous().requires_grad_()
+    compare(hopper.symmetric_gemm, [a, b], [0, 0], 0)
+    compare(hopper.symmetric_gemm, [a, b], [1, None], None)
+
+
 def norms_by_batch_and_sequence():
     x, residual, weight, bias = leaf(4, 9, 8), leaf(4, 9, 8), leaf(8), leaf(8)
     for dim in (0, 1):
@@ -384,6 +399,8 @@ CHECKS = [
     attention_by_batch_and_heads,
     attention_gathers_what_does_not_split,
     packed_attention_by_heads,
+    rope_by_tokens_and_heads,
+    symmetric_products_by_batch,
     norms_by_batch_and_sequence,
     linear_layers,
     fp8_layers,

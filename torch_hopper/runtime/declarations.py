@@ -54,7 +54,7 @@ class Op:
 
     @classmethod
     def sharding(cls, given: Any) -> Sharding:
-        """For DTensors. `given` has each argument under its name; of a tensor, only the shape."""
+        """For DTensors. `given` has the arguments by name. A tensor has shape, ndim and dtype."""
         raise NotImplementedError
 
     @staticmethod

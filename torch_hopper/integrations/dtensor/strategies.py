@@ -1,23 +1,25 @@
-"""Lets the training ops take DTensors.
+"""Turns the `Sharding` that an op states into DTensor's strategies.
 
 `register_sharding` judges each mesh dimension by itself, and leaves most options out of its cache
-key. So the rules are entered one level below it, and PyTorch's private names stay in this file.
+key. So the strategies are entered one level below it.
 """
 
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from ..._torch_internals import dtensor, schema_of
+from ...runtime.declarations import Op
+from ...runtime.sharding import Sharding
 from .fp8 import fp8_linear
 from .loss import linear_cross_entropy, linear_log_probs
-from .rules import LISTED_PRODUCT, RULES, Arguments, Rule
 
 _internals = dtensor()
 _OVERRIDES = torch.library.Library("hopper", "IMPL")
@@ -26,16 +28,18 @@ _OVERRIDES = torch.library.Library("hopper", "IMPL")
 @cache
 def register() -> None:
     """Enters the sharding rules of the ops and of their backward ops."""
-    strategies: dict[str, Callable] = {name: partial(_strategy, RULES[name]) for name in RULES}
-    for name, strategy in {**strategies, "gemm_list": _list_strategy}.items():
-        op = getattr(torch.ops.hopper, name).default
-        options = [argument.name for argument in schema_of(op).arguments if argument.kwarg_only]
-        cache_key = _internals.RuntimeSchemaInfo(0, options, needs_pytree=name == "gemm_list")
-        _internals.register_strategy(op, strategy, cache_key)
+    for declared in Op.with_method("sharding"):
+        arguments = schema_of(declared.op).arguments
+        options = [argument.name for argument in arguments if argument.kwarg_only]
+        has_lists = isinstance(arguments[0].type, torch.ListType)
+        strategy = partial(_list_strategy if has_lists else _strategy, declared)
+        cache_key = _internals.RuntimeSchemaInfo(0, options, needs_pytree=has_lists)
+        _internals.register_strategy(declared.op, strategy, cache_key)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # PyTorch warns of any override, also of our own op
-        for own in (fp8_linear, linear_cross_entropy, linear_log_probs):
-            _OVERRIDES.impl(own.__name__, own, "CompositeImplicitAutograd", allow_override=True)
+        for function in (fp8_linear, linear_cross_entropy, linear_log_probs):
+            key = "CompositeImplicitAutograd"
+            _OVERRIDES.impl(function.__name__, function, key, allow_override=True)
 
 
 class _Input(NamedTuple):
@@ -44,36 +48,47 @@ class _Input(NamedTuple):
     letters: str
 
 
-def _strategy(describe: Callable[[Arguments], Rule], call: Any) -> Any:
-    schema = schema_of(call.op).arguments
-    given = dict(zip((argument.name for argument in schema), call.args_schema, strict=False))
-    arguments = {argument.name: argument.default_value for argument in schema}
-    arguments.update({name: _as_spec(value) for name, value in given.items()}, **call.kwargs_schema)
-    rule = describe(arguments)
-    options = _options(rule, given)
-    if len(rule.outputs) == 1:
-        for option in options:
+def _strategy(declared: type[Op], call: Any) -> Any:
+    options = _options(declared, call.args_schema, call.kwargs_schema)
+    for option in options:
+        if len(option.output_specs) == 1:
             option.output_specs = option.output_specs[0]
     return _internals.OpStrategy(options)
 
 
-def _list_strategy(call: Any) -> Any:
-    """The pairs of `gemm_list` are unrelated, so each takes its own cheapest split."""
+def _list_strategy(declared: type[Op], call: Any) -> Any:
+    """The lists' items at one index are unrelated to the others, and take their cheapest split."""
     chosen: list[Any] = []
-    for a, b in zip(*(operands.children for operands in call.args_schema), strict=True):
-        options: list[Any] = _options(LISTED_PRODUCT, {"a": a, "b": b})
+    for items in zip(*(tensors.children for tensors in call.args_schema), strict=True):
+        options = _options(declared, items, call.kwargs_schema)
         chosen.append(min(options, key=lambda option: sum(map(sum, option.redistribute_cost))))
-    outputs = tuple(option.output_specs[0] for option in chosen)
-    wanted = [option.input_specs[side] for side in (0, 1) for option in chosen]
-    costs = [option.redistribute_cost[side] for side in (0, 1) for option in chosen]
+    outputs, lists = (
+        tuple(option.output_specs[0] for option in chosen),
+        range(len(call.args_schema)),
+    )
+    wanted = [option.input_specs[index] for index in lists for option in chosen]
+    costs = [option.redistribute_cost[index] for index in lists for option in chosen]
     return _internals.OpStrategy([_internals.OpSpec(outputs, wanted, costs)])
 
 
-def _as_spec(value: Any) -> Any:
-    return value.strategies[0].output_spec if isinstance(value, _internals.OpStrategy) else value
+def _as_spec(strategy: Any) -> Any:
+    return strategy.strategies[0].output_spec
 
 
-def _options(rule: Rule, arguments: Arguments) -> list[Any]:
+def _described(value: Any) -> Any:
+    if not isinstance(value, _internals.OpStrategy):
+        return value
+    dtype = _as_spec(value).tensor_meta.dtype
+    return SimpleNamespace(shape=value.shape, ndim=value.ndim, dtype=dtype)
+
+
+def _options(declared: type[Op], args: Sequence[Any], options: dict[str, Any]) -> list[Any]:
+    arguments = {
+        argument.name: argument.default_value for argument in schema_of(declared.op).arguments
+    }
+    arguments |= dict(zip(arguments, args, strict=False)) | options
+    given = {name: _described(value) for name, value in arguments.items()}
+    rule = declared.sharding(SimpleNamespace(**given))
     inputs = [
         _Input(name, value, rule.inputs.get(name, ""))
         for name, value in arguments.items()
@@ -94,7 +109,7 @@ def _split_letters(inputs: list[_Input], mesh_dim: int) -> list[str]:
     return sorted(found - {"."})
 
 
-def _lines_up(rule: Rule, inputs: list[_Input], split: Sequence[str | None]) -> bool:
+def _lines_up(rule: Sharding, inputs: list[_Input], split: Sequence[str | None]) -> bool:
     mesh = inputs[0].strategy.mesh
     for letter in rule.even:
         parts = math.prod(mesh.size(dim) for dim, chosen in enumerate(split) if chosen == letter)
@@ -104,7 +119,7 @@ def _lines_up(rule: Rule, inputs: list[_Input], split: Sequence[str | None]) -> 
     return True
 
 
-def _option(rule: Rule, inputs: list[_Input], split: Sequence[str | None]) -> Any:
+def _option(rule: Sharding, inputs: list[_Input], split: Sequence[str | None]) -> Any:
     mesh = inputs[0].strategy.mesh
 
     def placements(letters: str, summed_like: str | None) -> tuple[Placement, ...]:

@@ -6,6 +6,7 @@ Their tensors have the heads first: views around the ops would be four more node
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from ...specs.attention import parts
 from ...specs.attention.programs import MAX_TENSORS
 from . import launch as attention_launch
 from .block_mask import BlockMaskInputs
+from .flops import backward_flops, forward_flops
 from .fmha import OUTPUTS, checked_saved
 from .inputs import AttentionInputs, check_differentiable, check_program
 from .prepared import Prepared, padded
@@ -103,6 +105,9 @@ class Flex(_Flex, schema=f"_flex_attention({_INPUTS}) -> ({OUTPUTS})"):
     autocast = Autocast(("q", "k", "v"))
     checkpoint = Checkpoint.SAVE_ATTENTION
 
+    def flops(self) -> int:
+        return forward_flops(self.inputs)
+
     def allocate(self) -> tuple[Tensor, ...]:
         out, lse = self.inputs.new_outputs()
         return *_heads_first(out), lse
@@ -125,16 +130,28 @@ class FlexBackward(
     """`learned` has a bit for each tensor of the score function that gets a gradient. `dtensors`
     holds those one after the other."""
 
-    def __init__(self, *args: Tensor, learned: int = 0, **options: object) -> None:
-        super().__init__(*args[4:], **options)  # type: ignore[arg-type]
+    def __init__(
+        self,
+        grad_out: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        grad_lse: Tensor | None,
+        *inputs: Any,
+        learned: int = 0,
+        **options: Any,
+    ) -> None:
+        super().__init__(*inputs, **options)
         if self.mask:
             check_differentiable(self.inputs.q, self.inputs.v)
-        rows = _heads_second(grad_out=args[0], out=args[1])
-        self.saved = checked_saved(self.inputs, *rows, *args[2:4])
+        grad_out, out = _heads_second(grad_out=grad_out, out=out)
+        self.saved = checked_saved(self.inputs, grad_out, out, lse, grad_lse)
         self.learned = {i: tensor for i, tensor in enumerate(self.tensors) if learned >> i & 1}
         for index, tensor in self.learned.items():
             dtypes = [tensor.dtype] if tensor.is_floating_point() else [torch.float32]
             check_tensor(f"score_tensor_{index}", tensor, self.device, dtypes)
+
+    def flops(self) -> int:
+        return backward_flops(self.inputs)
 
     def _new_gradients(self) -> tuple[Tensor | None, dict[int, Tensor]]:
         if not self.learned:

@@ -9,9 +9,12 @@ from ...runtime.autocast import Autocast
 from ...runtime.checks import FLOATS, check_tensor, floats_on
 from ...runtime.declarations import Checkpoint
 from ...runtime.op import Call
+from ...runtime.sharding import Sharding
 from . import launch as attention_launch
 from .bias_gradient import BiasGradient
-from .inputs import AttentionInputs, Bounds, check_max_seqlens
+from .flops import backward_flops, forward_flops
+from .inputs import AttentionInputs, check_max_seqlens
+from .sharding import attention_sharding
 
 MASK = (
     "float? softmax_scale=None, bool causal=False, SymInt[2] window_size=[-1, -1],"
@@ -38,8 +41,15 @@ class _Forward(Call):
     autocast = Autocast(("q", "k", "v"))
     checkpoint = Checkpoint.SAVE_ATTENTION
 
-    def __init__(self, inputs: AttentionInputs) -> None:
-        self.inputs, self.device = inputs, inputs.device
+    def __init__(self, inputs: AttentionInputs, max_seqlen_k: int | None = None) -> None:
+        self.inputs, self.device, self.max_seqlen_k = inputs, inputs.device, max_seqlen_k
+
+    def flops(self) -> int:
+        return forward_flops(self.inputs, self.max_seqlen_k)
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        return attention_sharding(given, ("out", "lse"))
 
     def allocate(self) -> tuple[Tensor, Tensor]:
         return self.inputs.new_outputs()
@@ -75,18 +85,24 @@ class FmhaVarlen(
     _Forward,
     schema=f"fmha_varlen({_QKV}, {_SEQUENCES}, Tensor? sinks=None, {_TRAIN}) -> ({OUTPUTS})",
 ):
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> None:
-        bounds, sinks, slopes, seed = _split_sequences(*rest)
-        super().__init__(AttentionInputs(q, k, v, bounds, sinks, None, slopes, seed, **options))
-
-
-def _split_sequences(
-    queries: Tensor, keys: Tensor, longest_query: int, longest_key: int, *optional: Tensor | None
-) -> tuple[Bounds, Tensor | None, Tensor | None, Tensor | None]:
-    """Both packed ops take three optional tensors after the sequences."""
-    check_max_seqlens(longest_query, longest_key)
-    first, second, third = (*optional, None, None, None)[:3]
-    return (queries, keys), first, second, third
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cu_seqlens_q: Tensor,
+        cu_seqlens_k: Tensor,
+        max_seqlen_q: int,
+        max_seqlen_k: int,
+        sinks: Tensor | None = None,
+        slopes: Tensor | None = None,
+        seed: Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        check_max_seqlens(max_seqlen_q, max_seqlen_k)
+        bounds = cu_seqlens_q, cu_seqlens_k
+        inputs = AttentionInputs(q, k, v, bounds, sinks, None, slopes, seed, **options)
+        super().__init__(inputs, max_seqlen_k)
 
 
 def checked_saved(
@@ -108,7 +124,8 @@ class BackwardWithDelta(
 ):
     """Also returns `grad_out . out - grad_lse`, of which the gradient of the sinks is made."""
 
-    results = 4
+    outputs_like: tuple[str, ...] = "q", "k", "v", "lse"
+    max_seqlen_k: int | None = None
 
     def __init__(
         self,
@@ -131,19 +148,26 @@ class BackwardWithDelta(
         self.inputs, self.device = inputs, inputs.device
         self.saved = checked_saved(inputs, grad_out, out, lse, grad_lse)
 
+    def flops(self) -> int:
+        return backward_flops(self.inputs, self.max_seqlen_k)
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        return attention_sharding(given, cls.outputs_like)
+
     def _allocate_all(self) -> tuple[Tensor, ...]:
         return *self.inputs.new_gradients(), self.saved.lse.new_empty(self.inputs.lse_shape)
 
     def allocate(self) -> tuple[Tensor, ...]:
-        return self._allocate_all()[: self.results]
+        return self._allocate_all()[: len(self.outputs_like)]
 
     def reference(self) -> tuple[Tensor, ...]:
         inputs, results = self.inputs, self._allocate_all()
         reference.backward(_operands(inputs), inputs.bounds, self.saved, inputs.options, *results)
-        return results[: self.results]
+        return results[: len(self.outputs_like)]
 
     def launch(self) -> tuple[Tensor, ...]:
-        return attention_launch.backward(self.inputs, self.saved, returns_delta=self.results == 4)
+        return attention_launch.backward(self.inputs, self.saved, "lse" in self.outputs_like)
 
 
 class BackwardWithBias(
@@ -151,10 +175,24 @@ class BackwardWithBias(
     schema=f"_fmha_backward_with_bias({_SAVED}, Tensor? grad_lse, Tensor bias, {_TRAIN})"
     f" -> ({_GRADIENTS}, Tensor delta, Tensor dbias)",
 ):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        arguments: tuple = *args[:6], None, None, *args[6:]
-        super().__init__(*arguments, **options)
-        self.bias = args[7]
+    outputs_like = "q", "k", "v", "lse", "bias"
+
+    def __init__(
+        self,
+        grad_out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        grad_lse: Tensor | None,
+        bias: Tensor,
+        *slopes_and_seed: Tensor | None,
+        **options: Any,
+    ) -> None:
+        saved = grad_out, q, k, v, out, lse
+        super().__init__(*saved, None, None, grad_lse, bias, *slopes_and_seed, **options)
+        self.bias = bias
         check_tensor("bias", self.bias, self.device, floats_on(self.device, FLOATS))
 
     def allocate(self) -> tuple[Tensor, ...]:
@@ -179,11 +217,20 @@ class FmhaBackward(
     schema=f"fmha_backward({_SAVED}, Tensor? grad_lse=None, Tensor? bias=None, {_TRAIN})"
     f" -> ({_GRADIENTS})",
 ):
-    results = 3
+    outputs_like = "q", "k", "v"
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        arguments: tuple = *args[:6], None, None, *args[6:]
-        super().__init__(*arguments, **options)
+    def __init__(
+        self,
+        grad_out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        *optional: Tensor | None,
+        **options: Any,
+    ) -> None:
+        super().__init__(grad_out, q, k, v, out, lse, None, None, *optional, **options)
 
 
 class FmhaVarlenBackward(
@@ -191,9 +238,27 @@ class FmhaVarlenBackward(
     schema=f"fmha_varlen_backward({_SAVED}, {_SEQUENCES}, Tensor? grad_lse=None, {_TRAIN})"
     f" -> ({_GRADIENTS})",
 ):
-    results = 3
+    outputs_like = "q", "k", "v"
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        bounds, grad_lse, slopes, seed = _split_sequences(*args[6:])
-        arguments: tuple = *args[:6], *bounds, grad_lse, None, slopes, seed
-        super().__init__(*arguments, **options)
+    def __init__(
+        self,
+        grad_out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        cu_seqlens_q: Tensor,
+        cu_seqlens_k: Tensor,
+        max_seqlen_q: int,
+        max_seqlen_k: int,
+        grad_lse: Tensor | None = None,
+        slopes: Tensor | None = None,
+        seed: Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        check_max_seqlens(max_seqlen_q, max_seqlen_k)
+        saved, self.max_seqlen_k = (grad_out, q, k, v, out, lse), max_seqlen_k
+        super().__init__(
+            *saved, cu_seqlens_q, cu_seqlens_k, grad_lse, None, slopes, seed, **options
+        )

@@ -13,6 +13,7 @@ from ...runtime.op import Call
 from ...specs.attention.kernels import MAX_HEAD_DIM, PAGE_MULTIPLE
 from ...specs.attention.parts import MAX_LENGTH
 from . import split_kv
+from .flops import cache_flops
 from .fmha import MASK, OUTPUTS
 from .head_scales import check_scales, dequantised
 from .inputs import E4M3, AttentionInputs
@@ -85,6 +86,10 @@ class FmhaKvcache(
             refuse("the page size", size, f"a multiple of {PAGE_MULTIPLE}")
         if table.shape[1] > 1 and self.cache.starts is not None:
             refuse("cache_leftpad", "given", "None where a sequence has several pages")
+
+    def flops(self) -> int:
+        assert self.cache.lengths is not None
+        return cache_flops(self.inputs, self.cache.lengths, self.cache.capacity)
 
     def allocate(self) -> tuple[Tensor, Tensor]:
         return self.inputs.new_outputs()

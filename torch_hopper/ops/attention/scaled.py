@@ -14,6 +14,7 @@ from ...runtime.op import Call
 from ...specs.attention.kernels import MAX_HEAD_DIM, ScaledAttentionForward
 from ...specs.attention.parts import Band
 from ...specs.attention.rules import paired_tiles
+from .flops import forward_flops
 from .fmha import MASK, OUTPUTS
 from .head_scales import check_scales, dequantised, described, factors
 from .inputs import E4M3, AttentionInputs, Bounds
@@ -47,6 +48,9 @@ class _Scaled(Call):
             if tensor.shape[-1] > MAX_HEAD_DIM:
                 refuse(f"the head dimension of {name}", tensor.shape[-1], f"at most {MAX_HEAD_DIM}")
         check_scales(self.inputs, **self.scales)
+
+    def flops(self) -> int:
+        return forward_flops(self.inputs)
 
     def allocate(self) -> tuple[Tensor, Tensor]:
         return self.inputs.new_outputs(self.dtype)
@@ -118,5 +122,14 @@ class ScaledFmhaVarlen(
     schema="_scaled_fmha_varlen(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q,"
     f" Tensor cu_seqlens_k, {_REST}) -> ({OUTPUTS})",
 ):
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **options: Any) -> None:
-        super().__init__(q, k, v, rest[:2], *rest[2:], **options)
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cu_seqlens_q: Tensor,
+        cu_seqlens_k: Tensor,
+        *scales: Any,
+        **options: Any,
+    ) -> None:
+        super().__init__(q, k, v, (cu_seqlens_q, cu_seqlens_k), *scales, **options)

@@ -30,6 +30,12 @@ class MoeCall(Call):
         self.layer.check(self.activation)
         self.device = self.layer.source.device
 
+    def flops_of(self, first: int, second: int) -> int:
+        """For so many GEMMs of each layer's size. Dropped slots count too."""
+        layer = self.layer
+        hidden = first * layer.weight_in.shape[1] + second * layer.weight_out.shape[2]
+        return 2 * layer.indices.numel() * layer.source.shape[1] * hidden
+
     def routes(self, routing: Tensor) -> reference.Routes:
         block = RECIPES[self.recipe.activations] if self.recipe else None
         return reference.Routes(routing, self.layer.weights, block)
@@ -49,8 +55,11 @@ class Moe(
     checkpoint = Checkpoint.SAVE
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args[:-1], **options)
-        self.saves = args[-1]
+        *tensors, self.saves = args
+        super().__init__(*tensors, **options)
+
+    def flops(self) -> int:
+        return self.flops_of(1, 1)
 
     def _quantized(self, run: Callable[[Call], Any]) -> tuple[list, list]:
         """Both weights' data and scales, and then the same of their transposes."""
@@ -122,11 +131,17 @@ class MoeBackward(
     """Gives the gradient of each of the layer's tensors that `needs` one, in its own layout."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args[:7], **options)
-        self.routing, self.preact, *transposes, self.grad_out, self.needs = args[7:]
-        self.narrow, source = [transposes[:2], transposes[2:4]], self.layer.source
-        self.hidden = transposes[4:]
+        *saved, self.grad_out, self.needs = args
+        *saved, in_t, in_scale, out_t, out_scale, hidden_t, hidden_scale = saved
+        *tensors, self.routing, self.preact = saved
+        super().__init__(*tensors, **options)
+        self.narrow, source = [(in_t, in_scale), (out_t, out_scale)], self.layer.source
+        self.hidden = hidden_t, hidden_scale
         check_tensor("grad_out", self.grad_out, self.device, (source.dtype,), source.shape)
+
+    def flops(self) -> int:
+        of_input, of_weight_in, of_weight_out, *_ = self.needs
+        return self.flops_of(of_input + of_weight_in, 1 + of_weight_out)
 
     def _new_gradient(self, like: Any, needs: int) -> Tensor | None:
         if not needs:

@@ -113,10 +113,28 @@ class Fp8LinearBackward(
 ):
     """It gives those that have a dtype. With `preact`, `grad_out` is that of its activation."""
 
-    def __init__(self, grad_out: Tensor, *rest: Any) -> None:
-        self.grad_out, self.device, self.saved = grad_out, grad_out.device, rest[:4]
-        self.recipe, self.dtypes = RECIPES[rest[4]], rest[5:7]
-        self.preact, self.activation = rest[7:] or (None, "none")
+    def __init__(
+        self,
+        grad_out: Tensor,
+        input_t: Tensor | None,
+        input_scale: Tensor | None,
+        weight_t: Tensor | None,
+        weight_scale: Tensor | None,
+        recipe: str,
+        input_dtype: torch.dtype | None,
+        weight_dtype: torch.dtype | None,
+        preact: Tensor | None = None,
+        activation: str = "none",
+    ) -> None:
+        self.grad_out, self.device, self.recipe = grad_out, grad_out.device, RECIPES[recipe]
+        self.saved_input, self.saved_weight = (input_t, input_scale), (weight_t, weight_scale)
+        self.dtypes, self.preact, self.activation = (input_dtype, weight_dtype), preact, activation
+
+    def flops(self) -> int:
+        rows, width = (self.grad_out if self.preact is None else self.preact).shape
+        factors = zip(self.dtypes, (self.saved_weight, self.saved_input), strict=True)
+        in_features = (x.shape[0] for dtype, (x, _) in factors if dtype and x is not None)
+        return 2 * rows * width * sum(in_features)
 
     def composed(self, run: Callable[[Call], Any]) -> tuple:
         recipe, (input_dtype, weight_dtype) = self.recipe, self.dtypes
@@ -135,8 +153,8 @@ class Fp8LinearBackward(
             return run(ScaledGemm(*operands_of(left, right), **recipes, out_dtype=dtype))
 
         return (
-            input_dtype and product(grad, self.saved[2:], recipe.weights, input_dtype),
-            weight_dtype and product(grad[2:], self.saved, recipe.saved_inputs, weight_dtype),
+            input_dtype and product(grad, self.saved_weight, recipe.weights, input_dtype),
+            weight_dtype and product(grad[2:], self.saved_input, recipe.saved_inputs, weight_dtype),
         )
 
 

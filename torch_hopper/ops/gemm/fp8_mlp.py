@@ -1,5 +1,6 @@
 """`mlp` in fp8: two layers as in `fp8_linear`, with no 16-bit activation between them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -51,6 +52,9 @@ class Fp8Mlp(
         # Only its shape and dtype count.
         hidden = source.new_empty(()).expand(1, self.first.width // (1 + (activation in GATED)))
         self.second = Fp8Linear(hidden, weight_out, bias_out, recipe, *saves)
+
+    def flops(self) -> int:
+        return self.first.flops() + 2 * math.prod(self.first.sizes) * self.second.weight.numel()
 
     def composed(self, run: Callable[[Call], Any]) -> tuple:
         preact, *saved = run(self.first)

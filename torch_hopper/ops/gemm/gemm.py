@@ -1,6 +1,8 @@
 """`gemm`, `gemm_accumulate_`, `gemm_list` and `grouped_gemm`."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +23,7 @@ from ...runtime.checks import (
 )
 from ...runtime.declarations import Checkpoint
 from ...runtime.op import Call
+from ...runtime.sharding import Sharding, broadcast_letters
 from ...specs.gemm.kernels import FEW_ROWS, THIN
 from . import few_rows, listed, thin
 from . import launch as gemm_launch
@@ -106,6 +109,15 @@ class Gemm(
         if self.alpha != 1:
             refuse("alpha", self.alpha, "1 for integer operands; scaled_gemm takes scales")
 
+    def flops(self) -> int:
+        return 2 * math.prod(self.shape) * self.a.shape[-1]
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        out = "bmn"[-max(given.a.ndim, given.b.ndim) :]
+        inputs = {"a": "bmk"[-given.a.ndim :], "b": "bkn"[-given.b.ndim :], "bias": "n"}
+        return Sharding({**inputs, "c": broadcast_letters(given.c, out)}, [out], ("bias", "c"))
+
     def allocate(self) -> Tensor:
         return self.a.new_empty(self.shape, dtype=self.dtype)
 
@@ -140,6 +152,9 @@ class GemmAccumulate(
         check_tensor("c", c, a.device, {a.dtype, torch.float32}, self.gemm.shape)
         if any(stride == 0 and size > 1 for size, stride in zip(c.shape, c.stride(), strict=True)):
             refuse("the stride of c", c.stride(), "without zeros, as c is written")
+
+    def flops(self) -> int:
+        return self.gemm.flops()
 
     def allocate(self) -> None:
         return None
@@ -180,6 +195,13 @@ class GemmList(Call, schema=f"gemm_list(Tensor[] a, Tensor[] b, *, {OUT_DTYPE}) 
             check_tensor("b", right, self.device, dtypes)
             check_matrices(left, right)
 
+    def flops(self) -> int:
+        return sum(2 * a.numel() * b.shape[1] for a, b in self.pairs)
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        return Sharding({"a": "mk", "b": "kn"}, ["mn"])
+
     def allocate(self) -> list[Tensor]:
         return [a.new_empty((a.shape[0], b.shape[1]), dtype=self.dtype) for a, b in self.pairs]
 
@@ -218,6 +240,17 @@ class GroupedGemm(
             refuse("bias", "given", "None where the groups divide the summed dimension")
         check_addend("bias", bias, a, (offs.shape[0], b.shape[-1]))
         self.shape = (*(offs.shape if b.dim() == 2 else ()), a.shape[0], b.shape[-1])
+
+    def flops(self) -> int:
+        a, b, _offs, _bias = self.operands
+        return 2 * a.numel() * b.shape[-1]
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        """The grouped dimension stays whole, as `offs` counts along all of it."""
+        if given.b.ndim == 2:
+            return Sharding({"a": "m.", "b": ".n"}, [".mn"])
+        return Sharding({"a": ".k", "b": ".kn", "bias": ".n"}, [".n"], ("bias",))
 
     def allocate(self) -> Tensor:
         return self.operands[0].new_empty(self.shape, dtype=self.dtype)

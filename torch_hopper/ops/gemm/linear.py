@@ -1,7 +1,7 @@
 """`linear` and `linear_act`."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from ...runtime.declarations import Checkpoint
 from ...runtime.hardware import gpu_of
 from ...runtime.launching import as_matrix
 from ...runtime.op import Call
+from ...runtime.sharding import Sharding, row_letters
 from ...specs.gemm.kernels import THIN, Problem
 from ...specs.gemm.parts import GATED, UNGATED
 from ...specs.gemm.rules import prefers_unfused
@@ -22,6 +23,11 @@ from .launch import Operands
 
 LAYER = "Tensor input, Tensor weight, Tensor? bias=None"
 _AUTOCAST = Autocast(("input", "weight"), master_weight="weight")
+
+
+def activation_letters(tensor: Any, activation: str) -> str:
+    """For sharding its input and its output. A split would part the gates from their values."""
+    return row_letters(tensor) + ("." if activation in GATED else "n")
 
 
 class Layer(Call):
@@ -36,6 +42,9 @@ class Layer(Call):
         self.width = weight.shape[0]
         check_sizes(M=math.prod(self.sizes), N=self.width, K=in_features)
         check_addend("bias", bias, source, (self.width,))
+
+    def flops(self) -> int:
+        return 2 * self.source.numel() * self.width
 
     def check_dtypes(self) -> None:
         check_operands(self.source, self.weight, ("input", "weight"))
@@ -62,6 +71,12 @@ class Linear(Layer, schema=f"linear({LAYER}, Tensor? residual=None, *, {OUT_DTYP
         super().__init__(source, weight, bias)
         self.residual, self.dtype = residual, checked_out_dtype(source, out_dtype)
         check_addend("residual", residual, source, (*self.sizes, self.width))
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        rows = row_letters(given.input)
+        inputs = {"input": rows + "k", "weight": "nk", "bias": "n", "residual": rows + "n"}
+        return Sharding(inputs, [rows + "n"], ("bias", "residual"))
 
     def allocate(self) -> Tensor:
         return self.source.new_empty((*self.sizes, self.width), dtype=self.dtype)
@@ -109,6 +124,12 @@ class LinearAct(
         if activation in GATED and self.width % 2 != 0:
             refuse_shape("weight", weight, f"of an even number of rows for {activation}")
 
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        out = activation_letters(given.input, given.activation)
+        inputs = {"input": out[:-1] + ".", "weight": out[-1] + ".", "bias": out[-1]}
+        return Sharding(inputs, [out, out if given.save_preact else None])
+
     def allocate(self) -> tuple[Tensor, Tensor | None]:
         out = self.source.new_empty(
             (*self.sizes, self.width // (2 if self.activation in GATED else 1))
@@ -150,6 +171,11 @@ class ActivationBackward(
         )
         shape = *saved.shape[:-1], saved.shape[-1] // (2 if activation in GATED else 1)
         check_tensor("grad_out", grad_out, saved.device, (saved.dtype,), shape)
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        letters = activation_letters(given.preact, given.activation)
+        return Sharding({"grad_out": letters, "preact": letters}, [letters])
 
     def allocate(self) -> Tensor:
         return self.saved.new_empty(self.saved.shape)

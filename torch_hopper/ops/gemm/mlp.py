@@ -1,6 +1,7 @@
 """The second layer of `mlp`, whose backward goes through the activation and computes it again."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,9 +9,10 @@ from torch import Tensor
 from ...reference import gemm as reference
 from ...runtime.checks import check_choice, check_tensor
 from ...runtime.op import Call
+from ...runtime.sharding import Sharding
 from ...specs.gemm.parts import GATED, UNGATED
 from . import activation_launch
-from .linear import Linear
+from .linear import Linear, activation_letters
 
 
 def _check_preact(saved: Tensor, sizes: list[int], weight: Tensor, activation: str) -> int:
@@ -38,6 +40,12 @@ class LinearOfActivation(
         super().__init__(source, weight, bias)
         _check_preact(saved, self.sizes, weight, activation)
 
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        hidden = activation_letters(given.input, given.activation)
+        inputs = {"input": hidden, "preact": hidden, "weight": "o" + hidden[-1], "bias": "o"}
+        return Sharding(inputs, [hidden[:-1] + "o"], ("bias",))
+
 
 class BackwardThroughActivation(
     Call,
@@ -60,6 +68,16 @@ class BackwardThroughActivation(
         self.device, sizes = saved.device, list(saved.shape[:-1])
         check_tensor("grad_out", grad_out, self.device, (weight.dtype,), (*sizes, weight.shape[0]))
         self.shape = *sizes, _check_preact(saved, sizes, weight, activation) + 1, weight.shape[1]
+
+    def flops(self) -> int:
+        grad_out, weight, _preact = self.operands
+        return 2 * grad_out.numel() * weight.shape[1]
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        hidden = activation_letters(given.preact, given.activation)
+        inputs = {"grad_out": hidden[:-1] + ".", "weight": "." + hidden[-1], "preact": hidden}
+        return Sharding(inputs, [f"{hidden[:-1]}.{hidden[-1]}"])
 
     def allocate(self) -> Tensor:
         return self.operands[2].new_empty(self.shape)

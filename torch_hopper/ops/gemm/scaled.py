@@ -75,6 +75,9 @@ class ScaledGemm(
             if not shape and scale.numel() != 1:
                 refuse_shape(name, scale, 'that of a single element, for the recipe "tensor"')
 
+    def flops(self) -> int:
+        return 2 * self.a.numel() * self.b.shape[-1]
+
     def allocate(self) -> Tensor:
         return self.a.new_empty((self.a.shape[0], self.b.shape[-1]), dtype=self.dtype)
 
@@ -127,9 +130,18 @@ class ScaledGroupedGemm(
 ):
     rank_of_b = 3
 
-    def __init__(self, *tensors: Any, **options: Any) -> None:
-        super().__init__(*tensors[:4], *tensors[5:], **options)
-        self.offs, (scale_a, scale_b) = tensors[4], self.scales
+    def __init__(
+        self,
+        a: Tensor,
+        b: Tensor,
+        scale_a: Tensor,
+        scale_b: Tensor,
+        offs: Tensor,
+        bias: Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(a, b, scale_a, scale_b, bias, **options)
+        self.offs = offs
         check_tensor("offs", self.offs, self.device, (torch.int32,), self.b.shape[:1])
         self.scales = scale_a, scale_b[:, None, None] if scale_b.dim() == 1 else scale_b
 

@@ -20,6 +20,9 @@ _GRADIENTS = "Tensor? grad_input, Tensor? grad_weight, Tensor? grad_bias"
 
 
 class HeadCall(Layer):
+    needs = False, False, False
+    """Whether it computes the gradients of the input, the weight and the bias."""
+
     def __init__(
         self, source: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, **options: Any
     ) -> None:
@@ -31,6 +34,10 @@ class HeadCall(Layer):
         check_finite("softcap", options.get("softcap", 0.0), at_least=0)
         self.target, self.options = target, options
         self.dtype = torch.float64 if source.dtype == torch.float64 else torch.float32
+
+    def flops(self) -> int:
+        of_input, of_weight, _of_bias = self.needs
+        return super().flops() * (1 + of_input + of_weight)
 
     def check_dtypes(self) -> None:
         """The weight may be fp32, so that its gradient needs no cast under autocast."""
@@ -80,8 +87,9 @@ class LogitStatisticsBackward(
     f" bool of_weight, bool of_bias, *, {LOGITS}) -> ({_GRADIENTS})",
 ):
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args[:4], **options)
-        self.saved, self.needs = args[4:6], args[6:]
+        *head, statistics, grad, of_input, of_weight, of_bias = args
+        super().__init__(*head, **options)
+        self.saved, self.needs = (statistics, grad), (of_input, of_weight, of_bias)
         for name, tensor in zip(("statistics", "grad"), self.saved, strict=True):
             check_tensor(name, tensor, self.device, (self.dtype,), (*self.sizes, len(STATISTICS)))
 
@@ -121,8 +129,9 @@ class SummedLoss(
     """A scalar loss with its gradients, which spares the backward a GEMM. Its input is not fp16."""
 
     def __init__(self, *args: Any, mean: bool = False, z_loss: float = 0.0, **options: Any) -> None:
-        super().__init__(*args[:4], **options)
-        self.tensors, self.needs, self.is_mean, self.z_loss = args[:4], args[4:], mean, z_loss
+        *self.tensors, of_input, of_weight, of_bias = args
+        super().__init__(*self.tensors, **options)
+        self.needs, self.is_mean, self.z_loss = (of_input, of_weight, of_bias), mean, z_loss
 
     def allocate(self) -> tuple[Tensor | None, ...]:
         return self.source.new_empty((), dtype=self.dtype), *self.new_gradients(self.needs)

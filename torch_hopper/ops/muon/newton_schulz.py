@@ -1,5 +1,6 @@
 """`newton_schulz`."""
 
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -48,6 +49,11 @@ class NewtonSchulz(
             check_finite("each of coefficients", value)
         flat = list(coefficients) * (steps if len(coefficients) == 3 else 1)
         self.steps = list(zip(flat[::3], flat[1::3], flat[2::3], strict=True))
+
+    def flops(self) -> int:
+        """Of the plain iteration, with both triangles."""
+        short, long = sorted(self.x.shape[-2:])
+        return 2 * len(self.steps) * math.prod(self.x.shape[:-2]) * short**2 * (2 * long + short)
 
     def allocate(self) -> Tensor:
         return self.x.new_empty(self.x.shape)

@@ -1,11 +1,14 @@
 """`symmetric_gemm`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ...reference.muon import mirrored
 from ...runtime.checks import refuse_shape
 from ...runtime.launching import address, dtype_name, trimmed
+from ...runtime.sharding import Sharding, broadcast_letters
 from ...specs.gemm import parts
 from ..gemm.gemm import OUT_DTYPE, Gemm, check_operands
 from ..gemm.launch import Operands
@@ -65,6 +68,13 @@ class SymmetricGemm(
         super().__init__(a, b, None, c, alpha=alpha, beta=beta, out_dtype=out_dtype)
         if b.shape[-1] != a.shape[-2]:
             refuse_shape("b", b, f"of {a.shape[-2]} columns, as a is {list(a.shape)}")
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        """By batch only, as no part of one product is symmetric."""
+        out = "b.."[-max(given.a.ndim, given.b.ndim) :]
+        inputs = {"a": "b.."[-given.a.ndim :], "b": "b.."[-given.b.ndim :]}
+        return Sharding({**inputs, "c": broadcast_letters(given.c, out)}, [out])
 
     def reference(self) -> Tensor:
         return self.allocate().copy_(mirrored(super().reference()))

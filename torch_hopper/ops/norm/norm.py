@@ -16,6 +16,7 @@ from ...runtime.checks import (
     refuse_shape,
 )
 from ...runtime.op import Call
+from ...runtime.sharding import Sharding, row_letters
 from ...specs.norm.kernels import MAX_ROWS, MAX_WIDTH
 from . import launch as norm_launch
 from .launch import Settings
@@ -38,9 +39,15 @@ class Norm(Call):
     centred = False
     has_residual = False
 
-    def __init__(self, source: Tensor, *rest: Tensor | None, **options: Any) -> None:
-        arguments = rest if self.has_residual else (None, *rest)
-        self.residual, self.weight, self.bias = (*arguments, None, None)[:3]
+    def __init__(
+        self,
+        source: Tensor,
+        residual: Tensor | None = None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        self.residual, self.weight, self.bias = residual, weight, bias
         self.source, self.device = source, source.device
         self.settings = settings_of(self.centred, **options)
         self.out_dtype = options.get("out_dtype") or source.dtype
@@ -58,6 +65,11 @@ class Norm(Call):
         check_choice("out_dtype", self.out_dtype, dtypes)
         check_finite("eps", self.settings.eps, at_least=0)
         check_finite("weight_offset", self.settings.weight_offset)
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        rows = row_letters(given.input) + "."
+        return Sharding({"input": rows, "residual": rows}, [rows] * (1 + cls.has_residual))
 
     def allocate(self) -> Any:
         out = self.source.new_empty(self.source.shape, dtype=self.out_dtype)
@@ -79,11 +91,16 @@ class Norm(Call):
         return outputs if self.has_residual else outputs[0]
 
 
-class RmsNorm(Norm, schema=f"rms_norm(Tensor input, {_RMS}) -> Tensor"):
+class _WithoutResidual(Norm):
+    def __init__(self, source: Tensor, *parameters: Tensor | None, **options: Any) -> None:
+        super().__init__(source, None, *parameters, **options)
+
+
+class RmsNorm(_WithoutResidual, schema=f"rms_norm(Tensor input, {_RMS}) -> Tensor"):
     pass
 
 
-class LayerNorm(Norm, schema=f"layer_norm(Tensor input, {_LAYER}) -> Tensor"):
+class LayerNorm(_WithoutResidual, schema=f"layer_norm(Tensor input, {_LAYER}) -> Tensor"):
     centred = True
 
 
@@ -116,15 +133,30 @@ class NormBackward(
         extra: Tensor | None,
         source: Tensor,
         weight: Tensor | None,
-        *rest: Any,
+        centred: bool,
+        eps: float,
+        weight_offset: float,
+        input_dtype: torch.dtype | None,
+        *parameter_dtypes: torch.dtype | None,
     ) -> None:
         self.staged, self.weight, self.device = (source, grad_out, extra), weight, source.device
-        self.settings, (self.input_dtype, *self.parameter_dtypes) = Settings(*rest[:3]), rest[3:]
+        self.settings = Settings(centred, eps, weight_offset)
+        self.input_dtype, self.parameter_dtypes = input_dtype, parameter_dtypes
         check_tensor(
             "grad_out", grad_out, self.device, floats_on(self.device, FLOATS), source.shape
         )
         if extra is not None:
             check_tensor("grad_residual_out", extra, self.device, (source.dtype,), source.shape)
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        rows = row_letters(given.source) + "."
+        differs = given.input_dtype not in (None, given.source.dtype)
+        sums = (
+            "." if dtype else None for dtype in (given.grad_weight_dtype, given.grad_bias_dtype)
+        )
+        inputs = dict.fromkeys(("grad_out", "grad_residual_out", "source"), rows)
+        return Sharding(inputs, [rows, rows if differs else None, *sums])
 
     def _parameter_gradients(self) -> list[Tensor | None]:
         source = self.staged[0]

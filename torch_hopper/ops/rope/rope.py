@@ -19,6 +19,7 @@ from ...runtime.checks import (
     refuse_shape,
 )
 from ...runtime.op import Call
+from ...runtime.sharding import Sharding, broadcast_letters, row_letters
 from ...specs.rope.kernels import MAX_HEAD_DIM, MAX_ROWS
 from . import launch as rope_launch
 from .launch import Heads
@@ -99,13 +100,27 @@ class _Turning(Call):
         return outputs
 
 
+def _letters(x: Any, cos: Any) -> dict[str, str]:
+    """For sharding by tokens and by heads."""
+    rows = row_letters(x)
+    angles = broadcast_letters(cos, rows[:-1] + ".")
+    return {"x": rows + ".", "grad_out": rows + ".", "cos": angles, "sin": angles}
+
+
 class Rope(
     _Turning, schema=f"rope(Tensor x, {_ANGLES}, Tensor? norm_weight=None, *, {_OPTIONS}) -> Tensor"
 ):
+    batched_as_rows = ("x",)
+
     def __init__(
         self, x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None = None, **options: Any
     ) -> None:
         super().__init__(x, cos, sin, [weight], **options)
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        inputs = _letters(given.x, given.cos)
+        return Sharding(inputs, [inputs["x"]])
 
     def allocate(self) -> Tensor:
         return self.x.new_empty(self.x.shape)
@@ -129,6 +144,11 @@ class RopeBackward(
         super().__init__(grad, cos, sin, weight, **options)
         self.unnormalised = x
 
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        inputs = _letters(given.grad_out, given.cos)
+        return Sharding(inputs, [inputs["x"], None if given.norm_weight is None else "."])
+
     def allocate(self) -> tuple:
         return self.x.new_empty(self.x.shape), *self.new_weight_gradients()
 
@@ -147,10 +167,18 @@ class SplitHeads(
 ):
     """`qkv` is [..., sum(heads) D]. The values are copied, so that it can be freed."""
 
-    def __init__(self, qkv: Tensor, cos: Tensor, sin: Tensor, *rest: Any, **options: Any) -> None:
-        *weights, heads = rest
+    def __init__(
+        self,
+        qkv: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        q_weight: Tensor | None,
+        k_weight: Tensor | None,
+        heads: Sequence[int],
+        **options: Any,
+    ) -> None:
         self.sources = _heads_of(qkv, heads)
-        super().__init__(self.sources[0], cos, sin, weights, **options)
+        super().__init__(self.sources[0], cos, sin, (q_weight, k_weight), **options)
 
     def allocate(self) -> tuple:
         return tuple(source.new_empty(source.shape) for source in self.sources)
@@ -169,8 +197,8 @@ class SplitHeadsBackward(
     is_backward = True
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        self.grads, (self.qkv, cos, sin), weights = args[:3], args[3:6], args[6:]
-        super().__init__(self.grads[0], cos, sin, weights, **options)
+        *self.grads, self.qkv, cos, sin, q_weight, k_weight = args
+        super().__init__(self.grads[0], cos, sin, (q_weight, k_weight), **options)
         self.counts = [grad.shape[-2] for grad in self.grads]
 
     def allocate(self) -> tuple:
