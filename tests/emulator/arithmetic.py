@@ -23,7 +23,12 @@ def _flushed(x):
 
 for _opcode, _signature, _function in [
     (r"fma\.rn\.f32", "f:f", lambda a, b, c: (np.multiply(a, b, dtype=_F64) + c).astype(_F32)),
-    (r"mul\.rn\.f32", "f:f", np.multiply),
+    (r"add\.rn\.f(?:32|64)", "*:*", np.add),
+    (r"sub\.rn\.f(?:32|64)", "*:*", np.subtract),
+    (r"mul\.rn\.f(?:32|64)", "*:*", np.multiply),
+    (r"div\.rn\.f(?:32|64)", "*:*", np.divide),
+    (r"div\.full\.f32", "f:f", np.divide),
+    (r"sqrt\.(?:rn|approx)\.f(?:32|64)", "*:*", np.sqrt),
     (r"max\.f32", "f:f", np.fmax),
     (r"min\.f32", "f:f", np.fmin),
     (r"max\.NaN\.f32", "f:f", np.maximum),
@@ -33,7 +38,8 @@ for _opcode, _signature, _function in [
         "f:f",
         lambda a, b: np.copysign(np.maximum(abs(a), abs(b)), a * b),
     ),
-    (r"abs\.f32", "f:f", np.abs),
+    (r"abs\.f(?:32|64)", "*:*", np.abs),
+    (r"ex2\.approx\.f32", "f:f", np.exp2),
     (r"ex2\.approx\.ftz\.f32", "f:f", lambda x: _flushed(np.exp2(x))),
     (r"lg2\.approx\.ftz\.f32", "f:f", lambda x: np.log2(_flushed(x))),
     (r"rcp\.approx\.ftz\.f32", "f:f", lambda x: _flushed(_F32(1) / _flushed(x))),
@@ -53,6 +59,12 @@ for _opcode, _signature, _function in [
         "i:f",
         lambda x: np.nan_to_num(np.rint(x.astype(_F64))).clip(-(2**31), 2**31 - 1).astype(np.int32),
     ),
+    (
+        r"cvt\.rzi\.s64\.f(?:32|64)",
+        "l:*",
+        lambda x: np.where(x >= 2.0**63, 2**63 - 1, x.astype(np.int64))[()],
+    ),
+    (r"mov\.b64", "*:*", lambda x: x.view(np.int64 if x.dtype == _F64 else _F64)),
     (r"mapa\.shared::cluster\.u32", "u:u", lambda address, rank: address & 0xFFFFFF | rank << 24),
 ]:
     computes(_opcode, _signature)(_function)

@@ -90,8 +90,12 @@ class Float32(_Scalar):
     dtype = np.float32
 
 
+class Float64(_Scalar):
+    dtype = np.float64
+
+
 TensorMap = Int64
-_RANKS = [Boolean, Int32, Uint32, Int64, Float32]
+_RANKS = [Boolean, Int32, Uint32, Int64, Float32, Float64]
 
 
 def as_numeric(value):
@@ -165,6 +169,12 @@ def minimum(a, b):
 
 def maximum(a, b):
     return _define(Int32, f"np.maximum({Int32(a).name}, {Int32(b).name})")
+
+
+def math_function(name, *operands):
+    name, kind = {"remf": "fmod", "powf": "power", "roundeven": "rint"}.get(name, name), operands[0]
+    wide = ", ".join(Float64(operand).name for operand in operands)
+    return type(kind)(_define(Float64, f"np.{name}({wide})"))
 
 
 def instruction(text, *inputs, outputs=(), updated=(), pure=False):

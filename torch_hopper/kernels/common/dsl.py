@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from cutlass import Boolean, Float16, Float32, Int8, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Float16, Float32, Float64, Int8, Int32, Int64, Uint32, cute
 from cutlass._mlir import ir
-from cutlass._mlir.dialects import arith, llvm, scf
+from cutlass._mlir.dialects import arith, llvm, math, scf
 from cutlass.cutlass_dsl import LoopUnroll, as_numeric
 from cutlass.experimental.cuda import (
     TensorMap,
@@ -22,7 +22,7 @@ from cutlass.experimental.cuda import (
 
 Value = Any
 """A traced scalar, or a Python number standing in for one."""
-_CONSTRAINTS = {Float32: "f", Int32: "r", Uint32: "r", Int64: "l", Boolean: "b"}
+_CONSTRAINTS = {Float32: "f", Float64: "d", Int32: "r", Uint32: "r", Int64: "l", Boolean: "b"}
 _SWIZZLES = {128: TensorMapSwizzle.s128b, 64: TensorMapSwizzle.s64b, 32: TensorMapSwizzle.s32b}
 
 
@@ -101,6 +101,12 @@ def minimum(a: Value, b: Value) -> Value:
 
 def maximum(a: Value, b: Value) -> Value:
     return Int32(arith.maxsi(Int32(a).ir_value(), Int32(b).ir_value()))
+
+
+def math_function(name: str, *operands: Value) -> Value:
+    """Of CUDA's math library, which PyTorch calls too. `name` is that in MLIR's `math`, or remf."""
+    function = arith.remf if name == "remf" else getattr(math, name)
+    return type(operands[0])(function(*(operand.ir_value() for operand in operands)))
 
 
 def instruction(
