@@ -118,6 +118,19 @@ def test_an_e4m3_cache_is_as_exact_as_its_values_in_16_bits(kernel_device, dims,
     check(outputs, q, k * scale_k[:, None, :, None].to(dtype), v * scale_v, lengths, **options)
 
 
+@pytest.mark.parametrize("gap", [18, 60])
+def test_an_e4m3_cache_keeps_the_range_of_bf16_behind_a_sink(kernel_device, gap):
+    """The first key takes nearly all the weight, and its value is 0."""
+    q, k, v = qkv(kernel_device, 1, 300, (2, 1), (64, 64), (1,), grad=False)
+    q[..., 0], k[..., 0], k[:, 0], v[:, 0] = gap, 0, 0, 0
+    k[:, 0, :, 0] = 8
+    k, v = (rows.to(torch.float8_e4m3fn) for rows in (k, v))
+    lengths = torch.tensor([300], dtype=torch.int32, device=kernel_device)
+    out, _ = hopper.fmha_kvcache(q, k, v, lengths, num_splits=1)
+    expected, _ = attention(q.double(), k.double(), v.double())
+    assert (out - expected).norm() < 0.01 * expected.norm()
+
+
 def test_left_padding_and_alibi(kernel_device):
     q, k, v = qkv(kernel_device, 3, 200, (6, 2), batch=(3,), grad=False)
     lengths, starts = torch.tensor([[200, 90, 5], [37, -4, 9]], dtype=torch.int32).to(kernel_device)

@@ -64,3 +64,14 @@ def test_int8_is_as_exact_as_16_bits(kernel_device, dim, options):
     plain = attention(*(rows.bfloat16() for rows in exact), **options)
     for triple in zip(outputs, attention(*exact, **options), plain, strict=True):
         assert_accurate(*triple)
+
+
+def test_int8_keeps_the_range_of_bf16_behind_a_sink(kernel_device):
+    """The first key is 24 above the others, and its value is 0."""
+    q, k, v = torch.randint(-40, 41, (3, 1, 100, 1, 64), dtype=torch.int8, device=kernel_device)
+    q[..., 0], k[..., 0], k[:, 0], v[:, 0] = 120, 0, 0, 0
+    k[:, 0, :, 0] = 127
+    scale = torch.tensor(1 / 9, device=kernel_device)
+    out, _ = hopper.scaled_fmha(q, k, v, scale, scale, scale)
+    expected, _ = attention(*(rows.double() * scale for rows in (q, k, v)))
+    assert (out - expected).norm() < 0.01 * expected.norm()

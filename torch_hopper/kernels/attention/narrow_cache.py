@@ -3,7 +3,7 @@
     warp 0         schedules tiles; loads Q
     warps 1, 2     stream K and V, as bytes  --pipelines-->  warpgroup 2
     warpgroup 1    as in `cached.py`
-    warpgroup 2    two warps widen K to Q's dtype, and two V to fp16  --pipelines-->  warpgroup 1
+    warpgroup 2    two warps widen K to Q's dtype, and two widen V  --pipelines-->  warpgroup 1
 
 Most of shared memory holds the bytes that are on their way. One stage of each wide tile is enough,
 as it is filled again during the softmax.
@@ -63,7 +63,7 @@ class NarrowCache(Cached):
     def _widen(self, side: int, part: Value) -> None:
         (narrow, wide), spec = self._pairs[side], self.spec
         read, written = PipelineState(narrow.pipeline), PipelineState(wide.pipeline)
-        rows, dtype = self.tiling.block // _WIDENERS, spec.value_dtype if side else spec.dtype
+        rows, dtype = self.tiling.block // _WIDENERS, spec.dtype
         places = list(product(range(0, rows, 32), range(0, wide.tile.columns, 16)))
         with self.queue.each() as slot:
             work = self.queue.read(slot)

@@ -7,8 +7,8 @@
 
 Shared memory also holds the transposed V, and what `promotion.py` has moved out of O.
 
-That is for e4m3. With int8, only S is an 8-bit MMA, and the rest is `forward.py` in fp16: integer
-probabilities would lose the many small ones of a long row.
+That is for e4m3. With int8, only S is an 8-bit MMA, and the rest is `forward.py` in 16 bits:
+integer probabilities would lose the many small ones of a long row.
 """
 
 from ...specs.attention.kernels import ScaledAttentionForward

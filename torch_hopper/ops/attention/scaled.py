@@ -80,7 +80,8 @@ class _Scaled(Call):
         if inputs.q.numel() == 0 or inputs.k.numel() == 0:
             out, lse = self.allocate()
             return out.zero_(), lse.fill_(-torch.inf)
-        values = inputs.v if inputs.v.dtype == E4M3 else inputs.v.half()
+        wide = torch.float16 if self.dtype == torch.float16 else torch.bfloat16
+        values = inputs.v if inputs.v.dtype == E4M3 else inputs.v.to(wide)
         q, k, v = map(aligned_rows, (inputs.q, inputs.k, values))
         dim = next(dim for dim in (64, 128, 256) if dim >= max(q.shape[-1], v.shape[-1]))
         bounds = [ends.contiguous() for ends in inputs.bounds or ()]

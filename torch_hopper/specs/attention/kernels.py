@@ -467,10 +467,6 @@ class AttentionOverNarrowCache(AttentionOverCache):
         return 2, 1, 1
 
     @property
-    def value_dtype(self) -> str:
-        return "float16"
-
-    @property
     def tiling(self) -> Tiling:
         return super().tiling._replace(stages=4)
 
@@ -494,7 +490,7 @@ class AttentionMerge(Spec):
 
 @dataclass(frozen=True)
 class ScaledAttentionForward(Attention):
-    """Its `scale` may have any sign. Beside int8 queries and keys, it takes fp16 values."""
+    """Its `scale` may have any sign. Beside int8 queries and keys, it takes 16-bit values."""
 
     kind = "scaled_fmha"
     kernel = "scaled:Scaled"
@@ -513,7 +509,10 @@ class ScaledAttentionForward(Attention):
 
     @property
     def value_dtype(self) -> str:
-        return "float16" if self.dtype == "int8" else self.dtype
+        """Of the probabilities too, which need the result's range."""
+        if self.dtype != "int8":
+            return self.dtype
+        return "float16" if self.result == "float16" else "bfloat16"
 
     @property
     def tiling(self) -> Tiling:
