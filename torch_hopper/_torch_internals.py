@@ -29,6 +29,8 @@ __all__ = [
 
 _Function = TypeVar("_Function", bound=Callable)
 _PRINTS_INPUTS = torch.__version__ < "2.13"
+CLAMP_HAS_GRADIENT_AT_BOUND = torch.__version__ < "2.14"
+"""In 16 bits many values fall on a bound exactly, so our clamps follow the release's."""
 assert_async = torch._assert_async
 excluding: Callable[[DispatchKeySet], AbstractContextManager] = _C._ExcludeDispatchKeyGuard
 einsum = _C._VariableFunctions.einsum  # type: ignore[attr-defined]

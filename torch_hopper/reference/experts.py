@@ -23,7 +23,7 @@ class Activation(NamedTuple):
         return torch.cat([x[:, 0::2], x[:, 1::2]], 1) if self.interleaved else x
 
     def _swiglu_terms(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        (gate, up), (limit, alpha, offset) = x.tensor_split(2, 1), self.swiglu
+        (gate, up), (limit, alpha, offset, _) = x.tensor_split(2, 1), self.swiglu
         held = gate.clamp(max=limit)
         return held, torch.sigmoid(alpha * held), up.clamp(-limit, limit) + offset
 
@@ -36,7 +36,8 @@ class Activation(NamedTuple):
     def backward(self, grad: Tensor, x: Tensor) -> Tensor:
         x = self._concatenated(x)
         if self.name == "swiglu":
-            (held, sigmoid, factor), (limit, alpha, _) = self._swiglu_terms(x), self.swiglu
+            held, sigmoid, factor = self._swiglu_terms(x)
+            alpha, limit = self.swiglu.alpha, self.swiglu.gradient_limit
             gate, up = x.tensor_split(2, 1)
             of_gate = grad * factor * sigmoid * (1 + alpha * held * (1 - sigmoid))
             halves = (

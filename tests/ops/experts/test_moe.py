@@ -93,6 +93,21 @@ def test_every_activation(device, activation):
     )
 
 
+@pytest.mark.parametrize("limit", [0.0, 7.0])
+def test_the_gradient_at_the_limit_is_that_of_clamp(kernel_device, limit):
+    """The bias alone is the activation's input, so no rounding moves it off the limit."""
+    args = layer(kernel_device, tokens=4, width=16, hidden=16, experts=1, top=1, biases=True)
+    values = torch.tensor([limit, -limit, limit * 127 / 128, limit * 129 / 128])
+    args[1].data.zero_()
+    args[5].data.copy_(torch.cat([values.repeat(4), values.repeat_interleave(4)]))
+    options = {"activation": "swiglu", "swiglu_limit": limit, "swiglu_offset": 0.5}
+    actual, expected = (
+        torch.autograd.grad(function(*args, **options).sum(), args[5])[0]
+        for function in (torch_hopper.moe, plain_moe)
+    )
+    assert torch.equal(actual == 0, expected == 0)
+
+
 @pytest.mark.parametrize(
     "options",
     [{}, GPT_OSS, {"activation": "geglu", "interleaved": True}, {"activation": "gelu"}],

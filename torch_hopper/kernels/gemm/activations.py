@@ -71,12 +71,12 @@ def differentiate(name: str, grad: Value, x: Value, up: Value = None) -> list[Va
 
 def differentiate_swiglu(form: tuple, grad: Value, x: Value, up: Value) -> list[Value]:
     """`differentiate` for the general form, a `specs.experts.Swiglu`."""
-    limit, alpha, offset = form
+    limit, alpha, offset, gradient_limit = form
     held, factor = ptx.fmin_nan(x, limit), ptx.fmax_nan(ptx.fmin_nan(up, limit), -limit) + offset
     gate = _sigmoid(held, alpha * -ptx.LOG2_E)
     slope = ptx.fma(ptx.fma(-gate, gate, gate), held * alpha, gate)
     return [
-        select(x > limit, Float32(0), grad * factor * slope),
-        select(ptx.fabs(up) > limit, Float32(0), grad * (held * gate)),
+        select(x > gradient_limit, Float32(0), grad * factor * slope),
+        select(ptx.fabs(up) > gradient_limit, Float32(0), grad * (held * gate)),
         held * gate * factor,
     ]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._torch_internals import CLAMP_HAS_GRADIENT_AT_BOUND
 from ...reference.experts import Activation
 from ...runtime.checks import (
     FLOATS,
@@ -30,6 +31,7 @@ OPTIONS = (
     "str activation, str? fp8_recipe=None, bool interleaved=False, float? swiglu_limit=None,"
     " float swiglu_alpha=1.0, float swiglu_offset=0.0"
 )
+_FLOAT32 = torch.finfo(torch.float32)
 
 
 class Layer(NamedTuple):
@@ -86,7 +88,10 @@ def checked_options(
         check_finite("swiglu_limit", swiglu_limit, at_least=0)
     check_finite("swiglu_alpha", swiglu_alpha)
     check_finite("swiglu_offset", swiglu_offset)
-    swiglu = Swiglu(math.inf if swiglu_limit is None else swiglu_limit, swiglu_alpha, swiglu_offset)
+    limit = math.inf if swiglu_limit is None else swiglu_limit
+    just_below = limit * (1 - _FLOAT32.eps) - _FLOAT32.tiny
+    gradient_limit = limit if CLAMP_HAS_GRADIENT_AT_BOUND else just_below
+    swiglu = Swiglu(limit, swiglu_alpha, swiglu_offset, gradient_limit)
     if swiglu != Swiglu() and activation != "swiglu":
         refuse("activation", repr(activation), "'swiglu' where a swiglu option is given")
     if interleaved and activation not in GATED:

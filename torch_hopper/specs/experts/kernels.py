@@ -124,6 +124,8 @@ class Swiglu(NamedTuple):
     limit: float = float("inf")
     alpha: float = 1.0
     offset: float = 0.0
+    gradient_limit: float = float("inf")
+    """Above it, g and |u| get no gradient. It is `limit`, or just below."""
 
 
 @dataclass(frozen=True)
