@@ -1,6 +1,5 @@
 """The shape of the package, its example and its manual."""
 
-import ast
 import doctest
 import inspect
 import re
@@ -12,43 +11,60 @@ import pytest
 import torch
 
 import torch_hopper
+from tests.support.imports import PACKAGE, imported, imported_names, reached
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "specs",
     "aot",
-    "_torch_internals",
+    "_torch_internals.py",
     "runtime",
     "reference",
     "ops",
     "autograd",
     "functional",
+    "blocks",
     "nn",
     "optim",
     "integrations",
     "models",
+    "migrations",
 ]
+SOURCES = sorted(PACKAGE.rglob("*.py"))
+WITHOUT_TORCH = "specs", "kernels", "aot"
+"""The compile server and the wheel's build run them without torch."""
+EXCEPTIONS = {"aot/worker.py": "kernels", "aot/kernel_list.py": "migrations"}
 
 
-def imports_of(path):
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) - node.level + 1] if node.level else ()
-            module = [*base, *(node.module or "").split(".")]
-            yield from ([*filter(None, module), alias.name] for alias in node.names)
-
-
-@pytest.mark.parametrize("layer", [*LAYERS[:2], *LAYERS[3:], "kernels"])
+@pytest.mark.parametrize("layer", ["kernels", *LAYERS])
 def test_imports_run_one_way(layer):
     allowed = ["specs", "kernels"] if layer == "kernels" else LAYERS[: LAYERS.index(layer) + 1]
-    for path in (ROOT / "torch_hopper" / layer).rglob("*.py"):
-        for first, *rest in imports_of(path):
-            assert first != "torch_hopper" or rest[0] in allowed or path.name == "worker.py", path
-            assert first != "torch" or layer not in ("specs", "kernels", "aot"), path
-            assert first != "cutlass" or path.name in ("dsl.py", "entry.py", "worker.py"), path
+    for source in (x for x in SOURCES if x.is_relative_to(PACKAGE / layer)):
+        extra = EXCEPTIONS.get(str(source.relative_to(PACKAGE)))
+        assert {x.relative_to(PACKAGE).parts[0] for x in imported(source)} <= {*allowed, extra}, (
+            source
+        )
+        libraries = {name[0] for name in imported_names(source)}
+        assert "torch" not in libraries or layer not in WITHOUT_TORCH, source
+        assert "cutlass" not in libraries or source.name in ("dsl.py", "entry.py", "worker.py"), (
+            source
+        )
+
+
+def test_every_folder_is_a_layer():
+    found = {source.relative_to(PACKAGE).parts[0] for source in SOURCES}
+    assert found <= {*LAYERS, "kernels", "__init__.py", "__main__.py"}
+
+
+def test_no_files_import_each_other_in_a_circle():
+    circles = {
+        frozenset(
+            x.relative_to(PACKAGE) for x in reached(imported(source)) if source in reached([x])
+        )
+        for source in SOURCES
+        if source in reached(imported(source))
+    }
+    assert [sorted(map(str, circle)) for circle in circles] == []
 
 
 def test_one_module_holds_the_private_names_of_torch():

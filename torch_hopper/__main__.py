@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from .aot import builder, driver, kernel_list, resources, runtime, store, toolchain
+from .aot import builder, driver_version, dsl_runtime, kernel_list, resources, store, toolchain
 from .aot.loader import compiles_on_demand
 from .runtime.hardware import is_hopper
 from .specs.sets import SETS, for_all_sizes
@@ -26,7 +26,7 @@ def build(arguments: argparse.Namespace) -> None:
     with tqdm(total=len(missing), unit="kernel", disable=None) as bar:
         builder.build(missing, folder, jobs=arguments.jobs, keep_ir=keep_ir, advance=bar.update)
     if arguments.standalone:
-        runtime.build_standalone(folder)
+        dsl_runtime.build_standalone(folder)
     for spec in specs if keep_ir else ():
         used = resources.read((folder / store.library_name(spec)).with_suffix(".cubin"))
         print(f"{spec.label}: {used.registers} registers, {used.spilled_bytes} bytes spilled")
@@ -50,18 +50,18 @@ def info(_: argparse.Namespace) -> None:
     print(f"GPU: {', '.join(map(torch.cuda.get_device_name, gpus)) or 'none'}")
     if not any(map(is_hopper, gpus)):
         problems.append("there is no Hopper GPU, so the ops run their PyTorch reference")
-    cuda = driver.version()
+    cuda = driver_version.installed()
     print(f"driver: {f'for CUDA {cuda[0]}.{cuda[1]}' if cuda else 'none'}")
     with _noting(problems):
-        driver.require()
+        driver_version.require()
     print("folders searched:")
     for folder in store.search_folders():
         libraries = [path for path in folder.glob("*.so") if not path.name.startswith("runtime-")]
         print(f"  {folder}: {f'{len(libraries)} kernels' if folder.is_dir() else 'absent'}")
         problems += [f"{path} is damaged" for path in libraries if not store.is_whole(path)]
-        if any(driver.needed_by(path) == driver.CUDA_13 for path in libraries):
+        if any(driver_version.needed_by(path) == driver_version.CUDA_13 for path in libraries):
             with _noting(problems):
-                driver.require(driver.CUDA_13, folder)
+                driver_version.require(driver_version.CUDA_13, folder)
     for name, members in SETS.items():
         found = [bool(store.find(store.library_name(spec))) for spec in members()]
         print(f"{name} set: {sum(found)} of {len(found)} kernels found")
@@ -70,8 +70,8 @@ def info(_: argparse.Namespace) -> None:
     can_compile = toolchain.has_compiler() and compiles_on_demand()
     print(f"a missing kernel is {'compiled' if can_compile else 'an error'}")
     with _noting(problems):
-        print(f"runtime: {runtime.locate()}")
-        runtime.load()
+        print(f"runtime: {dsl_runtime.locate()}")
+        dsl_runtime.load()
     for problem in problems:
         print(f"problem: {problem}")
 

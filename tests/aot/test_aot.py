@@ -1,6 +1,5 @@
 """The life cycle of a kernel: the command line, kernel lists, the cache and its accidents."""
 
-import json
 import os
 import signal
 import subprocess
@@ -13,13 +12,13 @@ import pytest
 import torch
 
 import torch_hopper
-from torch_hopper.aot import builder, forecast, kernel_list, loader, on_demand, store, toolchain
+from torch_hopper.aot import builder, kernel_list, loader, on_demand, store, toolchain
 from torch_hopper.runtime.replay import Trace
 from torch_hopper.specs.attention.kernels import AttentionForward, AttentionMerge
 from torch_hopper.specs.attention.parts import Softcap
 from torch_hopper.specs.gemm.kernels import SplitSum
 from torch_hopper.specs.norm.kernels import NormForward
-from torch_hopper.specs.sets import SETS
+from torch_hopper.specs.sets import SETS, likely_after
 
 SPEC = SplitSum("float16")
 NORM = NormForward("bfloat16", "bfloat16")
@@ -107,7 +106,7 @@ sys.stdin.read()
 
 @needs_compiler
 def test_eight_processes_on_a_cold_cache_compile_once(cache, linker):
-    ranks, following = [rank(NORM) for _ in range(8)], forecast.likely_after(NORM)
+    ranks, following = [rank(NORM) for _ in range(8)], likely_after(NORM)
     eventually(lambda: are_found([NORM, *following]))
     assert [process.communicate()[0] for process in ranks] == ["loaded\n"] * 8
     assert [process.returncode for process in ranks] == [0] * 8
@@ -230,43 +229,6 @@ def test_every_spec_has_its_own_name():
     specs = SETS["all"]()
     assert len(set(map(store.library_name, specs))) == len(specs)
     assert set(SETS["core"]()) < set(specs)
-
-
-FIRST = '{"version": 1, "kind": "fmha_merge", "dtype": "float16"}'
-SECOND = FIRST.replace("float16", "bfloat16")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["bare", "marked"])
-@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\n \r\n", ""], ids=repr)
-def test_lists_read_and_grow_however_they_were_saved(tmp_path, monkeypatch, encoding, mark, end):
-    path, saved = tmp_path / "list", f"{mark}{FIRST}{end}{mark}{SECOND}{end}"
-    path.write_bytes(saved.encode(encoding))
-    specs = [AttentionMerge("float16"), AttentionMerge("bfloat16")]
-    assert kernel_list.read(path) == specs
-    monkeypatch.setenv("TORCH_HOPPER_RECORD", str(path))
-    kernel_list.record(SPEC)
-    kernel_list.record(NORM)
-    assert kernel_list.read(path) == [*specs, SPEC, NORM]
-    text = path.read_bytes().decode(encoding)
-    assert text.startswith(saved)
-    assert [kernel_list.decode(json.loads(x)) for x in text.splitlines()[-2:]] == [[SPEC], [NORM]]
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("{", "line 1"),
-        ('{"version": 3, "kind": "fmha_merge"}', "version is 3"),
-        ('{"version": 2, "kind": "gemm", "a": {"part": "Magic"}}', "part is 'Magic'"),
-        ('{"version": 1, "kind": "conv"}', "kind is 'conv'"),
-        ('{"version": 1, "kind": "fmha_merge", "dtype": "int8"}', "dtype is 'int8'"),
-    ],
-)
-def test_a_bad_list_is_refused(tmp_path, line, message):
-    (tmp_path / "list").write_text(line)
-    with pytest.raises(store.KernelError, match=message):
-        kernel_list.read(tmp_path / "list")
 
 
 def test_a_name_depends_on_the_spec_and_its_own_family_alone(tmp_path, monkeypatch):

@@ -9,9 +9,18 @@ from pathlib import Path
 import pytest
 
 from tests.kernels.test_compiled_kernels import tolerated_bytes
-from torch_hopper.aot import builder, driver, loader, resources, runtime, store, toolchain
+from torch_hopper.aot import (
+    builder,
+    driver_version,
+    dsl_runtime,
+    loader,
+    resources,
+    store,
+    toolchain,
+)
+from torch_hopper.specs.families import SPEC_TYPES
 from torch_hopper.specs.gemm.kernels import SplitSum
-from torch_hopper.specs.sets import SPEC_TYPES, everything
+from torch_hopper.specs.sets import everything
 
 ROOT = Path(__file__).parents[2]
 ONE_OF_EACH = {spec.kind: spec for spec in reversed(everything())}
@@ -33,8 +42,8 @@ def libraries():
 @pytest.fixture(scope="module")
 def standalone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("standalone")
-    runtime.build_standalone(folder)
-    return folder / runtime.STANDALONE
+    dsl_runtime.build_standalone(folder)
+    return folder / dsl_runtime.STANDALONE
 
 
 def beyond_the_baseline(library):
@@ -89,7 +98,7 @@ def test_both_runtimes_define_what_the_kernels_call(libraries, standalone):
     called = symbols("--undefined-only", *libraries.values())
     called = {name for name in called if not name.startswith("TVMFFI")}
     assert "_cudaLaunchKernelEx" in called
-    for library in (runtime.locate(), standalone):
+    for library in (dsl_runtime.locate(), standalone):
         assert called - symbols("--defined-only", library) == set()
 
 
@@ -125,7 +134,7 @@ def test_an_untested_dsl_is_refused(monkeypatch, version):
 
 
 def test_an_old_driver_is_refused_before_anything_compiles(monkeypatch):
-    monkeypatch.setattr(driver, "version", lambda: (12, 4))
+    monkeypatch.setattr(driver_version, "installed", lambda: (12, 4))
     monkeypatch.setattr(loader, "find", None)
     with pytest.raises(store.KernelError, match=r"supports CUDA 12\.4.*CUDA 12\.8.*driver 570"):
         loader.load.__wrapped__(SplitSum("float32"))
@@ -134,7 +143,7 @@ def test_an_old_driver_is_refused_before_anything_compiles(monkeypatch):
 def test_a_kernel_for_cuda_13_needs_its_driver(monkeypatch, tmp_path):
     library = tmp_path / "kernel.so"
     library.write_bytes(b"host code" + bytes.fromhex("7f454c46020101410800"))
-    monkeypatch.setattr(driver, "version", lambda: (12, 9))
+    monkeypatch.setattr(driver_version, "installed", lambda: (12, 9))
     monkeypatch.setattr(loader, "find", lambda _: library)
     with pytest.raises(store.KernelError, match=r"CUDA 12\.9.*kernel\.so needs.*driver 580"):
         loader.load.__wrapped__(SplitSum("float32"))
@@ -153,4 +162,4 @@ def test_info_names_an_old_driver(tmp_path):
 
 @pytest.mark.gpu
 def test_the_real_driver_tells_its_version():
-    assert driver.OLDEST <= driver.version() < (99, 0)
+    assert driver_version.OLDEST <= driver_version.installed() < (99, 0)

@@ -12,7 +12,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SMALL_CORE = """
 def core():
-    return [attention.AttentionMerge("bfloat16"), attention.AttentionRounding("bfloat16", 64)]
+    from .attention.kernels import AttentionMerge, AttentionRounding
+    return [AttentionMerge("bfloat16"), AttentionRounding("bfloat16", 64)]
 """
 FINDS_KERNELS = """
 from torch_hopper.aot import store

@@ -13,7 +13,7 @@ from tests.support.accuracy import randn, run_with_gradients
 from tests.support.attention_cases import qkv
 from tests.support.samples import SAMPLES, leaves
 from torch_hopper.aot import kernel_list
-from torch_hopper.specs.sets import PART_TYPES, SPEC_TYPES
+from torch_hopper.specs.families import PART_TYPES, SPEC_TYPES
 
 hopper = torch.ops.hopper
 

@@ -13,12 +13,12 @@ from torch.utils._pytree import tree_map_only
 import torch_hopper
 from tests.support.accuracy import run_with_gradients
 from tests.support.samples import SAMPLES, flex_attention, fmha_kvcache_in_e4m3, fmha_with_options
-from torch_hopper.aot import forecast, kernel_list
+from torch_hopper.aot import kernel_list
 from torch_hopper.runtime.op import Call
-from torch_hopper.specs import variants
 from torch_hopper.specs.base import HALVES
+from torch_hopper.specs.gemm.compositions import dense
 from torch_hopper.specs.gemm.kernels import GATED, UNGATED
-from torch_hopper.specs.sets import core, everything, for_all_sizes
+from torch_hopper.specs.sets import core, everything, for_all_sizes, likely_after
 
 CORE, ALL = set(core()), set(everything())
 
@@ -103,7 +103,7 @@ def test_the_example_has_one_unforeseen_kernel_for_each_op(recorded, example_ste
     for spec in recorded():
         if spec not in foreseen:
             unforeseen.append(spec.kind)
-            foreseen.update(forecast.likely_after(spec))
+            foreseen.update(likely_after(spec))
     assert unforeseen == [
         "norm_forward",
         "gemm",
@@ -116,13 +116,13 @@ def test_the_example_has_one_unforeseen_kernel_for_each_op(recorded, example_ste
 
 
 def test_no_guess_leaves_the_set_of_all_kernels():
-    assert not lacking(ALL, {guess for spec in CORE for guess in forecast.likely_after(spec)})
+    assert not lacking(ALL, {guess for spec in CORE for guess in likely_after(spec)})
 
 
 def test_a_gemm_with_any_scheduler_has_a_forecast():
-    plain = variants.gemm(*["bfloat16"] * 3)
+    plain = dense("bfloat16", "bfloat16")
     for scheduler in {spec.scheduler for spec in ALL if spec.kind == "gemm"}:
-        assert forecast.likely_after(replace(plain, scheduler=scheduler))
+        assert likely_after(replace(plain, scheduler=scheduler))
 
 
 def matrix(rows, columns, dtype, is_column_major):

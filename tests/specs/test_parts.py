@@ -8,17 +8,19 @@ import torch
 
 from tests.emulator import emulating
 from tests.support.accuracy import randn
-from torch_hopper.aot import kernel_list
+from tests.support.imports import reached
+from torch_hopper.aot import kernel_list, store
 from torch_hopper.ops.gemm.launch import Operands
-from torch_hopper.specs import variants
 from torch_hopper.specs.arguments import bind, packer
 from torch_hopper.specs.attention import kernels as attention
 from torch_hopper.specs.attention import parts as attention_parts
+from torch_hopper.specs.families import FAMILIES
 from torch_hopper.specs.gemm import parts
+from torch_hopper.specs.gemm.compositions import dense
 from torch_hopper.specs.sets import everything
 
 HALF, E4M3 = "bfloat16", "float8_e4m3fn"
-PLAIN, STORE = variants.gemm(HALF, HALF, HALF), parts.Store(HALF)
+PLAIN, STORE = dense(HALF, HALF), parts.Store(HALF)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +41,7 @@ PLAIN, STORE = variants.gemm(HALF, HALF, HALF), parts.Store(HALF)
         (replace(PLAIN, a=parts.GatherLoader(HALF)), "rows that groups divide"),
         (replace(PLAIN, tile="256x128"), "its tile must be"),
         (PLAIN.with_output(dtype="int32"), "only plain integer sums"),
-        (variants.gemm(E4M3, E4M3, HALF, True, scaling="fast"), "dense in K"),
+        (dense(E4M3, HALF, (True, False)), "dense in K"),
         (attention.AttentionForward(HALF, 64, 128), "heads are"),
         (attention.AttentionForward(HALF, 128, 128, tall=True), "narrow heads"),
         (attention.AttentionBackward(HALF, 96, 96, gradients="qkv"), "share a pass"),
@@ -81,9 +83,17 @@ def test_steps_and_schedulers_compose_as_no_op_has_them():
         out = operands.compute(steps, [150], torch.bfloat16)
     gate, up = torch.cat(
         [
-            rows.float() @ own.float().mT
-            for rows, own in zip(x.split([70, 80]), weight, strict=True)
+            rows.float() @ expert.float().mT
+            for rows, expert in zip(x.split([70, 80]), weight, strict=True)
         ],
         1,
     )
     torch.testing.assert_close(out, (torch.nn.functional.silu(gate) * up / 2).bfloat16())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_library_is_named_after_all_the_sources_of_its_kernel(family):
+    """Or a change to one would leave a stale library in use."""
+    sources = store.sources(family)
+    needed = reached(path for path in sources if path.name != "worker.py")
+    assert {path for path in needed if path.name != "__init__.py"} - set(sources) == set()

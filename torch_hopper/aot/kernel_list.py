@@ -12,14 +12,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..specs.base import Part, Spec
-from ..specs.sets import PART_TYPES, SPEC_TYPES
-from ..specs.variants import from_version_1
+from ..migrations.kernel_lists import from_version_1, renamed
+from ..specs.base import Part, Spec, from_fields, require_one_of
+from ..specs.families import PART_TYPES, SPEC_TYPES
 from .store import KernelError
 
 VERSION = 2
-_BETWEEN_ENTRIES = re.compile(r"(?<=})\s*(?={)")
-"""Within a line, where a list without a final newline was followed by another."""
+_SEAM = re.compile(r"\ufeff|(?<=})\s*(?={)")
+"""Between concatenated lists: a byte order mark, or the lack of a final newline."""
 
 
 def encode(spec: Spec) -> dict[str, Any]:
@@ -35,17 +35,16 @@ def _fields_of(part: Part) -> dict[str, Any]:
     return {field.name: plain(getattr(part, field.name)) for field in part.static_fields()}
 
 
-def _part_of(kind: Any, fields: dict[str, Any], family: str) -> Any:
+def _part_of(part_type: type[Part], fields: dict[str, Any], family: str) -> Any:
     def built(value: Any) -> Any:
         if isinstance(value, dict):
-            own = dict(value)
-            name = own.pop("part", None)
-            if name not in (known := PART_TYPES.get(family, {})):
-                raise ValueError(f"part is {name!r}, but must be one of {', '.join(known)}")
-            return _part_of(known[name], own, family)
+            inner = dict(value)
+            name = inner.pop("part", None)
+            require_one_of("part", name, PART_TYPES[family])
+            return _part_of(PART_TYPES[family][name], inner, family)
         return tuple(map(built, value)) if isinstance(value, list) else value
 
-    return kind(**{name: built(value) for name, value in fields.items()})
+    return from_fields(part_type, {name: built(value) for name, value in fields.items()})
 
 
 def without_arguments(spec: Spec) -> Spec:
@@ -55,39 +54,37 @@ def without_arguments(spec: Spec) -> Spec:
 def decode(entry: Any) -> list[Spec]:
     """An entry of an earlier version may have become several."""
     if not isinstance(entry, dict):
-        raise ValueError("an entry must be a JSON object")
-    fields = dict(entry)
-    version, kind = fields.pop("version", None), fields.pop("kind", None)
-    if version not in (1, VERSION):
-        raise ValueError(f"version is {version!r}, but this torch_hopper reads 1 and {VERSION}")
-    if kind not in SPEC_TYPES:
-        raise ValueError(f"kind is {kind!r}, but must be one of {', '.join(SPEC_TYPES)}")
-    spec_type = SPEC_TYPES[kind]
-    specs = (
-        from_version_1(spec_type, fields)
-        if version == 1
-        else [_part_of(spec_type, fields, spec_type.family)]
-    )
+        raise ValueError(f"an entry must be a JSON object, and not {type(entry).__name__}")
+    require_one_of("version", entry.get("version"), (1, VERSION))
+    require_one_of("kind", entry.get("kind"), SPEC_TYPES)
+    spec_type = SPEC_TYPES[entry["kind"]]
+    fields = renamed(entry, spec_type.family)
+    del fields["kind"]
+    if fields.pop("version") == 1:
+        specs = from_version_1(spec_type, fields)
+    else:
+        specs = [_part_of(spec_type, fields, spec_type.family)]
     for spec in specs:
         spec.validate()
     return specs
 
 
-def _text_and_encoding(path: Path) -> tuple[str, str]:
-    data = path.read_bytes()
-    # Plain "utf-16" would append in this machine's byte order.
-    encoding = "utf-16-be" if data.startswith(codecs.BOM_UTF16_BE) else json.detect_encoding(data)
-    return data.decode(encoding, errors="replace").replace("\ufeff", ""), encoding
-
-
 def read(path: Path) -> list[Spec]:
-    specs = []
-    for number, line in enumerate(_text_and_encoding(path)[0].splitlines(), 1):
-        try:
-            entries = filter(None, _BETWEEN_ENTRIES.split(line.strip()))
-            specs += [spec for entry in entries for spec in decode(json.loads(entry))]
-        except (ValueError, TypeError) as error:
-            raise KernelError(f"{path}, line {number}: {error}") from error
+    data, specs = path.read_bytes(), []
+    text = data.decode(json.detect_encoding(data), errors="replace")
+    for number, line in enumerate(text.splitlines(), 1):
+        for entry in filter(str.strip, _SEAM.split(line)):
+            try:
+                specs += decode(json.loads(entry))
+            except json.JSONDecodeError as error:
+                cause = f"{error.msg} at column {error.colno} of {entry[:40]!r}"
+                raise KernelError(
+                    f"{path}, line {number}: a line must be one JSON object. {cause}"
+                ) from None
+            except ValueError as error:
+                raise KernelError(f"{path}, line {number}: {error}") from error
+    if not specs:
+        raise KernelError(f"{path} lists no kernels. Record a run with TORCH_HOPPER_RECORD={path}")
     return list(dict.fromkeys(specs))
 
 
@@ -103,7 +100,9 @@ def record(spec: Spec) -> None:
 @cache
 def _append_once(spec: Spec, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    text, encoding = _text_and_encoding(path) if path.is_file() else ("", "utf-8")
-    start = "\n" if text and not text.endswith("\n") else ""
+    data = path.read_bytes() if path.is_file() else b""
+    # Plain "utf-16" would append in this machine's byte order.
+    encoding = "utf-16-be" if data.startswith(codecs.BOM_UTF16_BE) else json.detect_encoding(data)
+    start = "\n" if data and not data.rstrip(b"\0").endswith(b"\n") else ""
     with path.open("a", encoding=encoding) as file:
         file.write(f"{start}{json.dumps(encode(spec))}\n")

@@ -11,7 +11,7 @@ import tvm_ffi
 
 from ..specs.base import Spec
 from ..specs.sets import with_variants
-from . import driver, on_demand, runtime
+from . import driver_version, dsl_runtime, on_demand
 from .kernel_list import encode, record, without_arguments
 from .store import KernelError, cache_folder, damaged_copies, find, library_name, search_folders
 
@@ -24,12 +24,12 @@ def compiles_on_demand() -> bool:
 def load(spec: Spec) -> Callable[..., None]:
     record(spec)
     spec = without_arguments(spec)  # the compile server cannot read those of a traced launch
-    driver.require()
+    driver_version.require()
     library = find(library_name(spec)) or _compile(spec)
-    driver.require(driver.needed_by(library), library)
+    driver_version.require(driver_version.needed_by(library), library)
     if library.parent == cache_folder() and compiles_on_demand():
         on_demand.compile_later(with_variants([spec]))  # an earlier run may have ended too soon
-    runtime.load()
+    dsl_runtime.load()
     return tvm_ffi.load_module(str(library))["run"]
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ..specs.base import Spec
+from ..specs.sets import likely_after
 from .builder import Compiler, Job
-from .forecast import likely_after
 from .store import KernelError, cache_folder, find, library_name
 
 _log = logging.getLogger("torch_hopper")

@@ -10,21 +10,14 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from ..specs.base import Spec
+from ..specs.families import FAMILIES
 
 ARCHITECTURE = platform.machine()
 PACKAGE = Path(__file__).parent.parent
 BUNDLED = PACKAGE / "compiled"
-_BORROWED = {
-    "loss": ("specs/gemm/parts", "kernels/gemm/logits"),
-    "quantize": ("specs/gemm/parts", "kernels/gemm/activations"),
-    "experts": (
-        "specs/gemm/parts",
-        "specs/quantize/kernels",
-        "kernels/gemm/activations",
-        "kernels/gemm/scales",
-    ),
-}
-"""What a family's kernels take from other families."""
+_SHARED_SOURCES = "aot/worker specs/base specs/arguments specs/tile_counter kernels/common/**/*"
+_CHOOSERS = "family", "compositions", "rules"
+"""Modules under `specs` that choose among kernels, and shape none."""
 
 
 class KernelError(RuntimeError):
@@ -40,24 +33,18 @@ def search_folders() -> list[Path]:
     return [*([Path(chosen).expanduser().absolute()] if chosen else []), BUNDLED, cache_folder()]
 
 
+def sources(family: str) -> list[Path]:
+    """All that the code of its kernels comes from."""
+    patterns = [*_SHARED_SOURCES.split(), *FAMILIES[family].borrowed, f"kernels/{family}/**/*"]
+    of_specs = (x for x in PACKAGE.glob(f"specs/{family}/**/*.py") if x.stem not in _CHOOSERS)
+    return sorted([*of_specs, *(x for pattern in patterns for x in PACKAGE.glob(f"{pattern}.py"))])
+
+
 @cache
 def _source_digest(family: str) -> bytes:
     """The DSL's version is left out. A wheel is built by one and run beside another, or none."""
-    digest = hashlib.sha256(ARCHITECTURE.encode())
-    shared = "aot/worker", "specs/base", "specs/arguments", "specs/tile_counter", "kernels/common/*"
-    for part in (
-        *shared,
-        *_BORROWED.get(family, ()),
-        f"specs/{family}/kernels",
-        f"specs/{family}/parts",
-        f"specs/{family}/masks",
-        f"specs/{family}/programs",
-        f"specs/{family}/bytecode",
-        f"kernels/{family}/**/*",
-    ):
-        for source in sorted(PACKAGE.glob(f"{part}.py")):
-            digest.update(source.read_bytes())
-    return digest.digest()
+    code = b"".join(source.read_bytes() for source in sources(family))
+    return hashlib.sha256(ARCHITECTURE.encode() + code).digest()
 
 
 def library_name(spec: Spec) -> str:

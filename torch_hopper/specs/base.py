@@ -1,8 +1,10 @@
 """What every spec, and every part of one, has in common."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import MISSING, Field, dataclass, field, fields
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
+from functools import cache
+from inspect import Parameter, signature
 from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin
 
 SHARED_BYTES = 227 * 1024
@@ -39,6 +41,28 @@ def ceil_div(size: int, part: int) -> int:
 
 def snake_case(name: str) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+
+
+def require_one_of(name: str, value: object, choices: Collection) -> None:
+    if value not in list(choices):
+        raise ValueError(f"{name} is {value!r}, but must be one of {list(choices)}")
+
+
+def from_fields(make: Callable[..., _T], values: Mapping[str, Any]) -> _T:
+    """`make(**values)`, with a `ValueError` that names a missing or an unknown field."""
+    name, defaults = make.__name__.strip("_"), _defaults(make)
+    for given in values:
+        require_one_of(f"a field of {name}", given, defaults)
+    if missing := [x for x in defaults if x not in values and defaults[x] is Parameter.empty]:
+        raise ValueError(f"{name} needs the field {missing[0]!r}")
+    return make(**values)
+
+
+@cache
+def _defaults(make: Callable) -> dict[str, Any]:
+    arguments = [x.name for x in fields(make) if not x.compare] if is_dataclass(make) else []
+    parameters = signature(make).parameters.values()
+    return {x.name: x.default for x in parameters if x.name not in arguments}
 
 
 @dataclass(frozen=True)
@@ -88,9 +112,9 @@ class Part:
         for declared in self.static_fields():
             name, value = declared.name, getattr(self, declared.name)
             if not _is_a(value, declared.type):
-                raise ValueError(f"{name} is {value!r}, but must be a {declared.type}")
-            if value not in (choices := self.choices.get(name, [value])):
-                raise ValueError(f"{name} is {value!r}, but must be one of {list(choices)}")
+                wanted = re.sub(r"<class '|'>|\w+\.", "", str(declared.type))
+                raise ValueError(f"{name} is {value!r}, but must be of type {wanted}")
+            require_one_of(name, value, self.choices.get(name, [value]))
         for part in self.parts():
             part.validate()
 
@@ -112,7 +136,7 @@ class Spec(Part):
     kind: ClassVar[str]
     """The name in kernel lists, file names and profiles."""
     family: ClassVar[str]
-    """The package under `kernels`, and the module under `specs`, that define the kernel."""
+    """The folders under `specs` and `kernels` that define it."""
     kernel: ClassVar[str]
     """The class that implements it, as "module:Class" within the family."""
 

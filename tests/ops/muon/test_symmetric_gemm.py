@@ -10,7 +10,7 @@ from tests.ops.gemm.test_gemm import LAYOUTS, every_plan
 from tests.support.accuracy import assert_follows, randn
 from torch_hopper.specs.gemm import rules
 from torch_hopper.specs.gemm.kernels import Problem
-from torch_hopper.specs.muon import kernels as muon
+from torch_hopper.specs.muon.family import symmetric
 
 
 def laid_out(x, layout):
@@ -101,7 +101,7 @@ def test_bad_operands_are_refused(device):
 
 
 def test_pairs_of_ctas_waste_no_tile():
-    spec, problem = muon.symmetric("bfloat16", "bfloat16"), Problem(4096, 4096, 64)
+    spec, problem = symmetric("bfloat16", "bfloat16"), Problem(4096, 4096, 64)
     plans = rules.plans(spec, problem, sms=1000)
     plan = next(p for p in plans if (p.spec.tile, p.raster.cluster_rows) == ("128x128p", 2))
     assert 2 * plan.raster.clusters == 32 * 33 // 2

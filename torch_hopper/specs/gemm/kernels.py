@@ -34,6 +34,7 @@ from .parts import (
     Store,
     UnalignedStore,
 )
+from .tilings import TILINGS, Tiling
 
 MAX_SIZE = 2**30 - 2**20
 BLOCK_BYTES = 128
@@ -51,7 +52,7 @@ class Problem(NamedTuple):
 
 
 class Raster(NamedTuple):
-    """How tiles are dealt to CTAs."""
+    """How tiles are assigned to CTAs."""
 
     clusters: int = 0
     cluster_rows: int = 1
@@ -67,42 +68,6 @@ class Raster(NamedTuple):
     streams_b: int = 0
     prefetches_b: int = 0
     """Whether B's first blocks go to the L2 while the kernel before still runs."""
-
-
-class Tiling(NamedTuple):
-    """Each warpgroup accumulates `strips` MMAs of 64 rows by `columns`."""
-
-    warpgroups: int
-    strips: int
-    columns: int
-    ping_pong: bool = False
-    """Warpgroups take whole tiles in turns, which hides their epilogues, and do not share one."""
-
-    @property
-    def sharing_warpgroups(self) -> int:
-        return 1 if self.ping_pong else self.warpgroups
-
-    @property
-    def rows(self) -> int:
-        return 64 * self.strips * self.sharing_warpgroups
-
-    @property
-    def block_cycles(self) -> int:
-        """What the tensor cores take for one block of K."""
-        return self.rows * self.columns // 32
-
-
-TILINGS = {
-    "128x256": Tiling(2, 1, 256),
-    "192x192": Tiling(3, 1, 192),
-    "256x128": Tiling(2, 2, 128),
-    "128x128": Tiling(2, 1, 128),
-    "128x64": Tiling(2, 1, 64),
-    "128x192p": Tiling(2, 2, 192, ping_pong=True),
-    "128x128p": Tiling(2, 2, 128, ping_pong=True),
-    "64x128p": Tiling(2, 1, 128, ping_pong=True),
-    "64x64p": Tiling(2, 1, 64, ping_pong=True),
-}
 
 
 def is_pair(*dtypes: str) -> bool:
@@ -121,7 +86,7 @@ class Gemm(Spec):
     scheduler: Scheduler = Batched()
     main_loop: MainLoop = MainLoop()
     tile: str = ""
-    """One of `tiles`, once `gemm_rules` has chosen."""
+    """One of `tiles`, once `rules.choose` has chosen."""
     problem: Problem = runtime(Problem())
     raster: Raster = runtime(Raster())
 

@@ -2,13 +2,11 @@
 
 from dataclasses import KW_ONLY, dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Protocol
 
 from ..base import FLOAT8, FLOATS, HALVES, INT8, Address, Long, Part, runtime
 from ..tile_counter import TileCounter
-
-if TYPE_CHECKING:
-    from .kernels import Gemm, Tiling
+from .tilings import Tiling
 
 UNGATED = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
 GATED = {"swiglu": "silu", "geglu": "gelu_tanh"}
@@ -56,6 +54,24 @@ class Count(NamedTuple):
     first: int = 0
 
 
+class Composition(Protocol):
+    """What a part sees of the `Gemm` that it is in."""
+
+    @property
+    def a(self) -> "Loader": ...
+    @property
+    def b(self) -> "Loader": ...
+    @property
+    def scheduler(self) -> "Scheduler": ...
+    @property
+    def epilogue(self) -> tuple["Step", ...]: ...
+    @property
+    def output(self) -> "Output": ...
+    @property
+    def out_dtype(self) -> str: ...
+    def require(self, holds: object, rule: str) -> None: ...
+
+
 @dataclass(frozen=True)
 class GemmPart(Part):
     is_abstract = True
@@ -66,7 +82,7 @@ class GemmPart(Part):
     def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(tile for tile in tiles if self.only_tiles is None or tile in self.only_tiles)
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         """States, through `gemm.require`, what it needs of the other parts."""
 
 
@@ -85,7 +101,7 @@ class Loader(GemmPart):
     """Its dense dimension is M or N, and not K."""
     matrix: Matrix = runtime(Matrix())
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         gemm.require(self.dtype in HALVES or not self.transposed, "8-bit operands are dense in K")
 
 
@@ -100,7 +116,7 @@ class GatedLoader(Loader):
 
     halves = 2
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         gemm.require(gemm.a.halves == 1 and not self.transposed, "a gate is a B that is dense in K")
         joins = any(step.joins_halves for step in gemm.epilogue)
         gemm.require(joins, "a gated loader needs a gated activation")
@@ -117,7 +133,7 @@ class PairedLoader(GatedLoader):
 class BlockedLoader(Loader):
     """Each block of K is one batch of its matrix."""
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         super().check(gemm)
         gemm.require(self.dtype in FLOAT8 and gemm.scheduler.divides == "k", "it takes fp8 groups")
 
@@ -137,7 +153,7 @@ class GatherLoader(Loader):
         """Along K, each block costs it the same extra time, which only the largest tile bears."""
         return ("128x256",) if self.transposed else tiles
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         divided = "k" if self.transposed else "m" if gemm.a is self else None
         gemm.require(gemm.scheduler.divides == divided, "it gathers the rows that groups divide")
         gemm.require(gemm.a.uses_tma or gemm.b.uses_tma, "only one operand is gathered")
@@ -169,7 +185,7 @@ class Triangular(Batched):
 
     only_tiles = "128x128p", "64x64p"
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         is_mirrored = isinstance(gemm.output, MirroredStore) and gemm.b.halves == 1
         gemm.require(is_mirrored and gemm.a.dtype in HALVES, "a triangle is 16-bit, and mirrored")
 
@@ -200,7 +216,7 @@ class GroupedM(Scheduler):
     has_rest: int = runtime(1)
     """Whether the rows past the last group become zeros. Otherwise they are left alone."""
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         gemm.require(not gemm.a.transposed, "groups of rows need an A that is dense in K")
 
 
@@ -212,7 +228,7 @@ class GroupedK(Scheduler):
 
     offsets: Address = runtime(0)
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         are_whole = (x.transposed or isinstance(x, BlockedLoader) for x in (gemm.a, gemm.b))
         gemm.require(all(are_whole), "groups of K cannot be dense in K, unless they are blocks")
 
@@ -229,7 +245,7 @@ class Listed(Scheduler):
     def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
         return ("128x128",)
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         is_plain = len(gemm.epilogue) == 1 and isinstance(gemm.epilogue[0], Store)
         gemm.require(is_plain and gemm.a.dtype in HALVES, "a list only stores 16-bit products")
 
@@ -250,7 +266,7 @@ class MainLoop(GemmPart):
             return "128x256", "128x64", "128x192p", "128x128p", "64x128p"
         return "128x256", "192x192", "128x64", "128x192p", "128x128p", "64x128p", "64x64p"
 
-    def stage_bytes(self, tiling: "Tiling") -> int:
+    def stage_bytes(self, tiling: Tiling) -> int:
         """Beside the operands."""
         return 0
 
@@ -262,7 +278,7 @@ class PromotingLoop(MainLoop):
     def tiles(self, dtype: str) -> tuple[str, ...]:
         return "256x128", "128x128", "128x64", "64x128p"
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         is_dense = not isinstance(gemm.scheduler, Listed) and gemm.out_dtype in FLOATS
         gemm.require(gemm.a.dtype not in HALVES and is_dense, "only 8-bit sums of all K promote")
 
@@ -281,7 +297,7 @@ class BlockScaledLoop(PromotingLoop):
     rows: Scales = runtime(Scales())
     columns: Scales = runtime(Scales())
 
-    def stage_bytes(self, tiling: "Tiling") -> int:
+    def stage_bytes(self, tiling: Tiling) -> int:
         """A group may start up to three rows into a vector."""
         return 4 * (tiling.rows + 4 + (tiling.columns if self.per_column else 4))
 
@@ -314,7 +330,7 @@ class LowRank(Step):
     second: Matrix = runtime(Matrix())
     rank: int = runtime(0)
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         is_dense = gemm.scheduler == Batched() and gemm.a.dtype in HALVES
         gemm.require(is_dense and gemm.epilogue[0] is self, "it lengthens a 16-bit main loop")
 
@@ -336,7 +352,7 @@ class Addend(Step):
     beta: float = runtime(0.0)
     is_float32: int = runtime(0)
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         is_dense = isinstance(gemm.scheduler, Batched) and gemm.b.halves == 1
         gemm.require(is_dense and gemm.a.dtype in HALVES, "an addend needs a batched 16-bit GEMM")
 
@@ -366,7 +382,7 @@ class Dequantize(Step):
     rows: Scales = runtime(Scales())
     columns: Scales = runtime(Scales())
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         gemm.require(gemm.b.halves == 1, "the halves of a gate have no scales")
 
 
@@ -404,7 +420,7 @@ class Activation(Step):
     def joins_halves(self) -> bool:
         return self.name in GATED
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         gemm.require(gemm.b.halves == 1 + self.joins_halves, "a gate needs a gated loader")
 
 
@@ -422,7 +438,7 @@ class LogitStep(Step):
     _: KW_ONLY
     targets: Address = runtime(0)
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         gemm.require(
             gemm.scheduler == Counted(dimension="m") and gemm.b.halves == 1, "tokens are counted"
         )
@@ -456,7 +472,7 @@ class Exponentiate(Summarise):
     repeat: Address = runtime(0)
     is_repeat: int = runtime(0)
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         super().check(gemm)
         gemm.require(gemm.out_dtype == "bfloat16", "only bf16 has the range")
 
@@ -498,7 +514,7 @@ class MirroredStore(Store):
     def slots(self) -> tuple[int, int]:  # type: ignore[override]
         return (2, 2) if self.dtype in HALVES else (4, 4)
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         gemm.require(isinstance(gemm.scheduler, Triangular), "only a triangle is mirrored")
 
 
@@ -513,7 +529,7 @@ class UnalignedStore(Output):
 
     only_tiles, slots, is_linear = ("128x192p", "128x128p"), (1, 1), True
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         is_dense = isinstance(gemm.scheduler, Batched) and gemm.b.halves == 1
         gemm.require(is_dense and self.dtype in HALVES, "it stores batches of 16-bit results")
 
@@ -531,7 +547,7 @@ class ActivationBackward(Output):
     name: str
     preact: Matrix = runtime(Matrix())
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         is_alone = not any(isinstance(step, SavePreact) for step in gemm.epilogue)
         gemm.require(self.dtype in HALVES and is_alone, "the gradient is 16-bit, and stored alone")
 
@@ -548,6 +564,6 @@ class RoutedActivationBackward(ActivationBackward):
     weights: Address = runtime(0)
     dots: Address = runtime(0)
 
-    def check(self, gemm: "Gemm") -> None:
+    def check(self, gemm: Composition) -> None:
         super().check(gemm)
         gemm.require(gemm.scheduler == GroupedM(), "routes are in groups of rows")

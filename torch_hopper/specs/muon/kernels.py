@@ -6,14 +6,11 @@ symmetric matrices alone, and touch a wide X only at its start and its end.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from itertools import product
 from types import MappingProxyType
 
 from ..base import FLOATS, Address, Long, Spec, runtime
-from ..gemm import parts
-from ..gemm.kernels import Gemm
 
 Triple = tuple[float, float, float]
 _LEAST_ASPECT = 1.25
@@ -81,25 +78,3 @@ class ApplyUpdate(WeightPass):
     lr: Address = runtime(0)
     decay: float = runtime(0.0)
     ratio: float = runtime(0.0)
-
-
-def _gemm(dtype: str, layout: tuple[bool, bool], *epilogue: parts.Step) -> Gemm:
-    a, b = (parts.TmaLoader(dtype, transposed) for transposed in layout)
-    is_symmetric = isinstance(epilogue[-1], parts.MirroredStore)
-    scheduler = parts.Triangular() if is_symmetric else parts.Batched()
-    return Gemm(a, b, (parts.Scale(), parts.Addend(), *epilogue), scheduler, tile="128x128p")
-
-
-def symmetric(dtype: str, out_dtype: str, layout: tuple[bool, bool] = (False, False)) -> Gemm:
-    steps = parts.BatchScale(), parts.ShiftDiagonal(), parts.MirroredStore(out_dtype)
-    return _gemm(dtype, layout, *steps)
-
-
-def kernels(dtype: str) -> Iterator[Spec]:
-    """Those of Muon, and those of `newton_schulz` on a 16-bit `dtype`, but for their variants."""
-    yield from (kind(weights) for kind in (AdvanceMomentum, ApplyUpdate) for weights in FLOATS)
-    for source, result in product(dict.fromkeys((dtype, "float16")), repeat=2):
-        yield symmetric(source, result)
-        yield symmetric(source, result, (True, True))
-        for layout in (False, False), (False, True):
-            yield _gemm(source, layout, parts.BatchScale(), parts.Store(result))

@@ -15,7 +15,7 @@ _CUDA_13_CUBIN = b"\x7fELF\x02\x01\x01\x41\x08"
 
 
 @cache
-def version() -> Version | None:
+def installed() -> Version | None:
     """None without a driver. Asking does not start CUDA."""
     number = ctypes.c_int()
     try:
@@ -31,7 +31,7 @@ def needed_by(library: Path) -> Version:
 
 
 def require(needed: Version = OLDEST, by: Path | str = "torch_hopper") -> None:
-    if (found := version()) and found < needed:
+    if (found := installed()) and found < needed:
         raise KernelError(
             f"the NVIDIA driver is too old: it supports CUDA {found[0]}.{found[1]}, but {by} needs"
             f" CUDA {needed[0]}.{needed[1]}, which is driver {_FIRST_RELEASES[needed]} or later"

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from . import driver
+from . import driver_version
 from .store import ARCHITECTURE, KernelError, damaged_copies, find
 from .toolchain import compiler_libraries, link
 
@@ -54,7 +54,7 @@ def locate() -> Path:
 def load() -> None:
     library = locate()
     if library.name == STANDALONE:
-        driver.require(driver.CUDA_13, library)
+        driver_version.require(driver_version.CUDA_13, library)
         try:
             ctypes.CDLL(_CUDA_RUNTIME, ctypes.RTLD_GLOBAL)  # the copy that torch has loaded
         except OSError as error:

@@ -1,0 +1,124 @@
+"""The GEMMs that are built ahead."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+
+from ..base import FLOAT8, HALVES, INT8, Spec
+from ..family import Family
+from . import kernels, parts
+from .compositions import (
+    FORWARD,
+    INPUT_GRADIENT,
+    LAYOUTS,
+    LINEAR_LAYOUTS,
+    SCALED_LOOPS,
+    WEIGHT_GRADIENT,
+    Layout,
+    activated,
+    dense,
+    grouped,
+    listed,
+    scaled,
+    scaled_grouped,
+    through_activation,
+    tiled,
+)
+from .kernels import ActivationGradient, Gemm, SplitSum
+from .parts import GATED, UNGATED
+
+_E4M3, _E5M2 = FLOAT8
+_ACTIVATIONS = *UNGATED, *GATED
+
+
+def _products(dtype: str, out_dtype: str, layouts: Iterable[Layout]) -> Iterator[Spec]:
+    for layout in layouts:
+        yield from (dense(dtype, out_dtype, layout), listed(dtype, out_dtype, layout))
+        if layout in LINEAR_LAYOUTS:
+            yield grouped(dtype, out_dtype, layout)
+
+
+def _integers(a_dtype: str, b_dtype: str) -> Spec:
+    return tiled(parts.TmaLoader(a_dtype), parts.TmaLoader(b_dtype), (parts.Store("int32"),))
+
+
+def _activations(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
+    for name in names:
+        forward = activated(dtype, name)
+        yield from (forward, through_activation(dtype, name), ActivationGradient(dtype, name))
+        if name in GATED:
+            yield replace(forward, b=parts.PairedLoader(dtype))
+
+
+def _adapters(dtype: str) -> Iterator[Spec]:
+    """For the blocks of `optimize` under LoRA."""
+    layers = (dense(dtype, dtype, layout) for layout in (FORWARD, INPUT_GRADIENT))
+    for spec in (*layers, *_activations(dtype, GATED)):
+        if isinstance(spec, Gemm):
+            yield tiled(spec.a, spec.b, (parts.LowRank(), *spec.epilogue))
+    for out_dtype in (dtype, "float32"):
+        yield replace(listed(dtype, out_dtype, WEIGHT_GRADIENT), scheduler=parts.ShortListed())
+
+
+def _core() -> Iterator[Spec]:
+    for half in HALVES:
+        yield from _products(half, half, LINEAR_LAYOUTS)
+        yield grouped(half, "float32", WEIGHT_GRADIENT)
+    yield from _activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu"))
+    yield from _adapters("bfloat16")
+    yield from (scaled((_E4M3, _E4M3), "bfloat16", loop) for loop in SCALED_LOOPS)
+    yield scaled((_E5M2, _E4M3), "bfloat16", parts.PromotingLoop())
+    yield _integers("int8", "int8")
+
+
+def _rest() -> Iterator[Spec]:
+    yield from (_integers(*pair) for pair in product(INT8, INT8))
+    for loop, name in product(SCALED_LOOPS, UNGATED):
+        yield scaled((_E4M3, _E4M3), "bfloat16", loop, parts.Activation(name))
+    for half in HALVES:
+        yield from _products(half, half, LAYOUTS)
+        yield from _products(half, "float32", LAYOUTS)
+        yield from _activations(half, _ACTIVATIONS)
+        yield from _adapters(half)
+        for layout, name in product(LAYOUTS, _ACTIVATIONS):
+            if not (layout[1] and name in GATED):  # such a gate's weight is copied
+                yield activated(half, name, layout)
+        for loop in SCALED_LOOPS:
+            yield scaled_grouped(_E4M3, half, loop)
+            yield from (scaled((a, b), half, loop) for a, b in product(FLOAT8, FLOAT8))
+            if loop != parts.PromotingLoop():  # integer sums are exact
+                yield scaled(("int8", "int8"), half, loop)
+
+
+def _forecast(spec: Spec) -> Iterator[Spec]:
+    """After a layer's forward, its three GEMMs. They give 16 bits, even if a split K gave fp32."""
+    if not (isinstance(spec, Gemm) and _is_layer_forward(spec)):
+        return
+    dtype, transposed = spec.a.dtype, spec.b.transposed
+    for step in spec.epilogue:
+        if isinstance(step, parts.Activation):
+            yield from (through_activation(dtype, step.name), ActivationGradient(dtype, step.name))
+    is_listed = isinstance(spec.scheduler, parts.Listed)
+    compose = listed if is_listed else grouped if spec.scheduler.divides else dense
+    for layout in ((False, transposed), (False, not transposed), WEIGHT_GRADIENT):
+        yield compose(dtype, dtype, layout)
+
+
+def _is_layer_forward(spec: Gemm) -> bool:
+    reads_input = spec.a.dtype in HALVES and spec.a.uses_tma and not spec.a.transposed
+    is_of_loss = isinstance(spec.scheduler, parts.Counted)
+    is_of_muon = parts.BatchScale() in spec.epilogue
+    return reads_input and isinstance(spec.output, parts.Store) and not (is_of_loss or is_of_muon)
+
+
+def _unsplit(recorded: Sequence[Spec]) -> Iterator[Spec]:
+    """A GEMM whose K was split is recorded with fp32 results, and its dtype only in the sum."""
+    sums = [spec.out_dtype for spec in recorded if isinstance(spec, SplitSum)]
+    for spec, dtype in product(recorded, sums):
+        if not (isinstance(spec, Gemm) and spec.can_split and spec.out_dtype == "float32"):
+            continue
+        if dtype == spec.a.dtype or (dtype in HALVES and spec.a.dtype not in HALVES):
+            yield spec.with_output(dtype=dtype)
+
+
+FAMILY = Family([kernels, parts], _core, _rest, _forecast, _unsplit)

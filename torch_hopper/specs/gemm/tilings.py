@@ -1,0 +1,39 @@
+"""How the warpgroups of a GEMM divide a tile."""
+
+from typing import NamedTuple
+
+
+class Tiling(NamedTuple):
+    """Each warpgroup accumulates `strips` MMAs of 64 rows by `columns`."""
+
+    warpgroups: int
+    strips: int
+    columns: int
+    ping_pong: bool = False
+    """Warpgroups take whole tiles in turns, which hides their epilogues, and do not share one."""
+
+    @property
+    def sharing_warpgroups(self) -> int:
+        return 1 if self.ping_pong else self.warpgroups
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.strips * self.sharing_warpgroups
+
+    @property
+    def block_cycles(self) -> int:
+        """What the tensor cores take for one block of K."""
+        return self.rows * self.columns // 32
+
+
+TILINGS = {
+    "128x256": Tiling(2, 1, 256),
+    "192x192": Tiling(3, 1, 192),
+    "256x128": Tiling(2, 2, 128),
+    "128x128": Tiling(2, 1, 128),
+    "128x64": Tiling(2, 1, 64),
+    "128x192p": Tiling(2, 2, 192, ping_pong=True),
+    "128x128p": Tiling(2, 2, 128, ping_pong=True),
+    "64x128p": Tiling(2, 1, 128, ping_pong=True),
+    "64x64p": Tiling(2, 1, 64, ping_pong=True),
+}

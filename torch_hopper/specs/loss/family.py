@@ -1,0 +1,63 @@
+"""The kernels of the loss that are built ahead."""
+
+from collections.abc import Iterator, Sequence
+
+from ..base import HALVES, Spec
+from ..family import Family
+from ..gemm import parts
+from ..gemm.compositions import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layout, loaders, tiled
+from ..gemm.kernels import Gemm
+from . import kernels
+from .kernels import MoveRows, OrderTokens, TokenLosses, TokenStatistics
+
+
+def _loss(dtype: str, softcap: bool = False) -> Iterator[Spec]:
+    """All the kernels of a loss and of its gradients, in the order of their first use."""
+
+    def counted(layout: Layout, *epilogue: parts.Step) -> Gemm:
+        tokens = "k" if layout == WEIGHT_GRADIENT else "m"
+        return tiled(*loaders(dtype, layout), epilogue, parts.Counted(dimension=tokens))
+
+    logits = parts.Bias(), parts.Scale(), *[parts.Softcap()] * softcap
+    yield from (OrderTokens(), MoveRows(dtype, dtype))
+    yield counted(FORWARD, *logits, parts.Summarise(), parts.Discard(dtype))
+    if dtype == "bfloat16":
+        yield counted(FORWARD, *logits, parts.Exponentiate(), parts.Store(dtype))
+        yield TokenLosses()
+    yield counted(INPUT_GRADIENT, parts.Addend(), parts.Store("float32"))
+    for out_dtype in ("float32", dtype):
+        yield counted(WEIGHT_GRADIENT, parts.Addend(), parts.Store(out_dtype))
+    yield from (MoveRows("float32", dtype), MoveRows("float32", "float32"), TokenStatistics())
+    yield counted(FORWARD, *logits, parts.SoftmaxGradient(), parts.Store(dtype))
+
+
+def _core() -> Iterator[Spec]:
+    for half in HALVES:
+        yield from _loss(half)
+    yield from _loss("bfloat16", softcap=True)
+
+
+def _rest() -> Iterator[Spec]:
+    return _loss("float16", softcap=True)
+
+
+def _same_losses(specs: Sequence[Spec]) -> Iterator[Spec]:
+    """Sizes decide how a loss is divided, and so which of its kernels it takes."""
+    for spec in specs:
+        if isinstance(spec, Gemm) and isinstance(spec.scheduler, parts.Counted):
+            yield from _loss(spec.a.dtype, parts.Softcap() in spec.epilogue)
+
+
+def _forecast(spec: Spec) -> Iterator[Spec]:
+    """The first kernel of a loss does not tell its dtype."""
+    return _loss("bfloat16") if isinstance(spec, OrderTokens) else _same_losses([spec])
+
+
+FAMILY = Family(
+    [kernels],
+    _core,
+    _rest,
+    _forecast,
+    _same_losses,
+    borrowed=["specs/gemm/parts", "specs/gemm/tilings", "kernels/gemm/logits"],
+)
