@@ -41,14 +41,11 @@ def test_imports_run_one_way(layer):
     allowed = ["specs", "kernels"] if layer == "kernels" else LAYERS[: LAYERS.index(layer) + 1]
     for source in (x for x in SOURCES if x.is_relative_to(PACKAGE / layer)):
         extra = EXCEPTIONS.get(str(source.relative_to(PACKAGE)))
-        assert {x.relative_to(PACKAGE).parts[0] for x in imported(source)} <= {*allowed, extra}, (
-            source
-        )
+        layers = {x.relative_to(PACKAGE).parts[0] for x in imported(source)}
+        assert layers <= {*allowed, extra}, source
         libraries = {name[0] for name in imported_names(source)}
         assert "torch" not in libraries or layer not in WITHOUT_TORCH, source
-        assert "cutlass" not in libraries or source.name in ("dsl.py", "entry.py", "worker.py"), (
-            source
-        )
+        assert "cutlass" not in libraries or source.stem in ("dsl", "entry", "worker"), source
 
 
 def test_every_folder_is_a_layer():
@@ -57,14 +54,8 @@ def test_every_folder_is_a_layer():
 
 
 def test_no_files_import_each_other_in_a_circle():
-    circles = {
-        frozenset(
-            x.relative_to(PACKAGE) for x in reached(imported(source)) if source in reached([x])
-        )
-        for source in SOURCES
-        if source in reached(imported(source))
-    }
-    assert [sorted(map(str, circle)) for circle in circles] == []
+    in_circles = [source for source in SOURCES if source in reached(imported(source))]
+    assert [str(source.relative_to(PACKAGE)) for source in in_circles] == []
 
 
 def test_one_module_holds_the_private_names_of_torch():

@@ -25,8 +25,7 @@ from ..common.queue import WorkQueue
 from ..common.roles import run_roles
 from ..common.shared import Arena
 from ..common.writers import PanelWriter
-from .backward_steps import BackwardSteps
-from .composition import AttentionKernel
+from .backward_steps import BackwardContext, BackwardSteps
 from .loading import Statistic, Stream, producer_roles
 from .query_gradient import QueryGradient, QueryGradientMemory
 from .statistics import FoldedStatistics, LoadedStatistics, RowStatistics, Statistics
@@ -36,7 +35,7 @@ from .wide_steps import WideSteps
 from .work import Work
 
 
-class Backward(AttentionKernel[AttentionBackward]):
+class Backward(BackwardContext):
     def __init__(self, spec: AttentionBackward) -> None:
         super().__init__(spec, spec.transposed)
         self.order = -1 if spec.transposed else 1

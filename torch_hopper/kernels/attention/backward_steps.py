@@ -3,28 +3,43 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
+from ...specs.attention.kernels import AttentionBackward
 from ..common import ptx, wgmma
 from ..common.dsl import Float32, Value, either, loop, select, when
 from ..common.mma import Accumulator, PackedTile, SharedMatrix
 from ..common.pipeline import PingPongBarrier, PipelineState
+from ..common.queue import WorkQueue
 from ..common.register_tiles import Fragment, RegisterTile, elementwise
 from ..common.shared import Tile
+from .composition import AttentionKernel
 from .dropout import Dropout
+from .loading import Stream
 from .query_gradient import QueryGradient
 from .score_changes.score_change import ScoreChanges
+from .statistics import Statistics
 from .work import Block, Work
 
-if TYPE_CHECKING:
-    from .backward import Backward
+
+class BackwardContext(AttentionKernel[AttentionBackward]):
+    """What the kernel sets up for this loop."""
+
+    queue: WorkQueue
+    rows: list[Stream]
+    released_rows: list[Stream]
+    columns: list[Stream]
+    streamed: list[Stream]
+    statistics: Statistics
+    members: Value
+    mailboxes: Value
+    """Where the twins of `wide_steps.py` swap their results."""
 
 
 class BackwardSteps:
     """Index 0 of the kernel's rows and columns is that side's factor of S, and index 1 of dP."""
 
     def __init__(
-        self, kernel: "Backward", query_gradient: QueryGradient | None, warp: Value
+        self, kernel: BackwardContext, query_gradient: QueryGradient | None, warp: Value
     ) -> None:
         self.kernel, self.query_gradient, self.warp = kernel, query_gradient, warp
         spec, tiling = self.spec, self.tiling = kernel.spec, kernel.tiling

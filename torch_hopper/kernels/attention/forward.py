@@ -23,8 +23,7 @@ from ..common.queue import WorkQueue
 from ..common.roles import Role, run_roles
 from ..common.shared import Arena, Tile
 from ..common.wgmma import Registers, row_of
-from .composition import AttentionKernel
-from .forward_steps import ForwardSteps
+from .forward_steps import ForwardContext, ForwardSteps
 from .loading import Buffers, Stream, producer_roles
 from .softmax import Normaliser, add_sink
 from .storing import Output, Storer
@@ -34,7 +33,7 @@ from .work import Work
 _Spec = TypeVar("_Spec", bound=Attention)
 
 
-class ForwardKernel(AttentionKernel[_Spec]):
+class ForwardKernel(ForwardContext[_Spec]):
     """What the forward shares with its forms for a cache and for 8 bits."""
 
     steps: type[ForwardSteps] = ForwardSteps
@@ -89,10 +88,6 @@ class ForwardKernel(AttentionKernel[_Spec]):
     def consume(self, warp: Value) -> None:
         self.steps(self, warp).run()
         tma.wait_sources_read()
-
-    def write(self, work: Work, warp: Value, output: list[Value], rows: list[Normaliser]) -> None:
-        """A finished tile."""
-        raise NotImplementedError
 
     def write_output(
         self, work: Work, warp: Value, output: list[Value], factors: list[Value]

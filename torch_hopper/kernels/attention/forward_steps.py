@@ -2,26 +2,42 @@
 
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
+from ...specs.attention.kernels import Attention
 from ...specs.base import ITEM_BYTES
 from ..common import ptx, wgmma
 from ..common.dsl import Int32, Value, Var, loop, repeat_while, select, when
 from ..common.mma import Accumulator
 from ..common.pipeline import PingPongBarrier, PipelineState
+from ..common.queue import WorkQueue
 from ..common.register_tiles import PerRow
 from ..common.wgmma import Operand, Registers, by_columns, by_rows
+from .composition import AttentionKernel
 from .dropout import Dropout
+from .loading import Buffers, Stream
 from .score_changes.score_change import ScoreChanges
-from .softmax import Keep, OnlineSoftmax
+from .softmax import Keep, Normaliser, OnlineSoftmax
 from .work import Block, Work
 
-if TYPE_CHECKING:
-    from .forward import ForwardKernel
+_Spec = TypeVar("_Spec", bound=Attention)
+
+
+class ForwardContext(AttentionKernel[_Spec]):
+    """What a kernel sets up for this loop."""
+
+    queue: WorkQueue
+    buffers: tuple[Buffers, Buffers, Buffers]
+    """Of Q, K and V."""
+    streamed: list[Stream]
+
+    def write(self, work: Work, warp: Value, output: list[Value], rows: list[Normaliser]) -> None:
+        """A finished tile."""
+        raise NotImplementedError
 
 
 class ForwardSteps:
-    def __init__(self, kernel: "ForwardKernel", warp: Value) -> None:
+    def __init__(self, kernel: ForwardContext, warp: Value) -> None:
         self.kernel, self.spec, self.tiling, self.warp = kernel, kernel.spec, kernel.tiling, warp
         self.queue, (self.q, self.k, self.v) = kernel.queue, kernel.buffers
         self.q_state, self.k_state, self.v_state = (

@@ -12,15 +12,19 @@ from typing import NamedTuple
 
 from ...specs.attention.kernels import AttentionBackward
 from ..common import ptx
-from ..common.dsl import Float32, Int32, Value, select, thread_index, when
+from ..common.dsl import Float32, Int32, Value, instruction, select, thread_index, when
 from ..common.register_tiles import Fragment, PerColumn, PerRow, RegisterTile
 from ..common.shared import Arena
 from ..common.wgmma import Registers, column_of, row_of
 from .corrections import is_coarse, load_corrections, write_corrections
 from .delta import start_row
 from .masks.mask import Mask
-from .wide_steps import meet_twin
 from .work import Block, Work
+
+
+def meet_twin(warp: Value) -> None:
+    """Waits for the warp that has the same rows, in `wide_steps.py`."""
+    instruction("bar.sync $0, 64;", 1 + (warp & 3))
 
 
 class BlockStatistics(NamedTuple):

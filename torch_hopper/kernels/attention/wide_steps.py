@@ -7,26 +7,19 @@ which needs no dP, both compute S.
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from ..common import ptx, wgmma
-from ..common.dsl import Float32, Value, instruction, select
+from ..common.dsl import Float32, Value, select
 from ..common.mma import Accumulator, PackedTile
 from ..common.register_tiles import RegisterTile, where
 from ..common.shared import Tile
-from .backward_steps import BackwardSteps
+from .backward_steps import BackwardContext, BackwardSteps
 from .score_changes.score_change import ScoreChanges
-
-if TYPE_CHECKING:
-    from .backward import Backward
-
-
-def meet_twin(warp: Value) -> None:
-    instruction("bar.sync $0, 64;", 1 + (warp & 3))
+from .statistics import meet_twin
 
 
 class WideSteps(BackwardSteps):
-    def __init__(self, kernel: "Backward", warp: Value) -> None:
+    def __init__(self, kernel: BackwardContext, warp: Value) -> None:
         super().__init__(kernel, None, warp & 3)
         self._half = warp >> 2
 

@@ -75,10 +75,12 @@ FAMILY = Family(
     _rest,
     _forecast,
     borrowed=[
+        "specs/gemm/kernels",
         "specs/gemm/parts",
         "specs/gemm/tilings",
         "specs/quantize/kernels",
         "kernels/gemm/activations",
         "kernels/gemm/scales",
+        "kernels/gemm/work",
     ],
 )
