@@ -21,7 +21,7 @@ def rope(
     Args:
         x: [..., heads, D], fp16, bf16 or fp32. D is at most 512.
         cos, sin: [..., R / 2], broadcast over the heads and any missing leading dimension. The
-            first R elements of a head turn. They get no gradient.
+            first R elements of a head rotate. They get no gradient.
         norm_weight: [D]. If given, each head is RMS-normalised first.
         interleaved: whether a pair is elements `2 i` and `2 i + 1`, and not `i` and `i + R / 2`.
         eps: of the norm; fp32's epsilon by default.

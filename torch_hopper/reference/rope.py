@@ -14,7 +14,7 @@ class Settings(NamedTuple):
     weight_offset: float
 
 
-def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     x, pairs = x.to(torch.promote_types(x.dtype, torch.float32)), cos.shape[-1]
     cos, sin = (table.unsqueeze(-2).to(x.dtype) for table in (cos, sin))
     first = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
@@ -28,7 +28,7 @@ def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 def forward(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, how: Settings) -> Tensor:
     if weight is not None:
         x = norm.forward(x, weight, None, False, how.eps, how.weight_offset)
-    return _turned(x, cos, sin, how.interleaved)
+    return _rotated(x, cos, sin, how.interleaved)
 
 
 def backward(
@@ -40,7 +40,7 @@ def backward(
     how: Settings,
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of `x`, which only a norm needs to know, and of the weight."""
-    gradient = _turned(grad_out, cos, -sin, how.interleaved)
+    gradient = _rotated(grad_out, cos, -sin, how.interleaved)
     if x is None or weight is None:
         return gradient, None
     return norm.backward(gradient, x, weight, False, how.eps, how.weight_offset)[:2]

@@ -5,20 +5,20 @@ from typing import NamedTuple
 from .base import Address
 
 COUNTER_BYTES = 8
-"""The next work index, and how many clusters have drawn their last. Both are 0 between launches."""
+"""The next tile index, and how many clusters have finished. Both are 0 between launches."""
 _SHORT_KERNEL_CYCLES, _RUN_CYCLES = 30_000, 6000
 
 
 class TileCounter(NamedTuple):
-    """A work index stands for a tile. Without a counter, they are dealt round the clusters."""
+    """Of the dynamic tile scheduler. Without a counter, clusters take the tiles round-robin."""
 
     counter: Address = 0
     run: int = 1
-    """How many one draw takes, so that they last longer than the next draw."""
+    """How many tiles one fetch takes: enough to hide the next fetch."""
 
 
 def run_length(waves: float, tile_cycles: float) -> int:
-    """`TileCounter.run` for so many tiles a cluster, or 0 where dealing them in advance is better.
+    """`TileCounter.run` for so many tiles a cluster, or 0 where a static schedule is better.
 
     A counter cannot help one wave, and costs a short kernel more than a held SM does.
     """

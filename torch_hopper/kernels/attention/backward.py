@@ -1,5 +1,7 @@
 """The attention backward kernel, in every form that `AttentionBackward.gradients` names.
 
+It follows FlashAttention-2 (Dao, arXiv:2307.08691), with the warp roles of FlashAttention-3.
+
                    gradient of q alone       gradients of k, v, and perhaps q
     rows (kept)    Q, dO                     K, V
     columns        K, V                      Q, dO, for each query head of the K/V head
@@ -11,7 +13,8 @@
     warp 3         in "qkv", adds the consumers' parts of dQ to its copy; or streams a bias
     warpgroups 1+  64 rows each; P and dS feed the last MMAs from registers
 
-Heads wider than 256 have the main loop of `wide_steps.py`.
+Shared memory holds the stages of Q, K, V and dO, the queries' statistics, and in "qkv" also dS and
+the outgoing parts of dQ. Heads wider than 256 have the main loop of `wide_steps.py`.
 
 Only in "qkv" does the order of a sum vary, so every other form is deterministic.
 """

@@ -34,5 +34,5 @@ class CellTables:
     def bits(self, line: Value, column: Value, row: Value, quarter: Value) -> Value:
         """Of the words of a row in the upper half of its 16, and of the row 8 below it."""
         thread = (row & (CELL - 16)) * 2 + (row & 7) * 4 + quarter
-        cell, own = line * self.columns + column, self._tables.bits + Int64(8 * thread)
-        return ptx.compute("mad.wide.u32", Int64, cell, CELL_BYTES, own)
+        cell, in_first_cell = line * self.columns + column, self._tables.bits + Int64(8 * thread)
+        return ptx.compute("mad.wide.u32", Int64, cell, CELL_BYTES, in_first_cell)

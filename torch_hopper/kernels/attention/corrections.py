@@ -51,18 +51,20 @@ def write_corrections(spec: AttentionGradient, mask: Mask, work: Work, stop: Val
         maxima.set([ptx.tree_reduce(ptx.fmax, [m, *row]) for m, row in zip(old, rows, strict=True)])
         sums.set(list(map(total_from, maxima.get(), rows, old, sums.get())))
 
-    for row, own_max, own_sum in zip(work.thread_rows(0), maxima.get(), sums.get(), strict=True):
-        row_max = ptx.lanes_reduce(ptx.fmax, own_max, 4)
+    for row, lane_max, lane_sum in zip(work.thread_rows(0), maxima.get(), sums.get(), strict=True):
+        row_max = ptx.lanes_reduce(ptx.fmax, lane_max, 4)
         log_sum = ptx.log2(
-            ptx.lanes_reduce(operator.add, total_from(row_max, [], own_max, own_sum), 4)
+            ptx.lanes_reduce(operator.add, total_from(row_max, [], lane_max, lane_sum), 4)
         )
         index = query_index(spec.problem, work.batch, work.head, work.row_origin + row)
         exists = (row < work.rows) & (row < stop) & (ptx.lane_index() & 3 == 0)
         lse = ptx.load("global", spec.lse + 4 * index, Float32, guard=exists)[0]
         # A larger log-sum-exp also counts other keys, as in ring attention, so it stands.
         given = ptx.fma(row_max, -changes.scale, lse)
-        is_own = given - log_sum * math.log(2) <= ptx.fabs(lse) * LSE_ROUNDING
-        log_sum = select(is_own & (log_sum > -1.0), log_sum, ptx.fmax(given * ptx.LOG2_E, 0.0))
+        counts_no_others = given - log_sum * math.log(2) <= ptx.fabs(lse) * LSE_ROUNDING
+        log_sum = select(
+            counts_no_others & (log_sum > -1.0), log_sum, ptx.fmax(given * ptx.LOG2_E, 0.0)
+        )
         ptx.store(
             "global",
             spec.corrections + 8 * index,

@@ -1,5 +1,7 @@
 """The dropout mask: Philox 2x32 with 7 rounds, counted by position.
 
+Philox is from Salmon et al., "Parallel Random Numbers: As Easy as 1, 2, 3" (SC 2011).
+
 One draw gives 16 bits each to queries {i, i + 8} and keys {j, j + 8}. A thread holds all four
 scores whether rows are queries or keys, so neither direction exchanges or wastes bits.
 `reference/dropout.py` computes the same mask.

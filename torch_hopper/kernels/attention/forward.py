@@ -1,4 +1,4 @@
-"""The attention forward kernel.
+"""The attention forward kernel, after FlashAttention-3 (Shah et al., arXiv:2407.08608).
 
     warp 0         schedules tiles; loads Q  --work queue-->  every other warp
     warps 1, 2     stream K and V            --pipelines--->  consumers
@@ -97,10 +97,10 @@ class ForwardKernel(ForwardContext[_Spec]):
 
     def write_lse(self, work: Work, warp: Value, terms: list[list[Value]]) -> None:
         """One or two for each row."""
-        for row, own in zip(work.thread_rows(warp), terms, strict=True):
+        for row, row_terms in zip(work.thread_rows(warp), terms, strict=True):
             index = query_index(self.spec.problem, work.batch, work.head, work.row_origin + row)
             is_stored = (row < work.rows) & (ptx.lane_index() & 3 == 0)
-            ptx.store("global", self.spec.lse + 4 * len(own) * index, own, is_stored)
+            ptx.store("global", self.spec.lse + 4 * len(row_terms) * index, row_terms, is_stored)
 
 
 class Forward(ForwardKernel[AttentionForward]):

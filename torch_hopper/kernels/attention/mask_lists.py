@@ -45,16 +45,18 @@ class BlockStates(Kernel[specs.BlockStates]):
         with when(row < grid.batches * grid.heads * grid.rows):
             states = ptx.advanced(grid.states, (row, 4 * grid.columns))
             counts = [
-                ptx.load("global", ptx.advanced(own.counts, (row, 4)), Int32, 1, own.counts != 0)[0]
-                for own in (spec.partial, spec.full)
+                ptx.load(
+                    "global", ptx.advanced(listed.counts, (row, 4)), Int32, 1, listed.counts != 0
+                )[0]
+                for listed in (spec.partial, spec.full)
             ]
             for column in loop(lane, grid.columns, 32):
                 ptx.store("global", ptx.advanced(states, (column, 4)), [EMPTY])
             lists = zip((spec.partial, spec.full), counts, (spec.partial_state, FULL), strict=True)
-            for own, count, state in lists:
+            for listed, count, state in lists:
                 ptx.sync_warp()
-                for index in loop(lane, minimum(count, own.width), 32):
-                    entry = ptx.advanced(own.columns, (row, 4 * own.width), (index, 4))
+                for index in loop(lane, minimum(count, listed.width), 32):
+                    entry = ptx.advanced(listed.columns, (row, 4 * listed.width), (index, 4))
                     column = ptx.load("global", entry, Int32)[0]
                     exists = (column >= 0) & (column < grid.columns)
                     ptx.store("global", ptx.advanced(states, (column, 4)), [state], exists)
@@ -117,12 +119,12 @@ class CellLists(Kernel[specs.CellLists]):
     def _note(self, cell: Value, state: Value, exists: Value) -> None:
         spec, votes = self.spec, ptx.ballot(state >= PARTIAL)
         ptx.store("global", ptx.advanced(spec.cells.states, (cell, 4)), [state], exists)
-        text, draws = (
+        text, reserves = (
             "@$3 atom.global.add.u32 $0, [$1], $2;",
             (ptx.lane_index() == 0) & (votes != 0),
         )
         first = instruction(
-            text, spec.pending, ptx.population_count(votes), draws, updated=[Int32(0)]
+            text, spec.pending, ptx.population_count(votes), reserves, updated=[Int32(0)]
         )[0]
         address = ptx.advanced(spec.pending, (1 + ptx.uniform(first) + _lanes_before(votes), 4))
         ptx.store("global", address, [cell], state >= PARTIAL)

@@ -1,6 +1,6 @@
 """Combines the splits of attention over a cache, and adds the sinks.
 
-A warp takes one output row.
+A warp takes one output row. There is no shared memory, and no barrier.
 """
 
 import math
@@ -53,10 +53,10 @@ class Merge(Kernel[AttentionMerge]):
         with when(batch < problem.batches):
             sink_address = ptx.advanced(spec.sinks, (head, 4))
             sink = ptx.load_over("global", sink_address, [Float32(-math.inf)], spec.sinks != 0)[0]
-            own_max = Var(ptx.fmax(sink, -ptx.FLOAT_MAX))
+            lane_max = Var(ptx.fmax(sink, -ptx.FLOAT_MAX))
             for split in loop(lane, splits, 32):
-                own_max.set(ptx.fmax(own_max.get(), sum(lse_terms(split))))
-            row_max = ptx.lanes_reduce(ptx.fmax, own_max.get(), 32)
+                lane_max.set(ptx.fmax(lane_max.get(), sum(lse_terms(split))))
+            row_max = ptx.lanes_reduce(ptx.fmax, lane_max.get(), 32)
             total, sums = Var(ptx.exp2((sink - row_max) * ptx.LOG2_E)), Registers(8, Float32(0))
             for first in loop(0, splits, _LOADS):
                 loaded = [(lse_terms(first + i), values_of(first + i)) for i in range(_LOADS)]

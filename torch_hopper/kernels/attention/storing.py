@@ -21,8 +21,10 @@ class Output(NamedTuple):
     def twins_half(self, warp: Value, columns: int) -> "Output":
         """The columns of one of two warpgroups that have the same rows."""
         first, tensor = (warp >> 2) * columns, self.tensor
-        own = tensor._replace(address=tensor.address + Int64(2 * first), width=tensor.width - first)
-        return Output(own, first_warp=warp & 4)
+        half = tensor._replace(
+            address=tensor.address + Int64(2 * first), width=tensor.width - first
+        )
+        return Output(half, first_warp=warp & 4)
 
     def thread_rows(self, work: Work, warp: Value) -> list[tuple[Value, Value]]:
         """The address of each of the thread's rows, and whether that row exists."""

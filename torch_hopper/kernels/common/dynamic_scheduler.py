@@ -1,14 +1,14 @@
-"""Deals work indices to the clusters of a persistent kernel, from a counter in global memory.
+"""The dynamic tile scheduler: each cluster fetches its next tile index by an atomic add.
 
-    a loader's warp      near a tile's end  --demand-->  the scheduler's warp of each CTA
-    the first CTA's      draws              --mailbox->  the scheduler's warp of each CTA
+    each CTA's loader        nears the end of a tile    --demand-->  warp 0 of each CTA
+    the cluster's thread 0   adds to the tile counter   --mailbox->  warp 0 of each CTA
 
-So a cluster that starts late, because another stream holds its SMs, finds the work done. Indices
-are drawn just in time, as a cluster that drew ahead would keep them from an idle one. Only after
-a tile that is too short to hide a draw does the next one follow at once.
+If another stream delays a cluster, the others take its tiles. An index is fetched just in time,
+because fetching early would keep a tile from an idle cluster. A tile that is too short to hide the
+fetch waits for no demand. Without a counter, the schedule is static: round-robin over the clusters.
 
-The first draw comes before the wait for the kernel before. That is safe if neighbours on a stream
-have different counters, and neither lets its successor start before its own wait.
+The first fetch comes before `await_earlier_kernels`. That is safe because consecutive kernels on a
+stream have different counters, and a kernel with a counter releases the next only after its wait.
 """
 
 from collections.abc import Iterator
@@ -38,30 +38,30 @@ class DynamicScheduler:
     def __init__(
         self, arena: Arena, tile_counter: TileCounter, lead: int, cluster_ctas: Value = 1
     ) -> None:
-        """In all threads. Warp 0 draws when the loader has `lead` blocks of a tile to go."""
+        """In all threads. Warp 0 fetches when the loader has `lead` blocks of a tile left."""
         self._tile_counter, self._lead, self._ctas = tile_counter, lead, cluster_ctas
         self.is_dynamic, self._is_clustered = tile_counter.counter != 0, arena.clustered
         self._demand = Pipeline(arena, 1).add_producers(cluster_ctas)
         if self._is_clustered:
             self._mail, self._mailbox = Pipeline(arena, 1).add_producers(), arena.take(4)
-        self._first = self._draw()
+        self._first = self._fetch()
         self._index, self._count = (
             (cluster.index(), cluster.count()) if self._is_clustered else (cta_index(), cta_count())
         )
 
     @property
-    def _draws(self) -> Value:
+    def _is_fetcher(self) -> Value:
         rank = cluster.rank() if self._is_clustered else 0
         return self.is_dynamic & (thread_index() + rank == 0)
 
-    def _draw(self) -> Value:
+    def _fetch(self) -> Value:
         text, tile_counter = "@$3 atom.global.add.u32 $0, [$1], $2;", self._tile_counter
         return instruction(
-            text, tile_counter.counter, tile_counter.run, self._draws, updated=[Int32(0)]
+            text, tile_counter.counter, tile_counter.run, self._is_fetcher, updated=[Int32(0)]
         )[0]
 
     def _due_block(self, blocks: Value) -> Value:
-        """A pair of CTAs has one for every tile, as their demand also frees the mailbox."""
+        """Negative for no demand. A pair of CTAs always makes one, as it frees the mailbox."""
         return maximum(blocks - self._lead, self._ctas - 2)
 
     def note_load(self, block: Value, blocks: Value) -> None:
@@ -81,38 +81,38 @@ class DynamicScheduler:
 
     @contextmanager
     def each(self) -> Iterator[tuple[Value, Var]]:
-        """In warp 0: runs the body on rising work indices, until that says there are no more."""
+        """In warp 0: runs the body on rising tile indices, until that says there are no more."""
         self._demanded = PipelineState(self._demand)
         inbox = PipelineState(self._mail) if self._is_clustered else None
-        work_index, left, more = Var(self._index), Var(Int32(0)), Var(Boolean(True))
-        drawn = Var(self._first)
+        tile_index, left, more = Var(self._index), Var(Int32(0)), Var(Boolean(True))
+        fetched = Var(self._first)
         with repeat_while(more.get):
             with when(self.is_dynamic & (left.get() == 0)):
-                work_index.set(self._shared(drawn.get(), inbox))
+                tile_index.set(self._broadcast(fetched.get(), inbox))
                 left.set(self._tile_counter.run)
-            yield work_index.get(), more
-            work_index.add(select(self.is_dynamic, 1, self._count))
+            yield tile_index.get(), more
+            tile_index.add(select(self.is_dynamic, 1, self._count))
             left.add(-1)
             with when(more.get() & (left.get() == 0)):
-                drawn.set(self._draw())
+                fetched.set(self._fetch())
 
     def leave(self) -> None:
         """In warp 0, after `each`. The last cluster to leave clears the counter."""
         text, counter = "@$3 atom.global.inc.u32 $0, [$1+4], $2;", self._tile_counter.counter
-        gone = instruction(text, counter, self._count - 1, self._draws, updated=[Int32(-1)])[0]
+        gone = instruction(text, counter, self._count - 1, self._is_fetcher, updated=[Int32(-1)])[0]
         ptx.store("global", counter, [0], gone == self._count - 1)
 
-    def _shared(self, drawn: Value, inbox: PipelineState | None) -> Value:
-        """What the cluster's first thread has drawn."""
-        work_index = Var(ptx.uniform(drawn))
+    def _broadcast(self, fetched: Value, inbox: PipelineState | None) -> Value:
+        """Gives the index of the cluster's first thread to warp 0 of each CTA."""
+        tile_index = Var(ptx.uniform(fetched))
         if inbox:
             with when(self._ctas > 1):
                 lane = ptx.lane_index()
                 with when((cluster.rank() == 0) & (lane < self._ctas)):
-                    inbox.full.send(work_index.get(), self._mailbox, lane)
+                    inbox.full.send(tile_index.get(), self._mailbox, lane)
                 with when(ptx.elected()):
                     inbox.full.arrive_expecting(4)
                 inbox.wait_full()
                 inbox.advance()
-                work_index.set(ptx.uniform(ptx.load("shared", self._mailbox, Int32)[0]))
-        return work_index.get()
+                tile_index.set(ptx.uniform(ptx.load("shared", self._mailbox, Int32)[0]))
+        return tile_index.get()

@@ -15,17 +15,17 @@ WRAP = 2**34
 
 
 class SegmentSearch:
-    """Segments hold consecutive runs of work indices. One warp finds those of rising indices."""
+    """One warp finds the segment that holds a tile index. The indices rise from call to call."""
 
     def __init__(self) -> None:
         self.segment, self.first_index = Var(Int32(0)), Var(Int32(0))
 
-    def seek(self, work_index: Value, segments: Value, work_of: Callable[[Value], Value]) -> None:
+    def seek(self, tile_index: Value, segments: Value, work_of: Callable[[Value], Value]) -> None:
         """Looks at 32 segments at a time. Past the last index, `segment` is `segments` or more."""
         lane, passed = ptx.lane_index(), Var(Int32(32))
         with repeat_while(lambda: (passed.get() == 32) & (self.segment.get() < segments)):
             end = ptx.prefix_sum(work_of(self.segment.get() + lane))
-            count = ptx.population_count(ptx.ballot(self.first_index.get() + end <= work_index))
+            count = ptx.population_count(ptx.ballot(self.first_index.get() + end <= tile_index))
             self.first_index.add(select(count > 0, ptx.shuffle(end, count - 1), 0))
             self.segment.add(count)
             passed.set(count)

@@ -109,7 +109,7 @@ class ActivateRowsKernel(_RowKernel[_Activation]):
         self, column: Value, exists: Value, grads: Sequence[Value]
     ) -> list[Sequence[Value]]:
         columns = input_columns(self.spec, column, self.spec.width)
-        inputs = [self.load(self.spec.source, own, exists) for own in columns]
+        inputs = [self.load(self.spec.source, first, exists) for first in columns]
         return differentiated(self.spec, grads, inputs)
 
     def compute(self) -> None:
@@ -130,8 +130,10 @@ class ActivateRowsBackwardKernel(ActivateRowsKernel[ActivateRowsBackward]):
             if spec.interleaved:
                 joined = [value for pair in zip(*gradients, strict=True) for value in pair]
                 gradients = [joined[:VECTOR], joined[VECTOR:]]
-            for own, values in zip(input_columns(spec, column, spec.width), gradients, strict=True):
-                self.store(own, exists, values)
+            for first, values in zip(
+                input_columns(spec, column, spec.width), gradients, strict=True
+            ):
+                self.store(first, exists, values)
             last = halves_of(spec) * spec.width + column
             self.store(last, exists, [x * weight for x in activation])
         total = ptx.lanes_reduce(operator.add, dot.get(), 32)

@@ -35,7 +35,7 @@ class SortRoutesKernel(Kernel[SortRoutes]):
         spec, routing, arena = self.spec, self.spec.routing, Arena(size=_SHARED_BYTES)
         self._histograms = arena.take(SORT_WARPS * _HISTOGRAM_BYTES)
         self._totals, self._bins = arena.take(_HISTOGRAM_BYTES), routing.experts + 1
-        for bin, exists in self._own_bins():
+        for bin, exists in self._thread_bins():
             for warp in range(SORT_WARPS):
                 ptx.store(
                     "shared", self._histograms + 4 * bin, [0], exists, warp * _HISTOGRAM_BYTES
@@ -54,7 +54,7 @@ class SortRoutesKernel(Kernel[SortRoutes]):
             for route in self._walk():
                 self._place(route)
 
-    def _own_bins(self) -> Iterator[tuple[Value, Value]]:
+    def _thread_bins(self) -> Iterator[tuple[Value, Value]]:
         for first in loop(0, self._bins, _THREADS):
             yield first + thread_index(), first + thread_index() < self._bins
 
@@ -89,9 +89,9 @@ class SortRoutesKernel(Kernel[SortRoutes]):
     def _add_counts(self) -> None:
         """Each histogram becomes that of all earlier warps, and `_totals` that of all."""
         spec, cta = self.spec, cta_index()
-        for bin, exists in self._own_bins():
+        for bin, exists in self._thread_bins():
             with when(exists):
-                counts, own = ptx.advanced(spec.counts, (bin, 4)), self._histograms + 4 * bin
+                counts, entry = ptx.advanced(spec.counts, (bin, 4)), self._histograms + 4 * bin
                 earlier, others = Var(Int32(0)), Var(Int32(0))
                 for first in loop(
                     0, select((spec.only_counts == 0) & (spec.ctas > 1), spec.ctas, 0), _LOADS
@@ -103,8 +103,8 @@ class SortRoutesKernel(Kernel[SortRoutes]):
                         others.add(select(other > cta, count, 0))
                 cursor = earlier.get()
                 for offset in range(0, SORT_WARPS * _HISTOGRAM_BYTES, _HISTOGRAM_BYTES):
-                    count = ptx.load("shared", own, Int32, offset=offset)[0]
-                    ptx.store("shared", own, [cursor], offset=offset)
+                    count = ptx.load("shared", entry, Int32, offset=offset)[0]
+                    ptx.store("shared", entry, [cursor], offset=offset)
                     cursor += count
                 ptx.store("shared", self._totals + 4 * bin, [cursor + others.get()])
                 ptx.store(

@@ -2,7 +2,8 @@
 
 A CTA takes 128 columns of a tile, a half warp 16 rows, and a lane 8 columns of those. Each lane
 also keeps the scalars of one of its half's rows. For the transpose, eight lanes take the same
-columns, so stores fill whole lines in both directions.
+columns, so stores fill whole lines in both directions. Shared memory keeps the tile, in bf16, until
+one barrier has brought the warps' amaxes together.
 """
 
 import operator
@@ -105,7 +106,7 @@ class _TileKernel(Kernel[_Spec]):
     def exists(self, row: Value) -> Value:
         return (self.first + row < self.end) & (self.column < self.spec.width)
 
-    def own(self, vector: Value, dtype: type = Int32, index: Value = None) -> Value:
+    def entry(self, vector: Value, dtype: type = Int32, index: Value = None) -> Value:
         """The entry of this lane's place, or at `index`."""
         return _entry(vector, self.place if index is None else index, dtype, self.place < self.end)
 
@@ -127,12 +128,12 @@ class _TileKernel(Kernel[_Spec]):
 
     def _compute(self) -> Value:
         """Gives the amax. Rows are kept in bf16, which has the range of any gradient."""
-        largest, own = Var(Float32(0)), (thread_index() >> 4, thread_index() & 15)
+        largest, position = Var(Float32(0)), (thread_index() >> 4, thread_index() & 15)
         for first in loop(0, _ROWS, self.rows_in_flight):
             rows = [first + row for row in range(self.rows_in_flight)]
             for row, inputs in zip(rows, list(map(self.inputs, rows)), strict=True):
                 values = self.values(row, inputs)
-                ptx.store("shared", self._kept(*own, row), ptx.pack(values, "bfloat16"))
+                ptx.store("shared", self._kept(*position, row), ptx.pack(values, "bfloat16"))
                 largest.set(ptx.fmax_nan(largest.get(), self.write_row(row, values)))
         return largest.get()
 
@@ -149,10 +150,10 @@ class _TileKernel(Kernel[_Spec]):
         line, factor = TILE * self.strip + thread, ptx.reciprocal(scale)
         address = ptx.advanced(spec.transposed_scales, (self.tile, 4 * spec.width), (line, 4))
         ptx.store("global", address, [scale], line < spec.width)
-        own, column = (thread & 7, thread >> 3), TILE * self.strip + (thread & -VECTOR)
+        position, column = (thread & 7, thread >> 3), TILE * self.strip + (thread & -VECTOR)
         first = ptx.advanced(0, (self.tile, spec.width), (column, 1))
-        address = ptx.advanced(spec.transposed, (first, TILE), (own[0], _ROWS))
-        kept = [ptx.load("shared", self._kept(*own, row), Int32, 4) for row in range(_ROWS)]
+        address = ptx.advanced(spec.transposed, (first, TILE), (position[0], _ROWS))
+        kept = [ptx.load("shared", self._kept(*position, row), Int32, 4) for row in range(_ROWS)]
         for word in range(VECTOR // 2):
             pairs = [ptx.unpack([words[word]], "bfloat16") for words in kept]
             for index, values in enumerate(zip(*pairs, strict=True), 2 * word):
@@ -167,7 +168,7 @@ class TransposeTokensKernel(_TileKernel[specs.TransposeTokens]):
 
     def open(self) -> None:
         spec = self.spec
-        self._token, route = self.own(spec.routing.tokens), self.own(spec.routing.routes)
+        self._token, route = self.entry(spec.routing.tokens), self.entry(spec.routing.routes)
         address, has_weight = ptx.advanced(spec.weights, (route, 4)), spec.weights != 0
         self._weight = ptx.load_over(
             "global", address, [Float32(1)], has_weight & (self.place < self.end)
@@ -217,8 +218,8 @@ class ActivateTilesBackwardKernel(ActivateTilesKernel[specs.ActivateTilesBackwar
     def open(self) -> None:
         super().open()
         spec, self._dot = self.spec, Var(Float32(0))
-        self._route = self.own(spec.routing.routes)
-        self._weight = self.own(spec.weights, Float32, self._route)
+        self._route = self.entry(spec.routing.routes)
+        self._weight = self.entry(spec.weights, Float32, self._route)
         self._hidden = spec.width >> halves_of(spec) - 1
         self._is_up = self.column >= (spec.width if spec.interleaved else self._hidden)
 

@@ -35,9 +35,9 @@ def differentiated(
     spec: Activating, grads: Sequence[Value], words: Sequence[Sequence[Value]]
 ) -> list[Sequence[Value]]:
     """What `differentiate` gives, as vectors. `words` are those of the input's vectors."""
-    inputs = [ptx.unpack(own, spec.dtype) for own in words]
+    inputs = [ptx.unpack(vector, spec.dtype) for vector in words]
     if spec.interleaved:
-        inputs = [[value for own in inputs for value in own[half::2]] for half in (0, 1)]
+        inputs = [[value for vector in inputs for value in vector[half::2]] for half in (0, 1)]
     elements = zip(grads, *inputs, strict=True)
     if spec.activation == "swiglu":
         results = [differentiate_swiglu(spec.swiglu, *element) for element in elements]

@@ -56,8 +56,8 @@ class SplitSumKernel(_ElementwiseKernel[SplitSum]):
         totals = Registers(self.vector, kind(0))
 
         def load(split: Value) -> list[Value]:
-            own = place._replace(batch=place.batch * spec.splits + split)
-            address = own.address(spec.partials, "float32")
+            partial_place = place._replace(batch=place.batch * spec.splits + split)
+            address = partial_place.address(spec.partials, "float32")
             return ptx.load("global", address, kind, self.vector, split < spec.splits)
 
         for first in loop(0, spec.splits, self._LOADS):

@@ -4,6 +4,8 @@
     a warp    takes every eighth run of K, straight from global memory into its MMAs
     a thread  then adds the warps' sums of one element, in a fixed order, and finishes it
 
+Shared memory holds only the warps' sums, behind one barrier.
+
 The order of K within an MMA is free, if both operands agree. So a lane takes 16 neighbouring bytes
 of a row, in as few loads as the alignment allows. Each alignment gives the same bits.
 """
@@ -62,10 +64,12 @@ class FewRowsKernel(Kernel[FewRows]):
         for access in (16, 8, 4, 2):
             with when(spec.access == access):
                 self._accumulate(sums, first, access)
-        own = memory + ptx.warp_index() * _SUMS_BYTES + 4 * _COLUMNS * (lane >> 2) + 8 * (lane & 3)
+        lane_sums = (
+            memory + ptx.warp_index() * _SUMS_BYTES + 4 * _COLUMNS * (lane >> 2) + 8 * (lane & 3)
+        )
         for pair in range(4):
             offset = 32 * (pair >> 1) + 32 * _COLUMNS * (pair & 1)
-            ptx.store("shared", own, sums.get()[2 * pair : 2 * pair + 2], offset=offset)
+            ptx.store("shared", lane_sums, sums.get()[2 * pair : 2 * pair + 2], offset=offset)
         ptx.sync_threads()
         terms = [
             ptx.load("shared", memory + 4 * thread, Float32, offset=warp * _SUMS_BYTES)[0]
@@ -88,9 +92,9 @@ class FewRowsKernel(Kernel[FewRows]):
     def _accumulate(self, sums: Registers, first_column: Value, access: int) -> None:
         spec, lane = self.spec, ptx.lane_index()
         pieces = _PIECES if access > 2 else 1  # each 2 bytes take a register on their way
-        own = 16 * (lane & 3)
+        lane_offset = 16 * (lane & 3)
         lines = [
-            (ptx.advanced(matrix.address, (line, matrix.stride), (own, 1)), line < count)
+            (ptx.advanced(matrix.address, (line, matrix.stride), (lane_offset, 1)), line < count)
             for matrix, first, count in (
                 (spec.b, first_column, spec.problem.n),
                 (spec.a, 0, spec.problem.m),
@@ -104,7 +108,7 @@ class FewRowsKernel(Kernel[FewRows]):
                 if pieces < _PIECES
                 else [run_start]
             ):
-                left = self._length - start - own
+                left = self._length - start - lane_offset
                 loaded = [
                     [
                         _vector(address + Int64(start), select(exists, left, 0), offset, access)

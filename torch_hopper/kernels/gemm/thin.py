@@ -19,17 +19,19 @@ class ThinKernel(Kernel[Thin]):
 
     def run(self, maps: Maps) -> None:
         spec, (m, n, k, _), lane = self.spec, self.spec.problem, ptx.lane_index()
-        own, start = 8 * (lane & 3), (cta_index() * _WARPS + ptx.warp_index()) * _WARP_ROWS
+        lane_column, start = 8 * (lane & 3), (cta_index() * _WARPS + ptx.warp_index()) * _WARP_ROWS
         await_earlier_kernels()
         # MMA i gives a lane its columns 2 i and 2 i + 1.
         columns = [(lane & 24) + 2 * i + (lane >> 2 & 1) for i in range(THIN // 8)]
-        b = [self._of_b(column, own) for column in columns]
-        bias = [load_element(spec.bias, 0, own + i, own < n) for i in range(8)]
+        b = [self._of_b(column, lane_column) for column in columns]
+        bias = [load_element(spec.bias, 0, lane_column + i, lane_column < n) for i in range(8)]
         for first in loop(start, minimum(start + _WARP_ROWS, m), _ROWS_IN_FLIGHT):
             rows = [first + (lane >> 2) + i for i in range(0, _ROWS_IN_FLIGHT, 8)]
-            sources = (ptx.advanced(spec.a.address, (row, spec.a.stride), (own, 2)) for row in rows)
+            sources = (
+                ptx.advanced(spec.a.address, (row, spec.a.stride), (lane_column, 2)) for row in rows
+            )
             a = [
-                ptx.load("global", source, Int32, 4, (row < m) & (own < k))
+                ptx.load("global", source, Int32, 4, (row < m) & (lane_column < k))
                 for source, row in zip(sources, rows, strict=True)
             ]
             for pair in range(0, len(rows), 2):
@@ -38,8 +40,15 @@ class ThinKernel(Kernel[Thin]):
                 for half, row in enumerate(rows[pair : pair + 2]):
                     totals = (x for four in sums for x in four[2 * half : 2 * half + 2])
                     values = [ptx.fma(x, spec.alpha, y) for x, y in zip(totals, bias, strict=True)]
-                    target = ptx.advanced(spec.out.address, (row, spec.out.stride), (own, 2))
-                    ptx.store("global", target, ptx.pack(values, spec.dtype), (row < m) & (own < n))
+                    target = ptx.advanced(
+                        spec.out.address, (row, spec.out.stride), (lane_column, 2)
+                    )
+                    ptx.store(
+                        "global",
+                        target,
+                        ptx.pack(values, spec.dtype),
+                        (row < m) & (lane_column < n),
+                    )
 
     def _of_b(self, column: Value, first_k: Value) -> list[Value]:
         spec = self.spec

@@ -1,4 +1,8 @@
-"""The memory-bound passes before and after the Newton-Schulz iteration."""
+"""The memory-bound passes before and after the Newton-Schulz iteration.
+
+They follow Jordan et al., "Muon: An optimizer for hidden layers in neural networks" (2024).
+A thread takes one vector. There is no shared memory, and no barrier.
+"""
 
 from typing import TypeVar
 
@@ -27,8 +31,8 @@ class _PassKernel(Kernel[_Spec]):
 
     def load(self, address: Value, dtype: str) -> list[Value]:
         words = 4 * ITEM_BYTES[dtype] // ITEM_BYTES[self.spec.dtype]
-        own = address + self._index * (4 * words)
-        return ptx.unpack(ptx.load("global", own, Int32, words), dtype)
+        vector = address + self._index * (4 * words)
+        return ptx.unpack(ptx.load("global", vector, Int32, words), dtype)
 
     def store(self, address: Value, values: list[Value], dtype: str) -> None:
         words = ptx.pack(values, dtype)

@@ -1,9 +1,12 @@
 """The norm backward kernel: persistent CTAs, at most one for each SM.
 
+    every warp      copies rows ahead (`slots.py`) -> sums (`row_sums.py`) -> stores their gradient
+    shared memory   the stages of the inputs, perhaps the weight, and the warps' partial sums
+
 A thread reads its vectors from shared memory in each pass, which leaves its registers to its
 columns of the weight and bias gradients. The row's moments are computed again, which costs no
 traffic. A CTA ends by writing its sums, for `ParameterGradients` to add up. Those sums repeat
-bitwise only because each CTA's rows are fixed, so no counter deals them.
+bitwise only because each CTA's rows are fixed, so the schedule is static.
 """
 
 from ...specs.norm.kernels import MAX_THREADS, SUMS_BYTES, Geometry, NormBackward
@@ -149,7 +152,7 @@ def _write_cta_sum(
     """Add up the CTA's rows through shared memory, halving their number each time."""
     sums, rows = Registers(len(values), Float32(0)), Var(geometry.cta_rows)
     sums.set(values)
-    own, offsets = (
+    slot, offsets = (
         memory + 16 * part.thread,
         range(0, len(values) * 4 * MAX_THREADS, 16 * MAX_THREADS),
     )
@@ -157,10 +160,10 @@ def _write_cta_sum(
         half = (rows.get() + 1) >> 1
         ptx.sync_threads()
         for first, offset in zip(range(0, len(values), 4), offsets, strict=True):
-            ptx.store("shared", own, sums.get()[first : first + 4], offset=offset)
+            ptx.store("shared", slot, sums.get()[first : first + 4], offset=offset)
         ptx.sync_threads()
         other, exists = (
-            own + 16 * half * geometry.row_threads,
+            slot + 16 * half * geometry.row_threads,
             part.row_in_cta + half < rows.get(),
         )
         terms = [

@@ -1,4 +1,7 @@
-"""The norm forward kernel.
+"""The forward of RMSNorm (arXiv:1910.07467) and of LayerNorm (arXiv:1607.06450).
+
+    every warp      loads its vectors -> sums (`row_sums.py`) -> normalises -> stores
+    shared memory   only the warps' partial sums, behind a named barrier for each row
 
 A CTA takes a few narrow rows, or one row, or its part of a row that spans a cluster. The row
 stays packed in registers between its one read and its one write. Several CTAs share an SM, so

@@ -62,8 +62,8 @@ class Moments:
                 add("product", gradients, vector)
                 if part.spec.centred:
                     add("gradient", gradients)
-        own = [even + odd for even, odd in terms.values()]
-        totals = dict(zip(terms, self._sums.totals(own), strict=True))
+        thread_sums = [even + odd for even, odd in terms.values()]
+        totals = dict(zip(terms, self._sums.totals(thread_sums), strict=True))
         means = {name: total * part.problem.per_element for name, total in totals.items()}
         if part.spec.centred:  # a true division, so that a constant row's mean is exact
             remainder = ptx.fma(-means["value"], part.problem.width, totals["value"])

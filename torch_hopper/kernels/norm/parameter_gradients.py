@@ -53,8 +53,9 @@ class ParameterGradients(Kernel[NormParameterGradients]):
         )
         column = cta * _COLUMNS + thread
         with when((thread < _COLUMNS) & (column < width) & (address != 0)):
-            own = memory + 4 * thread
+            first_part = memory + 4 * thread
             terms = [
-                ptx.load("shared", own, Float32, offset=4 * _COLUMNS * i)[0] for i in range(_PARTS)
+                ptx.load("shared", first_part, Float32, offset=4 * _COLUMNS * i)[0]
+                for i in range(_PARTS)
             ]
             ptx.store_rounded(address, column, ptx.tree_reduce(operator.add, terms), dtype_index)

@@ -1,6 +1,6 @@
 """Sums over a row: by shuffles, then through shared memory, then across the cluster.
 
-Neighbouring lanes first deal the sums out, one to each, so that a later step serves all at once.
+A reduce-scatter first gives each of a few lanes one sum, so a later step serves all sums at once.
 Every thread adds the same numbers in the same order, so results repeat bitwise.
 """
 
@@ -33,25 +33,27 @@ class RowSums:
         """For each of this thread's 1, 2 or 4 terms, its sum over the whole row."""
         part, threads, count = self._part, self._geometry.row_threads, len(terms)
         lane = part.thread & 31
-        dealt = Var(_deal(terms, lane))
+        lane_sum = Var(_reduce_scatter(terms, lane))
         for distance in ptx.lane_distances(count, 32):
             with when(distance < part.spec.tiling.lanes or threads > distance):
-                dealt.set(ptx.lanes_reduce(operator.add, dealt.get(), 2 * distance, distance))
+                lane_sum.set(ptx.lanes_reduce(operator.add, lane_sum.get(), 2 * distance, distance))
         with when(part.spec.wide or threads > 32):
             entries = self._memory + self._buffer.get()
             self._buffer.set(self._buffer.get() ^ _ROUND_BYTES)
-            own = entries + 4 * ((part.thread >> 5) * count + lane)
-            ptx.store("shared", own, [dealt.get()], lane < count)
+            entry = entries + 4 * ((part.thread >> 5) * count + lane)
+            ptx.store("shared", entry, [lane_sum.get()], lane < count)
             instruction("bar.sync $0, $1;", part.row_in_cta + 1, threads)
             first = entries + 4 * count * part.row_in_cta * (threads >> 5)
-            dealt.set(_gather(first, threads >> 5, count, lane))
+            lane_sum.set(_gather(first, threads >> 5, count, lane))
             if self._arrivals:
                 with when(self._geometry.cluster > 1):
-                    self._exchange(self._arrivals, entries + _INBOX_OFFSET, dealt.get(), count)
-                    dealt.set(_gather(entries + _INBOX_OFFSET, self._geometry.cluster, count, lane))
+                    self._exchange(self._arrivals, entries + _INBOX_OFFSET, lane_sum.get(), count)
+                    lane_sum.set(
+                        _gather(entries + _INBOX_OFFSET, self._geometry.cluster, count, lane)
+                    )
         if count == 1:
-            return [dealt.get()]
-        return [ptx.shuffle(dealt.get(), (lane & -count) + index) for index in range(count)]
+            return [lane_sum.get()]
+        return [ptx.shuffle(lane_sum.get(), (lane & -count) + index) for index in range(count)]
 
     def _exchange(self, arrivals: PipelineState, inbox: Value, value: Value, count: int) -> None:
         """Puts this CTA's sums into the inbox of every CTA, and waits for theirs."""
@@ -65,7 +67,7 @@ class RowSums:
         arrivals.advance()
 
 
-def _deal(terms: Sequence[Value], lane: Value) -> Value:
+def _reduce_scatter(terms: Sequence[Value], lane: Value) -> Value:
     """Of n neighbouring lanes with n terms each, the i-th gets the sum of their i-th terms."""
     for distance in ptx.lane_distances(1, len(terms)):
         is_odd = lane & distance != 0
@@ -77,7 +79,7 @@ def _deal(terms: Sequence[Value], lane: Value) -> Value:
 
 
 def _gather(first: Value, entries: Value, count: int, lane: Value) -> Value:
-    """Adds up to 16 entries of `count` sums each. They come out dealt."""
+    """Adds up to 16 entries of `count` sums each. Lane i gets sum `i % count`."""
     words = 16 * count
     lane &= words - 1
     value, *more = (

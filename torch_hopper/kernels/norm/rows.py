@@ -59,7 +59,7 @@ class RowPart:
         """How many columns exist from this thread's first one on."""
         return select(row < self.problem.rows, self.problem.width - self.first_column, 0)
 
-    def _own(self, address: Value, dtype: str) -> Value:
+    def _at_first_column(self, address: Value, dtype: str) -> Value:
         return ptx.compute("mad.wide.u32", Int64, self.first_column, ITEM_BYTES[dtype], address)
 
     def addresses(self, row: Value, tensors: Sequence[Rows], dtypes: Sequence[str]) -> list[Value]:
@@ -74,7 +74,7 @@ class RowPart:
             for base, strides in zip(bases, tensors, strict=True):
                 base.add(Int64(outer) * strides.outer + Int64(middle) * strides.middle)
         return [
-            self._own(base.get() + Int64(Uint32(inner.get())) * tensor.inner, dtype)
+            self._at_first_column(base.get() + Int64(Uint32(inner.get())) * tensor.inner, dtype)
             for base, tensor, dtype in zip(bases, tensors, dtypes, strict=False)
         ]
 
@@ -82,7 +82,7 @@ class RowPart:
         """The same in a dense output. With vectors, its width is padded to a multiple of 8."""
         multiple = 8 if is_padded or self.vector > 1 else 1
         pitch = ((self.problem.width + (multiple - 1)) & -multiple) * ITEM_BYTES[dtype]
-        return self._own(ptx.compute("mad.wide.u32", Int64, row, pitch, base), dtype)
+        return self._at_first_column(ptx.compute("mad.wide.u32", Int64, row, pitch, base), dtype)
 
     def load(self, address: Value, remaining: Value, index: int, dtype: str) -> list[Value]:
         """A vector's packed words; zeros outside the tensor."""
@@ -129,4 +129,6 @@ class RowPart:
     def parameter(self, base: Value, dtype: str, remaining: Value, index: int) -> list[Value]:
         """One vector of a weight or bias; zeros where it is absent."""
         present = select(base != 0, remaining, 0)
-        return self.unpack(self.load(self._own(base, dtype), present, index, dtype), dtype)
+        return self.unpack(
+            self.load(self._at_first_column(base, dtype), present, index, dtype), dtype
+        )

@@ -1,5 +1,7 @@
 """Quantises a matrix, and its transpose from the same read.
 
+Its block scales follow DeepSeek-V3 (arXiv:2412.19437, section 3.3).
+
 A CTA takes a tile of 128 x 128, and a thread 8 x 8 of it. Eight lanes lie side by side and four
 above each other, so stores fill whole sectors in both directions without passing through shared
 memory. Scales of a whole row or tensor take two launches: one finds the amax, one applies it.
@@ -70,18 +72,18 @@ class Tiles(Kernel[_Spec]):
         source = ptx.advanced(spec.source, (batch, spec.source_batch_stride))
         tile = ptx.unsigned_divmod(cta, ptx.ceil_div(shape[1], _TILE))
         within = (thread >> 6) * 32 + (thread & 24), (thread & 32) * 2 + (thread & 7) * 8
-        row, column = (_TILE * index + own for index, own in zip(tile, within, strict=True))
+        row, column = (_TILE * index + offset for index, offset in zip(tile, within, strict=True))
         await_earlier_kernels()
         rows = self.values(source, row, column)
         lines = rows, list(map(list, zip(*rows, strict=True)))
 
         # Entry 128 * side + i is the amax of the tile's row or column i.
         entries, side = Arena(size=_SHARED_BYTES).take(4 * (_THREADS + 1)), thread >> 7
-        own = Side(*(select(side == 0, *pair) for pair in zip(*sides, strict=True)))
+        output = Side(*(select(side == 0, *pair) for pair in zip(*sides, strict=True)))
         along, across = (select(side == 0, tile[i], tile[1 - i]) for i in (0, 1))
-        line, shares = _TILE * along + (thread & (_TILE - 1)), own.rows_share_scale
-        exists = (line < select(side == 0, *shape)) & (own.scales != 0)
-        amax_address = own.amax + Int64(select(shares != 0, 0, line)) * 4
+        line, shares = _TILE * along + (thread & (_TILE - 1)), output.rows_share_scale
+        exists = (line < select(side == 0, *shape)) & (output.scales != 0)
+        amax_address = output.amax + Int64(select(shares != 0, 0, line)) * 4
         if spec.has_amax:
             amax = ptx.load("global", amax_address, Float32, guard=exists)[0]
         else:
@@ -94,12 +96,12 @@ class Tiles(Kernel[_Spec]):
             return
 
         scale = ptx.fmax_nan(amax * (1 / LARGEST[spec.out_dtype]), SMALLEST_SCALE)
-        index = Int64(select(shares != 0, along, line)) * Int64(own.scale_stride) + Int64(
+        index = Int64(select(shares != 0, along, line)) * Int64(output.scale_stride) + Int64(
             across
-        ) * Int64(own.scale_block_stride)
+        ) * Int64(output.scale_block_stride)
         ptx.store(
             "global",
-            own.scales + 4 * index,
+            output.scales + 4 * index,
             [scale],
             is_spokesman & (across == 0) if spec.has_amax else is_spokesman,
         )

@@ -1,4 +1,4 @@
-"""Turns gradients back, and takes them through the heads' norm. `lanes.py` shows the layout.
+"""RoPE's backward, and that of the heads' RMSNorm before it. `lanes.py` shows the layout.
 
 A thread sums the weight's gradient over its heads, and the CTA adds its threads' sums in shared
 memory, in a fixed order.
@@ -25,7 +25,7 @@ class RopeNormBackwardKernel(Kernel[RopeNormBackward]):
         await_earlier_kernels()
         for head in lane.heads():
             source = lane.load(head, lane.group.unnormalised, lane.normalises)
-            grads = lane.turned(head, lane.load(head, lane.group.source), -1.0)
+            grads = lane.rotated(head, lane.load(head, lane.group.source), -1.0)
             values.set(grads)
             with when(lane.normalises):
                 # Without an epsilon, the zeros of a head past the end would give NaN.
@@ -43,8 +43,8 @@ class RopeNormBackwardKernel(Kernel[RopeNormBackward]):
     def _add_up(self, lane: Lane, sums: list[Value], memory: Value) -> None:
         width, pitch = self.spec.problem.width, 4 * LANE_ELEMENTS * lane.lanes
         for first in range(0, LANE_ELEMENTS, 4):
-            own = memory + lane.slot * pitch + 4 * lane.columns[first // VECTOR]
-            ptx.store("shared", own, sums[first : first + 4], offset=4 * (first % VECTOR))
+            entry = memory + lane.slot * pitch + 4 * lane.columns[first // VECTOR]
+            ptx.store("shared", entry, sums[first : first + 4], offset=4 * (first % VECTOR))
         ptx.sync_threads()
         for first in loop(0, width, THREADS):
             column, total = first + thread_index(), Var(Float32(0))

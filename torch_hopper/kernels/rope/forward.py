@@ -1,4 +1,7 @@
-"""Normalises heads and turns them. `lanes.py` shows how the work is divided."""
+"""RoPE (Su et al., "RoFormer", arXiv:2104.09864), after an optional RMSNorm of each head.
+
+`lanes.py` shows how the work is divided. There is no shared memory, and no barrier.
+"""
 
 from ...specs.rope.kernels import LANE_ELEMENTS, THREADS, Rope
 from ..common.dsl import Float32, when
@@ -20,4 +23,4 @@ class RopeKernel(Kernel[Rope]):
             with when(lane.normalises):
                 weights, factor = lane.weights(), lane.norm_factor(source)
                 values.set([x * factor * w for x, w in zip(source, weights, strict=True)])
-            lane.store(head, lane.turned(head, values.get(), self.spec.direction))
+            lane.store(head, lane.rotated(head, values.get(), self.spec.direction))

@@ -1,4 +1,4 @@
-"""What both directions share: which elements a thread holds, and how they turn.
+"""What both directions share: which elements a thread holds, and how they rotate.
 
     CTAs      | first group ......... | second group .. | third group .. |
     a CTA     | head | head | ...      a power of two of lanes each; it steps through its group
@@ -67,10 +67,12 @@ class Lane:
         )
         self._index = thread_index() & (self.lanes - 1)
         first = self._index * LANE_ELEMENTS
-        self._turns, self.columns = first < self.group.turned, [first, first + VECTOR]
+        self._rotates, self.columns = first < self.group.rotary_dim, [first, first + VECTOR]
         if not spec.interleaved:
-            halves = first >> 1, (first + self.group.turned) >> 1
-            self.columns = [select(self._turns, *p) for p in zip(halves, self.columns, strict=True)]
+            halves = first >> 1, (first + self.group.rotary_dim) >> 1
+            self.columns = [
+                select(self._rotates, *p) for p in zip(halves, self.columns, strict=True)
+            ]
         self.normalises = self.group.weight != 0
 
     def heads(self) -> Iterator[Head]:
@@ -97,7 +99,7 @@ class Lane:
             for index in range(0, len(words), 4):
                 ptx.store("global", target, words[index : index + 4], guard, 4 * index)
 
-    def _own_or_float32(self, is_float32: Value, places: Sequence[tuple]) -> list[Value]:
+    def _load_either_dtype(self, is_float32: Value, places: Sequence[tuple]) -> list[Value]:
         values = Registers(len(places) * VECTOR, Float32(0))
 
         def load(dtype: str) -> None:
@@ -108,18 +110,18 @@ class Lane:
 
     def weights(self) -> list[Value]:
         problem, places = self.spec.problem, self._places(self.group.weight, self.normalises)
-        loaded = self._own_or_float32(problem.has_float32_weights, places)
+        loaded = self._load_either_dtype(problem.has_float32_weights, places)
         return [weight + problem.weight_offset for weight in loaded]
 
-    def turned(self, head: Head, values: Sequence[Value], direction: Value) -> list[Value]:
-        spec, guard = self.spec, head.exists & self._turns
+    def rotated(self, head: Head, values: Sequence[Value], direction: Value) -> list[Value]:
+        spec, guard = self.spec, head.exists & self._rotates
         places = [(head.address(t), self._index * VECTOR, guard) for t in (spec.cos, spec.sin)]
-        angles, out = self._own_or_float32(spec.problem.has_float32_angles, places), list(values)
+        angles, out = self._load_either_dtype(spec.problem.has_float32_angles, places), list(values)
         for pair in range(VECTOR):
             i, j = (2 * pair, 2 * pair + 1) if spec.interleaved else (pair, pair + VECTOR)
             cos, sin = angles[pair], angles[VECTOR + pair] * direction
-            out[i] = select(self._turns, ptx.fma(values[i], cos, -(values[j] * sin)), values[i])
-            out[j] = select(self._turns, ptx.fma(values[j], cos, values[i] * sin), values[j])
+            out[i] = select(self._rotates, ptx.fma(values[i], cos, -(values[j] * sin)), values[i])
+            out[j] = select(self._rotates, ptx.fma(values[j], cos, values[i] * sin), values[j])
         return out
 
     def mean_of_products(self, left: Sequence[Value], right: Sequence[Value]) -> Value:

@@ -26,7 +26,7 @@ class Heads(NamedTuple):
     weight: Tensor | None = None
     unnormalised: Tensor | None = None
     grad_weight: Tensor | None = None
-    turns: bool = True
+    rotates: bool = True
 
 
 def fills_vectors(width: int, pairs: int) -> bool:
@@ -63,7 +63,7 @@ def run(groups: Sequence[Heads], cos: Tensor, sin: Tensor, how: Settings, backwa
         return _Launch(groups, cos, sin, how, width).run(backward)
     padding = _Padding(width, pairs, how.interleaved)
     padded = [
-        Heads._make([*(t if t is None else padding.spread(t) for t in group[:-1]), group.turns])  # type: ignore[arg-type]
+        Heads._make([*(t if t is None else padding.spread(t) for t in group[:-1]), group.rotates])  # type: ignore[arg-type]
         for group in groups
     ]
     tables = (torch.nn.functional.pad(t, (0, padding.pairs - pairs)) for t in (cos, sin))
@@ -83,9 +83,9 @@ class _Launch:
     ) -> None:
         self._groups, self._like, self._kept_alive = groups, groups[0].source, []  # type: ignore[var-annotated]
         *sizes, _, self._width = self._like.shape
-        self._positions, self._turned = sizes[-1] if sizes else 1, 2 * cos.shape[-1]
+        self._positions, self._rotary_dim = sizes[-1] if sizes else 1, 2 * cos.shape[-1]
         self._weights, has_float32_weights = self._alike([group.weight for group in groups])
-        tables, has_float32_angles = self._alike([cos, sin] if self._turned else [None, None])
+        tables, has_float32_angles = self._alike([cos, sin] if self._rotary_dim else [None, None])
         cos_rows, sin_rows = (
             self._rows(t if t is None else t.expand(*sizes, -1).unsqueeze(-2)) for t in tables
         )
@@ -138,7 +138,7 @@ class _Launch:
             self._fields[name] = specs.Group(
                 ctas[index],
                 heads[index],
-                self._turned * group.turns,
+                self._rotary_dim * group.rotates,
                 self._rows(group.source),
                 self._rows(group.out),
                 address(self._weights[index]),

@@ -80,7 +80,7 @@ class _Turning(Call):
     def reference(self) -> Any:
         outputs = self.allocate()
         for group in self.groups(outputs):
-            angles = (t if group.turns else t[..., :0] for t in (self.cos, self.sin))
+            angles = (t if group.rotates else t[..., :0] for t in (self.cos, self.sin))
             arguments: tuple = *angles, group.weight, self.settings
             if not self.is_backward:
                 group.out.copy_(reference.forward(group.source, *arguments))
@@ -184,7 +184,7 @@ class SplitHeads(
         return tuple(source.new_empty(source.shape) for source in self.sources)
 
     def groups(self, outputs: tuple) -> list[Heads]:
-        values = Heads(self.sources[2], outputs[2], turns=False)
+        values = Heads(self.sources[2], outputs[2], rotates=False)
         return [*map(Heads, self.sources, outputs, self.weights), values]
 
 
@@ -208,5 +208,5 @@ class SplitHeadsBackward(
     def groups(self, outputs: tuple) -> list[Heads]:
         targets = _heads_of(outputs[0], self.counts)
         sources = [None] * 2 if self.qkv is None else _heads_of(self.qkv, self.counts)
-        values = Heads(self.grads[2], targets[2], turns=False)
+        values = Heads(self.grads[2], targets[2], rotates=False)
         return [*map(Heads, self.grads, targets, self.weights, sources, outputs[1:]), values]

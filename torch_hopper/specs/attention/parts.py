@@ -127,7 +127,7 @@ class Scheduler(Part):
     heads_per_kv_head: int = runtime(1)
     tile_counter: TileCounter = runtime(TileCounter())
     lead: int = runtime(640)
-    """So many columns last while a work index is drawn, and its tile is found and loaded."""
+    """So many columns hide the time that it takes to fetch, locate and load the next tile."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class PairedTiles(Scheduler):
     paired_heads: int = runtime(0)
     pairs: int = runtime(0)
     batches_first: int = runtime(0)
-    """Whether neighbouring work indices differ in their batch, and not in their head."""
+    """Whether neighbouring tile indices differ in their batch, and not in their head."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Chooses the attention kernels of a call, and how their tiles are dealt."""
+"""Chooses the attention kernels of a call, and how their tiles are scheduled."""
 
 import math
 from dataclasses import replace
@@ -12,7 +12,7 @@ from .parts import Band, Bias, CacheTiles, ListedTiles, PairedTiles, Problem, Sc
 _ONE_PASS_KEYS = 800
 _SPLIT_KV = 512
 _FORWARD_LEAD = 256
-"""The earlier a work index is drawn, the less evenly the SMs end."""
+"""The earlier a CTA fetches its next tile, the less evenly the SMs finish."""
 _EVERY_PAIR = 2**30
 _SECTOR_BYTES = 32
 _SHORT_TILE_ELEMENTS = 150_000

@@ -83,7 +83,7 @@ class _Form:
         ]
 
     def shape(self, problem: Problem) -> tuple[int, int, int, int]:
-        """The rows and columns of a cluster's tiles, the work indices, and the blocks of a whole K.
+        """How many rows and columns of cluster tiles, such tiles in all, and blocks of K there are.
 
         Groups are taken to be equal, and each to end half way through a tile.
         """

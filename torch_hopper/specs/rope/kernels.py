@@ -1,4 +1,4 @@
-"""The kernels that turn heads by their positions' angles.
+"""The kernels of RoPE, the rotary position embedding.
 
 One launch serves up to three groups of heads: a fused projection's queries, keys and values.
 """
@@ -30,10 +30,10 @@ class Rows(NamedTuple):
 
 class Group(NamedTuple):
     ctas: int = 0
-    """Its own, which follow those of the group before."""
+    """They follow the CTAs of the group before."""
     heads: int = 1
-    turned: int = 0
-    """How many of a head's elements turn: whole lanes."""
+    rotary_dim: int = 0
+    """How many of a head's elements rotate. They fill whole lanes."""
     source: Rows = Rows()
     out: Rows = Rows()
     weight: Address = 0
@@ -73,7 +73,7 @@ class _Rope(Spec):
 
 @dataclass(frozen=True)
 class Rope(_Rope):
-    """Normalises, then turns. Turning back is the whole backward where there is no norm."""
+    """Normalises, then rotates. Without a norm, the opposite rotation is the whole backward."""
 
     kind = "rope"
     kernel = "forward:RopeKernel"

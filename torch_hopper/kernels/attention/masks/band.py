@@ -48,14 +48,14 @@ class Band(Mask):
     def hide(self, values: Sequence[Value], block: Block, hidden: float) -> list[Value]:
         first_column = block.thread_column
 
-        def own_columns_below(column: Value) -> Value:
+        def thread_columns_below(column: Value) -> Value:
             distance = column - first_column
             return 2 * (distance >> 3) + minimum(distance & 7, 2)
 
         # As bit masks, because one instruction then fills seven predicates.
         visible = []
         for row in block.thread_rows:
-            low, high = map(own_columns_below, self.span(block.work, row))
+            low, high = map(thread_columns_below, self.span(block.work, row))
             visible.append(
                 [
                     _bits_from(low - word) & ~_bits_from(high - word)

@@ -16,8 +16,8 @@ class CacheTiles(Scheduler[parts.CacheTiles]):
     def run(self, start: Callable[[Work], None]) -> None:
         problem, rows, splits = self.spec.problem, self.spec.tiling.rows, self.iterator.part.splits
         tiles = ptx.ceil_div(problem.queries, rows)
-        with self.dynamic_scheduler.each() as (work_index, more):
-            rest, head = ptx.unsigned_divmod(work_index, problem.heads)
+        with self.dynamic_scheduler.each() as (tile_index, more):
+            rest, head = ptx.unsigned_divmod(tile_index, problem.heads)
             rest, tile = ptx.unsigned_divmod(rest, tiles)
             batch, split = ptx.unsigned_divmod(rest, splits)
             more.set(batch < problem.batches)

@@ -19,14 +19,14 @@ class ListedTiles(Scheduler[parts.ListedTiles]):
 
     def run(self, start: Callable[[Work], None]) -> None:
         part, tables = self.part, self.mask.tables
-        with self.dynamic_scheduler.each() as (work_index, more):
+        with self.dynamic_scheduler.each() as (tile_index, more):
             heads = self.spec.problem.batches * part.heads
-            more.set(work_index < heads * tables.rows)
+            more.set(tile_index < heads * tables.rows)
             with when(more.get()):
                 first_sorted = heads - part.sorted_heads
-                late = work_index - first_sorted * tables.rows
+                late = tile_index - first_sorted * tables.rows
                 rank, member = ptx.unsigned_divmod(late, maximum(part.sorted_heads, 1))
-                head, tile = ptx.unsigned_divmod(work_index, tables.rows)
+                head, tile = ptx.unsigned_divmod(tile_index, tables.rows)
                 head = select(late >= 0, first_sorted + member, head)
                 batch, head = ptx.unsigned_divmod(head, part.heads)
                 header = tables.header(tables.first_line(batch, head) + rank)

@@ -1,4 +1,4 @@
-"""Turns the work indices of a persistent CTA into tiles.
+"""The tile scheduler for dense and packed sequences.
 
 Under a triangular mask, a work item is a long tile and the short one that completes it. The long
 tile walks towards the diagonal and the short one away from it, so that all CTAs on one head read

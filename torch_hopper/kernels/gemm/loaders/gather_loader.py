@@ -56,10 +56,12 @@ class GatherLoader(Loader[parts.GatherLoader]):
     def _along_k(self, work: Work, warp: int) -> None:
         """Each lane holds the index of one of its warp's 32 rows of a block."""
         lane, block_k = ptx.lane_index(), self.spec.block_k
-        own = work.first_k + 8 * (lane >> 2) + 4 * warp + (lane & 3)
+        lane_row = work.first_k + 8 * (lane >> 2) + 4 * warp + (lane & 3)
 
         def indices_from(first: Value) -> list[Value]:
-            return [self._index(work, own + (first + i) * block_k) for i in range(_BLOCKS_AHEAD)]
+            return [
+                self._index(work, lane_row + (first + i) * block_k) for i in range(_BLOCKS_AHEAD)
+            ]
 
         due, coming = (Registers(_BLOCKS_AHEAD, Int32(0)) for _ in range(2))
         coming.set(indices_from(0))

@@ -64,7 +64,7 @@ class BlockScaledLoop(PromotingLoop[parts.BlockScaledLoop]):
         return work.row & 3 if self.spec.scheduler.divides == "m" else 0
 
     def begin(self, work: Work) -> None:
-        self._own_row = self.consumer.rows[0] + (ptx.lane_index() >> 2) + self._skew(work)
+        self._thread_row = self.consumer.rows[0] + (ptx.lane_index() >> 2) + self._skew(work)
 
     def finish(self, accumulators: list[Registers]) -> None:
         ptx.finish_shared_accesses()
@@ -73,9 +73,11 @@ class BlockScaledLoop(PromotingLoop[parts.BlockScaledLoop]):
     def open_stage(self, stage: Value) -> None:
         """Loads the factors of this thread's rows. They include a scale that all columns share."""
         rows, first = self.consumer.rows, self._memory + stage * self._stage_bytes
-        own, self._stage_scales = first + 4 * self._own_row, first
+        row_scales, self._stage_scales = first + 4 * self._thread_row, first
         offsets = [256 * strip + half for strip in range(len(rows)) for half in (0, 32)]
-        self._factors = [ptx.load("shared", own, Float32, offset=offset)[0] for offset in offsets]
+        self._factors = [
+            ptx.load("shared", row_scales, Float32, offset=offset)[0] for offset in offsets
+        ]
         if not self.part.per_column:
             shared = ptx.load("shared", first, Float32, offset=self._row_bytes)[0]
             self._factors = [factor * shared for factor in self._factors]

@@ -1,1 +1,1 @@
-"""Each turns work indices into tiles of work."""
+"""Tile schedulers. Each finds the tile that an index stands for."""

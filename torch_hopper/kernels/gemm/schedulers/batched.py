@@ -10,10 +10,10 @@ from .scheduler import Scheduler
 class Batched(Scheduler[parts.Batched]):
     starts_early = True
 
-    def locate(self, work_index: Value) -> tuple[Work, Value]:
+    def locate(self, tile_index: Value) -> tuple[Work, Value]:
         problem, splits = self.spec.problem, self.spec.raster.splits
         grid = self.grid(problem.m, problem.n)
-        part, index = ptx.unsigned_divmod(work_index, grid[0] * grid[1])
+        part, index = ptx.unsigned_divmod(tile_index, grid[0] * grid[1])
         batch, split = ptx.unsigned_divmod(part, splits)
         work = self.place(index, grid, problem.k)
         each, extra = ptx.unsigned_divmod(work.blocks, splits)

@@ -7,14 +7,14 @@ from .scheduler import Scheduler
 
 
 class GroupedM(Scheduler[parts.GroupedM]):
-    def locate(self, work_index: Value) -> tuple[Work, Value]:
+    def locate(self, tile_index: Value) -> tuple[Work, Value]:
         problem = self.spec.problem
 
         def rows_of(group: Value) -> tuple[Value, Value]:
             return self.group(self.part.offsets, group, problem.m)
 
         work, exists = self.seek(
-            work_index,
+            tile_index,
             problem.batches + self.part.has_rest,
             lambda group: problem._replace(m=rows_of(group)[1]),
         )

@@ -45,8 +45,8 @@ class Listed(Scheduler[parts.Listed]):
         entry, exists = self._table + index * _ENTRY_BYTES, index < self.spec.problem.batches
         return Problem(*ptx.load("shared", entry, Int32, 4, exists, offset=48)[:3])
 
-    def locate(self, work_index: Value) -> tuple[Work, Value]:
-        return self.seek(work_index, self.spec.problem.batches, self._sizes)
+    def locate(self, tile_index: Value) -> tuple[Work, Value]:
+        return self.seek(tile_index, self.spec.problem.batches, self._sizes)
 
     def _slot_maps(self, slot: Value) -> Maps:
         steps = (cta_index(), LIST_WORKSPACE_BYTES), (slot, len(_NAMES) * _MAP_BYTES)

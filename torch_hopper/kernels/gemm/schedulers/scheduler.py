@@ -1,4 +1,4 @@
-"""Turns the work indices of a persistent cluster into tiles."""
+"""The tile scheduler of a persistent cluster: it finds the tile that an index stands for."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -22,8 +22,8 @@ class Scheduler(GemmPart[Declared]):
     keeps_maps = True
     """Whether all tiles use the same descriptors."""
 
-    def locate(self, work_index: Value) -> tuple[Work, Value]:
-        """A work index's tile, and whether it exists. Work indices rise from call to call."""
+    def locate(self, tile_index: Value) -> tuple[Work, Value]:
+        """The tile, and whether it exists. The indices rise from call to call."""
         raise NotImplementedError
 
     def prepare(self) -> None:
@@ -46,8 +46,8 @@ class Scheduler(GemmPart[Declared]):
         else:
             await_earlier_kernels()
         self.prepare()
-        with dynamic_scheduler.each() as (work_index, more):
-            work, exists = self.locate(work_index)
+        with dynamic_scheduler.each() as (tile_index, more):
+            work, exists = self.locate(tile_index)
             more.set(exists)
             with when(exists):
                 self.publish(outbox, work)
@@ -79,7 +79,7 @@ class Scheduler(GemmPart[Declared]):
         )
 
     def seek(
-        self, work_index: Value, count: Value, sizes_of: Callable[[Value], Problem]
+        self, tile_index: Value, count: Value, sizes_of: Callable[[Value], Problem]
     ) -> tuple[Work, Value]:
         """`locate` among `count` GEMMs of different sizes, which become the batches."""
 
@@ -87,10 +87,10 @@ class Scheduler(GemmPart[Declared]):
             rows, columns = self.grid(*sizes_of(segment)[:2])
             return rows * columns
 
-        self._search.seek(work_index, count, work_of)
+        self._search.seek(tile_index, count, work_of)
         segment = self._search.segment.get()
         m, n, k, _ = sizes_of(segment)
-        work = self.place(work_index - self._search.first_index.get(), self.grid(m, n), k)
+        work = self.place(tile_index - self._search.first_index.get(), self.grid(m, n), k)
         return work._replace(batch=segment), segment < count
 
     def group(self, offsets: Value, index: Value, total: Value) -> tuple[Value, Value]:

@@ -5,7 +5,7 @@ the band's own triangle, column by column.
 
 The CTAs of a pair share B, so they need tiles of one column. But every second column has an odd
 number. Of two such columns, the later gives a tile to the earlier, which computes its mirror image.
-So no pair is half idle. Here is the work index of each tile:
+So no pair is half idle. Here is the index of each tile:
 
     0 1 . 3
     . 1 2 3

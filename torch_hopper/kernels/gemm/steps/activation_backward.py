@@ -108,6 +108,8 @@ class ActivationBackward(Step[Declared]):
         for column in range(0, self._width, 16):
             inputs = (ptx.unpack(slot.read_block(column), dtype) for slot in self._slots[:-1])
             elements = zip(grads[column // 2 : column // 2 + 8], *inputs, strict=True)
-            results = [self.results(strip, row_of(i), *own) for i, own in enumerate(elements)]
+            results = [
+                self.results(strip, row_of(i), *element) for i, element in enumerate(elements)
+            ]
             for slot, values in zip(self._slots, zip(*results, strict=True), strict=True):
                 slot.write_block(column, ptx.pack(values, dtype))

@@ -78,8 +78,10 @@ class Addend(Step[parts.Addend]):
             values = [strip.get() for strip in tile.accumulators]
             for column, panel in self._panels(consumer.read.wait_full(), columns):
                 for strip, row in zip(values, consumer.rows, strict=True):
-                    own = panel.from_row(row)
-                    words = own.read_words() if dtype == "float32" else own.read_operand()
+                    warp_rows = panel.from_row(row)
+                    words = (
+                        warp_rows.read_words() if dtype == "float32" else warp_rows.read_operand()
+                    )
                     for index, term in enumerate(ptx.unpack(words, dtype), column // 2):
                         strip[index] = ptx.fma(term, self.part.beta, strip[index])
             for registers, added in zip(tile.accumulators, values, strict=True):

@@ -41,7 +41,11 @@ class LowRank(Step[parts.LowRank]):
         self._loaders = TmaLoader(replace(spec.a, matrix=part.a), with_k(self._k), "a"), right
 
     def tensor_maps(self) -> Maps:
-        return {_PREFIX + name: x for own in self._loaders for name, x in own.tensor_maps().items()}
+        return {
+            _PREFIX + name: x
+            for loader in self._loaders
+            for name, x in loader.tensor_maps().items()
+        }
 
     def blocks(self, work: Work) -> Value:
         return ptx.ceil_div(self._k, self.spec.block_k) * work.takes_addends

@@ -61,14 +61,14 @@ class MirroredStore(Step[parts.MirroredStore]):
 
     def _store_square(self, panels: list[Panel], top: Value, left: Value) -> None:
         warp, units, width = self.consumer.warp, self._units, panel_width(self.spec)
-        own, mirrored = ([self._slot(warp, n + i) for i in range(units)] for n in (0, units))
+        upright, mirrored = ([self._slot(warp, n + i) for i in range(units)] for n in (0, units))
         write, read = (
             (Tile.write_operand, Tile.read_operand),
             (Tile.write_words, Tile.read_words),
         )[units - 1]
         tma.wait_sources_read()
         self._sync_warpgroup()
-        for slot, panel in zip(own, panels, strict=True):
+        for slot, panel in zip(upright, panels, strict=True):
             write(slot, panel.words)
         words = [word for panel in panels for word in panel.words]
         (self._transpose_halves if units == 1 else self._transpose_words)(words)
@@ -77,11 +77,13 @@ class MirroredStore(Step[parts.MirroredStore]):
 
         with when(ptx.uniform(top - left) == 0):
             for index, panel in enumerate(panels):
-                write(own[index], self._merged(panel.words, read(mirrored[index]), index * width))
+                write(
+                    upright[index], self._merged(panel.words, read(mirrored[index]), index * width)
+                )
             ptx.finish_shared_accesses()
         with when(ptx.elected()):
             for index, (descriptor, coordinates, *_) in enumerate(panels):
-                tma.store_tile(descriptor, own[index].address, coordinates)
+                tma.store_tile(descriptor, upright[index].address, coordinates)
                 with when(top != left):
                     place = (top + index * width) * units, left + 16 * (warp & 3), coordinates[2]
                     tma.store_tile(descriptor, mirrored[index].address, place)

@@ -30,9 +30,9 @@ class RoutedActivationBackward(ActivationBackward[parts.RoutedActivationBackward
         self._weights = [
             [
                 ptx.load("global", ptx.advanced(self.part.weights, (route, 4)), Float32)[0]
-                for route, _ in own
+                for route, _ in strip_routes
             ]
-            for own in routes
+            for strip_routes in routes
         ]
         self._dots = [[Float32(0)] * 2 for _ in routes]
 

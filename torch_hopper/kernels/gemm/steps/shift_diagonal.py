@@ -14,11 +14,11 @@ class ShiftDiagonal(Step[parts.ShiftDiagonal]):
         has_diagonal = (depth > -tiling.rows) & (depth < tiling.columns)
         with when(has_diagonal & (shift != 0.0) & (work.takes_addends != 0)):
             for strip, row in zip(tile.accumulators, self.consumer.rows, strict=True):
-                own = work.row + row + (ptx.lane_index() >> 2) - thread_column(work)
+                distance = work.row + row + (ptx.lane_index() >> 2) - thread_column(work)
                 places = map(accumulator_place, range(tiling.columns // 2))
                 strip.set(
                     [
-                        select(own == right - down, value + shift, value)
+                        select(distance == right - down, value + shift, value)
                         for value, (down, right) in zip(strip.get(), places, strict=True)
                     ]
                 )
