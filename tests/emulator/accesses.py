@@ -25,9 +25,9 @@ def _registers(rows, mask, is_uniform):
 def _read(warp, space, addresses, size):
     """A row of bytes for each address."""
     if space == "shared":
-        words = warp.cta.shared.locate(addresses, size)
-        warp.loads.add(words)
-        return warp.cta.shared.read(words).view(np.uint8)
+        access = warp.cta.shared.locate(addresses, size)
+        warp.loads.add(access)
+        return warp.cta.shared.read(access.words).view(np.uint8)
     allocation, offsets = warp.memory.locate(warp, addresses, size)
     return allocation.bytes[offsets]
 
@@ -74,7 +74,9 @@ def store(warp, mask, space, bits, address, values):
     rows = stacked(values, f"uint{max(int(bits), 32)}").T[mask].astype(f"uint{bits}", order="C")
     addresses, size = spread(address)[mask], rows.itemsize * len(values)
     if space == "shared":
-        warp.cta.shared.write(warp, warp.cta.shared.locate(addresses, size), rows.view(np.uint32))
+        warp.cta.shared.write(
+            warp, warp.cta.shared.locate(addresses, size).words, rows.view(np.uint32)
+        )
     else:
         allocation, offsets = warp.memory.locate(warp, addresses, size)
         allocation.bytes[offsets] = rows.view(np.uint8)
@@ -85,7 +87,7 @@ def store(warp, mask, space, bits, address, values):
 def reduce_max(warp, mask, space, address, value):
     addresses = spread(address)[mask]
     if space == "shared":
-        words, indices = warp.cta.shared.words, warp.cta.shared.locate(addresses, 4)
+        words, indices = warp.cta.shared.words, warp.cta.shared.locate(addresses, 4).words
     else:
         allocation, offsets = warp.memory.locate(warp, addresses, 4)
         words, indices = allocation.bytes, offsets // 4
@@ -115,7 +117,7 @@ def store_matrices(warp, mask, transposes, address, values):
     shared, rows = warp.cta.shared, stacked(values, np.uint32).reshape(-1, 4)
     if transposes:
         rows = rows.view(np.uint16).reshape(-1, 8, 8).mT.reshape(-1, 8).copy().view(np.uint32)
-    shared.write(warp, shared.locate(address[: len(rows)], 16), rows)
+    shared.write(warp, shared.locate(address[: len(rows)], 16).words, rows)
 
 
 @models(r"fence\.proxy\.async\.shared::cta", ":")
@@ -131,7 +133,7 @@ def copy_async(warp, mask, target, source, size, ignores_source=np.False_):
     rows = np.zeros((len(is_read), size), np.uint8)
     if is_read.any():
         rows[is_read] = _read(warp, "global", spread(source)[mask][is_read], size)
-    words = warp.cta.shared.locate(spread(target)[mask], size)
+    words = warp.cta.shared.locate(spread(target)[mask], size).words
     warp.copies.add(warp.cta.shared.start_write(words, rows.view(np.uint32)))
 
 

@@ -5,6 +5,7 @@ import math
 import random
 import sys
 from collections import deque
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import product
 
@@ -138,6 +139,16 @@ class Cta:
         self.machine.defer(barrier, land, partial(barrier.update, bytes_due=-size))
 
 
+@contextmanager
+def _without_garbage_collection():
+    """It would scan every traced statement and every register, again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 class Machine:
     def __init__(self, sms=4, held=0, starts_late=False, cuts_float8_sums=False, seed=0):
         """Another stream holds `held` of the SMs, which ops cannot know.
@@ -159,6 +170,7 @@ class Machine:
     def defer(self, signal, *steps):
         self._deferred.append((signal, steps))
 
+    @_without_garbage_collection()
     def _launch(self, spec, anchor, *packed):
         self.launched.append(spec)
         traced, self.grid = trace(spec), Grid(spec.label, self.grid)
@@ -175,14 +187,11 @@ class Machine:
             places = [place[::-1] for place in product(*map(range, grid[::-1]))]
             clusters = deque(places[first : first + size] for first in range(0, len(places), size))
             start = partial(self._start, traced, grid, threads, arguments)
-            gc.disable()  # which would scan every register of every warp, again and again
             try:
                 self._run(clusters, start, max(self._free // size, 1))
                 self.grid.finish()
             except Fault as fault:
                 raise Fault(f"{spec.label}: {fault}") from None
-            finally:
-                gc.enable()
 
     def _start(self, traced, grid, threads, arguments, places):
         cluster, members = [], set()
@@ -201,8 +210,9 @@ class Machine:
         self.ready, self._deferred, running = [], [], []
         while True:
             while self.ready:
-                self._resume(self._pop_any(self.ready))
-                running = [members for members in running if members]
+                self._resume(warp := self._pop_any(self.ready))
+                if not warp.members:
+                    running = [members for members in running if members]
                 if clusters and len(running) < room and not self._starts_late:
                     running.append(start(clusters.popleft()))
             if self._deferred:

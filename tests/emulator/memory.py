@@ -3,6 +3,7 @@
 import bisect
 import ctypes
 import weakref
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
@@ -60,7 +61,7 @@ class GlobalMemory:
 
     def locate(self, warp, addresses, size):
         """The allocation of these aligned accesses, and the offset of each of their bytes."""
-        if (addresses & (size - 1)).any():
+        if np.count_nonzero(addresses & (size - 1)):
             raise Fault(f"a misaligned access of {size} bytes to global memory")
         found = self.find(warp, int(addresses.min()), int(addresses.max()) + size)
         return found, (addresses - found.base)[:, None] + np.arange(size)
@@ -108,6 +109,29 @@ class _Watcher(TorchFunctionMode):
         return result
 
 
+class _SharedAccess:
+    """Of a warp, in which each lane has `size` aligned bytes."""
+
+    def __init__(self, address_bytes, dtype, size):
+        addresses = np.frombuffer(address_bytes, dtype) & 0xFFFFFF
+        if np.count_nonzero(addresses & (size - 1)):
+            raise Fault(f"a misaligned access of {size} bytes to shared memory")
+        self.first, self.stop = int(addresses.min()), int(addresses.max()) + size
+        self.words = (addresses >> 2)[:, None] + np.arange(size // 4)
+        """A row for each lane."""
+
+    @cached_property
+    def bits(self):
+        """An integer with a bit for each of the words."""
+        is_accessed = np.zeros(self.stop // 4, bool)
+        is_accessed[self.words] = True
+        return int.from_bytes(np.packbits(is_accessed, bitorder="little"), "little")
+
+
+_shared_access = lru_cache(maxsize=4096)(_SharedAccess)
+"""Kernels use the same few addresses again and again."""
+
+
 class SharedMemory:
     """Indexed by words of 32 bits."""
 
@@ -132,22 +156,22 @@ class SharedMemory:
         return slice(address // 4, (address + size) // 4)
 
     def locate(self, addresses, size):
-        """The words of aligned accesses, a row for each."""
-        addresses = addresses & 0xFFFFFF
-        if (addresses & (size - 1)).any():
-            raise Fault(f"a misaligned access of {size} bytes to shared memory")
-        self.check_bounds(addresses.min(), addresses.max() + size)
-        return (addresses >> 2)[:, None] + np.arange(size // 4)
+        access = _shared_access(addresses.tobytes(), addresses.dtype, size)
+        self.check_bounds(access.first, access.stop)
+        return access
+
+    def _check_readable(self, words):
+        if np.count_nonzero(self.incoming[words]):
+            raise Fault("a read before its wait: a copy to this shared memory is still in flight")
 
     def read(self, words):
-        if self.incoming[words].any():
-            raise Fault("a read before its wait: a copy to this shared memory is still in flight")
+        self._check_readable(words)
         return self.words[words]
 
     def _check_writable(self, words):
-        if self.incoming[words].any():
+        if np.count_nonzero(self.incoming[words]):
             raise Fault("a write before its wait: a copy to this shared memory is still in flight")
-        if self.readers[words].any():
+        if np.count_nonzero(self.readers[words]):
             raise Fault("a write before its wait: an MMA or a copy still reads this shared memory")
 
     def write(self, warp, words, values):
@@ -166,8 +190,8 @@ class SharedMemory:
 
     def start_read(self, words):
         """By WGMMA or TMA. Returns what ends it."""
-        self.read(words)
-        if self.unfenced[words].any():
+        self._check_readable(words)
+        if np.count_nonzero(self.unfenced[words]):
             raise Fault("WGMMA or TMA reads what a thread has stored without a proxy fence")
         self.readers[words] += 1
 

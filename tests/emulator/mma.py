@@ -92,7 +92,7 @@ def _shared_operand(warp, descriptor, size, is_mn_major, name):
     shared, open_operands = warp.cta.shared, warp.cta.open_operands
     key = uniform(descriptor), size, bool(is_mn_major), name
     if key not in open_operands:
-        elements, words = _addresses(*key[:3], _bits_type(name)().itemsize)
+        elements, words = _addresses(*key[:3], np.dtype(_bits_type(name)).itemsize)
         shared.check_bounds(4 * words[0], 4 * words[-1] + 4)
         end = shared.start_read(words)
         open_operands[key] = [_decoded(shared.bytes.view(_bits_type(name))[elements], name), 0, end]

@@ -4,8 +4,6 @@ An arrival at an mbarrier does not wait for the warp's loads. A proxy fence does
 counts as their end too, as kernels use what they have loaded before they start it.
 """
 
-import numpy as np
-
 from .faults import Fault
 
 
@@ -17,10 +15,8 @@ class UnfinishedLoads:
         self.handed_over = 0
         """Those of the warps whose arrivals this one last waited for."""
 
-    def add(self, words):
-        is_read = np.zeros(words.max() + 1, bool)
-        is_read[words] = True
-        self.started |= int.from_bytes(np.packbits(is_read, bitorder="little"), "little")
+    def add(self, access):
+        self.started |= access.bits
 
     def finish(self):
         self.started = 0
