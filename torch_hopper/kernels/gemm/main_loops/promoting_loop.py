@@ -21,7 +21,9 @@ class PromotingLoop(MainLoop[Declared]):
     def accumulate(self, blocks: Value) -> list[Registers]:
         read, released = self.consumer.read, self.consumer.released
         assert not self.consumer.deferred
-        totals = [Accumulator(self.spec.tiling.columns) for _ in self.consumer.rows]
+        totals: list[Registers] = [
+            Accumulator(self.spec.tiling.columns) for _ in self.consumer.rows
+        ]
         partial, descriptors = self.new_accumulator(), Registers(2, Int32(0))
 
         def prepare() -> None:
