@@ -13,7 +13,7 @@ from products import flops, operands, over
 from timing import compare
 
 import torch_hopper
-from torch_hopper.runtime.op import forget_calls
+from torch_hopper.runtime.plan_cache import forget_calls
 from torch_hopper.specs.gemm import rules
 
 

@@ -5,7 +5,7 @@ import torch
 
 from tests.emulator import emulating
 from tests.support.replaying import always_replaying
-from torch_hopper.runtime.op import forget_calls
+from torch_hopper.runtime.plan_cache import forget_calls
 
 HAS_GPU = torch.cuda.is_available()
 

@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn.modules import module as _modules
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as outside_tracing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
@@ -51,9 +52,29 @@ sm_carveout = _C._get_sm_carveout_experimental
 """How many SMs PyTorch has been asked to leave to other streams, or None."""
 
 
-def empty_strided_cuda() -> Callable[..., Tensor]:
-    """Inductor's allocator, which takes a third of the time of `empty`."""
-    return _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+def allocator(device: torch.device) -> Callable[..., Tensor]:
+    """Takes sizes, strides and a dtype. Inductor's takes a third of the time of `empty`."""
+    if device.type == "cuda":
+        return _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2], device=device)
+
+
+without_autocast: Callable[[], AbstractContextManager] = _C._DisableAutocast
+
+
+class LightDispatchMode(TorchDispatchMode):
+    """It does not import the compiler, and sets none of the flags that all threads share."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> Any:
+        _C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
 
 
 def schema_of(op: Any) -> torch.FunctionSchema:
@@ -85,15 +106,20 @@ def is_in_autograd_function() -> bool:
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
+def is_plain_tensor(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not _C._functorch.is_legacy_batchedtensor(tensor)
+
+
+def is_watched() -> bool:
+    """Whether anything traces, transforms or checks each op."""
+    is_traced = _C._len_torch_dispatch_stack() or _C._is_tracing() or torch.is_anomaly_enabled()
+    return bool(is_traced or are_transforms_active() or forward_ad._current_level >= 0)
+
+
 def is_last_backward(*tensors: Tensor) -> bool:
     """Whether the running backward frees its graph, and nothing traces or batches these."""
-    is_plain = all(
-        type(t) is Tensor and not _C._functorch.is_legacy_batchedtensor(t) for t in tensors
-    )
-    is_watched = (
-        are_transforms_active() or _C._len_torch_dispatch_stack() or torch.is_grad_enabled()
-    )
-    return is_plain and not (is_watched or backward_keeps_graph())
+    is_kept = torch.is_grad_enabled() or backward_keeps_graph()
+    return all(map(is_plain_tensor, tensors)) and not (is_kept or is_watched())
 
 
 def in_dual_level() -> bool:

@@ -13,7 +13,7 @@ import torch
 
 import torch_hopper
 from torch_hopper.aot import builder, kernel_list, loader, on_demand, store, toolchain
-from torch_hopper.runtime.replay import Trace
+from torch_hopper.runtime.recorder import Address
 from torch_hopper.specs.attention.kernels import AttentionForward, AttentionMerge
 from torch_hopper.specs.attention.parts import Softcap
 from torch_hopper.specs.gemm.kernels import SplitSum
@@ -55,9 +55,8 @@ def test_a_missing_kernel_is_compiled_once_with_one_line(cache, caplog):
 
 
 @needs_compiler
-def test_a_launch_that_is_being_traced_gets_its_kernel(cache):
-    with Trace([torch.zeros(8)]) as trace:
-        spec = replace(SPEC, out=SPEC.out._replace(address=trace.inputs[0].data_ptr()))
+def test_a_launch_that_is_being_recorded_gets_its_kernel(cache):
+    spec = replace(SPEC, out=SPEC.out._replace(address=Address(64, None)))
     assert callable(loader.load(spec))
 
 

@@ -15,9 +15,12 @@ from unittest.mock import patch
 
 from torch_hopper import _torch_internals
 from torch_hopper.aot import loader
+from torch_hopper.autograd import one_node
 from torch_hopper.ops.experts.private import Moe
 from torch_hopper.runtime import hardware, tile_counters
 from torch_hopper.runtime import op as registry
+from torch_hopper.runtime.plan_cache import forget_calls
+from torch_hopper.runtime.recorder import Recorder
 
 from .faults import Fault
 from .machine import Machine
@@ -42,13 +45,32 @@ def emulating(**options):
             raise Fault("a kernel has left its counter of work indices above zero")
         return outputs
 
+    def run_node(*arguments, run_planned=one_node.run_planned):
+        with machine.memory.watching():
+            return run_planned(*arguments)
+
+    def address(recorder, tensor, address=Recorder.address):
+        """No function mode sees into a dispatch mode."""
+        if tensor.numel():
+            machine.memory.add_tensor(tensor)
+        return address(recorder, tensor)
+
+    def check_written(outputs, check=machine.memory.check_written):
+        with _torch_internals.outside_tracing():  # a recorder would take it for part of the launch
+            check(outputs)
+
+    machine.memory.check_written = check_written
+
     def reset():
         hardware._whole_gpu.cache_clear()
         tile_counters._ring.cache_clear()
-        registry.forget_calls()
+        forget_calls()
 
     with (
         patch.object(registry.Call, "run_reference", classmethod(run)),
+        patch.object(registry.Call, "has_kernels_for", staticmethod(lambda _: True)),
+        patch.object(one_node, "run_planned", run_node),
+        patch.object(Recorder, "address", address),
         patch.object(loader, "load", machine.load),
         patch.multiple(
             tile_counters, _unused={}, _zeroed_block=lambda: machine.counters.ctypes.data

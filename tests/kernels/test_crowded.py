@@ -21,7 +21,7 @@ from tests.support.samples import (
     grouped_rows,
 )
 from torch_hopper.aot import loader
-from torch_hopper.runtime.op import forget_calls
+from torch_hopper.runtime.plan_cache import forget_calls
 from torch_hopper.specs.attention import rules
 from torch_hopper.specs.gemm import rules as gemm_rules
 

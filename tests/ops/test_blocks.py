@@ -9,7 +9,7 @@ from tests.support.accuracy import assert_accurate, assert_follows, randn
 from tests.support.replaying import always_replaying
 from torch_hopper.ops.blocks import steps
 from torch_hopper.ops.blocks.projections import Projections
-from torch_hopper.runtime import op as registry
+from torch_hopper.runtime.plan_cache import CACHE
 
 hopper = torch.ops.hopper
 EMPTY = None, None, None, None, 1.0
@@ -159,13 +159,13 @@ def test_frozen_layers_keep_no_input():
     assert not any(t is not None and t.shape == x.shape for t in out.grad_fn.saved_tensors)
 
 
-def test_whole_blocks_are_replayed(kernel_device):
-    """A block that fell out of the replay would cost the host ten times as much."""
+def test_whole_blocks_have_plans(kernel_device):
+    """A block without one would cost the host ten times as much."""
     with always_replaying():
         assert_follows(project, plain_project, *side_by_side(kernel_device, 37))
         assert_follows(gated_mlp, plain_mlp, *mlp_arguments(kernel_device, 70, rank=8))
         assert_follows(gated_mlp, plain_mlp, *mlp_arguments(kernel_device, 70, bias=True))
-        assert len(registry._replays) == 6 and all(registry._replays.values())
+        assert len(CACHE.plans) == 6
 
 
 def test_opcheck(device):

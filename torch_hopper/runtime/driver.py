@@ -1,8 +1,8 @@
 """The few things that only the CUDA driver can do."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
-
-_HEADER = ".version 8.0\n.target sm_90\n.address_size 64\n"
 
 
 def api() -> Any:
@@ -19,6 +19,12 @@ def call(name: str, *arguments: Any) -> Any:
     return next(iter(results), None)
 
 
-def load_module(ptx: str) -> Any:
-    """Into the current context, for good. A capturing stream does not object."""
-    return call("cuModuleLoadData", f"{_HEADER}{ptx}\0".encode())
+@contextmanager
+def beside_capture() -> Iterator[None]:
+    """Lets this thread allocate and wait while a stream captures a graph."""
+    relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    earlier = call("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", earlier)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._torch_internals import sm_carveout
-from ..specs.base import SHARED_BYTES
+from ..aot import loader, store
+from ..specs.base import SHARED_BYTES, Spec
 from . import driver
 
 
@@ -26,7 +27,7 @@ def is_hopper(index: int) -> bool:
 
 
 def gpu_of(device: torch.device) -> Gpu:
-    """Without the SMs that PyTorch's carve-out leaves to other streams. A pair remains."""
+    """Without the SMs that PyTorch's carve-out leaves to other streams. At least two are kept."""
     gpu, carveout = _whole_gpu(device), sm_carveout()
     return gpu._replace(sms=max(gpu.sms - carveout, 2)) if carveout else gpu
 
@@ -41,8 +42,8 @@ def _whole_gpu(device: torch.device) -> Gpu:
     return Gpu(properties.multi_processor_count, transfers * properties.memory_bus_width / 8)
 
 
-def fits_cluster(device: torch.device, size: int) -> bool:
-    """Whether so many CTAs, each alone on its SM, can run as a cluster on the current stream.
+def fits_cluster(spec: Spec, device: torch.device, size: int) -> bool:
+    """Whether so many of its CTAs, each alone on its SM, can be a cluster on the current stream.
 
     MIG and green contexts have fewer SMs together than a whole GPU.
     """
@@ -52,15 +53,25 @@ def fits_cluster(device: torch.device, size: int) -> bool:
     config.gridDimX = config.gridDimY = config.gridDimZ = 1
     config.blockDimX = config.blockDimY = config.blockDimZ = 1
     config.sharedMemBytes, config.hStream = SHARED_BYTES, torch.cuda.current_stream().cuda_stream
-    kernel = _empty_kernel(int(driver.call("cuCtxGetCurrent")))
+    kernel = _function_of(spec, int(driver.call("cuCtxGetCurrent")))
     return size <= driver.call("cuOccupancyMaxPotentialClusterSize", kernel, config)
 
 
+def cubin_of(spec: Spec) -> bytes:
+    """It lies whole in the kernel's library. Unlike PTX, it loads without the driver's compiler."""
+    loader.load(spec)
+    library = store.find(store.library_name(spec))
+    assert library
+    image = library.read_bytes()
+    return image[image.index(b"\x7fELF", 1) :]
+
+
 @cache
-def _empty_kernel(_context: int) -> Any:
-    """The driver answers only for a given kernel."""
-    module = driver.load_module(".visible .entry empty() { ret; }")
-    kernel = driver.call("cuModuleGetFunction", module, b"empty")
+def _function_of(spec: Spec, _context: int) -> Any:
+    """The driver answers only for a kernel's handle, which its library does not give out."""
+    module = driver.call("cuModuleLoadData", cubin_of(spec))
+    (kernel,) = driver.call("cuModuleEnumerateFunctions", 1, module)
+    driver.call("cuFuncLoad", kernel)
     names = driver.api().CUfunction_attribute
     for attribute, value in (
         (names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, SHARED_BYTES),

@@ -1,7 +1,6 @@
 """Brings tensors into the form that kernels take, and launches."""
 
 import math
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,7 +11,7 @@ from ..aot import kernel_list, loader
 from ..specs.arguments import packer
 from ..specs.base import ITEM_BYTES, Spec
 from .op import NoKernel
-from .replay import ALIGNMENT, run_kernel, take_address
+from .recorder import ALIGNMENT, active_recorder, give_up
 
 _KERNEL_DTYPES = {getattr(torch, name): name for name in (*ITEM_BYTES, "bool")}
 
@@ -27,13 +26,10 @@ def launch(spec: Spec, device: torch.device) -> None:
     """With the arguments in its run-time fields, on the device's current stream."""
     if device.type == "meta":
         kernel_list.record(spec)
+    elif recorder := active_recorder():
+        recorder.run_kernel(loader.load(spec), [_anchor(device), *packer(spec)(spec)])
     else:
-        run_kernel(loader.load(spec), _anchor(device), *packer(spec)(spec))
-
-
-def changing_address(source: Callable[[], int], device: torch.device) -> int:
-    """For one kernel's argument that is no tensor's, and differs from call to call."""
-    return take_address(source, _anchor(device))
+        loader.load(spec)(_anchor(device), *packer(spec)(spec))
 
 
 @cache
@@ -43,8 +39,16 @@ def _anchor(device: torch.device) -> Tensor:
 
 
 def address(tensor: Tensor | None) -> int:
-    """The caller keeps the tensor alive until the launch."""
-    return 0 if tensor is None else tensor.data_ptr()
+    """The only way to one, so that a recorder sees it. The caller keeps the tensor alive."""
+    if tensor is None:
+        return 0
+    return recorder.address(tensor) if (recorder := active_recorder()) else tensor.data_ptr()
+
+
+def shares_memory(first: Tensor, second: Tensor) -> bool:
+    """No signature tells that, so a launch that asks has no plan."""
+    give_up()
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def as_matrix(tensor: Tensor) -> Tensor:

@@ -2,9 +2,8 @@
 
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, ClassVar
 
 import torch
@@ -12,21 +11,17 @@ from torch import Tensor
 
 from .._torch_internals import current_gpu, schema_of, shorten_inductor_messages, tree_map_only
 from ..aot.kernel_list import recording
-from . import replay
+from . import plan_cache
 from .declarations import LIBRARY, Op
 from .hardware import is_hopper
+from .plan import Misaligned
+from .plan_cache import CACHE, run_planned, signature_function, tensors_in
+from .recorder import Recorder
+from .recording import mapped
 
-_TRACED_CALL = 4
-"""Tracing costs some ten calls, so it waits until a signature has come back."""
-_REMEMBERED_SIGNATURES = 4096
-_calls: Counter[tuple] = Counter()
-_replays: dict[tuple, Callable | None] = {}
-
-
-def forget_calls() -> None:
-    """Makes the next calls choose their kernels again."""
-    _calls.clear()
-    _replays.clear()
+_LAUNCHES: dict[Any, Callable[..., Any]] = {}
+launch_of = _LAUNCHES.get
+"""For one of our ops, what takes its arguments and launches its kernels."""
 
 
 class Call(Op):
@@ -44,8 +39,9 @@ class Call(Op):
         if not schema:
             return
         super().__init_subclass__(schema)
-        cls.signature = replay.signature_function(schema_of(cls.op))
-        cls.run_kernels = _replaying(cls)
+        cls.signature = signature_function(schema_of(cls.op))
+        cls.run_kernels = _planned(cls)
+        _LAUNCHES[cls.op] = lambda *args, **options: cls(*args, **options).launch()
         LIBRARY.impl(cls.op, cls.on_cuda, "CUDA")
         LIBRARY.impl(cls.op, cls.on_other_devices, "CompositeExplicitAutograd")
         torch.library.register_fake(cls.op, cls.fake, lib=LIBRARY)
@@ -70,31 +66,29 @@ class Call(Op):
     def on_other_devices(cls, *args: Any, **options: Any) -> Any:
         return cls.run_reference(args, options)
 
+    @staticmethod
+    def has_kernels_for(device: torch.device) -> bool:
+        return device.type == "cuda" and is_hopper(device.index)
+
     @classmethod
-    def plan_and_run(cls, key: tuple, args: tuple, options: dict[str, Any]) -> Any:
-        """For a signature that has no replay at this alignment, it checks, plans and launches."""
-        if any(offsets := replay.misalignments(args)):
-            key += offsets
-            if replayed := _replays.get(key):
-                return replayed(args)
+    def plan_and_run(cls, args: tuple, options: dict[str, Any], key: tuple) -> Any:
+        """Recording costs another call, so it waits until a signature has come back."""
         call = cls(*args, **options)
-        if call.device.type == "cuda":
-            index = call.device.index
-            if not is_hopper(index):
-                return cls.run_reference(args, options)
-            if index != current_gpu():
-                with torch.cuda.device(index):
-                    return call.launch()
-            _bind_context(threading.current_thread(), index)
-        if len(_calls) > _REMEMBERED_SIGNATURES:
-            forget_calls()
-        _calls[key] += 1
-        if _calls[key] != _TRACED_CALL or not replay.is_enabled():
+        if not cls.has_kernels_for(device := call.device):
+            return cls.run_reference(args, options)
+        if device.type == "cuda" and not prepare_device(device):
+            with torch.cuda.device(device):
+                return call.launch()
+        if not (CACHE.is_second_call(key) and plan_cache.is_enabled()):
             return call.launch()
-        with replay.Trace(args) as trace:
-            outputs = cls(*trace.inputs, **options).launch()
-        _replays[key] = trace.finish(outputs)
-        return outputs
+
+        def work(recorder: Recorder) -> Any:
+            inputs = iter(tensors_in(recorder.inputs))
+            aliases = mapped(args, Tensor, lambda _: next(inputs))
+            return recorder.launching(_LAUNCHES[cls.op], aliases, options)
+
+        flat = tensors_in(args) if _takes_lists(cls) else args
+        return CACHE.record(key, Recorder(flat, device), work)
 
     @classmethod
     def run_reference(cls, args: tuple, options: dict[str, Any]) -> Any:
@@ -135,21 +129,35 @@ class NoKernel(ValueError):
     """Raised by `launch` for a dtype that only the reference takes."""
 
 
-def _replaying(call: type[Call]) -> Callable[[tuple, dict[str, Any]], Any]:
+@cache
+def _takes_lists(call: type[Call]) -> bool:
+    return any(str(argument.type) == "List[Tensor]" for argument in schema_of(call.op).arguments)
+
+
+def _planned(call: type[Call]) -> Callable[[tuple, dict[str, Any]], Any]:
     """A closure, as it finds its names sooner than a method does."""
-    signature, replay_of = call.signature, _replays.get
+    signature, plan_for, takes_lists = call.signature, CACHE.plans.get, _takes_lists(call)
 
     def run_kernels(args: tuple, options: dict[str, Any]) -> Any:
         # Passing on even an empty dict takes a quarter of a microsecond.
         key = signature(*args, **options) if options else signature(*args)
-        if replayed := replay_of(key):
+        flat = tensors_in(args) if takes_lists else args
+        if plan := plan_for(key):
             try:
-                return replayed(args)
-            except replay.Misaligned:
+                return plan(flat)
+            except Misaligned:
                 pass
-        return call.plan_and_run(key, args, options)
+        return run_planned(None, key, flat, partial(call.plan_and_run, args, options))
 
     return run_kernels
+
+
+def prepare_device(device: torch.device) -> bool:
+    """Whether it is a Hopper GPU and the current one. If so, this thread can now launch on it."""
+    is_ready = Call.has_kernels_for(device) and device.index == current_gpu()
+    if is_ready:
+        _bind_context(threading.current_thread(), device.index)
+    return is_ready
 
 
 def _record(call_type: Callable[..., Call], args: tuple, options: dict[str, Any]) -> None:

@@ -1,44 +1,48 @@
-"""The counters from which persistent kernels draw their work indices.
+"""The counters from which persistent kernels fetch their tiles.
 
 A kernel leaves its counter at zero, so a launch only needs one that no other kernel uses at the
-same time. Each thread has a few for each stream, which take turns, as a kernel starts before the
-last one has ended. A captured launch may be replayed anywhere, and keeps one of its own.
+same time. Each thread has a ring of them for each stream, as a kernel starts before the last one
+has ended. A captured launch may be replayed anywhere, and keeps a counter to itself.
 
 They lie outside PyTorch's allocator, which would take them from the pool of a graph.
 """
 
 import threading
-from collections.abc import Iterator
-from functools import cache, partial
-from itertools import cycle
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import cycle, islice
+from typing import Any
 
 import torch
 
 from .. import _torch_internals as internals
 from ..specs.tile_counter import COUNTER_BYTES, TileCounter
 from . import driver
-from .launching import changing_address
+from .recorder import Address, active_recorder
 
-_BLOCK_BYTES = 2**20
+_BLOCK_BYTES, _RING_COUNTERS = 2**20, 8
 _unused: dict[int, Iterator[int]] = {}
 
 
 def tile_counter_for(device: torch.device, run: int) -> TileCounter:
-    """For one launch on the current stream. With a `run` of 0 they are dealt in advance."""
+    """For one launch on the current stream. With a `run` of 0 the schedule is static."""
     if not run or device.type == "meta":
         return TileCounter()
-    return TileCounter(changing_address(partial(_next_counter, device.index), device), run)
+    gpu = device.index or 0
+    counter: Any = next(iter(next_counters(gpu, internals.current_stream_handle(gpu), 1)))
+    return TileCounter(Address(counter, None) if active_recorder() else counter, run)
 
 
-def _next_counter(gpu: int) -> int:
+def next_counters(gpu: int, stream: int, count: int) -> Iterable[int]:
+    """For so many launches in a row."""
     if internals.is_capturing():
-        return _new_counter(gpu)
-    return next(_ring(gpu, internals.current_stream_handle(gpu), threading.get_ident()))
+        return [_new_counter(gpu) for _ in range(count)]
+    return islice(_ring(gpu, stream, threading.get_ident()), count)
 
 
 @cache
 def _ring(gpu: int, _stream: int, _thread: int) -> Iterator[int]:
-    return cycle([_new_counter(gpu) for _ in range(8)])
+    return cycle([_new_counter(gpu) for _ in range(_RING_COUNTERS)])
 
 
 def _new_counter(gpu: int) -> int:
@@ -49,5 +53,10 @@ def _new_counter(gpu: int) -> int:
 
 
 def _zeroed_block() -> int:
-    module = driver.load_module(f".visible .global .align 16 .b8 counters[{_BLOCK_BYTES}];")
-    return int(driver.call("cuModuleGetGlobal", module, b"counters"))
+    with driver.beside_capture():
+        block = driver.call("cuMemAlloc", _BLOCK_BYTES)
+        stream = driver.call("cuStreamCreate", driver.api().CUstream_flags.CU_STREAM_NON_BLOCKING)
+        driver.call("cuMemsetD8Async", block, 0, _BLOCK_BYTES, stream)
+        driver.call("cuStreamSynchronize", stream)
+        driver.call("cuStreamDestroy", stream)
+    return int(block)

@@ -1,7 +1,7 @@
 """Derives a kernel's signature from the `runtime` fields of its spec and its parts.
 
 A kernel is called with a tensor that gives the device and the stream, each address, each table, and
-one tuple of all other scalars. That tuple repeats from call to call, so a replay converts it once.
+one tuple of all other scalars. That tuple repeats from call to call, so a plan converts it once.
 """
 
 from collections.abc import Callable, Iterator

@@ -13,7 +13,7 @@ import torch_hopper
 from tests.support.accuracy import assert_accurate, assert_follows, randn
 from torch_hopper.ops.gemm.gemm import Gemm
 from torch_hopper.ops.gemm.launch import Operands
-from torch_hopper.runtime.op import forget_calls
+from torch_hopper.runtime.plan_cache import forget_calls
 from torch_hopper.specs.gemm import rules
 
 hopper = torch.ops.hopper

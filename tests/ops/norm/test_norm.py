@@ -11,6 +11,7 @@ import torch_hopper
 from tests.support.accuracy import assert_accurate, assert_follows, large, randn, run_with_gradients
 from torch_hopper.runtime import hardware
 from torch_hopper.specs.norm import kernels as specs
+from torch_hopper.specs.norm.kernels import NormForward
 
 KINDS = ["rms_norm", "layer_norm"]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -79,16 +80,17 @@ def test_a_cluster_of_sixteen(kernel_device, kind):
 
 
 def test_a_gpu_without_such_clusters_refuses_the_width(kernel_device, monkeypatch):
-    monkeypatch.setattr("torch_hopper.ops.norm.launch.fits_cluster", lambda _, size: size <= 8)
+    monkeypatch.setattr("torch_hopper.ops.norm.launch.fits_cluster", lambda *a: a[-1] <= 8)
     with pytest.raises(ValueError, match=r"width of input is 140000.* cluster of 16 SMs"):
         torch_hopper.rms_norm(randn(2, 140_000, device=kernel_device))
 
 
 @pytest.mark.gpu
 def test_the_driver_tells_the_largest_cluster():
-    hardware._empty_kernel.cache_clear()
+    hardware._function_of.cache_clear()
+    spec = NormForward("bfloat16", "bfloat16", False, "none")
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        fits = [hardware.fits_cluster(torch.device("cuda", 0), size) for size in (16, 32)]
+        fits = [hardware.fits_cluster(spec, torch.device("cuda", 0), size) for size in (16, 32)]
     assert fits == [True, False]
 
 

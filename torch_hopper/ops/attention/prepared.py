@@ -34,7 +34,7 @@ def heads_of(tensor: Tensor) -> Heads:
     (*sizes, width), size = tensor.shape, tensor.itemsize
     strides = [stride * size * (n > 1) for n, stride in zip(sizes, tensor.stride(), strict=False)]
     batch_stride, row_stride, head_stride = [0, *strides][-3:]
-    return Heads(tensor.data_ptr(), batch_stride, row_stride, head_stride, width * size // 2)
+    return Heads(address(tensor), batch_stride, row_stride, head_stride, width * size // 2)
 
 
 def aligned_rows(tensor: Tensor) -> Tensor:

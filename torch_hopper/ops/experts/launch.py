@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...reference.experts import Activation
 from ...runtime.checks import HALVES
-from ...runtime.launching import dtype_name, launch
+from ...runtime.launching import address, dtype_name, launch
 from ...specs.base import Spec, ceil_div
 from ...specs.experts import kernels as specs
 from ...specs.gemm import parts
@@ -138,7 +138,7 @@ class HalfSteps(Steps):
         layer, routes, is_fused = self.layer, self.routes, self.activation.is_plain
         shares = ceil_div(self.hidden, DOT_COLUMNS) if is_fused else 1
         dots = layer.weights.new_zeros(*layer.weights.shape, shares)
-        router = {"weights": layer.weights.data_ptr(), "dots": dots.data_ptr()}
+        router = {"weights": address(layer.weights), "dots": address(dots)}
         if is_fused:
             step = parts.RoutedActivationBackward(
                 self.dtype,

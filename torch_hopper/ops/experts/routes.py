@@ -30,7 +30,7 @@ class Rows(NamedTuple):
 
 
 def strided(tokens: Tensor) -> parts.Matrix:
-    return parts.Matrix(tokens.data_ptr(), tokens.stride(0) * tokens.itemsize)
+    return parts.Matrix(address(tokens), tokens.stride(0) * tokens.itemsize)
 
 
 class Routes:
@@ -38,8 +38,8 @@ class Routes:
         """`routing` holds the vectors of `Routing`, or gets them from `sort`."""
         self._tensor, self._indices, self.device = routing, indices, routing.device
         self.count, self.experts = indices.numel(), len(routing) - 3 * indices.numel()
-        vectors = (routing.data_ptr() + 4 * (self.experts + i * self.count) for i in range(3))
-        self.routing = specs.Routing(routing.data_ptr(), *vectors)._replace(
+        vectors = (address(routing) + 4 * (self.experts + i * self.count) for i in range(3))
+        self.routing = specs.Routing(address(routing), *vectors)._replace(
             experts=self.experts, slots=self.count, top=indices.shape[1]
         )
 

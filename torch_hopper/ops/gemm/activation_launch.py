@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...runtime.checks import HALVES
-from ...runtime.launching import as_matrix, dtype_name, launch, trimmed
+from ...runtime.launching import address, as_matrix, dtype_name, launch, trimmed
 from ...specs.gemm import parts
 from ...specs.gemm.kernels import Activate, ActivationGradient, Problem
 from ...specs.gemm.parts import GATED, Matrix
@@ -27,7 +27,7 @@ def _new_halves(like: Tensor, halves: int, width: int) -> tuple[Tensor, Matrix]:
     """Rows of `halves` runs of a padded `width`."""
     padded = padded_width(width, like.dtype)
     tensor, size = like.new_empty((*like.shape[:-1], halves * padded)), padded * like.itemsize
-    return tensor, Matrix(tensor.data_ptr(), halves * size, half_stride=size)
+    return tensor, Matrix(address(tensor), halves * size, half_stride=size)
 
 
 def _trimmed_halves(tensor: Tensor, halves: int, width: int) -> Tensor:
@@ -111,7 +111,7 @@ def backward_through_activation(
     step = parts.ActivationBackward(
         dtype_name(saved.dtype),
         activation,
-        matrix=Matrix(out.data_ptr(), results * size, half_stride=size),
+        matrix=Matrix(address(out), results * size, half_stride=size),
         preact=as_halves(operands.inputs.dense_in(halves)),
     )
     operands.run(*operands.low_rank(low_rank), step)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...runtime.checks import FLOAT8, HALVES
 from ...runtime.hardware import gpu_of
-from ...runtime.launching import ALIGNMENT, aligned, dtype_name, launch, round_up
+from ...runtime.launching import ALIGNMENT, address, aligned, dtype_name, launch, round_up
 from ...specs.base import FLOATS
 from ...specs.gemm.kernels import Elements, FewRows, Problem
 from ...specs.gemm.parts import Scales
@@ -34,7 +34,7 @@ def _row_bytes(tensor: Tensor) -> int:
 def floats_of(tensor: Tensor | None) -> Elements:
     if tensor is None:
         return Elements()
-    return Elements(tensor.data_ptr(), _row_bytes(tensor), FLOATS.index(dtype_name(tensor.dtype)))
+    return Elements(address(tensor), _row_bytes(tensor), FLOATS.index(dtype_name(tensor.dtype)))
 
 
 def _access(a: Tensor, weight: Tensor) -> int:
@@ -67,9 +67,9 @@ def compute(
         *names,
         problem=problem,
         access=_access(a, weight),
-        a=Elements(a.data_ptr(), _row_bytes(a)),
-        b=Elements(weight.data_ptr(), _row_bytes(weight)),
-        out=Elements(out.data_ptr(), stride * out.itemsize, FLOATS.index(dtype_name(dtype))),
+        a=Elements(address(a), _row_bytes(a)),
+        b=Elements(address(weight), _row_bytes(weight)),
+        out=Elements(address(out), stride * out.itemsize, FLOATS.index(dtype_name(dtype))),
         addend=floats_of(addends[0]),
         bias=floats_of(addends[1]),
         alpha=alpha,

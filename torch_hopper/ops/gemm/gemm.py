@@ -22,6 +22,7 @@ from ...runtime.checks import (
     refuse_shape,
 )
 from ...runtime.declarations import Checkpoint
+from ...runtime.launching import shares_memory
 from ...runtime.op import Call
 from ...runtime.sharding import Sharding, broadcast_letters
 from ...specs.gemm.kernels import FEW_ROWS, THIN
@@ -168,9 +169,7 @@ class GemmAccumulate(
         if gemm.a.numel() == 0 or gemm.b.numel() == 0:
             return self.reference()
         # Tiles of c are written while others still read the operands.
-        a, b = (
-            x.clone() if x.untyped_storage() is c.untyped_storage() else x for x in (gemm.a, gemm.b)
-        )
+        a, b = (x.clone() if shares_memory(x, c) else x for x in (gemm.a, gemm.b))
         return gemm_launch.accumulate(c, a, b, gemm.alpha, gemm.beta)
 
 

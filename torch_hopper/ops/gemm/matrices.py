@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...runtime.launching import ALIGNMENT, aligned, round_up
+from ...runtime.launching import ALIGNMENT, address, aligned, round_up
 from ...specs.gemm.kernels import BLOCK_BYTES
 from ...specs.gemm.parts import Matrix
 
@@ -13,16 +13,16 @@ from ...specs.gemm.parts import Matrix
 def describe(tensor: Tensor, dense: int = -1) -> Matrix | None:
     """A matrix or a batch, if dimension `dense`, -1 or -2, is so and the rest is aligned."""
     shape, strides, strided = tensor.shape, tensor.stride(), -3 - dense
-    size, address = tensor.itemsize, tensor.data_ptr()
+    size, start = tensor.itemsize, address(tensor)
     stride = strides[strided] * size if shape[strided] > 1 else 0
     batch_stride = strides[0] * size if len(shape) == 3 and shape[0] > 1 else 0
     if (
         (strides[dense] != 1 and shape[dense] > 1)
-        or address % ALIGNMENT
+        or start % ALIGNMENT
         or (stride | batch_stride) % ALIGNMENT
     ):
         return None
-    return Matrix(address, stride, batch_stride)
+    return Matrix(start, stride, batch_stride)
 
 
 def is_column_major(matrix: Tensor) -> bool:
@@ -40,7 +40,7 @@ def new_output(like: Tensor, sizes: Sequence[int], width: int, dtype: torch.dtyp
 def rows_of(output: Tensor, rows: int) -> Matrix:
     """A contiguous tensor as batches of `rows` rows."""
     stride = output.shape[-1] * output.itemsize
-    return Matrix(output.data_ptr(), stride, rows * stride)
+    return Matrix(address(output), stride, rows * stride)
 
 
 def as_halves(batches: Matrix) -> Matrix:
@@ -83,7 +83,7 @@ class Matrices:
             and (tensor.data_ptr() % 8 | tensor.shape[0] % 2) == 0
         ):
             self._kept_alive.append(tensor)
-            return Matrix(tensor.data_ptr())
+            return Matrix(address(tensor))
         return self.whole_vectors(tensor.unsqueeze(-2))
 
     def whole_vectors(self, tensor: Tensor, size: int = ALIGNMENT) -> Matrix:

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...reference import gemm as reference
 from ...runtime.checks import FLOAT8, FLOATS, check_choice, check_tensor, refuse_shape
 from ...runtime.declarations import Checkpoint
+from ...runtime.launching import address
 from ...runtime.op import Call
 from ...specs.gemm.kernels import FEW_ROWS
 from ...specs.gemm.parts import (
@@ -160,11 +161,11 @@ class ScaledGroupedGemm(
 
     def composition(self, has_rest: int) -> tuple[Operands, list[Step]]:
         (operands, steps), self.offs = self._composition(), self.offs.contiguous()
-        operands.scheduler = GroupedM(offsets=self.offs.data_ptr(), has_rest=has_rest)
+        operands.scheduler = GroupedM(offsets=address(self.offs), has_rest=has_rest)
         return operands, [*steps, ZeroRest()]
 
 
 def _described(scale: Tensor, dim: int) -> Scales:
     """`dim` is the one that runs along M or N."""
     dims = (dim, -3 - dim, -3)[: scale.dim()] if scale.dim() > 1 else ()
-    return Scales(scale.data_ptr(), *(scale.stride(i) if scale.shape[i] > 1 else 0 for i in dims))
+    return Scales(address(scale), *(scale.stride(i) if scale.shape[i] > 1 else 0 for i in dims))

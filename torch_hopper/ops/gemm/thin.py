@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...runtime.checks import HALVES
 from ...runtime.hardware import gpu_of
-from ...runtime.launching import aligned, dtype_name, launch
+from ...runtime.launching import address, aligned, dtype_name, launch
 from ...specs.gemm.kernels import Elements, Problem, Thin
 from ...specs.gemm.rules import prefers_thin
 from .few_rows import floats_of
@@ -30,10 +30,10 @@ def compute(
     spec = Thin(
         dtype_name(a.dtype),
         problem=problem,
-        a=Elements(a.data_ptr(), 2 * a.stride(0)),
-        b=Elements(weight.data_ptr(), 2 * weight.stride(0)),
+        a=Elements(address(a), 2 * a.stride(0)),
+        b=Elements(address(weight), 2 * weight.stride(0)),
         b_k_stride=2 * weight.stride(1),
-        out=Elements(out.data_ptr(), 2 * problem.n),
+        out=Elements(address(out), 2 * problem.n),
         bias=floats_of(bias),
         alpha=alpha,
     )

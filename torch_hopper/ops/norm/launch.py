@@ -10,7 +10,7 @@ from torch import Tensor
 from ...runtime.checks import refuse
 from ...runtime.hardware import fits_cluster, gpu_of
 from ...runtime.launching import ALIGNMENT, address, aligned, dtype_name, launch, round_up, trimmed
-from ...specs.base import FLOATS
+from ...specs.base import FLOATS, Spec
 from ...specs.norm import kernels as specs
 
 
@@ -38,12 +38,12 @@ class _Inputs:
         if tensor is None:
             return specs.Rows()
         if self._is_flat and self.width == self.padded and tensor.data_ptr() % ALIGNMENT == 0:
-            return specs.Rows(tensor.data_ptr(), inner=self.width * tensor.itemsize)
+            return specs.Rows(address(tensor), inner=self.width * tensor.itemsize)
         shape = (-1, self.width) if self._is_flat else (-1, *self._middle_and_inner(), self.width)
         tensor = self._readable(tensor.reshape(shape))
         self._kept_alive.append(tensor)
         strides = [0, 0, *(stride * tensor.itemsize for stride in tensor.stride()[:-1])]
-        return specs.Rows(tensor.data_ptr(), *strides[-3:])
+        return specs.Rows(address(tensor), *strides[-3:])
 
     def _readable(self, tensor: Tensor) -> Tensor:
         if self._by_element:
@@ -77,8 +77,8 @@ def _variant(
     return dtype_name(dtype), dtype_name(out_dtype), centred, residual_dtype
 
 
-def _check_cluster(device: torch.device, geometry: specs.Geometry, width: int) -> None:
-    if not fits_cluster(device, geometry.cluster):
+def _check_cluster(spec: Spec, device: torch.device, geometry: specs.Geometry, width: int) -> None:
+    if not fits_cluster(spec, device, geometry.cluster):
         accepted = f"smaller: it takes a cluster of {geometry.cluster} SMs, which this GPU lacks"
         refuse("the width of input", width, accepted)
 
@@ -94,7 +94,7 @@ def forward(
     inputs = _Inputs((source, residual), source.dtype)
     variant = _variant(source.dtype, out_dtype, settings.centred, residual)
     spec, geometry = specs.plan(specs.NormForward, variant, inputs.width)
-    _check_cluster(source.device, geometry, inputs.width)
+    _check_cluster(spec, source.device, geometry, inputs.width)
     out = inputs.new_output(source, out_dtype)
     total = None if residual is None else inputs.new_output(source, residual.dtype)
     parameters = inputs.parameters(weight, bias)
@@ -130,7 +130,7 @@ def backward(
     inputs = _Inputs(staged, dtype)
     variant = _variant(dtype, grad_out.dtype, settings.centred, source if input_dtype else None)
     spec, geometry = specs.plan(specs.NormBackward, variant, inputs.width)
-    _check_cluster(source.device, geometry, inputs.width)
+    _check_cluster(spec, source.device, geometry, inputs.width)
     gpu = gpu_of(source.device)
     clusters, stages = specs.pipeline(spec, geometry, inputs.rows, inputs.width, *gpu)
     gradient = inputs.new_output(source, source.dtype)

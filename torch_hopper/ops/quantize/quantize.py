@@ -114,12 +114,12 @@ class QuantizeBoth(
                 (*self.batch, *shape[:-1], round_up(shape[-1], 8)), dtype=self.dtype
             )
             scale = self._new_scales(index)
-            own_amax = 0 if amax is None else amax.data_ptr() + 4 * index * (rows if sharing else 1)
+            own_amax = 0 if amax is None else address(amax) + 4 * index * (rows if sharing else 1)
             line, block = as_matrix(scale).stride() if scales else (0, 0)
             sides[index] = Side(
-                data.data_ptr(),
+                address(data),
                 data.shape[-1],
-                scale.data_ptr(),
+                address(scale),
                 line,
                 block * (span > 0),
                 own_amax,
@@ -132,7 +132,7 @@ class QuantizeBoth(
         spec = self.new_spec(
             dtype=dtype_name(source.dtype),
             out_dtype="none",
-            source=source.data_ptr(),
+            source=address(source),
             source_stride=source.stride(-2) * source.itemsize,
             source_batch_stride=source.stride(0) * source.itemsize,
             batches=batches,

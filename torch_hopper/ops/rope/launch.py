@@ -125,7 +125,7 @@ class _Launch:
         tensor = aligned(tensor, tensor.shape[-1])
         self._kept_alive.append(tensor)
         pairs = zip(tensor.shape[:3], tensor.stride(), strict=False)
-        return specs.Rows(tensor.data_ptr(), *(s * tensor.itemsize * (n > 1) for n, s in pairs))
+        return specs.Rows(address(tensor), *(s * tensor.itemsize * (n > 1) for n, s in pairs))
 
     def _divide(self, ctas_per_sm: int) -> list[int]:
         """Describes the groups, and returns each one's number of CTAs."""

@@ -1,0 +1,176 @@
+"""Runs a function of many ops as one autograd node, with one launch plan each way.
+
+The first call of a signature runs the function under a recorder, and keeps its autograd graph as a
+template that holds no tensor. The first backward runs that template, also under a recorder. So the
+node computes just what the ops would, and saves the same tensors in the same order: a checkpoint
+may take one way in its forward, and the other in its recomputation.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+
+from .. import _torch_internals as internals
+from ..runtime import plan_cache
+from ..runtime.op import Call, launch_of, prepare_device
+from ..runtime.plan_cache import CACHE, STATE, run_planned
+from ..runtime.recorder import Recorder
+from .registry import Context, WithoutGradient
+
+Function = Callable[..., tuple[Tensor, ...]]
+"""Takes its settings and its tensors. Beside those, only autocast and the gradient mode may affect
+it. It has no side effect but random draws, and its ops keep tensors only by `save_for_backward`."""
+_PLAIN = frozenset((Tensor, torch.nn.Parameter))
+_layout, _requires_grad = attrgetter("shape", "dtype"), attrgetter("requires_grad")
+_stride, _device = Tensor.stride, Tensor.get_device
+_thread, _is_deterministic, _carveout = STATE
+
+
+def _signature(tensors: Sequence[Tensor]) -> tuple:
+    """The nodes of a template run on the stream on which they were made."""
+    gpu = internals.current_gpu() if tensors[0].is_cuda else None
+    device = "cpu" if gpu is None else "cuda"
+    return (
+        *(_thread(), _is_deterministic(), _carveout(), gpu),
+        gpu is not None and internals.current_stream_handle(gpu),
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        *map(_layout, tensors),
+        *map(_stride, tensors),
+        *map(_device, tensors),
+    )
+
+
+def _can_record(tensors: Sequence[Tensor]) -> bool:
+    device = tensors[0].device
+    is_one_device = all(tensor.device == device for tensor in tensors)
+    is_taken = device.type == "cpu" or prepare_device(device)
+    return is_one_device and is_taken and plan_cache.is_enabled()
+
+
+def _record(key: tuple, tensors: Sequence[Tensor], work: Callable[[Recorder], Any]) -> Any:
+    inlined = launch_of if Call.has_kernels_for(tensors[0].device) else lambda _: None
+    return CACHE.record(key, Recorder(tensors, tensors[0].device, inlined), work)
+
+
+class _Sources(torch.autograd.Function):
+    """Gives a template its inputs. Leaves would keep their tensors alive."""
+
+    @staticmethod
+    def forward(ctx: Context, _: Tensor, tensors: list[Tensor]) -> tuple:
+        return tuple([tensor.detach() for tensor in tensors])
+
+
+class _Template:
+    """The function's autograd graph, in which each saved tensor is a number."""
+
+    def __init__(self) -> None:
+        self._saved: Sequence[Tensor] = ()
+
+    def forward(self, function: Callable, needs: Sequence[bool], recorder: Recorder) -> tuple:
+        saved: list[Tensor] = []
+
+        def pack(tensor: Tensor) -> int:
+            saved.append(tensor)
+            return len(saved) - 1
+
+        inputs, self._places = recorder.inputs, [at for at, is_in in enumerate(needs) if is_in]
+        with torch.enable_grad():
+            root = torch.empty(0, device="cpu", requires_grad=True)
+            sources = _Sources.apply(root, [inputs[at] for at in self._places])
+            for place, source in zip(self._places, sources, strict=True):
+                inputs[place] = source
+            try:
+                with saved_tensors_hooks(pack, self._unpack), recorder:
+                    outputs = function(*inputs)
+                kept = tuple(saved)
+            finally:
+                saved.clear()  # the graph holds `pack`
+        self._count, self._sources = len(inputs), list(map(get_gradient_edge, sources))
+        self.constants = [at for at, out in enumerate(outputs) if not out.requires_grad]
+        self._ends = {at: get_gradient_edge(y) for at, y in enumerate(outputs) if y.requires_grad}
+        self.outputs = len(outputs)
+        return outputs, kept, self
+
+    def _unpack(self, index: int) -> Tensor:
+        return self._saved[index]
+
+    def backward(self, tensors: Sequence[Tensor]) -> tuple:
+        """Takes the outputs' gradients and then the saved tensors. It serves any call's."""
+        self._saved, gradients = tensors[self.outputs :], [None] * self._count
+        try:
+            found = torch.autograd.grad(
+                *(list(self._ends.values()), self._sources, [tensors[at] for at in self._ends]),
+                retain_graph=True,
+                allow_unused=True,
+            )
+        finally:
+            self._saved = ()
+        for place, gradient in zip(self._places, found, strict=True):
+            gradients[place] = gradient
+        return tuple(gradients)
+
+    def recorded_backward(self, recorder: Recorder) -> tuple:
+        with recorder:
+            gradients = self.backward(recorder.inputs)
+        if recorder.has_met_strangers:
+            raise RuntimeError("torch_hopper: a block's backward read a tensor that was not saved")
+        return gradients
+
+
+def _forward(ctx: Context, call: tuple, *tensors: Tensor) -> tuple:
+    def record(key: tuple) -> Any:
+        function, settings, needs = key[:3]
+        work = partial(_Template().forward, partial(function, settings), needs)
+        return _record(key, tensors, work)
+
+    outputs, ctx.to_save, template = run_planned(*call, tensors, record)
+    ctx.template = template
+    if template.constants:
+        ctx.mark_non_differentiable(*[outputs[at] for at in template.constants])
+    return outputs
+
+
+def _backward(ctx: Context, *grads: Tensor) -> tuple:
+    template, tensors = ctx.template, (*grads, *ctx.saved_tensors)
+    if torch.is_grad_enabled():
+        compute = partial(template.backward, tensors)
+        return None, *WithoutGradient.apply("the backward of a fused block", compute, *tensors)
+    if internals.is_watched() or not all(map(internals.is_plain_tensor, grads)):
+        return None, *template.backward(tensors)
+
+    def record(key: tuple) -> Any:
+        if _can_record(tensors):
+            return _record(key, tensors, template.recorded_backward)
+        return template.backward(tensors)
+
+    key = template, *_signature(tensors)
+    return None, *run_planned(CACHE.plans.get(key), key, tensors, record)
+
+
+_apply = internals.bare_apply("HopperBlock", _forward, _backward)
+
+
+def run_as_one_node(
+    function: Function, settings: Hashable, tensors: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    """`function(settings, *tensors)`. Whatever watches, traces or transforms ops gets its ops."""
+    is_eager = not (torch.compiler.is_compiling() or internals.is_watched())
+    if not (is_eager and _PLAIN.issuperset(map(type, tensors))):
+        return function(settings, *tensors)
+    needs = tuple(map(_requires_grad, tensors)) if torch.is_grad_enabled() else ()
+    key = function, settings, needs, *_signature(tensors)
+    if not ((plan := CACHE.plans.get(key)) or _can_record(tensors)):
+        return function(settings, *tensors)
+    if any(needs):
+        return _apply((plan, key), *tensors)
+
+    def work(recorder: Recorder) -> tuple:
+        with recorder:
+            return function(settings, *recorder.inputs)
+
+    return run_planned(plan, key, tensors, lambda key: _record(key, tensors, work))
