@@ -6,7 +6,8 @@ A stage holds one block for the whole CTA, always with queries as its rows.
 from ...specs.attention.kernels import SCORE_STAGES, Attention
 from ...specs.attention.parts import REPEATED_KEYS, Bias
 from ..common import ptx, tma
-from ..common.dsl import Int32, TensorMap, Value, instruction, select, when
+from ..common.dsl import Int32, TensorMap, Value, select, when
+from ..common.mma import SharedMatrix
 from ..common.pipeline import PipelineState
 from ..common.shared import Arena, Tile
 from ..common.wgmma import column_of, row_of
@@ -58,12 +59,12 @@ def read_scores(block: Block, dtype: str) -> list[Value]:
     tile, lane, count = block.streamed, ptx.lane_index(), block.width // 2
     assert tile
     size = {"bool": 1, "float32": 4}.get(dtype, 2)
+    if size == 2:
+        return SharedMatrix(tile, dtype, block.transposed).load(block.warp).values
     if not block.transposed:
-        own = tile.from_row(16 * block.warp)
-        if size == 2:
-            return ptx.unpack(own.read_operand(), dtype)
+        rows = tile.from_row(16 * block.warp)
         pairs = [
-            own.from_row(8 * row_of(i)).lane_address(
+            rows.from_row(8 * row_of(i)).lane_address(
                 lane >> 2, column_of(i) * size // 2, 2 * size * (lane & 3)
             )
             for i in range(0, count, 2)
@@ -75,17 +76,9 @@ def read_scores(block: Block, dtype: str) -> list[Value]:
 
     def address(first_query: int, query: Value, key: Value) -> Value:
         first = 16 * size * block.warp
-        own = tile.from_panel(first >> 7).from_row(first_query)
-        return own.lane_address(query, 0, (first & 127) + key * size)
+        queries = tile.from_panel(first >> 7).from_row(first_query)
+        return queries.lane_address(query, 0, (first & 127) + key * size)
 
-    if size == 2:
-        text = "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {$0, $1, $2, $3}, [$4];"
-        places = (
-            address(q, lane & 7 | lane >> 4 << 3, lane & 8) for q in range(0, block.width, 16)
-        )
-        return ptx.unpack(
-            [x for at in places for x in instruction(text, at, outputs=[Int32] * 4)], dtype
-        )
     elements = [
         ptx.load_element(
             "shared",

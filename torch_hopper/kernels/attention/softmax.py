@@ -1,4 +1,4 @@
-"""The online softmax of a thread's two rows.
+"""The online softmax (Milakov and Gimelshein, arXiv:1805.02867) of a thread's two rows.
 
 Only a row's first block looks for its max. Later ones keep that, and learn from their sums whether
 it was too low. That is rare, and only then are the probabilities computed a second time.
@@ -82,10 +82,10 @@ class OnlineSoftmax:
 
     def restart(self, scores: Registers) -> None:
         """Begin new rows with their first block, which `add_first` must get next."""
-        own = _own_maxima(scores.get())
-        self._maxima.set(_across_lanes(own))
+        maxima = _thread_maxima(scores.get())
+        self._maxima.set(_across_lanes(maxima))
         if self._is_wary:
-            self._is_wary.set(self._exceeds(self._maxima.get(), _seen(own), _WIDE_SPREAD))
+            self._is_wary.set(self._exceeds(self._maxima.get(), _seen(maxima), _WIDE_SPREAD))
         self._first = [self._origin(row_max, self.scale) for row_max in self._maxima.get()]
         with when(ptx.any_lane(self._first[0].is_far | self._first[1].is_far)):
             scores.set(_shifted(scores.get(), self._first))
@@ -96,7 +96,7 @@ class OnlineSoftmax:
         return ptx.any_lane(gap * (self.scale * ptx.LOG2_E) > powers)
 
     def _new_maxima(self, scores: Sequence[Value]) -> list[Value]:
-        return list(map(ptx.fmax, _across_lanes(_own_maxima(scores)), self._maxima.get()))
+        return list(map(ptx.fmax, _across_lanes(_thread_maxima(scores)), self._maxima.get()))
 
     def _raise_to(self, maxima: list[Value], sums: list[Value], rescale: Rescale) -> list[_Origin]:
         old, new = ([self._origin(m, self.scale) for m in x] for x in (self._maxima.get(), maxima))
@@ -152,7 +152,7 @@ class OnlineSoftmax:
         )
 
 
-def _own_maxima(scores: Sequence[Value]) -> list[Value]:
+def _thread_maxima(scores: Sequence[Value]) -> list[Value]:
     return [ptx.tree_reduce(ptx.fmax, row_values(scores, row)) for row in range(2)]
 
 
@@ -162,7 +162,7 @@ def _seen(maxima: list[Value]) -> list[Value]:
 
 
 def _across_lanes(maxima: list[Value]) -> list[Value]:
-    return [ptx.lanes_reduce(ptx.fmax, own, 4) for own in maxima]
+    return [ptx.lanes_reduce(ptx.fmax, row_max, 4) for row_max in maxima]
 
 
 def _shifted(scores: Sequence[Value], origins: list[_Origin]) -> list[Value]:

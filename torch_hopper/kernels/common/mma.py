@@ -54,8 +54,8 @@ class SharedMatrix:
 
     def _transposed_blocks(self, warp: Value) -> list[Value]:
         """This lane's address in each 16 x 16 block of the warp's 16 columns of `tile`."""
-        lane = ptx.lane_index()
-        panel, within = ptx.unsigned_divmod(32 * warp, self.tile.pitch)
+        lane, pitch = ptx.lane_index(), self.tile.pitch
+        panel, within = 32 * warp >> pitch.bit_length() - 1, 32 * warp & pitch - 1
         columns, row = self.tile.from_panel(panel), lane & 7 | lane >> 4 << 3
         return [
             columns.from_row(first).lane_address(row, 0, within + 2 * (lane & 8))

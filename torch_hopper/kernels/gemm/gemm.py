@@ -1,5 +1,7 @@
 """The kernel of every GEMM. It runs the parts that its spec lists.
 
+It is persistent and warp-specialised, as CUTLASS's cooperative and ping-pong GEMMs for Hopper are.
+
     warp 0         the tile scheduler              --work queue-->  every other warp
     warp 1         the loaders of A and B, and     --stages------>  consumers
                    then what the epilogue needs
