@@ -4,6 +4,7 @@
     assembler.py     turns inline PTX into calls of the instructions in:
     arithmetic.py, lanes.py, accesses.py, barriers.py, tma.py, mma.py
     memory.py        global and shared memory, and the hazards on them
+    dependent_launch.py  which launches may overlap, and the races between them
     machine.py       runs each warp as a coroutine
 
 Warps run in a seeded random order, and asynchronous work completes only when nothing else can go
@@ -42,7 +43,7 @@ def emulating(**options):
         # Of what `moe` saves, dropped routes and unused tiles are neither written nor read.
         machine.memory.check_written(outputs[:2] + outputs[3:7] if call is Moe else outputs)
         if machine.counters.any():
-            raise Fault("a kernel has left its counter of work indices above zero")
+            raise Fault("a kernel has left its tile counter above zero")
         return outputs
 
     def run_node(*arguments, run_planned=one_node.run_planned):
