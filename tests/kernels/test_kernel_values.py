@@ -60,6 +60,12 @@ def gated_mlp_with_adapters(device, dtype, size):
     return op, args, options
 
 
+def gated_mlp_with_dropout(device, dtype, size):
+    _, args, _ = gated_mlp_with_adapters(device, dtype, size)
+    args.append(torch.tensor(7, device=device))
+    return lambda *args: hopper._gated_mlp(*args, dropout_p=0.25)[0], args, {}
+
+
 def gated_mlp_of_few_rows(device, dtype, size):
     return gated_mlp(device, dtype, 3)
 
@@ -92,6 +98,7 @@ CASES = [
     fp8_mlp,
     gated_mlp,
     gated_mlp_with_adapters,
+    gated_mlp_with_dropout,
     fp8_linear_by_blocks,
     fast_scaled_gemm,
     muon_step,

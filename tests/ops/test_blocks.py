@@ -1,5 +1,7 @@
 """The private ops that `optimize` builds its blocks from."""
 
+import itertools
+
 import pytest
 import torch
 from torch.nn.functional import gelu, linear, silu
@@ -9,9 +11,11 @@ from tests.support.accuracy import assert_accurate, assert_follows, randn
 from tests.support.replaying import always_replaying
 from torch_hopper.ops.blocks import steps
 from torch_hopper.ops.blocks.projections import Projections
+from torch_hopper.reference.dropout import kept_of_matrices
 from torch_hopper.runtime.plan_cache import CACHE
 
 hopper = torch.ops.hopper
+SEED = 2**40 + 12345
 EMPTY = None, None, None, None, 1.0
 
 
@@ -23,7 +27,7 @@ def layer(device, width, in_features, bias=False, rank=0, trains=True, dtype=tor
     return new(width, in_features, grad=trains), new(width) if bias else None, *adapter, 0.5
 
 
-def plain_project(x, residual, dropped, *layers):
+def plain_project(x, residual, dropped, *layers, drop=None):
     outputs = []
     for first in range(0, len(layers), 5):
         *tensors, scale = layers[first : first + 5]
@@ -31,14 +35,15 @@ def plain_project(x, residual, dropped, *layers):
         if weight is not None:
             outputs.append(linear(x, weight, bias))
         if down is not None:
-            outputs[-1] += scale * linear(linear(x if dropped is None else dropped, down), up)
+            source = drop(x) if drop else x if dropped is None else dropped
+            outputs[-1] += scale * linear(linear(source, down), up)
     return torch.cat(outputs, -1) + (0 if residual is None else residual)
 
 
-def plain_mlp(x, residual, activation, _, *layers):
-    gate, up = plain_project(x, None, None, *layers[:10]).chunk(2, -1)
+def plain_mlp(x, residual, activation, _, *layers, drops=(None, None)):
+    gate, up = plain_project(x, None, None, *layers[:10], drop=drops[0]).chunk(2, -1)
     gate = silu(gate) if activation == "swiglu" else gelu(gate, approximate="tanh")
-    return plain_project(gate * up, residual, None, *layers[10:])
+    return plain_project(gate * up, residual, None, *layers[10:], drop=drops[1])
 
 
 def project(*args):
@@ -99,9 +104,51 @@ def test_a_gated_mlp(kernel_device, rows, options):
     assert_follows(gated_mlp, plain_mlp, *mlp_arguments(kernel_device, rows, **options))
 
 
+def dropping(p, first_stream):
+    """Each call takes the next adapter's mask."""
+    streams = itertools.count(first_stream)
+
+    def drop(x):
+        shape = 1, x[..., 0].numel(), x.shape[-1]
+        kept = kept_of_matrices(torch.tensor(SEED, device=x.device), p, shape, next(streams))
+        return x * kept.view(x.shape) / (1 - p)
+
+    return drop
+
+
+@pytest.mark.parametrize(("rows", "dtype"), [(1, torch.bfloat16), (37, torch.float32)])
+def test_each_adapter_has_a_dropout_of_its_own(kernel_device, rows, dtype):
+    seed = torch.tensor(SEED, device=kernel_device)
+    assert_follows(
+        lambda *args: hopper._project(*args, seed, dropout_p=0.25)[0],
+        lambda *args: plain_project(*args, drop=dropping(0.25, 0)),
+        *side_by_side(kernel_device, rows, dtype),
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [(90, {"rank": 8, "dtype": torch.float32}), (20, {"halves": 1, "rank": 3, "hidden": 21})],
+)
+def test_a_gated_mlp_with_dropout(kernel_device, rows, options):
+    seed = torch.tensor(SEED, device=kernel_device)
+    assert_follows(
+        lambda *args: hopper._gated_mlp(*args, seed, dropout_p=0.25)[0],
+        lambda *args: plain_mlp(*args, drops=(dropping(0.25, 0), dropping(0.25, 3))),
+        *mlp_arguments(kernel_device, rows, **options),
+    )
+
+
+def test_the_masks_drop_at_their_rate_and_independently():
+    masks = [kept_of_matrices(torch.tensor(seed), 0.25, (2, 200, 256), 0) for seed in (1, 2)]
+    samples = torch.cat([*masks, masks[0].roll(1, 1), masks[0].roll(1, 2)]).flatten(1).float()
+    assert (samples.mean(1) - 0.75).abs().max() < 0.01
+    assert (samples.corrcoef() - torch.eye(8)).abs().max() < 0.02
+
+
 def plain_low(projections, run, x):
     """In the place of a GEMM of ours, which would take a turn among the plans."""
-    lows = [own.scale * linear(x, own.down) for own in projections.layers if own.down is not None]
+    lows = [y.scale * linear(x, y.down) for y in projections.layers if y.down is not None]
     return torch.cat(lows, 1) if lows else None
 
 

@@ -15,7 +15,9 @@ from ..specs.families import FAMILIES
 ARCHITECTURE = platform.machine()
 PACKAGE = Path(__file__).parent.parent
 BUNDLED = PACKAGE / "compiled"
-_SHARED_SOURCES = "aot/worker specs/base specs/arguments specs/tile_counter kernels/common/**/*"
+_SHARED_SOURCES = (
+    "aot/worker specs/base specs/arguments specs/dropout specs/tile_counter kernels/common/**/*"
+)
 _CHOOSERS = "family", "compositions", "rules"
 """Modules under `specs` that choose among kernels, and shape none."""
 

@@ -19,21 +19,21 @@ _ALL: _Names = tuple(Layer._make(f"{x}{slot}" for x in Layer._fields) for slot i
 _INNER, _OUTER = _ALL[:2], _ALL[2:]
 
 
-def _save(ctx: Context, source: Tensor, layers: tuple, *activations: Tensor | None) -> tuple:
-    """Frozen layers without adapters need no input."""
+def _save(ctx: Context, source: Tensor, rest: tuple, *activations: Tensor | None) -> tuple:
+    """`rest` is the layers, and perhaps a seed. Frozen layers without adapters need no input."""
     ctx.set_materialize_grads(False)
-    tensors = list(layers)
-    ctx.dtype, ctx.scales, tensors[_SCALES] = source.dtype, layers[_SCALES], [None] * SLOTS
-    return source if any_requires_grad(*layers) else None, *activations, *tensors
+    tensors = [*rest, None][: _LAYER_ARGUMENTS + 1]
+    ctx.dtype, ctx.scales, tensors[_SCALES] = source.dtype, rest[_SCALES], [None] * SLOTS
+    return source if any_requires_grad(*rest) else None, *activations, *tensors
 
 
 def _saved(ctx: Context, grad: Tensor) -> tuple[Tensor, tuple, list]:
-    """The incoming gradient in the input's dtype, the activations, and the layers."""
-    saved = ctx.saved_tensors
-    layers = list(saved[-_LAYER_ARGUMENTS:])
-    layers[_SCALES] = ctx.scales
+    """The incoming gradient in the input's dtype, the activations, and the layers with the seed."""
+    saved, count = ctx.saved_tensors, _LAYER_ARGUMENTS + 1
+    rest = list(saved[-count:])
+    rest[_SCALES] = ctx.scales
     narrow = grad if grad.dtype == ctx.dtype else grad.to(ctx.dtype)
-    return narrow, saved[:-_LAYER_ARGUMENTS], layers
+    return narrow, saved[:-count], rest
 
 
 @cache
@@ -78,7 +78,7 @@ def _project_backward(ctx: Context, needs: Needs, grad: Tensor | None, *others: 
         return {}
     narrow, activations, layers = _saved(ctx, grad)
     of_input, of_dropped, *joined = ProjectBackward.op(
-        narrow, *activations, _flags(needs, _ALL), *layers
+        narrow, *activations, _flags(needs, _ALL), *layers, **ctx.options
     )
     return {
         "input": of_input,
@@ -110,7 +110,14 @@ def _mlp_backward(ctx: Context, needs: Needs, grad: Tensor | None, *others: Any)
     if preact is None:
         raise RuntimeError("torch_hopper: this MLP was traced without gradients, and saved nothing")
     of_input, *joined = GatedMlpBackward.op(
-        narrow, source, preact, *lows, ctx.activation, _flags(needs, _INNER, _OUTER), *layers
+        narrow,
+        source,
+        preact,
+        *lows,
+        ctx.activation,
+        _flags(needs, _INNER, _OUTER),
+        *layers,
+        **ctx.options,
     )
     half = len(joined) // 2
     return {

@@ -1,9 +1,11 @@
-"""The dropout mask, bit for bit as `kernels/attention/dropout.py` draws it."""
+"""The dropout masks, bit for bit as the kernels draw them."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..specs.attention.parts import PHILOX_MULTIPLIER, PHILOX_ROUNDS, PHILOX_WEYL, drop_threshold
+from ..specs.dropout import PHILOX_MULTIPLIER, PHILOX_ROUNDS, PHILOX_WEYL, drop_threshold
 
 _WORD = 2**32 - 1
 
@@ -28,3 +30,14 @@ def kept(seed: Tensor, probability: float, shape: torch.Size, first_sequence: in
     first, second = _philox(query & ~8, (position & ~8) + salt, key)
     word = torch.where(query & 8 == 0, first, second)
     return (word >> 2 * (position & 8)) & 0xFFFF >= drop_threshold(probability)
+
+
+def kept_of_matrices(
+    seed: Tensor, probability: float, shape: Sequence[int], first_stream: int
+) -> Tensor:
+    """Which of [matrices, rows, columns] elements survive."""
+    matrix, row, column = (torch.arange(size, device=seed.device) for size in shape)
+    key, salt = _philox((matrix + first_stream).view(-1, 1, 1), seed >> 32, seed)
+    first, second = _philox(row.unsqueeze(1), (column >> 2) + salt, key)
+    word = torch.where(column & 2 == 0, first, second)
+    return (word >> 16 * (column & 1)) & 0xFFFF >= drop_threshold(probability)

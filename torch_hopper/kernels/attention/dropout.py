@@ -10,18 +10,10 @@ scores whether rows are queries or keys, so neither direction exchanges or waste
 from collections.abc import Iterator
 
 from ...specs.attention import parts
-from ...specs.attention.parts import PHILOX_MULTIPLIER, PHILOX_ROUNDS, PHILOX_WEYL
 from ..common import ptx
-from ..common.dsl import Int32, Int64, Uint32, Value, instruction
+from ..common.dsl import Int32, Int64, Uint32, Value
+from ..common.philox import philox
 from .work import Block
-
-
-def _philox(first: Value, second: Value, key: Value) -> tuple[Value, Value]:
-    text = f"{{ .reg .b64 t; mul.wide.u32 t, $2, {PHILOX_MULTIPLIER}; mov.b64 {{$0, $1}}, t; }}"
-    for _ in range(PHILOX_ROUNDS):
-        low, high = instruction(text, first, outputs=[Int32] * 2, pure=True)
-        first, second, key = high ^ key ^ second, low, key + (PHILOX_WEYL - 2**32)
-    return first, second
 
 
 class Dropout:
@@ -33,13 +25,13 @@ class Dropout:
     def kept(self) -> Iterator[Value]:
         """For each of this thread's scores in turn, whether it is kept."""
         block, order = self._block, -1 if self._block.transposed else 1
-        key, salt = _philox(self._stream, self._seed[1], self._seed[0])
+        key, salt = philox(self._stream, self._seed[1], self._seed[0])
         row = block.thread_rows[0]
         for group in range(0, block.width, 16):
             draws = []
             for column in (group, group + 1):
                 query, key_position = (row, block.thread_column + column)[::order]
-                draws.append(_philox(query, key_position + salt, key))
+                draws.append(philox(query, key_position + salt, key))
             for index in range(8):
                 word, half = (index >> 1 & 1, index >> 2)[::order]
                 bits = draws[index & 1][word]

@@ -13,9 +13,21 @@ from ...runtime.launching import as_matrix
 from ...runtime.op import Composed
 from ...specs.gemm.kernels import FEW_ROWS
 from ...specs.gemm.parts import GATED
+from ..gemm.linear import ActivationBackward
 from ..gemm.mlp import BackwardThroughActivation
-from .projections import FIELDS, LAYERS, Needs, Projections, Run, gradients_schema
-from .steps import GatedActivation, PairedLinearAct, joined
+from .passes import Joined
+from .projections import (
+    DROPOUT,
+    FIELDS,
+    LAYERS,
+    SLOTS,
+    Needs,
+    Projections,
+    Run,
+    gradients_schema,
+    without_dropout,
+)
+from .steps import GatedActivation, PairedLinearAct
 
 
 def _matrices(*tensors: Tensor | None) -> list[Any]:
@@ -44,17 +56,25 @@ class _Block(Composed):
 
 class Project(
     _Block,
-    schema=f"_project(Tensor input, Tensor? residual, Tensor? dropped, {LAYERS})"
+    schema=f"_project(Tensor input, Tensor? residual, Tensor? dropped, {LAYERS}, {DROPOUT})"
     " -> (Tensor out, Tensor? low)",
 ):
+    """Only exported programs of earlier releases give the adapters an input, `dropped`."""
+
     checkpoint = Checkpoint.SAVE
 
     def __init__(
-        self, source: Tensor, residual: Tensor | None, dropped: Tensor | None, *layers: Any
+        self,
+        source: Tensor,
+        residual: Tensor | None,
+        dropped: Tensor | None,
+        *rest: Any,
+        dropout_p: float = 0.0,
     ) -> None:
         super().__init__(source)
         self.source, self.residual, self.dropped = source, residual, dropped
-        self.layers = Projections(layers, source, source.shape[-1])
+        layers, dropout = without_dropout(rest, dropout_p)
+        self.layers = Projections(layers, source, source.shape[-1], dropout)
         self.check_residual(residual, source, self.layers.width)
         if residual is not None and len(self.layers.layers) > 1:
             refuse("residual", "given", "None beside several layers")
@@ -74,7 +94,7 @@ class Project(
 class ProjectBackward(
     _Block,
     schema="_project_backward(Tensor grad_out, Tensor? input, Tensor? dropped, Tensor? low,"
-    f" int[] needs, {LAYERS})"
+    f" int[] needs, {LAYERS}, {DROPOUT})"
     f" -> (Tensor? grad_input, Tensor? grad_dropped, {gradients_schema('grad_')})",
 ):
     """`needs` is whether the input needs a gradient, and then `Needs`."""
@@ -86,12 +106,14 @@ class ProjectBackward(
         dropped: Tensor | None,
         low: Tensor | None,
         needs: Sequence[Any],
-        *layers: Any,
+        *rest: Any,
+        dropout_p: float = 0.0,
     ) -> None:
         super().__init__(grad)
         self.grad, self.source, self.dropped, self.low = grad, source, dropped, low
         self.of_input, self.needs = needs[0], Needs(*needs[1:])
-        self.layers = Projections(layers, grad, layers[0].shape[1])
+        layers, dropout = without_dropout(rest, dropout_p)
+        self.layers = Projections(layers, grad, layers[0].shape[1], dropout)
 
     def flops(self) -> int:
         return self.layers.backward_flops(self.rows, self.of_input, self.needs)
@@ -119,12 +141,16 @@ class ProjectBackward(
 class _Mlp(_Block):
     """The gate and the other half are the first layer, or the first two. The third follows them."""
 
-    def __init__(self, rows: Tensor, activation: str, layers: Sequence[Any]) -> None:
+    def __init__(
+        self, rows: Tensor, activation: str, rest: Sequence[Any], dropout_p: float
+    ) -> None:
         super().__init__(rows)
+        layers, dropout = without_dropout(rest, dropout_p)
         check_choice("activation", activation, GATED)
         self.activation = activation
-        self.inner = Projections(layers[: 2 * FIELDS], rows, layers[0].shape[-1])
-        self.outer = Projections(layers[2 * FIELDS :], rows, self.inner.width // 2)
+        self.inner = Projections(layers[: 2 * FIELDS], rows, layers[0].shape[-1], dropout)
+        dropout = dropout and dropout._replace(first_stream=SLOTS)
+        self.outer = Projections(layers[2 * FIELDS :], rows, self.inner.width // 2, dropout)
         gate, *others = (layer.weight for layer in self.inner.layers)
         if self.inner.width % 2 or any(other.shape != gate.shape for other in others):
             refuse_shape("the gate's weight", gate, "that of one of two equal halves, or of both")
@@ -132,18 +158,24 @@ class _Mlp(_Block):
 
 class GatedMlp(
     _Mlp,
-    schema=f"_gated_mlp(Tensor input, Tensor? residual, str activation, bool saves, {LAYERS})"
-    " -> (Tensor out, Tensor? preact, Tensor? inner_low, Tensor? outer_low)",
+    schema=f"_gated_mlp(Tensor input, Tensor? residual, str activation, bool saves, {LAYERS},"
+    f" {DROPOUT}) -> (Tensor out, Tensor? preact, Tensor? inner_low, Tensor? outer_low)",
 ):
     checkpoint = Checkpoint.SAVE
 
     def __init__(
-        self, source: Tensor, residual: Tensor | None, activation: str, saves: bool, *layers: Any
+        self,
+        source: Tensor,
+        residual: Tensor | None,
+        activation: str,
+        saves: bool,
+        *rest: Any,
+        dropout_p: float = 0.0,
     ) -> None:
-        super().__init__(source, activation, layers)
+        super().__init__(source, activation, rest, dropout_p)
         self.source, self.residual, self.saves = source, residual, saves
         check_tensor(
-            "input", source, self.device, [source.dtype], (*self.sizes, layers[0].shape[1])
+            "input", source, self.device, [source.dtype], (*self.sizes, self.inner.in_features)
         )
         self.check_residual(residual, source, self.outer.width)
 
@@ -168,10 +200,11 @@ class GatedMlp(
     def composed(self, run: Run) -> tuple:
         x, residual = _matrices(self.source, self.residual)
         if self._activates_in_gemm():
-            weights, biases, _, ups, _ = map(list, zip(*self.inner.layers, strict=True))
-            bias = None if biases[0] is None else joined(biases, biases[0].dtype)
-            weights, inner_low = list(map(self.inner.narrowed, weights)), self.inner.low(run, x)
-            term = [] if inner_low is None else [inner_low, *map(self.inner.narrowed, ups)]
+            inner, halves = self.inner, range(len(self.inner.layers))
+            biases = [layer.bias for layer in inner.layers if layer.bias is not None]
+            bias = run(Joined(biases, biases[0].dtype)) if biases[1:] else next(iter(biases), None)
+            weights, inner_low = [inner.weight(run, half) for half in halves], inner.low(run, x)
+            term = [] if inner_low is None else [inner_low, *(inner.up(run, i) for i in halves)]
             step = PairedLinearAct(x, weights, bias, self.activation, self.saves, term)
             hidden, preact = run(step)
         else:
@@ -184,7 +217,7 @@ class GatedMlp(
 class GatedMlpBackward(
     _Mlp,
     schema="_gated_mlp_backward(Tensor grad_out, Tensor? input, Tensor preact, Tensor? inner_low,"
-    f" Tensor? outer_low, str activation, int[] needs, {LAYERS})"
+    f" Tensor? outer_low, str activation, int[] needs, {LAYERS}, {DROPOUT})"
     f" -> (Tensor? grad_input, {gradients_schema('inner_')}, {gradients_schema('outer_')})",
 ):
     """`needs` is whether the input needs a gradient, and then the inner and the outer `Needs`."""
@@ -198,9 +231,10 @@ class GatedMlpBackward(
         outer_low: Tensor | None,
         activation: str,
         needs: Sequence[Any],
-        *layers: Any,
+        *rest: Any,
+        dropout_p: float = 0.0,
     ) -> None:
-        super().__init__(grad, activation, layers)
+        super().__init__(grad, activation, rest, dropout_p)
         self.grad, self.source, self.preact = grad, source, preact
         self.lows = inner_low, outer_low
         self.of_input, self.needs = needs[0], (Needs(*needs[1:4]), Needs(*needs[4:]))
@@ -216,13 +250,23 @@ class GatedMlpBackward(
             *self.outer.new_gradients(self.needs[1]),
         )
 
+    def _through_activation(self, run: Run, grad: Tensor, grad_low: Any) -> tuple[Tensor, Tensor]:
+        """The gradient of `preact`, and the activation's output."""
+        preact, outer = self.preact, self.outer
+        if outer.dropout:  # whose share of the gradient no epilogue computes
+            grad_hidden = grad.new_empty(self.rows, outer.in_features)
+            outer.input_gradient(run, grad_hidden, grad, grad_low)
+            grad_preact = run(ActivationBackward(grad_hidden, preact, self.activation))
+            del grad_hidden
+            return grad_preact, run(GatedActivation(preact, self.activation))
+        weight, term = outer.weight(run, 0), outer.term(run, grad_low, 0, is_backward=True)
+        parts = run(BackwardThroughActivation(grad, weight, preact, self.activation, term))
+        return parts[:, :2].flatten(1), parts[:, 2]
+
     def composed(self, run: Run) -> tuple:
         grad, x = _matrices(self.grad, self.source)
         grad_low = self.outer.low_gradient(run, grad)
-        weight = self.outer.narrowed(self.outer.layers[0].weight)
-        term = self.outer.term(grad_low, 0, is_backward=True)
-        parts = run(BackwardThroughActivation(grad, weight, self.preact, self.activation, term))
-        grad_preact, hidden = parts[:, :2].flatten(1), parts[:, 2]
+        grad_preact, hidden = self._through_activation(run, grad, grad_low)
         outer = self.outer.gradients(
             run, self.needs[1], grad, (hidden, hidden, self.lows[1]), grad_low
         )

@@ -6,6 +6,7 @@ GEMMs, as autocast would round them, and get gradients of their own dtype.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,15 +15,19 @@ from torch import Tensor
 
 from ...runtime.checks import FLOATS, HALVES, check_tensor, floats_on, refuse_shape
 from ...runtime.op import Call
+from ...specs.dropout import keep_scale
 from ..gemm.gemm import Gemm
-from .steps import AdapterGradients, GemmInto, joined
+from .passes import Dropout, Dropped, DroppedBackward, Joined
+from .steps import AdapterGradients, GemmInto
 
 SLOTS = 3
 LAYERS = ", ".join(
     f"Tensor? weight{i}, Tensor? bias{i}, Tensor? down{i}, Tensor? up{i}, float scale{i}"
     for i in range(SLOTS)
 )
-"""The last arguments of a block's op."""
+"""The last arguments of a block's op, but for `DROPOUT`."""
+DROPOUT = "Tensor? dropout_seed=None, *, float dropout_p=0.0"
+"""Of the input of every adapter."""
 Run = Callable[[Call], Any]
 
 
@@ -57,9 +62,19 @@ class Gradients(NamedTuple):
     up1: Tensor | None = None
     up2: Tensor | None = None
 
+    @property
+    def ups(self) -> tuple[Any, ...]:
+        return self.up0, self.up1, self.up2
+
 
 def gradients_schema(prefix: str) -> str:
     return ", ".join(f"Tensor? {prefix}{name}" for name in Gradients._fields)
+
+
+def without_dropout(args: Sequence[Any], probability: float) -> tuple[tuple, Dropout | None]:
+    """Parts the arguments of `LAYERS` from those of `DROPOUT`."""
+    layers, (seed, *_) = tuple(args[: SLOTS * FIELDS]), (*args[SLOTS * FIELDS :], None)
+    return layers, Dropout(seed, probability) if seed is not None and probability else None
 
 
 def layers_of(args: Sequence[Any]) -> list[Layer]:
@@ -75,8 +90,16 @@ def _spans(sizes: Sequence[int]) -> list[tuple[int, int]]:
 class Projections:
     """Its methods take and give matrices. `run` gives a step's reference, or launches it."""
 
-    def __init__(self, args: Sequence[Any], like: Tensor, in_features: int) -> None:
+    def __init__(
+        self, args: Sequence[Any], like: Tensor, in_features: int, dropout: Dropout | None = None
+    ) -> None:
         self.layers, self.dtype, self._like = layers_of(args), like.dtype, like
+        self._adapted = [index for index, x in enumerate(self.layers) if x.down is not None]
+        self.dropout = dropout if self._adapted else None
+        if self.dropout:
+            factor = keep_scale(self.dropout.probability)
+            self.layers = [layer._replace(scale=layer.scale * factor) for layer in self.layers]
+        self._adapters: tuple[Tensor, dict[int, Tensor]] | None = None
         self.in_features, device = in_features, like.device
         check_tensor("input", like, device, floats_on(device, HALVES))
         for layer in self.layers:
@@ -99,37 +122,70 @@ class Projections:
     def backward_flops(self, rows: int, of_input: bool, needs: Needs) -> int:
         return self.flops(rows, of_input + needs.weights, of_input + needs.adapters)
 
-    def narrowed(self, parameter: Tensor) -> Tensor:
-        return joined([parameter], self.dtype)
+    def joined(self, run: Run, parameters: Sequence[Tensor]) -> Tensor:
+        """Along their rows, in the input's dtype."""
+        first = parameters[0]
+        if len(parameters) == 1 and first.dtype == self.dtype:
+            return first
+        return run(Joined(parameters, self.dtype)).view(sum(map(len, parameters)), *first.shape[1:])
 
-    def _joined(self, name: str) -> Tensor:
-        parameters = (getattr(layer, name) for layer in self.layers)
-        return joined([own for own in parameters if own is not None], self.dtype)
+    def weight(self, run: Run, index: int) -> Tensor:
+        return self.joined(run, [self.layers[index].weight])
 
-    def _own(self, matrix: Any, spans: list[tuple[int, int]], index: int) -> Tensor:
-        return matrix if len(self.layers) == 1 else matrix.narrow(1, *spans[index])
+    def _rounded_adapters(self, run: Run) -> tuple[Tensor, dict[int, Tensor]]:
+        """The joined downs, and each layer's up. One launch rounds them all."""
+        if self._adapters is None:
+            downs = [self.layers[index].down for index in self._adapted]
+            ups = [self.layers[index].up for index in self._adapted]
+            if all(up.dtype == self.dtype for up in ups):
+                down = self.joined(run, downs)
+            else:
+                shapes = (self.rank, self.in_features), *(up.shape for up in ups)
+                pieces = run(Joined([*downs, *ups], self.dtype)).split(list(map(math.prod, shapes)))
+                down, *ups = map(Tensor.view, pieces, shapes)
+            self._adapters = down, dict(zip(self._adapted, ups, strict=True))
+        return self._adapters
+
+    def down(self, run: Run, index: int) -> Tensor:
+        if (down := self.layers[index].down).dtype == self.dtype:
+            return down
+        return self._rounded_adapters(run)[0].narrow(0, *self._ranks[index])
+
+    def up(self, run: Run, index: int) -> Tensor:
+        up = self.layers[index].up
+        return up if up.dtype == self.dtype else self._rounded_adapters(run)[1][index]
+
+    def _columns_of(self, matrix: Any, index: int) -> Tensor:
+        return matrix if len(self.layers) == 1 else matrix.narrow(1, *self._columns[index])
+
+    def _ranks_of(self, low: Any, index: int) -> Tensor:
+        return low if len(self.layers) == 1 else low.narrow(1, *self._ranks[index])
 
     def new_low(self, rows: int) -> Tensor | None:
         return self._like.new_empty(rows, self.rank) if self.rank else None
 
+    def _adapter_inputs(self, run: Run, x: Tensor) -> dict[int, Tensor]:
+        if self.dropout is None:
+            return dict.fromkeys(self._adapted, x)
+        copies = run(Dropped(x, len(self._adapted), self.dropout))
+        return dict(zip(self._adapted, copies.unbind(), strict=True))
+
     def low(self, run: Run, x: Tensor) -> Tensor | None:
-        adapted = {i: layer for i, layer in enumerate(self.layers) if layer.down is not None}
-        out, scales = self.new_low(x.shape[0]), {layer.scale for layer in adapted.values()}
-        if out is not None and len(scales) == 1:
-            run(GemmInto(out, x, self._joined("down").T, alpha=scales.pop()))
+        out, scales = self.new_low(x.shape[0]), {self.layers[i].scale for i in self._adapted}
+        if out is not None and len(scales) == 1 and self.dropout is None:
+            run(GemmInto(out, x, self._rounded_adapters(run)[0].T, alpha=scales.pop()))
             return out
-        for index, layer in adapted.items():
-            target = self._own(out, self._ranks, index)
-            run(GemmInto(target, x, self.narrowed(layer.down).T, alpha=layer.scale))
+        for index, source in self._adapter_inputs(run, x).items():
+            factors = source, self.down(run, index).T
+            run(GemmInto(self._ranks_of(out, index), *factors, alpha=self.layers[index].scale))
         return out
 
-    def term(self, low: Tensor | None, index: int, is_backward: bool = False) -> list[Tensor]:
+    def term(self, run: Run, low: Tensor | None, index: int, is_backward: bool = False) -> list:
         """What a layer's adapter adds to its output, or from `low`'s gradient to its input's."""
-        layer = self.layers[index]
-        if low is None or layer.up is None:
+        if low is None or index not in self._adapted:
             return []
-        thin = self.narrowed(layer.down).T if is_backward else self.narrowed(layer.up)
-        return [self._own(low, self._ranks, index), thin]
+        thin = self.down(run, index).T if is_backward else self.up(run, index)
+        return [self._ranks_of(low, index), thin]
 
     def forward(
         self, run: Run, x: Tensor, dropped: Tensor | None = None, residual: Tensor | None = None
@@ -138,35 +194,43 @@ class Projections:
         low = self.low(run, x if dropped is None else dropped)
         like = x if residual is None else residual
         if low is None and len(self.layers) == 1:  # which needs no copy at any width
-            weight, bias, *_ = self.layers[0]
-            return run(Gemm(x, self.narrowed(weight).T, bias, residual, out_dtype=like.dtype)), None
+            tensors = x, self.weight(run, 0).T, self.layers[0].bias, residual
+            return run(Gemm(*tensors, out_dtype=like.dtype)), None
         out = like.new_empty(x.shape[0], self.width)
         for index, layer in enumerate(self.layers):
-            tensors = x, self.narrowed(layer.weight).T, layer.bias, residual
-            target = self._own(out, self._columns, index)
-            run(GemmInto(target, *tensors, low_rank=self.term(low, index)))
+            tensors = x, self.weight(run, index).T, layer.bias, residual
+            target = self._columns_of(out, index)
+            run(GemmInto(target, *tensors, low_rank=self.term(run, low, index)))
         return out, low
 
     def low_gradient(self, run: Run, grad: Tensor) -> Tensor | None:
         """Of `low` before its scale."""
         out = self.new_low(grad.shape[0])
-        for index, layer in enumerate(self.layers):
-            if layer.up is not None:
-                factors = self._own(grad, self._columns, index), self.narrowed(layer.up)
-                run(GemmInto(self._own(out, self._ranks, index), *factors, alpha=layer.scale))
+        for index in self._adapted:
+            factors = self._columns_of(grad, index), self.up(run, index)
+            run(GemmInto(self._ranks_of(out, index), *factors, alpha=self.layers[index].scale))
         return out
 
     def input_gradient(self, run: Run, out: Tensor, grad: Tensor, grad_low: Tensor | None) -> None:
+        addend = None
+        if self.dropout:
+            of_copies = out.new_empty(len(self._adapted), *out.shape)
+            for index, target in zip(self._adapted, of_copies.unbind(), strict=True):
+                run(GemmInto(target, self._ranks_of(grad_low, index), self.down(run, index)))
+            run(DroppedBackward(out, of_copies, self.dropout))
+            addend, grad_low = out, None
+            del of_copies, target
         # Each further GEMM reads and writes `out` again, which may cost more than joining weights.
         if grad_low is None and self.width < grad.shape[0] * (len(self.layers) - 1):
-            return run(GemmInto(out, grad, self._joined("weight")))
-        for index, layer in enumerate(self.layers):
-            factors = self._own(grad, self._columns, index), self.narrowed(layer.weight)
-            term = self.term(grad_low, index, is_backward=True)
-            run(GemmInto(out, *factors, addend=out if index else None, low_rank=term))
+            weight = self.joined(run, [layer.weight for layer in self.layers])
+            return run(GemmInto(out, grad, weight, addend=addend))
+        for index in range(len(self.layers)):
+            factors = self._columns_of(grad, index), self.weight(run, index)
+            term = self.term(run, grad_low, index, is_backward=True)
+            run(GemmInto(out, *factors, addend=out if index else addend, low_rank=term))
 
     def dropped_gradient(self, run: Run, out: Tensor, grad_low: Any) -> None:
-        run(GemmInto(out, grad_low, self._joined("down")))
+        run(GemmInto(out, grad_low, self._rounded_adapters(run)[0]))
 
     def _gradient_dtype(self, parameter: Tensor) -> torch.dtype:
         return self.dtype if parameter.dtype == self.dtype else torch.float32
@@ -187,19 +251,23 @@ class Projections:
         self, run: Run, needs: Needs, grad: Tensor, inputs: Sequence[Any], grad_low: Any
     ) -> Gradients:
         """`inputs` is the layers' input, the adapters' input, and `low`."""
-        (x, dropped, low), out, first = inputs, self.new_gradients(needs), 0
+        (x, dropped, low), out = inputs, self.new_gradients(needs)
         if out.weights is not None:
             run(GemmInto(out.weights, grad.T, x))
         if out.downs is not None:
             steps = [GemmInto(out.downs, grad_low.T, dropped)]
-            for index, target in enumerate(out[3:]):
-                if target is not None:
-                    own = self._own(grad, self._columns, index).T
-                    steps.append(GemmInto(target, own, self._own(low, self._ranks, index)))
+            if self.dropout:
+                steps = [
+                    GemmInto(out.downs.narrow(0, *self._ranks[i]), self._ranks_of(grad_low, i).T, y)
+                    for i, y in self._adapter_inputs(run, dropped).items()
+                ]
+            for index in self._adapted:
+                factors = self._columns_of(grad, index).T, self._ranks_of(low, index)
+                steps.append(GemmInto(out.ups[index], *factors))
             run(AdapterGradients(steps))
-        for index, layer in enumerate(self.layers):
-            if out.biases is not None and layer.bias is not None:
-                target = out.biases.narrow(0, first, layer.bias.shape[0])
-                torch.sum(self._own(grad, self._columns, index), 0, dtype=target.dtype, out=target)
-                first += layer.bias.shape[0]
+        if out.biases is not None:
+            biased = [i for i, layer in enumerate(self.layers) if layer.bias is not None]
+            if len(biased) < len(self.layers):
+                grad = torch.cat([self._columns_of(grad, index) for index in biased], 1)
+            torch.sum(grad, 0, dtype=out.biases.dtype, out=out.biases)
         return out

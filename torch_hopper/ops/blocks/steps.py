@@ -1,4 +1,4 @@
-"""Steps of a block that are no ops of their own."""
+"""A block's GEMMs and activations, as steps that are no ops of their own."""
 
 from collections.abc import Sequence
 
@@ -71,7 +71,7 @@ def _as_target(out: Tensor) -> parts.Matrix | None:
 
 
 class AdapterGradients(Call):
-    """Up to four plain GEMMs of one K, whose outputs are contiguous."""
+    """Plain GEMMs of one K, whose outputs are contiguous."""
 
     def __init__(self, steps: Sequence[GemmInto]) -> None:
         self.steps = steps
@@ -136,11 +136,3 @@ class GatedActivation(Call):
         if self.preact.numel() == 0:
             return self.reference()
         return activation_launch.activate(self.preact, self.activation)
-
-
-def joined(tensors: list[Tensor], dtype: torch.dtype) -> Tensor:
-    first = tensors[0]
-    if len(tensors) == 1:
-        return first if first.dtype == dtype else first.to(dtype)
-    shape = sum(map(len, tensors)), *first.shape[1:]
-    return torch.cat(tensors, out=first.new_empty(shape, dtype=dtype))

@@ -1,0 +1,1 @@
+"""The memory-bound passes that fused blocks need beside their GEMMs."""

@@ -1,0 +1,1 @@
+"""Specs of the passes that fused blocks need beside their GEMMs."""
