@@ -1,154 +1,191 @@
-"""Sustained training steps of transformers' own models, with and without `optimize`.
+"""Sustained training steps of real models, with and without us.
 
-The peers are SDPA with Inductor, and SDPA with Liger-Kernel where that is installed. Each of our
-three ways is held to the faster peer, and our eager peak memory to the leaner one. Weights are
-random and bf16, the optimizer is fused AdamW, and gradients are compared before a result counts.
+    python benchmarks/steps.py RESULT.json [group, workload or contender ...]
+
+The 16-bit peers are `inductor`, `plain` eager PyTorch, and `liger` where that is installed;
+transformers also takes fla if it finds it. Each of our ways is held to the fastest that ran, and
+our eager peak memory to the leanest. `fp8` is eager, `torchao` its compiled float8, and `backend`
+our compile back end. `graphs` is Inductor's whole step as one CUDA graph, for fixed shapes.
+
+Weights are random, and gradients are compared before a result counts. An eager contender takes
+about 5 s, and a compiled one 15 to 40, so pick what you need: a later run adds to RESULT.
 """
 
-import argparse
 import gc
 import importlib.util
-import itertools
 import json
 import statistics
+import sys
+import traceback
+from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import torch
-import transformers
+import triton.testing
 from timing import elapsed_ms
+from workloads import GROUPS
 
 import torch_hopper
 
-WARM_STEPS, ROUNDS = 3, 5
+WARM_STEPS, ROUNDS = 3, 4
 # Random models magnify rounding: bf16 runs differ by up to 0.05, and fp8 by ten times that.
 BF16_ERROR, FP8_ERROR = 0.15, 0.7
-PEERS, OURS = ("inductor", "liger"), ("eager", "compiled", "fp8")
+PEERS, OURS = ("inductor", "plain", "liger"), ("eager", "compiled", "fp8")
+NEEDS = {"liger": "liger_kernel", "torchao": "torchao"}
+# It hangs, or has no patch.
+WITHOUT_LIGER = "moe", "moonlight", "modernbert", "whisper", "vit", "flux", "wan"
+# Its attention plans for each new length, and crashes in Flux's backward.
+WITHOUT_CUDNN = "ragged", "flux"
 
 
-def sizes(kind, layers, width, hidden, heads, key_heads, dim, vocabulary, **more):
-    return dict(
-        model_type=kind,
-        num_hidden_layers=layers,
-        hidden_size=width,
-        intermediate_size=hidden,
-        num_attention_heads=heads,
-        num_key_value_heads=key_heads,
-        head_dim=dim,
-        vocab_size=vocabulary,
-        max_position_embeddings=8192,
-        use_cache=False,
-        **more,
-    )
-
-
-LLAMA_1B = sizes("llama", 16, 2048, 8192, 32, 8, 64, 128256, tie_word_embeddings=True)
-QWEN3 = sizes("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, tie_word_embeddings=True)
-EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-QWEN3_MOE = sizes("qwen3_moe", 4, 2048, 6144, 32, 4, 128, 151936, **EXPERTS)
-# name: (configuration, batch, length)
-MODELS = {
-    "llama-1b": (LLAMA_1B, 2, 4096),
-    "llama-1b-lora": (LLAMA_1B, 4, 512),
-    "llama-8b-8-layers": (sizes("llama", 8, 4096, 14336, 32, 8, 128, 128256), 1, 8192),
-    "qwen3-0.6b": (QWEN3, 4, 2048),
-    "qwen3-moe-4-layers": (QWEN3_MOE, 4, 4096),
-}
-
-
-def build(name, contender, device, compiles_whole=False):
+def build(make, contender, device="cuda"):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**MODELS[name][0])
     with torch.device(device):
-        base = model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    if name.endswith("lora"):
-        import peft
-
-        lora = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
-        model = peft.get_peft_model(base, lora, autocast_adapter_dtype=False)
+        work = make()
+    base = work.base or work.model
     if contender == "liger":
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
         _apply_liger_kernel_to_instance(base)
-    if contender in OURS:
+    elif contender == "torchao":
+        from torchao.float8 import convert_to_float8_training
+
+        for block in work.blocks:
+            convert_to_float8_training(block)
+    elif contender in OURS:
         torch_hopper.optimize(base, fp8=contender == "fp8")
-    if contender not in ("eager", "liger"):
-        for part in [model] if compiles_whole else base.model.layers:
-            part.compile()
-    if contender == "inductor" and not compiles_whole:
-        base.loss_function = torch.compile(base.loss_function)
-    return model.train()
+    if contender not in ("plain", "eager", "fp8", "liger"):
+        for block in work.blocks:
+            block.compile(backend="hopper" if contender == "backend" else "inductor")
+        if work.base and contender not in OURS:
+            base.loss_function = torch.compile(base.loss_function)
+    work.model.train()
+    return work
 
 
-def stepper(model, name):
-    config, *shape = MODELS[name]
-    tokens = torch.randint(config["vocab_size"], shape, generator=torch.Generator().manual_seed(0))
-    tokens, trained = tokens.cuda(), [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=1e-6, fused=True)
+def kernel_times(step):
+    """Milliseconds of each kernel. One that starts early counts from the end of the one before."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step(), torch.cuda.synchronize()
+    kernels = [
+        event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA
+    ]
+    times, now = Counter(), 0
+    for event in sorted(kernels, key=lambda event: event.time_range.end):
+        times[event.name[:100]] += (event.time_range.end - max(now, event.time_range.start)) / 1e3
+        now = event.time_range.end
+    return times
 
-    def step():
-        optimizer.zero_grad()
-        model(input_ids=tokens, labels=tokens).loss.backward()
-        optimizer.step()
 
-    return step
+def captured(step):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        step()
+    return graph.replay
 
 
-def measure(name, contender, compiles_whole):
-    """Milliseconds a step, peak GiB, and the first step's gradient of an early weight."""
+def optimizer_and_update(trained, clips, contender):
+    if clips and contender in OURS and hasattr(torch_hopper.optim, "AdamW"):
+        optimizer = torch_hopper.optim.AdamW(trained, lr=1e-6, max_grad_norm=1.0)
+        return optimizer, optimizer.step
+    optimizer = torch.optim.AdamW(trained, lr=1e-6, fused=True, capturable=contender == "graphs")
+    return optimizer, lambda: (
+        clips and torch.nn.utils.clip_grad_norm_(trained, 1.0),
+        optimizer.step(),
+    )
+
+
+def measure(make, contender):
+    """The figures of a step, and the first step's gradient of an early weight."""
     torch.compiler.reset(), gc.collect(), torch.cuda.empty_cache()
-    model = build(name, contender, "cuda", compiles_whole)
-    step = stepper(model, name)
-    step()
-    early = next(p for key, p in model.named_parameters() if "o_proj" in key and p.requires_grad)
-    gradient = early.grad.float().cpu()
+    work = build(make, contender)
+    trained = [value for value in work.model.parameters() if value.requires_grad]
+    optimizer, update = optimizer_and_update(trained, work.micro_batches > 1, contender)
+
+    def step(update=update):
+        optimizer.zero_grad()
+        for _ in range(work.micro_batches):
+            work.loss().backward()
+        update()
+
+    step(update=lambda: None)
+    early = [
+        value
+        for value in work.blocks[0].parameters()
+        if value.dim() == 2 and value.grad is not None
+    ]
+    gradient = max(early, key=torch.numel).grad[::8].float().cpu()
     for _ in range(WARM_STEPS):
         step()
+    timed = captured(step) if contender == "graphs" else step
     torch.cuda.reset_peak_memory_stats()
-    ms = statistics.median(elapsed_ms(lambda: (step(), step())) / 2 for _ in range(ROUNDS))
-    return ms, torch.cuda.max_memory_allocated() / 2**30, gradient
+    ms = statistics.median(elapsed_ms(lambda: (timed(), timed())) / 2 for _ in range(ROUNDS))
+    gib, kernels = torch.cuda.max_memory_allocated() / 2**30, kernel_times(timed)
+    top = {name: round(time, 2) for name, time in kernels.most_common(30)}
+    return {"ms": ms, "gib": gib, "busy": kernels.total(), "kernels": top}, gradient
 
 
 def ratios(runs):
-    """For each group, the better peer's figure over ours on each model."""
-    figures = {**{way: (way, "ms") for way in OURS}, "memory": ("eager", "gib")}
-    groups = {}
-    for (name, run), (group, (way, unit)) in itertools.product(runs.items(), figures.items()):
-        peers = [run[peer][unit] for peer in PEERS if peer in run]
-        if peers and way in run:
-            groups.setdefault(group, {})[name] = {"ratio": min(peers) / run[way][unit]}
-    return groups
+    """For each group and way, the better peer's figure over ours on each workload."""
+    figures = {way: (way, "ms") for way in (*OURS, "backend")} | {"memory": ("eager", "gib")}
+    found = {}
+    for group, workloads in GROUPS.items():
+        for name in workloads.keys() & runs.keys():
+            for label, (way, unit) in figures.items():
+                peers = [runs[name][peer][unit] for peer in PEERS if peer in runs[name]]
+                if peers and way in runs[name]:
+                    ratio = min(peers) / runs[name][way][unit]
+                    found.setdefault(f"{group} {label}", {})[name] = {"ratio": ratio}
+    return found
 
 
-def parse_arguments():
-    known = [x for x in PEERS + OURS if x != "liger" or importlib.util.find_spec("liger_kernel")]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--contenders", nargs="+", choices=known, default=known)
-    parser.add_argument("--whole", action="store_true", help="compile models, and not each layer")
-    parser.add_argument("--json", type=Path, help="where to write the figures")
-    return parser.parse_args()
+def pairs(wanted):
+    everything = {name: make for group in GROUPS.values() for name, make in group.items()}
+    names = [
+        name for group, own in GROUPS.items() for name in own if name in wanted or group in wanted
+    ]
+    contenders = [
+        name for name in (*PEERS, "graphs", "torchao", *OURS, "backend") if name in wanted
+    ]
+    # Liger patches transformers, so it comes last.
+    for contender in sorted(contenders or ("inductor", "liger", *OURS), key="liger".__eq__):
+        for name in names or everything:
+            is_barred = contender == "liger" and any(word in name for word in WITHOUT_LIGER)
+            if importlib.util.find_spec(NEEDS.get(contender, "torch")) and not is_barred:
+                yield name, everything[name], contender
 
 
-def main():
-    arguments, runs, expected = parse_arguments(), {}, {}
-    pairs = itertools.product(arguments.models, arguments.contenders)
-    # Liger patches transformers itself, so it comes last.
-    for name, contender in sorted(pairs, key=lambda pair: pair[1] == "liger"):
-        ms, gib, gradient = measure(name, contender, arguments.whole)
-        first = expected.setdefault(name, gradient)
-        error = ((gradient - first).norm() / first.norm()).item()
-        print(
-            f"{name} {contender}: {ms:.1f} ms, {gib:.1f} GiB, gradient {error:.3f} off", flush=True
+def main(output, *wanted):
+    triton.testing.do_bench = partial(triton.testing.do_bench, warmup=2, rep=10)  # fla tunes sooner
+    output, gradients, failures = Path(output), Path(output).with_suffix(".pt"), 0
+    expected = torch.load(gradients) if gradients.exists() else {}
+    runs = json.loads(output.read_text())["runs"] if output.exists() else {}
+    for name, make, contender in pairs(wanted):
+        torch.backends.cuda.enable_cudnn_sdp(not any(word in name for word in WITHOUT_CUDNN))
+        try:
+            # A graph cannot be captured on the default stream.
+            with torch.cuda.stream(torch.cuda.Stream() if contender == "graphs" else None):
+                run, gradient = measure(make, contender)
+            first = expected.setdefault(name, gradient)
+            run["error"] = ((gradient - first).norm() / first.norm()).item()
+            figures = "{ms:.1f} ms, GPU busy {busy:.1f}, {gib:.1f} GiB, gradient {error:.3f} off"
+            print(name, contender, figures.format(**run), flush=True)
+            assert run["error"] < (FP8_ERROR if contender in ("fp8", "torchao") else BF16_ERROR)
+        except Exception:
+            failures += 1
+            print(name, contender, "FAILED", traceback.format_exc(-2)[-600:], flush=True)
+            continue
+        runs.setdefault(name, {})[contender] = run
+        torch.save(expected, gradients)
+        output.write_text(
+            json.dumps({"device": torch.cuda.get_device_name(), "runs": runs, **ratios(runs)})
         )
-        assert error < (FP8_ERROR if contender == "fp8" else BF16_ERROR), "the gradients differ"
-        runs.setdefault(name, {})[contender] = {"ms": ms, "gib": gib, "error": error}
-        if arguments.json:
-            result = {"device": torch.cuda.get_device_name(), "runs": runs, **ratios(runs)}
-            arguments.json.write_text(json.dumps(result))
     for group, cases in ratios(runs).items():
         values = [case["ratio"] for case in cases.values()]
         print(f"{group}: {statistics.geometric_mean(values):.3f}, worst {min(values):.3f}")
+    return failures
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main(*sys.argv[1:]))
