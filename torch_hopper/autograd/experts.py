@@ -1,36 +1,38 @@
 """Gradients of `moe`."""
 
-from operator import attrgetter
+from functools import cache
 
 from torch import Tensor
 
+from .._torch_internals import positional_names
 from ..ops.experts.private import Moe, MoeBackward
 from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
 
-_TENSORS = (
-    *("input", "weight_in", "weight_out", "expert_indices", "expert_weights"),
-    *("bias_in", "bias_out"),
-)
-_of_tensors = attrgetter(*_TENSORS)
+*_TENSORS, _ = positional_names(Moe.op)
+_PREACT = positional_names(MoeBackward.op).index("preact")
 
 
 def _save(ctx: Context, outputs: tuple, *args: Tensor) -> tuple:
-    (*tensors, _saves), (_out, routing, preact, *transposes) = args, outputs
+    source, weight_in, weight_out, indices, weights, bias_in, bias_out, _saves = args
+    _out, *kept = outputs
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*[t for t in (routing, preact, *transposes) if t is not None])
-    return preact, routing, *tensors, *transposes
+    ctx.mark_non_differentiable(*[tensor for tensor in kept if tensor is not None])
+    return source, weight_in, weight_out, indices, weights, bias_in, bias_out, *kept
 
 
 def _backward(ctx: Context, needs: Needs, grad: Tensor | None, *_: Tensor | None) -> Gradients:
     if grad is None:
         return {}
-    preact, routing, *saved = ctx.saved_tensors
-    if preact is None:
+    saved = ctx.saved_tensors
+    if saved[_PREACT] is None:
         raise RuntimeError("torch_hopper: this moe was traced without gradients, and saved nothing")
-    tensors, transposes = saved[: len(_TENSORS)], saved[len(_TENSORS) :]
-    flags = list(map(int, _of_tensors(needs)))
-    gradients = MoeBackward.op(*tensors, routing, preact, *transposes, grad, flags, **ctx.options)
-    return dict(zip(_TENSORS, gradients, strict=True))
+    gradients = MoeBackward.op(*saved, grad, _flags(needs), **ctx.options)
+    return dict(zip(_TENSORS, gradients))  # noqa: B905  (a keyword costs host time)
+
+
+@cache
+def _flags(needs: Needs) -> list[int]:
+    return [int(getattr(needs, name)) for name in _TENSORS]
 
 
 register_gradient(Moe, _save, _backward)

@@ -12,16 +12,13 @@ from ..ops.quantize.quantize import PublicQuantize, QuantizeBoth
 from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
 
 
-def _start_node(ctx: Context, source: Tensor, recipe: str, weight: Tensor, *further: Any) -> None:
-    """For the layer that takes the op's input."""
+def _start_node(ctx: Context, quantized: list, source: Tensor, recipe: str, weights: tuple) -> None:
+    """`quantized` is pairs of data and scales. `weights` are those that multiply the input."""
     ctx.set_materialize_grads(False)
-    ctx.recipe, ctx.shape, ctx.dtypes = recipe, source.shape, (source.dtype, weight.dtype)
-    ctx.rows = [piece.shape[0] for piece in (weight, *further) if piece is not None]
-
-
-def _mark_data(ctx: Context, data_and_scales: list[Tensor | None]) -> None:
-    """The saved scales stay in the graph, so that a double backward reaches them, and raises."""
-    ctx.mark_non_differentiable(*[data for data in data_and_scales[::2] if data is not None])
+    # The saved scales stay in the graph, so that a double backward reaches them, and raises.
+    ctx.mark_non_differentiable(*[data for data in quantized[::2] if data is not None])
+    ctx.recipe, ctx.shape, ctx.dtypes = recipe, source.shape, (source.dtype, weights[0].dtype)
+    ctx.rows = [weight.shape[0] for weight in weights if weight is not None]
 
 
 def _save(
@@ -34,11 +31,11 @@ def _save(
     saves_input: bool,
     saves_weight: bool,
     use_fast_accum: bool = False,
-    *further_weights: Tensor | None,
+    second_weight: Tensor | None = None,
+    third_weight: Tensor | None = None,
 ) -> tuple:
     _out, *quantized = outputs
-    _start_node(ctx, source, recipe, weight, *further_weights)
-    _mark_data(ctx, quantized)
+    _start_node(ctx, quantized, source, recipe, (weight, second_weight, third_weight))
     return tuple(quantized)
 
 
@@ -53,8 +50,9 @@ def _layer_gradients(
 
 
 def _of_each_weight(ctx: Context, joined: Tensor | None, *names: str) -> Gradients:
-    pieces = [joined] if joined is None or len(ctx.rows) == 1 else joined.split_with_sizes(ctx.rows)
-    return dict(zip(names, pieces, strict=False))
+    if joined is None or len(ctx.rows) == 1:
+        return {names[0]: joined}
+    return dict(zip(names, joined.split_with_sizes(ctx.rows), strict=False))
 
 
 def _backward(ctx: Context, needs: Needs, grad: Tensor | None, *_: Tensor | None) -> Gradients:
@@ -84,8 +82,7 @@ def _save_mlp(
     second_half: Tensor | None = None,
 ) -> tuple:
     _out, preact, *quantized = outputs
-    _start_node(ctx, source, recipe, weight_in, second_half)
-    _mark_data(ctx, quantized)
+    _start_node(ctx, quantized, source, recipe, (weight_in, second_half))
     ctx.activation, ctx.second_dtypes = activation, (source.dtype, weight_out.dtype)
     return preact, *quantized
 

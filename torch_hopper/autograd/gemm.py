@@ -22,7 +22,9 @@ from .registry import (
 )
 
 
-def save_operands(ctx: Context, out: Tensor, a: Tensor, b: Tensor, *addends: Any) -> tuple:
+def save_operands(
+    ctx: Context, out: Tensor, a: Tensor, b: Tensor, bias: Any = None, addend: Any = None
+) -> tuple:
     """An addend's gradient is the output's. The engine sums it to its shape, in its dtype."""
     return a, b
 
@@ -137,8 +139,9 @@ def _list_backward(ctx: Context, needs: Needs, *grads: Tensor) -> Gradients:
     operands = ctx.saved_tensors
     a, b = operands[: len(grads)], operands[len(grads) :]
     narrow = [grad.to(a[0].dtype) for grad in grads]
-    left = [*compress(narrow, needs.a), *[x.T for x in compress(a, needs.b)]]
-    right = [*[x.T for x in compress(b, needs.a)], *compress(narrow, needs.b)]
+    left, right = list(compress(narrow, needs.a)), [x.T for x in compress(b, needs.a)]
+    left += [x.T for x in compress(a, needs.b)]
+    right += compress(narrow, needs.b)
     products = iter(GemmList.op(left, right))
     return {
         "a": [next(products) if is_needed else None for is_needed in needs.a],

@@ -53,11 +53,13 @@ def _in_order(names: list[str], backward: Callable[..., Gradients], lists: bool)
     def of_tensors(ctx: Context, *grads: Tensor | None) -> tuple:
         return tuple((absent | backward(ctx, needs_of(ctx.needs_input_grad), *grads)).values())
 
+    @lru_cache(maxsize=256)
+    def needs_of_lists(flags: tuple[bool, ...], length: int) -> Needs:
+        return _Needs(names, (flags[at : at + length] for at in range(0, len(flags), length)))
+
     def of_lists(ctx: Context, *grads: Tensor | None) -> tuple:
-        flags, length = ctx.needs_input_grad, len(grads)
-        needs = _Needs(names, (flags[at : at + length] for at in range(0, len(flags), length)))
-        gradients = backward(ctx, needs, *grads)
-        return *chain.from_iterable(gradients[name] for name in names), None
+        gradients = backward(ctx, needs_of_lists(ctx.needs_input_grad, len(grads)), *grads)
+        return *chain(*map(gradients.get, names)), None
 
     return of_lists if lists else of_tensors
 
@@ -70,7 +72,7 @@ def register_gradient(
     `save` repeats the op's defaults. Each of its steps adds to a call's host time, so it leaves
     what it can to `backward(ctx, needs, *grads)`. Both find the options in `ctx.options`.
 
-    An op may take and return lists of one length. Then each of its needs and gradients is a list.
+    An op may take two lists and return one, all as long. Then its needs and gradients are lists.
     """
     arguments, run_kernels = internals.schema_of(call.op).arguments, call.run_kernels
     lists = isinstance(arguments[0].type, torch.ListType)
@@ -92,10 +94,10 @@ def register_gradient(
         return outputs
 
     def apply_of(body: Callable, options: dict[str, Any]) -> Callable:
-        # Most calls keep these defaults, which spares their context a dict.
-        return internals.bare_apply(
-            f"Hopper{call.__name__}", body, ordered_backward, options=options, has_master=False
-        )
+        # Most calls keep these defaults, which spares their context a dict. The engine calls the
+        # context's `apply`, which would first look for the backward.
+        defaults = {"options": options, "has_master": False, "apply": ordered_backward}
+        return internals.bare_apply(f"Hopper{call.__name__}", body, ordered_backward, **defaults)
 
     @lru_cache(maxsize=256)
     def plain_apply(**options: Any) -> Callable:
@@ -112,7 +114,7 @@ def register_gradient(
 
     def record(keys: DispatchKeySet, args: tuple, options: dict, with_master: Any = None) -> Any:
         """Runs the op on `args`. The node's inputs are those too, or else `with_master`."""
-        inputs = with_master or (tuple(chain(*args)) if lists else args)
+        inputs = with_master or ((*args[0], *args[1]) if lists else args)
         rest = keys, args, options, with_master is not None
         if are_transforms_active():
             with internals.enable_single_level_autograd_function():

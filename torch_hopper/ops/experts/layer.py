@@ -31,7 +31,6 @@ OPTIONS = (
     "str activation, str? fp8_recipe=None, bool interleaved=False, float? swiglu_limit=None,"
     " float swiglu_alpha=1.0, float swiglu_offset=0.0"
 )
-_FLOAT32 = torch.finfo(torch.float32)
 
 
 class Layer(NamedTuple):
@@ -88,11 +87,11 @@ def checked_options(
         check_finite("swiglu_limit", swiglu_limit, at_least=0)
     check_finite("swiglu_alpha", swiglu_alpha)
     check_finite("swiglu_offset", swiglu_offset)
-    limit = math.inf if swiglu_limit is None else swiglu_limit
-    just_below = limit * (1 - _FLOAT32.eps) - _FLOAT32.tiny
-    gradient_limit = limit if CLAMP_HAS_GRADIENT_AT_BOUND else just_below
+    limit = gradient_limit = math.inf if swiglu_limit is None else swiglu_limit
+    if not CLAMP_HAS_GRADIENT_AT_BOUND:
+        gradient_limit = limit * (1 - 2**-23) - 2**-126  # just below it in fp32, also at 0
     swiglu = Swiglu(limit, swiglu_alpha, swiglu_offset, gradient_limit)
-    if swiglu != Swiglu() and activation != "swiglu":
+    if activation != "swiglu" and swiglu != Swiglu():
         refuse("activation", repr(activation), "'swiglu' where a swiglu option is given")
     if interleaved and activation not in GATED:
         refuse("activation", repr(activation), "a gated one where it is interleaved")
