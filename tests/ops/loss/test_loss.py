@@ -32,9 +32,9 @@ def plain_logits(x, weight, bias, logit_scale=1.0, softcap=0.0):
 
 
 def plain_loss(x, weight, target, bias=None, *, reduction="mean", z_loss=0.0, **options):
-    own = {name: options.pop(name) for name in ("logit_scale", "softcap") if name in options}
+    scaling = {name: options.pop(name) for name in ("logit_scale", "softcap") if name in options}
     logits, counts = (
-        plain_logits(x, weight, bias, **own),
+        plain_logits(x, weight, bias, **scaling),
         target != options.get("ignore_index", -100),
     )
     losses = F.cross_entropy(logits, target.long(), reduction="none", **options)
@@ -105,13 +105,64 @@ def test_chunks(kernel_device, monkeypatch, ignored, reduction):
 @pytest.mark.parametrize("workspace", [2**10, 2**17])
 def test_many_chunks_do_not_round_the_gradient_many_times(kernel_device, monkeypatch, workspace):
     monkeypatch.setattr(rules, "WORKSPACE_BYTES", workspace)
-    check(head(kernel_device, 2400, 8, 70, ignored=0))
+    check(head(kernel_device, 2100, 8, 70, ignored=0))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("spread", [30, 1000])
 def test_sharp_logits(kernel_device, spread, reduction):
     check(head(kernel_device, spread=spread), reduction=reduction)
+
+
+def unusual_chunks(device, monkeypatch):
+    """Three chunks, of which the last is partly ignored, and two tiles of words."""
+    monkeypatch.setattr(rules, "WORKSPACE_BYTES", 2**15)
+    return head(device, 700, 8, 200, ignored=0.15)
+
+
+@pytest.mark.parametrize("sharpness", [(1000, 1, 30), (1, 1000, 1)], ids=str)
+def test_each_chunk_is_repeated_for_its_own_sharp_logits(kernel_device, monkeypatch, sharpness):
+    """A chunk runs again if a token's largest logit is far above those of its first tile."""
+    x, weight, target, bias = unusual_chunks(kernel_device, monkeypatch)
+    weight = weight.detach() * torch.where(torch.arange(200) < 192, 1, 8).to(weight)[:, None]
+    chunk = ((target != -100).cumsum(0) - 1).clamp(min=0) // 256
+    x = x.detach() * x.new_tensor(sharpness)[chunk, None]
+    check([x.requires_grad_(), weight.requires_grad_(), target, bias], z_loss=1e-5)
+
+
+def test_every_chunk_is_repeated_behind_a_hidden_first_tile(kernel_device, monkeypatch):
+    x, weight, target, bias = unusual_chunks(kernel_device, monkeypatch)
+    bias = bias.detach().index_fill(0, torch.arange(192, device=x.device), -torch.inf)
+    target = target.where(target < 0, 192 + target % 8)
+    assert_follows(
+        lambda *args: linear_cross_entropy(*args)[None],
+        lambda *args: F.cross_entropy(plain_logits(*args[:2], args[3]), target)[None],
+        *(x, weight, target, bias.requires_grad_()),
+        floor=lambda _: 2e-6,
+    )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("word", [5, 396])
+def test_a_bias_of_infinity_gives_nan_and_no_stray_write(kernel_device, word, reduction):
+    x, weight, target, bias = head(kernel_device, 9)
+    bias.data[word] = torch.inf
+    function = partial(linear_cross_entropy, reduction=reduction)
+    (loss,), gradients, _ = run_with_gradients(function, [x, weight, target, bias])
+    counts = target != -100
+    assert torch.equal(loss.isnan(), counts if reduction == "none" else counts.any())
+    assert gradients[0][counts].isnan().all() and not gradients[0][~counts].any()
+
+
+@pytest.mark.parametrize("label_smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("operand", [0, 1], ids=["input", "weight"])
+def test_an_infinity_does_not_reach_the_padding(kernel_device, operand, label_smoothing):
+    """A softcap makes its logits finite. Those of the padding's zeros would be NaN."""
+    args = head(kernel_device, 9)
+    args[2][3] = 7
+    args[operand].data[3, 2] = torch.inf
+    args[1 - operand].requires_grad_(False)  # whose gradient is 0 * inf in PyTorch too
+    check(args, softcap=4.0, label_smoothing=label_smoothing)
 
 
 def test_a_confident_token_keeps_its_small_gradient(kernel_device):

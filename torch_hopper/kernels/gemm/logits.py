@@ -8,7 +8,7 @@ FAR_BELOW = -1e4
 """Stands for -inf in a difference that a probability of 0 will multiply."""
 
 
-def own_rows(count: Count) -> Value:
+def counted_rows(count: Count) -> Value:
     return maximum(maximum(ptx.load("global", count.address, Int32)[0], 0) - count.first, 0)
 
 

@@ -17,7 +17,7 @@ from ..common.dsl import (
 )
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.wgmma import Registers
-from ..gemm.logits import own_rows
+from ..gemm.logits import counted_rows
 
 _THREADS, _VECTOR = 256, 8
 
@@ -37,29 +37,31 @@ class MoveRowsKernel(Kernel[MoveRows]):
         await_earlier_kernels()
         counted = Var(spec.rows)
         with when(spec.count.address != 0):
-            counted.set(own_rows(spec.count))
+            counted.set(counted_rows(spec.count))
 
-        def listed(indices: Value) -> Value:
-            return ptx.load_over("global", ptx.advanced(indices, (row, 4)), [row], indices != 0)[0]
+        def listed(indices: Value, at: Value) -> Value:
+            return ptx.load_over("global", ptx.advanced(indices, (at, 4)), [row], indices != 0)[0]
 
         with when(row < spec.rows):
             source, exists, sums = spec.source, row < counted.get(), Registers(_VECTOR, Float32(0))
+            source_row = listed(spec.gathers, select(exists, row, 0))
+            is_read = exists | ((spec.gathers != 0) & (counted.get() > 0))
             first = ptx.advanced(
-                source.address, (listed(spec.gathers), source.stride), (vector, _VECTOR * size)
+                source.address, (source_row, source.stride), (vector, _VECTOR * size)
             )
             target = ptx.advanced(
                 spec.out.address,
-                (listed(spec.scatters), spec.out.stride),
+                (listed(spec.scatters, row), spec.out.stride),
                 (vector, _VECTOR * out_size),
             )
             address = spec.scales + 4 * ptx.advanced(0, (row, spec.scale_stride))
             scale = ptx.load_over("global", address, [Float32(1)], exists & (spec.scales != 0))[0]
-            for batch in loop(0, select(exists, spec.batches, 0)):
-                own = ptx.advanced(first, (batch, source.batch_stride))
+            for batch in loop(0, select(is_read, spec.batches, 0)):
+                of_batch = ptx.advanced(first, (batch, source.batch_stride))
                 words = [
                     x
                     for at in range(0, _VECTOR * size, 16)
-                    for x in ptx.load("global", own, Int32, 4, offset=at)
+                    for x in ptx.load("global", of_batch, Int32, 4, offset=at)
                 ]
                 terms = zip(sums.get(), ptx.unpack(words, spec.dtype), strict=True)
                 sums.set([total + term for total, term in terms])

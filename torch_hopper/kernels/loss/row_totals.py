@@ -11,7 +11,7 @@ from ..common import ptx
 from ..common.dsl import Float32, Int32, Value, Var, cta_index, loop, select, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.wgmma import Registers
-from ..gemm.logits import FAR_BELOW, exponent, own_rows, reference_of, softcap_derivative
+from ..gemm.logits import FAR_BELOW, counted_rows, exponent, reference_of, softcap_derivative
 
 _WARPS, _LOADS = 8, 4
 _SMALLEST_FACTOR = 2.0**-20
@@ -27,15 +27,17 @@ class _RowTotalsKernel(Kernel[_Spec]):
         self.row, self.is_writer = cta_index() * _WARPS + ptx.warp_index(), ptx.lane_index() == 0
         await_earlier_kernels()
         with when(self.row < given.rows):
-            self.counts = self.row < own_rows(given.counted)
-            self.token, self.target = (self.own(at, Int32) for at in (given.order, given.targets))
+            self.counts = self.row < counted_rows(given.counted)
+            self.token, self.target = (
+                self.load_entry(at, Int32) for at in (given.order, given.targets)
+            )
             self.has_target = self.counts & (self.target >= 0)
-            self.picked = self.own(given.picked, Float32)
+            self.picked = self.load_entry(given.picked, Float32)
             row_max = Var(Float32(-ptx.FLOAT_MAX))
             self.each_summary(1, lambda top: row_max.set(ptx.fmax(row_max.get(), top)))
             self.finish(ptx.lanes_reduce(ptx.fmax, row_max.get(), 32))
 
-    def own(self, vector: Value, dtype: type) -> Value:
+    def load_entry(self, vector: Value, dtype: type) -> Value:
         return ptx.load("global", ptx.advanced(vector, (self.row, 4)), dtype)[0]
 
     def each_summary(self, words: int, take: Callable[..., None]) -> None:
@@ -83,9 +85,9 @@ class TokenStatisticsKernel(_RowTotalsKernel[TokenStatistics]):
 
 class TokenLossesKernel(_RowTotalsKernel[TokenLosses]):
     def finish(self, row_max: Value) -> None:
-        spec, own_sum = self.spec, Var(Float32(0))
-        self.each_summary(2, lambda _, powers: own_sum.add(powers))
-        others = ptx.lanes_reduce(operator.add, own_sum.get(), 32)
+        spec, lane_sum = self.spec, Var(Float32(0))
+        self.each_summary(2, lambda _, powers: lane_sum.add(powers))
+        others = ptx.lanes_reduce(operator.add, lane_sum.get(), 32)
         reference = reference_of(spec.references, spec.raised, self.row, self.counts, True)
         at_target, at_max = (ptx.exp2(exponent(x, reference)) for x in (self.picked, row_max))
         total = others + select(self.has_target, at_target, 0.0)

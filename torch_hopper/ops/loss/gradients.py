@@ -39,16 +39,17 @@ class Gradients:
 
     def add(self, chunk: Chunk, columns: range, gradient: Tensor, factors: int = 0) -> None:
         """`factors` is the address of one for each row. They go into the chunk's source."""
-        rows, own, adds = (
-            len(chunk.source),
-            slice(columns.start, columns.stop),
-            chunk.counted.first > 0,
-        )
+        rows, adds = len(chunk.source), chunk.counted.first > 0
+        words = slice(columns.start, columns.stop)
         gradient, logits = gradient[:rows, : len(columns)], self._logits
         if self._source is not None and self._partials is not None:
             scheduler = parts.Counted(dimension="m", count=chunk.counted)
             _accumulate(
-                self._partials[:, :rows], gradient, logits.weight[own], scheduler, columns.start > 0
+                self._partials[:, :rows],
+                gradient,
+                logits.weight[words],
+                scheduler,
+                columns.start > 0,
             )
             if columns.stop == logits.sizes[2]:
                 placing = {"count": chunk.counted, "scatters": chunk.order, "scales": factors}
@@ -57,18 +58,18 @@ class Gradients:
         if self._weight is not None:
             if factors:
                 move_rows(chunk.source, chunk.source, rows, count=chunk.counted, scales=factors)
-            _accumulate(self._weight[own], gradient.T, chunk.source, scheduler, adds)
+            _accumulate(self._weight[words], gradient.T, chunk.source, scheduler, adds)
         if self._bias is not None:
             ones = self._ones[:rows]
             if factors:
                 move_rows(ones.fill_(1), ones, rows, count=chunk.counted, scales=factors)
-            _accumulate(self._bias[own], gradient.T, ones, scheduler, adds)
+            _accumulate(self._bias[words], gradient.T, ones, scheduler, adds)
 
     def finish(self) -> tuple[Tensor | None, ...]:
         head, self._partials = self._logits.head, None
         source, weight = (
-            None if own is None else trimmed(own, given.shape[1]).to(given.dtype)
-            for own, given in ((self._source, head.source), (self._weight, head.weight))
+            None if padded is None else trimmed(padded, given.shape[1]).to(given.dtype)
+            for padded, given in ((self._source, head.source), (self._weight, head.weight))
         )
         return (
             source,

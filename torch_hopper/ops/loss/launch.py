@@ -22,10 +22,12 @@ def statistics(head: Head, out: Tensor) -> Tensor:
     plan = rules.for_statistics(*logits.sizes)
     memory = logits.new_summaries(plan.rows)
     for chunk in logits.chunks(plan.rows):
-        own = logits.summaries_of(chunk, memory)
-        step = parts.Summarise(targets=own.targets, picked=own.picked, summaries=own.address)
+        summaries = logits.summaries_of(chunk, memory)
+        step = parts.Summarise(
+            targets=summaries.targets, picked=summaries.picked, summaries=summaries.address
+        )
         logits.run(chunk, range(plan.columns), step)
-        launch(TokenStatistics(summaries=own, out=address(out)), logits.device)
+        launch(TokenStatistics(summaries=summaries, out=address(out)), logits.device)
     return out
 
 
@@ -76,20 +78,23 @@ def _run_chunks(
     logits: Logits, plan: rules.Chunks, totals: TokenLosses, gradients: Gradients
 ) -> None:
     tokens, columns = logits.sizes[0], range(plan.columns)
-    memory, summaries = logits.new_logits(plan.rows, plan.columns), logits.new_summaries(plan.rows)
+    memory, summary_memory = (
+        logits.new_logits(plan.rows, plan.columns),
+        logits.new_summaries(plan.rows),
+    )
     references, factors = logits.new_floats(plan.rows, 4), logits.new_floats(plan.rows)
     # For each token its raised reference, and then for each chunk the count of its repeat.
     marks = memory.new_full((tokens + ceil_div(tokens, plan.rows),), -(2**31), dtype=torch.int32)
     for index, chunk in enumerate(logits.chunks(plan.rows)):
-        own, first = logits.summaries_of(chunk, summaries), chunk.counted.first
+        summaries, first = logits.summaries_of(chunk, summary_memory), chunk.counted.first
         probe = parts.Summarise(
-            targets=own.targets, picked=own.picked, summaries=address(references)
+            targets=summaries.targets, picked=summaries.picked, summaries=address(references)
         )
         logits.run(chunk, columns[:LOGIT_TILE], probe)
         step = parts.Exponentiate(
-            targets=own.targets,
-            picked=own.picked,
-            summaries=own.address,
+            targets=summaries.targets,
+            picked=summaries.picked,
+            summaries=summaries.address,
             references=probe.summaries,
             raised=address(marks) + 4 * first,
             repeat=address(marks) + 4 * (tokens + index),
@@ -99,7 +104,7 @@ def _run_chunks(
         logits.run(repeated, columns, replace(step, is_repeat=1), memory)
         spec = replace(
             totals,
-            summaries=own,
+            summaries=summaries,
             references=step.references,
             raised=step.raised,
             exponentials=parts.Matrix(address(memory), 2 * memory.stride(0)),

@@ -37,7 +37,8 @@ def move_rows(source: Tensor, out: Tensor, rows: int, **fields: int | Count) -> 
 
 class Chunk(NamedTuple):
     source: Tensor
-    """Its tokens' rows, and then zeros."""
+    """Its tokens' rows, and then copies of the first. Zeros times an infinite weight would be NaN
+    in rows that the gradients' GEMMs read."""
     counted: Count
     order: int
     targets: int
@@ -54,7 +55,7 @@ class Logits:
         weight = head.weight if head.weight.dtype == dtype else head.weight.to(dtype)
         self.source, self.weight = (aligned(x, self.sizes[1]) for x in (head.source, weight))
         copies = [(self.source, head.source), (self.weight, head.weight)]
-        self.copied_bytes = sum(2 * own.numel() for own, given in copies if own is not given)
+        self.copied_bytes = sum(2 * used.numel() for used, given in copies if used is not given)
         self._bias = (
             None if head.bias is None else aligned(head.bias.float(), round_up(vocabulary, 8))
         )

@@ -33,6 +33,7 @@ class OrderTokens(Spec):
 class MoveRows(Spec):
     """Adds the batches of a matrix, scales its rows and rounds. Rows past the count become zeros.
 
+    A gather fills them with its first row instead, if it has one.
     Each of `count`, `gathers`, `scatters` and `scales` may be absent. Rows are whole vectors of 8.
     """
 

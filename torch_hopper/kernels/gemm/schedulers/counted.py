@@ -3,7 +3,7 @@
 from ....specs.gemm import parts
 from ...common import ptx
 from ...common.dsl import Int32, Value, minimum, select
-from ..logits import own_rows
+from ..logits import counted_rows
 from ..work import Work
 from .scheduler import Scheduler
 
@@ -11,7 +11,7 @@ from .scheduler import Scheduler
 class Counted(Scheduler[parts.Counted]):
     def prepare(self) -> None:
         problem, name = self.spec.problem, self.part.dimension
-        size = minimum(own_rows(self.part.count), getattr(problem, name))
+        size = minimum(counted_rows(self.part.count), getattr(problem, name))
         self._problem = problem._replace(**{name: ptx.uniform(size)})
 
     def locate(self, work_index: Value) -> tuple[Work, Value]:

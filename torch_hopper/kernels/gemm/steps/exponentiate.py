@@ -33,9 +33,10 @@ class Exponentiate(Summarise[parts.Exponentiate]):
             sums[row_of(i)][i & 1] += power
             results.append(through(power, logit))
         strip.set(results)
-        for token, row_max, reference, own in zip(tokens, maxima, references, sums, strict=True):
-            self.write(token, work, [row_max, row_sum(own)])
-            with when((exponent(row_max, reference) > LARGEST_EXPONENT) & (part.is_repeat == 0)):
+        for token, row_max, reference, terms in zip(tokens, maxima, references, sums, strict=True):
+            self.write(token, work, [row_max, row_sum(terms)])
+            overflows = exponent(row_max, reference) > LARGEST_EXPONENT
+            with when(overflows & token.exists & (part.is_repeat == 0)):
                 self._ask_for_repeat(token.row, row_max)
 
     def _ask_for_repeat(self, row: Value, row_max: Value) -> None:

@@ -7,7 +7,7 @@ from ....specs.gemm import parts
 from ...common import ptx
 from ...common.dsl import Float32, Int32, Value, minimum, select, when
 from ...common.wgmma import Registers, column_of, row_of
-from ..logits import own_rows, softcap_derivative
+from ..logits import counted_rows, softcap_derivative
 from ..tile import OutputTile, thread_column
 from ..work import Work
 from .step import Step
@@ -29,7 +29,7 @@ class LogitStep(Step[Declared]):
 
     def begin(self, work: Work) -> None:
         assert isinstance(self.spec.scheduler, parts.Counted)
-        self._count = own_rows(self.spec.scheduler.count)
+        self._count = counted_rows(self.spec.scheduler.count)
 
     def apply(self, tile: OutputTile) -> None:
         work, count = tile.work, minimum(self._count, self.spec.problem.m)

@@ -21,8 +21,8 @@ class _Row:
         )[0]
 
         def read(address: Value, name: str) -> Value:
-            own = ptx.advanced(address, (index, 4 * len(STATISTICS)))
-            return ptx.load("global", own, Float32, 1, token.exists, 4 * STATISTICS.index(name))[0]
+            row = ptx.advanced(address, (index, 4 * len(STATISTICS)))
+            return ptx.load("global", row, Float32, 1, token.exists, 4 * STATISTICS.index(name))[0]
 
         self.shift, log_sum, entropy = (
             read(part.statistics, n) for n in ("shift", "log_sum", "entropy")

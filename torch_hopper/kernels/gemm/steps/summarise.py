@@ -24,6 +24,7 @@ def row_sum(values: Sequence[Value]) -> Value:
 
 class Summarise(LogitStep[Declared]):
     def apply_to_strip(self, strip: Registers, tokens: list[Token], work: Work) -> None:
+        self._fill_past_end(strip, work, 0.0)  # an infinite input has made NaN there
         totals = [row_sum(row_values(strip.get(), row)) for row in range(2)]
         maxima = self.maxima(strip, work)
         self.near_targets(tokens, lambda: self.pick(strip, tokens))
@@ -36,22 +37,27 @@ class Summarise(LogitStep[Declared]):
                 weighted[i & 1] = ptx.fma(power, distance, weighted[i & 1])
             self.write(token, work, [maxima[row], row_sum(sums), row_sum(weighted), totals[row]])
 
-    def maxima(self, strip: Registers, work: Work) -> list[Value]:
-        """They are above -inf. First it hides the columns past the end."""
+    def _fill_past_end(self, strip: Registers, work: Work, fill: float) -> None:
         with when(work.column + self.spec.tile_width > self.spec.problem.n):
             remaining, values = self.spec.problem.n - thread_column(work), enumerate(strip.get())
-            strip.set([select(remaining > column_of(i), x, -math.inf) for i, x in values])
+            strip.set([select(remaining > column_of(i), x, fill) for i, x in values])
+
+    def maxima(self, strip: Registers, work: Work) -> list[Value]:
+        """They are above -inf. First it hides the columns past the end."""
+        self._fill_past_end(strip, work, -math.inf)
         rows = ([-ptx.FLOAT_MAX, *row_values(strip.get(), row)] for row in range(2))
         return [ptx.lanes_reduce(ptx.fmax, ptx.tree_reduce(ptx.fmax, row), 4) for row in rows]
 
     def pick(self, strip: Registers, tokens: list[Token]) -> None:
         for token, value in zip(tokens, self.at_targets(strip, tokens), strict=True):
-            is_own = (
+            holds_target = (
                 (token.target >= 0)
                 & (token.target < self.spec.tile_width)
                 & (token.target & 6 == 0)
             )
-            ptx.store("global", ptx.advanced(self.part.picked, (token.row, 4)), [value], is_own)
+            ptx.store(
+                "global", ptx.advanced(self.part.picked, (token.row, 4)), [value], holds_target
+            )
 
     def write(self, token: Token, work: Work, summary: list[Value]) -> None:
         width, n = self.spec.tile_width, self.spec.problem.n
