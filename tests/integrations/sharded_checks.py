@@ -248,6 +248,16 @@ def losses():
     compare(hopper.linear_log_probs, head(), [0, None, 0, None], 0)
 
 
+def losses_with_a_hidden_shard():
+    """The bias hides the first 70 of 131 words: one of two shards, or two of four."""
+    for hidden in (-torch.inf, torch.finfo(RANK.dtype).min):
+        x, weight, target, bias = head()
+        bias.data[:70] = hidden
+        args = [x, weight, target.where(target < 0, target.clamp(min=70)), bias]
+        compare(hopper.linear_log_probs, args, [None, 0, None, 0], None)
+        compare(hopper.linear_cross_entropy, args, [None, 0, None, 0], None, z_loss=0.01)
+
+
 def a_sharded_vocabulary_is_not_gathered():
     (x, weight, target, _), mesh = head(), line()
     shards = distribute_tensor(x, mesh, [WHOLE]), distribute_tensor(weight, mesh, [Shard(0)])
@@ -409,6 +419,7 @@ CHECKS = [
     listed_products,
     grouped_products,
     losses,
+    losses_with_a_hidden_shard,
     a_sharded_vocabulary_is_not_gathered,
     two_mesh_dimensions,
     tensor_parallel_modules,

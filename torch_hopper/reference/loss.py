@@ -51,7 +51,7 @@ def _multiplied_weight(head: Head) -> Tensor:
 
 def statistics(head: Head, out: Tensor) -> Tensor:
     for rows, counts, _, logits, is_target in _chunks(head, _multiplied_weight(head)):
-        shift = logits.amax(1)
+        shift = logits.amax(1).clamp(min=torch.finfo(logits.dtype).min)
         logits = logits - shift.unsqueeze(1)
         entropy = torch.special.entr(logits.softmax(1)).sum(1)
         results = (
@@ -74,11 +74,13 @@ def gradients(head: Head, saved: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, 
         shift, log_sum, _, entropy, _ = saved[rows].split(1, 1)
         _, of_log_sum, of_picked, of_entropy, of_total = grad[rows].split(1, 1)
         logs = (logits - shift - log_sum).clamp(min=-1e4)
-        own = logs.exp() * (of_log_sum - of_entropy * (logs + entropy))
-        own = (own + of_total + of_picked * is_target) * head.logit_scale
-        own = own * (1 - (logits / head.softcap).square()) if head.softcap else own
-        own = own.where(counts, 0)
-        grad_source[rows] = own @ weight
-        grad_weight += own.T @ source
-        grad_bias += own.sum(0)
+        grad_logits = logs.exp() * (of_log_sum - of_entropy * (logs + entropy))
+        grad_logits = (grad_logits + of_total + of_picked * is_target) * head.logit_scale
+        grad_logits = (
+            grad_logits * (1 - (logits / head.softcap).square()) if head.softcap else grad_logits
+        )
+        grad_logits = grad_logits.where(counts, 0)
+        grad_source[rows] = grad_logits @ weight
+        grad_weight += grad_logits.T @ source
+        grad_bias += grad_logits.sum(0)
     return grad_source, grad_weight, grad_bias

@@ -1,5 +1,6 @@
 """The loss on DTensors. Of a sharded vocabulary, only a few numbers a token are exchanged."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,11 +8,49 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from ...ops.loss import loss as local
-from ...ops.loss.private import LogitStatistics
+from ...ops.loss.private import LogitStatistics, LogitStatisticsBackward
 from ...runtime.checks import refuse, refuse_shape
 
 _WHOLE = Replicate()
 _IGNORED, _ELSEWHERE = -1, -2
+
+
+class _WholeStatistics(torch.autograd.Function):
+    """Of all shards' logits. Given these, a shard's gradients need nothing from the others."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        source: Tensor,
+        weight: Tensor,
+        column: Tensor,
+        bias: Tensor | None,
+        reduce: Callable[[Tensor, str], Tensor],
+        options: dict[str, Any],
+    ) -> Tensor:
+        of_shard = LogitStatistics.op(source, weight, column, bias, **options)
+        shard_shift, log_sum, picked, entropy, total = of_shard.unbind(-1)
+        shift = reduce(shard_shift.clone(), "max")
+        distance = shard_shift - shift
+        log_mass = log_sum + distance
+        mass, picked = log_mass.exp(), (picked + distance).where(column >= 0, 0)
+        # A shard whose logits are all -inf has no mass, and no entropy either.
+        weighted = (mass * (entropy - log_mass)).where(mass != 0, 0)
+        terms = mass, picked, weighted, total + len(weight) * distance
+        mass, picked, weighted, total = reduce(torch.stack(terms, -1), "sum").unbind(-1)
+        whole = torch.stack((shift, mass.log(), picked, weighted / mass + mass.log(), total), -1)
+        whole = whole.where(column.unsqueeze(-1) != _IGNORED, 0)
+        ctx.save_for_backward(source, weight, column, bias, whole)
+        ctx.options = options
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple:
+        of_input, of_weight, _, of_bias = ctx.needs_input_grad[:4]
+        *gradients, grad_bias = LogitStatisticsBackward.op(
+            *ctx.saved_tensors, grad, of_input, of_weight, of_bias, **ctx.options
+        )
+        return *gradients, None, grad_bias, None, None
 
 
 class _Shards:
@@ -33,8 +72,8 @@ class _Shards:
         ]
         self._words = [Shard(0) if divides else _WHOLE for divides in self._divides]
         self._shape, target = target.shape, target.redistribute(self._mesh, self._tokens).to_local()
-        own = self._local(weight, self._words), self._local(bias, self._words)
-        self.tensors = self._local(source, self._tokens), own[0], target, own[1]
+        weight, bias = self._local(weight, self._words), self._local(bias, self._words)
+        self.tensors = self._local(source, self._tokens), weight, target, bias
         self.whole = local.Whole(self._vocabulary, self._statistics) if any(self._divides) else None
 
     def _local(self, tensor: Any, placements: list[Any]) -> Any:
@@ -55,39 +94,29 @@ class _Shards:
             first, size = first + before, min(each, size - before)
         return first
 
-    def _reduced(self, own: Tensor, how: str) -> Tensor:
+    def _reduced(self, part: Tensor, how: str) -> Tensor:
         placements = [Partial(how) if divides else _WHOLE for divides in self._divides]
-        parts = DTensor.from_local(own, self._mesh, placements)
+        parts = DTensor.from_local(part, self._mesh, placements)
         return parts.redistribute(self._mesh, [_WHOLE] * self._mesh.ndim).to_local()
 
     def _statistics(
         self, source: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, **options: Any
     ) -> Tensor:
         counts, column = target != options.get("ignore_index", -100), target - self._first_word()
-        is_own = (column >= 0) & (column < len(weight))
-        column = column.where(is_own, _ELSEWHERE).where(counts, _IGNORED)
-        own = LogitStatistics.op(
-            source, weight, column, bias, **options | {"ignore_index": _IGNORED}
-        )
-        own_shift, log_sum, picked, entropy, total = own.unbind(-1)
-        shift = self._reduced(own_shift.detach().clone(), "max")
-        distance = own_shift.detach() - shift
-        log_mass = log_sum + distance
-        mass, picked = log_mass.exp(), (picked + distance).where(is_own, 0)
-        terms = mass, picked, mass * (entropy - log_mass), total + len(weight) * distance
-        mass, picked, weighted, total = self._reduced(torch.stack(terms, -1), "sum").unbind(-1)
-        whole = shift, mass.log(), picked, weighted / mass + mass.log(), total
-        return torch.stack(whole, -1).where(counts.unsqueeze(-1), 0)
+        is_here = (column >= 0) & (column < len(weight))
+        column = column.where(is_here, _ELSEWHERE).where(counts, _IGNORED)
+        options["ignore_index"] = _IGNORED
+        return _WholeStatistics.apply(source, weight, column, bias, self._reduced, options)
 
-    def of_tokens(self, own: Tensor) -> Tensor:
+    def of_tokens(self, part: Tensor) -> Tensor:
         like = torch.empty(self._shape, device="meta")
         return DTensor.from_local(
-            own, self._mesh, self._tokens, shape=like.shape, stride=like.stride()
+            part, self._mesh, self._tokens, shape=like.shape, stride=like.stride()
         )
 
-    def summed(self, own: Tensor) -> DTensor:
+    def summed(self, part: Tensor) -> DTensor:
         placements: list[Placement] = [_WHOLE if p == _WHOLE else Partial() for p in self._tokens]
-        parts = DTensor.from_local(own, self._mesh, placements)
+        parts = DTensor.from_local(part, self._mesh, placements)
         return parts.redistribute(self._mesh, [_WHOLE] * self._mesh.ndim)
 
 
@@ -102,11 +131,11 @@ def linear_cross_entropy(
         return local.linear_cross_entropy(source, weight, target, bias, **options)
     shards, reduction = _Shards(source, weight, target, bias), options.get("reduction", "mean")
     options["reduction"] = "sum" if reduction == "mean" else reduction
-    own = local.linear_cross_entropy(*shards.tensors, whole=shards.whole, **options)
+    part = local.linear_cross_entropy(*shards.tensors, whole=shards.whole, **options)
     if reduction != "mean":
-        return shards.of_tokens(own) if reduction == "none" else shards.summed(own)
+        return shards.of_tokens(part) if reduction == "none" else shards.summed(part)
     count = shards.summed((shards.tensors[2] != options.get("ignore_index", -100)).sum())
-    return shards.summed(own / count.to_local().clamp(min=1))
+    return shards.summed(part / count.to_local().clamp(min=1))
 
 
 def linear_log_probs(
@@ -115,5 +144,5 @@ def linear_log_probs(
     if not _has_shards(source, weight, target, bias):
         return local.linear_log_probs(source, weight, target, bias, **options)
     shards = _Shards(source, weight, target, bias)
-    own = local.linear_log_probs(*shards.tensors, whole=shards.whole, **options)
-    return tuple(map(shards.of_tokens, own))
+    part = local.linear_log_probs(*shards.tensors, whole=shards.whole, **options)
+    return tuple(map(shards.of_tokens, part))

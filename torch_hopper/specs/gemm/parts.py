@@ -20,7 +20,7 @@ DOT_COLUMNS = 128
 LOGIT_TILE = 192
 SUMMARY_BYTES = 16
 STATISTICS = ("shift", "log_sum", "picked", "entropy", "total")
-"""Of a token's logits. Its max; and less that, their log-sum-exp, the target's, and their sum."""
+"""Of a token's logits. The shift is their max, but finite; the others are of the shifted logits."""
 EXPONENT_AT_REFERENCE, LARGEST_EXPONENT = -40.0, 50.0
 """Of `Exponentiate`, to base 2. A row's factor and the sums of products must fit fp32 too."""
 _FEWER_TILES = "128x256", "256x128", "128x128", "128x192p", "128x128p", "64x128p"
