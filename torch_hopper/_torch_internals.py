@@ -216,6 +216,13 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def ignore_in_ddp(model: torch.nn.Module, names: list[str]) -> None:
+    """Besides the parameters that it already ignores."""
+    names = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
+    ddp = torch.nn.parallel.DistributedDataParallel
+    ddp._set_params_and_buffers_to_ignore_for_model(model, names)
+
+
 def remove_library(library: torch.library.Library) -> None:
     library._destroy()
 

@@ -5,6 +5,7 @@ leaves its failures.
 """
 
 import copy
+import io
 import json
 import os
 import sys
@@ -17,6 +18,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -27,15 +34,16 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
     parallelize_module,
 )
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_hopper
 from torch_hopper.integrations import context_parallel, dtensor
-from torch_hopper.integrations.expert_parallel import ParallelExperts
+from torch_hopper.integrations.expert_parallel import ParallelExperts, exclude_from_ddp
 
 hopper = torch.ops.hopper
 WHOLE, SUMMED = Replicate(), Partial()
-RANK = SimpleNamespace(device="cpu", dtype=torch.float64)
+RANK = SimpleNamespace(device="cpu", dtype=torch.float64, folder=None)
 
 
 def leaf(*shape, dtype=None):
@@ -354,10 +362,10 @@ def ring(group=None, **options):
 
     local = list(map(cut, whole))
     out = context_parallel.attention(*local, sinks, group=group, **options)
-    *own_gradients, own_sinks = torch.autograd.grad(out, [*local, sinks], cut(direction))
-    dist.all_reduce(own_sinks, group=group)
+    *local_gradients, local_sinks = torch.autograd.grad(out, [*local, sinks], cut(direction))
+    dist.all_reduce(local_sinks, group=group)
     assert_close(context_parallel.unshard(out, group), expected)
-    assert_close([*own_gradients, own_sinks], [*map(cut, gradients), grad_sinks])
+    assert_close([*local_gradients, local_sinks], [*map(cut, gradients), grad_sinks])
 
 
 def context_parallel_attention():
@@ -366,6 +374,16 @@ def context_parallel_attention():
     ring()
     with pytest.raises(ValueError, match="twice the group's size"):
         context_parallel.shard(torch.zeros(1, 7))
+
+
+def context_parallel_attention_with_hidden_keys():
+    """All scores against the keys of one rank are -inf. Its queries start with an empty softmax."""
+    q, k, v = (tensor.detach() for tensor in qkv(outer=(2, 24)))
+    chunk = 12 // dist.get_world_size()
+    q[..., 0], k[:, :chunk, :, 0], k[:, -chunk:, :, 0] = 1, -torch.inf, -torch.inf
+    for causal in (False, True):
+        out = context_parallel.attention(*map(context_parallel.shard, (q, k, v)), causal=causal)
+        assert_close(context_parallel.unshard(out), torch_hopper.fmha(q, k, v, causal=causal))
 
 
 def context_parallel_attention_in_subgroups():
@@ -385,7 +403,7 @@ def context_parallel_work_is_balanced():
 
 
 def expert_parallelism():
-    """Each rank has two experts, and its own number of tokens."""
+    """Each rank has two experts, and a different number of tokens."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     build = partial(torch_hopper.nn.Experts, bias=True, device=RANK.device, dtype=RANK.dtype)
     whole, local = build(2 * ranks, 16, 8), build(2, 16, 8)
@@ -403,6 +421,174 @@ def expert_parallelism():
         assert_close(ours, out)
         assert_close(actual[:2], [t.split(counts)[rank] for t in expected[:2]])
         assert_close(actual[2:], [t.chunk(ranks)[rank] for t in expected[2:]])
+
+
+class Mixture(torch.nn.Module):
+    """A router and 12 experts. The seed decides their weights, however they are split."""
+
+    def __init__(self, seed, group=None, is_split=True):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.router, whole = torch.nn.Linear(16, 12), torch_hopper.nn.Experts(12, 16, 8, bias=True)
+        self.experts = torch.nn.Module()
+        self.experts.local = whole
+        if is_split:
+            local = torch_hopper.nn.Experts(12 // dist.get_world_size(group), 16, 8, bias=True)
+            self.experts = ParallelExperts(local, group)
+            self.experts.load_state_dict(whole.state_dict(prefix="local."))
+        self.to(RANK.device, RANK.dtype)
+
+    def forward(self, x):
+        weights, indices = self.router(x).softmax(-1).topk(3)
+        return self.experts(x, indices, weights)
+
+    def optimizers(self):
+        stacks = [p for p in self.parameters() if p.dim() == 3]
+        others = [p for p in self.parameters() if p.dim() < 3]
+        return [torch_hopper.optim.Muon(stacks), torch.optim.AdamW(others, eps=1e-3, foreach=True)]
+
+    def trained(self):
+        """Its optimizers after a step, whose gradients depend on the weights alone."""
+        for parameter in self.parameters():
+            parameter.grad = parameter.detach().sin()
+        optimizers = self.optimizers()
+        for optimizer in optimizers:
+            optimizer.step()
+        self.zero_grad()
+        return optimizers
+
+
+def held(model, optimizers):
+    """Each parameter, and then its state."""
+    states = {p: state for optimizer in optimizers for p, state in optimizer.state.items()}
+    tensors = [t for p in model.parameters() for _, t in [("", p), *sorted(states[p].items())]]
+    return [t.detach().to_local() if isinstance(t, DTensor) else t.detach() for t in tensors]
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def state_of(model, optimizers, **options):
+    weights, states = get_state_dict(model, optimizers, **options)
+    return {"model_state_dict": weights, "optim_state_dict": states}
+
+
+def save_and_load(name, saved, optimizers, *others):
+    """Gives what each of the other models holds afterwards."""
+    dcp.save(state_of(saved, optimizers), checkpoint_id=RANK.folder / name)
+    for model in others:
+        optimizers = model.optimizers()
+        state = state_of(model, optimizers)
+        dcp.load(state, checkpoint_id=RANK.folder / name)
+        set_state_dict(model, optimizers, **state)
+        yield held(model, optimizers)
+
+
+def assert_checkpoint_fits_any_ranks(name, make):
+    half = (
+        mesh_of(2, dist.get_world_size() // 2).get_group(1) if dist.get_world_size() > 1 else None
+    )
+    builders = make, partial(Mixture, group=half), partial(Mixture, is_split=False)
+    saved, expected = make(1), [build(1) for build in builders]
+    loaded = save_and_load(name, saved, saved.trained(), *(build(2) for build in builders))
+    for actual, model in zip(loaded, expected, strict=True):
+        assert_close(
+            *([t.to(RANK.device) for t in x] for x in (actual, held(model, model.trained())))
+        )
+
+
+def experts_survive_a_distributed_checkpoint():
+    assert_checkpoint_fits_any_ranks("experts", Mixture)
+    saved, model, whole = Mixture(1), Mixture(2), StateDictOptions(full_state_dict=True)
+    optimizers, fresh = saved.trained(), model.optimizers()
+    state = state_of(saved, optimizers, options=whole)
+    assert len(state["model_state_dict"]["experts.local.weight_in"]) == 12
+    set_state_dict(model, fresh, **state, options=whole)
+    assert_equal(held(model, fresh), held(saved, optimizers))
+
+
+def experts_open_the_files_of_one_rank():
+    """Today's state dicts; those of c854ed2, which hold plain tensors; and pickles."""
+
+    def through_a_file(value, weights_only=True):
+        torch.save(value, file := io.BytesIO())
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=weights_only)
+
+    saved = Mixture(1)
+    optimizers = saved.trained()
+    today = [part.state_dict() for part in (saved, *optimizers)]
+    released = tree_map(lambda t: t.to_local() if isinstance(t, DTensor) else t, today)
+    for stored in (today, released):
+        model = Mixture(2)
+        model.experts = through_a_file(model.experts, weights_only=False)
+        fresh = model.optimizers()
+        for part, state in zip((model, *fresh), through_a_file(stored), strict=True):
+            part.load_state_dict(state)
+        assert_equal(held(model, fresh), held(saved, optimizers))
+        # Without a step in between, as when a script converts old files.
+        again = [part.state_dict() for part in (model, *fresh)]
+        assert [*map(type, tree_leaves(again))] == [*map(type, tree_leaves(today))]
+    torch.save(today[0], RANK.folder / f"experts_{dist.get_rank()}.pt")
+    dist.barrier()
+    if dist.get_rank():
+        with pytest.raises(ValueError, match="only the experts of rank 0"):
+            saved.load_state_dict(torch.load(RANK.folder / "experts_0.pt"))
+
+
+def assert_trains_as_without_a_wrapper(model, run, group=None):
+    plain, x = Mixture(1, group), leaf(dist.get_world_size(), 5, 16)[dist.get_rank()].detach()
+    for function in (run, plain):
+        function(x).square().sum().backward()
+    for (name, ours), expected in zip(model.named_parameters(), plain.parameters(), strict=True):
+        grad = ours.grad.full_tensor() if isinstance(ours, DTensor) else ours.grad
+        replicas = [torch.empty_like(grad) for _ in range(dist.get_world_size())]
+        dist.all_gather(replicas, expected.grad)
+        stride = dist.get_world_size(group) if name.startswith("experts") else 1
+        assert_close(grad, torch.stack(replicas[dist.get_rank() % stride :: stride]).mean(0))
+
+
+def experts_under_ddp():
+    model = Mixture(1)
+    with pytest.raises(ValueError, match="exclude_from_ddp"):
+        DistributedDataParallel(model)
+    exclude_from_ddp(model)
+    assert_trains_as_without_a_wrapper(model, DistributedDataParallel(model))
+
+
+def experts_under_fsdp():
+    model = Mixture(1)
+    for module in (copy.deepcopy(model), model.experts.local):
+        with pytest.raises(ValueError, match="ignored_params"):
+            fully_shard(module, mesh=line())
+    with pytest.raises(ValueError, match="ignored_params"):
+        ParallelExperts(fully_shard(torch_hopper.nn.Experts(4, 8, 8), mesh=line()))
+    model = Mixture(1)
+    fully_shard(model, mesh=line(), ignored_params={*model.experts.parameters()})
+    assert_trains_as_without_a_wrapper(model, model)
+
+    shape, names = (dist.get_world_size() // 2, 2), ("data", "experts")
+    mesh = init_device_mesh(RANK.device, shape, mesh_dim_names=names)
+
+    def sharded_over_other_ranks(seed):
+        model = Mixture(seed, mesh.get_group("experts"))
+        fully_shard(model.experts, mesh=mesh["data"])
+        return fully_shard(model, mesh=line())
+
+    model = sharded_over_other_ranks(1)
+    assert_trains_as_without_a_wrapper(model, model, mesh.get_group("experts"))
+    assert_checkpoint_fits_any_ranks("sharded_experts", sharded_over_other_ranks)
+
+
+def an_unequal_split_of_experts_raises():
+    options = {"device": RANK.device, "dtype": RANK.dtype}
+    experts = ParallelExperts(torch_hopper.nn.Experts(2 + dist.get_rank(), 16, 8, **options))
+    args = leaf(5, 16), torch.randint(5, (5, 2)).to(RANK.device), leaf(5, 2)
+    with pytest.raises(ValueError, match=r"experts by rank is \[2, 3"):
+        experts(*args)
+    if RANK.device == "cpu":  # a GPU's assertion ends its process
+        with pytest.raises(RuntimeError, match="the same on all ranks"):
+            torch.compile(experts, backend="aot_eager", fullgraph=True)(*args)
 
 
 CHECKS = [
@@ -427,7 +613,13 @@ CHECKS = [
     fully_sharded_modules,
     muon_on_uneven_shards,
     expert_parallelism,
+    experts_survive_a_distributed_checkpoint,
+    experts_open_the_files_of_one_rank,
+    experts_under_ddp,
+    experts_under_fsdp,
+    an_unequal_split_of_experts_raises,
     context_parallel_attention,
+    context_parallel_attention_with_hidden_keys,
     context_parallel_attention_in_subgroups,
     context_parallel_work_is_balanced,
 ]
@@ -435,6 +627,10 @@ NEED_SEVERAL_RANKS = [
     attention_gathers_what_does_not_split,
     fp8_layers,
     two_mesh_dimensions,
+    experts_under_ddp,
+    experts_under_fsdp,
+    an_unequal_split_of_experts_raises,
+    context_parallel_attention_with_hidden_keys,
     context_parallel_attention_in_subgroups,
     context_parallel_work_is_balanced,
 ]
@@ -454,6 +650,7 @@ def gather_from_gpu(tensor, ranks, group):
 
 def run_rank(rank, device, backend, ranks, folder):
     torch.set_num_threads(1)
+    RANK.folder = Path(folder)
     if device == "cuda":
         RANK.device, RANK.dtype = device, torch.float16
         torch.cuda.set_device(0)

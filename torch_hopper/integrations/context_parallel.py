@@ -186,7 +186,7 @@ class _RingAttention(torch.autograd.Function):
         # The sums for k and v follow them round the ring, and one more hop brings them home.
         wait = None
         for queries, keys, visiting_k, visiting_v, causal in ctx.ring.steps(k, v):
-            own_q, *own_kv = _ops.fmha_backward(
+            part_q, *part_kv = _ops.fmha_backward(
                 grad_out[:, queries],
                 q[:, queries],
                 visiting_k,
@@ -196,10 +196,10 @@ class _RingAttention(torch.autograd.Function):
                 causal=causal,
                 **ctx.options,
             )
-            grad_q[:, queries] += own_q
+            grad_q[:, queries] += part_q
             totals = wait() if wait else totals
-            for total, own in zip(totals, own_kv, strict=True):
-                total[:, keys] += own
+            for total, part in zip(totals, part_kv, strict=True):
+                total[:, keys] += part
             wait = ctx.ring.pass_on(totals)
         assert wait
         gradients = [gradient.to(q.dtype) for gradient in (grad_q, *wait())]

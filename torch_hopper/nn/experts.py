@@ -1,5 +1,7 @@
 """The experts of a mixture, without their router."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -58,6 +60,13 @@ class Experts(torch.nn.Module):
         self.bias_in = parameter(inner) if bias else None
         self.bias_out = parameter(hidden_size) if bias else None
         self.reset_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """FSDP2 runs the registration hooks of parameters only for a class that has this method.
+
+        `ParallelExperts` needs them, to refuse a mesh that would mix up the ranks' experts.
+        """
+        super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         """As `torch.nn.Linear` would for each expert."""

@@ -47,14 +47,14 @@ class OneRankEach(Local):
         counts = [len(range(rank, len(shards), ranks)) for rank in range(ranks)]
         bounds = (min(rank * ceil_div(size, ranks), size) for rank in range(ranks + 1))
         extents = [stop - start for start, stop in pairwise(bounds)]
-        own = counts[self.group.rank()]
+        matrices = counts[self.group.rank()]
         held = [count * shards.shape[self.dim] * across for count in counts]
-        owned = [own * extent * across for extent in extents]
+        owned = [matrices * extent * across for extent in extents]
 
         def pieces(flat: Tensor) -> list[Tensor]:
             shapes = ((n, across) if self.dim == -2 else (across, n) for n in extents)
             pairs = zip(flat.split(owned), shapes, strict=True)
-            return [piece.view(own, *shape) for piece, shape in pairs]
+            return [piece.view(matrices, *shape) for piece, shape in pairs]
 
         flat = shards.new_empty(sum(owned))
         distributed.all_to_all_single(flat, shards.view(-1), owned, held, self.group)
@@ -96,7 +96,7 @@ def owners_of(weight: Any) -> Local:
 
     mesh, cuts = weight.device_mesh, {}
     for axis, placement in enumerate(weight.placements):
-        # Experts that are dealt to ranks stay whole.
+        # A shard of the experts has whole matrices.
         dim = getattr(placement, "dim", None)
         if dim is not None and mesh.size(axis) > 1 and dim % weight.dim() >= weight.dim() - 2:
             cuts[axis] = dim % weight.dim() - weight.dim(), placement
