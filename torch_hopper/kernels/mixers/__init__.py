@@ -1,0 +1,1 @@
+"""Token mixers: recurrences along a sequence, in place of attention."""

@@ -1,0 +1,1 @@
+"""Specs of the token mixers."""
