@@ -1,6 +1,7 @@
 """Kernels are compositions of parts: what is refused, and what composes beyond the ops."""
 
 import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -16,7 +17,7 @@ from torch_hopper.specs.attention import kernels as attention
 from torch_hopper.specs.attention import parts as attention_parts
 from torch_hopper.specs.families import FAMILIES
 from torch_hopper.specs.gemm import parts
-from torch_hopper.specs.gemm.compositions import dense
+from torch_hopper.specs.gemm.compositions import WEIGHT_GRADIENT, activated, dense, grouped
 from torch_hopper.specs.sets import everything
 
 HALF, E4M3 = "bfloat16", "float8_e4m3fn"
@@ -57,6 +58,24 @@ def test_a_combination_that_no_kernel_supports_is_refused(spec, rule):
 def test_every_kernel_of_the_sets_is_valid_and_survives_a_list():
     for spec in everything():
         assert kernel_list.decode(json.loads(json.dumps(kernel_list.encode(spec)))) == [spec]
+        assert re.fullmatch(r"hopper(_[a-z0-9]+)+", spec.profiler_name)
+        assert len(spec.profiler_name) <= 90
+
+
+@pytest.mark.parametrize(
+    ("spec", "name"),
+    [
+        (activated(HALF, "swiglu"), "hopper_gemm_bf16_128x256_swiglu"),
+        (
+            grouped("float16", "float32", WEIGHT_GRADIENT),
+            "hopper_gemm_fp16_fp32_128x256_tn_grouped_k",
+        ),
+        (attention.AttentionForward(HALF, 192, 128), "hopper_fmha_forward_bf16_192_128"),
+        (attention.ScaledAttentionForward(E4M3, 64, 64), "hopper_scaled_fmha_e4m3_64"),
+    ],
+)
+def test_a_name_in_a_profiler(spec, name):
+    assert spec.profiler_name == name
 
 
 def test_run_time_arguments_reach_the_kernel_by_name_and_leave_the_spec_as_it_is():

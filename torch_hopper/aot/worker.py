@@ -7,12 +7,17 @@ from typing import Any
 import tvm_ffi  # noqa: F401  # here, or the DSL would import it in every fork
 from cutlass import cute
 from cutlass._mlir import ir
+from cutlass.base_dsl.dsl import BaseDSL
 
 from ..kernels.common.entry import entry_point
 from ..specs.base import Spec
 from .store import ARCHITECTURE
 
 _BASELINE_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+
+# The DSL numbers the names of a library's kernels, with no option against it. Ours hold one each.
+_named = BaseDSL._customize_generated_name
+BaseDSL._customize_generated_name = lambda dsl, name, options, **_: _named(dsl, name, options)
 
 
 def compile_object(spec: Spec, folder: Path, keep_ir: bool) -> Path:

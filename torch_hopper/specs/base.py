@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import MISSING, Field, dataclass, field, fields, is_dataclass
 from functools import cache
 from inspect import Parameter, signature
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin
 
 SHARED_BYTES = 227 * 1024
@@ -20,6 +21,7 @@ ITEM_BYTES = {
     **dict.fromkeys(HALVES, 2),
     **dict.fromkeys(FLOAT8 + INT8, 1),
 }
+_SHORT_DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "e4m3fn": "e4m3"}
 
 Long = Annotated[int, "64 bits"]
 Address = Annotated[int, "address"]
@@ -83,7 +85,7 @@ class Part:
         return [declared for declared in fields(cls) if declared.compare]
 
     def parts(self) -> Iterator["Part"]:
-        """Those that it is made of."""
+        """The parts that it is made of."""
         for declared in self.static_fields():
             value = getattr(self, declared.name)
             members = value if isinstance(value, tuple) else (value,)
@@ -143,6 +145,15 @@ class Spec(Part):
     @property
     def label(self) -> str:
         return "-".join([self.kind, *self._words()])
+
+    @property
+    def profiler_name(self) -> str:
+        """Its symbol, such as `hopper_gemm_bf16_128x256_swiglu`. Similar kernels may share one."""
+        words = "_".join(["hopper", self.kind, *self._telling_words()]).replace("float8_", "")
+        return "_".join(_SHORT_DTYPES.get(word, word) for word, _ in groupby(words.split("_")))
+
+    def _telling_words(self) -> Iterator[str]:
+        return self._words()
 
     def variants(self) -> Sequence["Spec"]:
         """What the same call may launch at any size."""

@@ -25,8 +25,10 @@ def entry_point(spec: Spec) -> tuple[Any, ...]:
     def on_device(maps: tuple[GridConstant[TensorMap], ...], packed: tuple) -> None:
         implementation(bind(spec, packed)).run(dict(zip(names, maps, strict=True)))
 
-    on_device.__name__ = spec.kind
     device_function = cute.kernel(preprocess=False)(on_device)
+    device_function.set_name_prefix(
+        spec.profiler_name, remove_cutlass_symbol=True, keep_mangled_name=False
+    )
 
     def on_host(*given: Any, **named: Any) -> None:
         _, *packed, stream = *given, *named.values()

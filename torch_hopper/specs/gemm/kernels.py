@@ -1,5 +1,6 @@
 """GEMM kernels. One is a composition of the parts in `parts.py`."""
 
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -15,24 +16,31 @@ from ..base import (
     Long,
     Spec,
     runtime,
+    snake_case,
 )
 from .parts import (
     GATED,
     UNGATED,
     Activation,
+    ActivationBackward,
     Addend,
     Batched,
     Bias,
+    Dequantize,
+    GatedLoader,
     Loader,
     MainLoop,
     Matrix,
     Output,
+    SavePreact,
     Scale,
     Scales,
     Scheduler,
     Step,
     Store,
+    TmaLoader,
     UnalignedStore,
+    ZeroRest,
 )
 from .tilings import TILINGS, Tiling
 
@@ -62,12 +70,17 @@ class Raster(NamedTuple):
     """Clusters sweep the output in bands of this many of their tiles, to reuse the L2."""
     bands_of_columns: int = 0
     splits: int = 1
-    """The parts of K, each of which gives one batch of the output."""
+    """Split-K: each part of K gives one batch of the output."""
     streams_a: int = 0
-    """Whether the L2 gives up A first, as nothing reads it again. Likewise for B."""
+    """Whether the L2 evicts A first, as nothing reads it again. Likewise for B."""
     streams_b: int = 0
     prefetches_b: int = 0
     """Whether B's first blocks go to the L2 while the kernel before still runs."""
+
+
+_USUAL_PARTS = TmaLoader, GatedLoader, Batched, MainLoop
+_USUAL_STEPS = Scale, Addend, Bias, Dequantize, ZeroRest, SavePreact, Activation, Store
+"""A name in a profiler leaves these out."""
 
 
 def is_pair(*dtypes: str) -> bool:
@@ -92,6 +105,17 @@ class Gemm(Spec):
 
     def parts(self) -> Any:
         return self.a, self.b, *self.epilogue, self.scheduler, self.main_loop
+
+    def _telling_words(self) -> Iterator[str]:
+        """A layout other than a linear layer's "nt" is named as in BLAS, on row-major matrices."""
+        yield from (self.a.dtype, self.b.dtype, self.out_dtype, self.tile)
+        layout = "nt"[self.a.transposed] + "tn"[self.b.transposed]
+        yield from [layout] * (layout != "nt")
+        for part in self.parts():
+            if type(part) not in _USUAL_PARTS + _USUAL_STEPS:
+                yield snake_case(type(part).__name__).removesuffix("_loader").removesuffix("_loop")
+            if isinstance(part, Activation | ActivationBackward):
+                yield part.name
 
     @property
     def output(self) -> Output:
@@ -118,7 +142,7 @@ class Gemm(Spec):
 
     @property
     def stages(self) -> int:
-        """As many as leave each warp the slots that it would like, unless stages are scarce."""
+        """The output gets all its staging slots if enough stages remain, and else its minimum."""
         tiling = self.tiling
         stage = BLOCK_BYTES * (tiling.rows + tiling.columns) + self.main_loop.stage_bytes(tiling)
         room = SHARED_BYTES - 1024 - sum(part.shared_bytes for part in self.parts())
@@ -149,7 +173,7 @@ class Gemm(Spec):
 
     @property
     def partial_dtype(self) -> str:
-        """Of the parts of a split K."""
+        """Of the partial sums of split-K."""
         return "int32" if self.out_dtype == "int32" else "float32"
 
     def with_output(self, **changes: Any) -> "Gemm":
@@ -280,7 +304,7 @@ class Elementwise(Spec):
 
 @dataclass(frozen=True)
 class SplitSum(Elementwise):
-    """Adds the parts of a GEMM whose K was split, in a fixed order."""
+    """Adds the partial sums of split-K, in a fixed order."""
 
     kind = "gemm_split_sum"
     kernel = "elementwise:SplitSumKernel"
