@@ -128,3 +128,9 @@ def test_the_manuals_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     subprocess.run([sys.executable, "-c", "\n".join(blocks)], check=True)
+
+
+def test_ci_finds_the_readmes_commands():
+    readme, script = ((ROOT / name).read_text() for name in ("README.md", ".ci/run"))
+    in_readme = re.findall(r"^# Install, and (\w+).*\npython3 -m venv ", readme, re.MULTILINE)
+    assert in_readme == re.findall(r"^from_readme (\w+)", script, re.MULTILINE) == ["train", "test"]

@@ -4,26 +4,29 @@ import os
 import re
 import subprocess
 import sys
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
+import tvm_ffi
 
-from tests.kernels.test_compiled_kernels import tolerated_bytes
+from tests.kernels.spills import tolerated_bytes
+from tests.support.compiling import compiled, one_of_each
 from torch_hopper.aot import (
     builder,
     driver_version,
     dsl_runtime,
+    launcher,
     loader,
     resources,
     store,
     toolchain,
 )
+from torch_hopper.runtime.hardware import cubin_of
 from torch_hopper.specs.families import SPEC_TYPES
 from torch_hopper.specs.gemm.kernels import SplitSum
-from torch_hopper.specs.sets import everything
 
 ROOT = Path(__file__).parents[2]
-ONE_OF_EACH = {spec.kind: spec for spec in reversed(everything())}
 BASELINES = {"x86_64": "generic64+ibt+nop", "aarch64": "armv8-a"}
 """For the assembler. The two extensions are instructions that older CPUs skip."""
 needs_compiler = pytest.mark.compiler
@@ -34,9 +37,13 @@ def output(*command, **options):
 
 
 @pytest.fixture(scope="module")
-def libraries():
-    builder.build(ONE_OF_EACH.values(), store.cache_folder(), keep_ir=True)
-    return {kind: store.cache_folder() / store.library_name(s) for kind, s in ONE_OF_EACH.items()}
+def specs():
+    return one_of_each(attrgetter("kind"))
+
+
+@pytest.fixture(scope="module")
+def libraries(specs):
+    return compiled(specs.values())
 
 
 @pytest.fixture(scope="module")
@@ -76,13 +83,39 @@ def test_the_check_finds_newer_instructions(tmp_path):
 
 @needs_compiler
 @pytest.mark.parametrize("kind", SPEC_TYPES)
-def test_a_kernel_loads_does_not_spill_and_suits_the_oldest_cpu(libraries, monkeypatch, kind):
-    spec, library = ONE_OF_EACH[kind], libraries[kind]
+def test_a_kernel_loads_does_not_spill_and_suits_the_oldest_cpu(
+    specs, libraries, monkeypatch, kind
+):
+    spec, library = specs[kind], libraries[specs[kind]]
     assert beyond_the_baseline(library) == []
     assert resources.read(library.with_suffix(".cubin")).spilled_bytes <= tolerated_bytes(spec)
     monkeypatch.setenv("TORCH_HOPPER_JIT", "0")
     with pytest.raises(TypeError, match="Expects"):
         loader.load(spec)()
+
+
+@needs_compiler
+def test_a_kernels_symbol_is_its_name_in_a_profiler(libraries):
+    for spec, library in libraries.items():
+        symbols = output(
+            "readelf", "--syms", "--wide", library.with_suffix(".cubin"), stderr=subprocess.DEVNULL
+        )
+        assert re.findall(r" FUNC +GLOBAL .* (\S+)$", symbols, re.MULTILINE) == [spec.profiler_name]
+
+
+@needs_compiler
+def test_a_library_holds_its_whole_cubin(libraries, monkeypatch):
+    monkeypatch.setenv("TORCH_HOPPER_JIT", "0")
+    for spec, library in libraries.items():
+        assert cubin_of(spec).startswith(library.with_suffix(".cubin").read_bytes())
+
+
+@needs_compiler
+def test_the_launcher_builds_loads_and_suits_the_oldest_cpu(tmp_path):
+    library = launcher.build(tmp_path)
+    assert beyond_the_baseline(library) == []
+    run, aligned = tvm_ffi.load_module(str(library))["run"], 4096
+    assert [run([], 0, 0, 1, address) for address in (aligned, aligned + 2)] == [False, True]
 
 
 @needs_compiler

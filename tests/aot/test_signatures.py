@@ -11,6 +11,7 @@ import torch
 import tvm_ffi
 
 from tests.kernels.test_kernel_values import CASES, results_of
+from tests.support.compiling import compiled, one_of_each, signature_of
 from torch_hopper.aot import loader
 from torch_hopper.runtime.op import Call
 
@@ -29,14 +30,23 @@ def disguised(tensor):
     return tvm_ffi.from_dlpack(capsule)
 
 
+@pytest.fixture(scope="module")
+def by_signature():
+    """Kernels of one signature check their arguments alike, so one stands for all."""
+    specs = one_of_each(signature_of)
+    compiled(specs.values())
+    return specs
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_launches_match_their_kernels(monkeypatch, zeroed_memory, case):
+def test_launches_match_their_kernels(monkeypatch, by_signature, zeroed_memory, case):
     specs, load = [], loader.load
+    monkeypatch.setenv("TORCH_HOPPER_JIT", "0")  # or their variants would compile too
 
     def checking(spec):
         def run(anchor, *arguments):
             with pytest.raises(RuntimeError, match=r"(?i)driver|cuda"):
-                load(spec)(disguised(anchor), *arguments)
+                load(by_signature[signature_of(spec)])(disguised(anchor), *arguments)
             specs.append(spec)
 
         return run

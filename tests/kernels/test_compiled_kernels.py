@@ -1,41 +1,55 @@
-"""The core kernels compile, and keep their main loops in registers."""
-
-import re
+"""The kernels compile, and the core set keeps its main loops in registers."""
 
 import pytest
 
-from torch_hopper.aot import builder, resources, store
-from torch_hopper.specs.gemm.parts import LogitStep
-from torch_hopper.specs.sets import core
-
-pytestmark = pytest.mark.compiler
-
-
-def tolerated_bytes(spec):
-    """A few spills in a producer warp, once a tile, or on a rare path are off the critical one."""
-    if spec.kind == "fmha_backward" and spec.gradients == "q":
-        return 96 if spec.dropout else 32 if spec.head_dim == 192 or not spec.is_plain else 0
-    if spec.kind == "fmha_delta" or (spec.kind == "fmha_backward" and spec.is_listed):
-        return 32
-    if spec.kind.startswith("norm") and getattr(spec, "centred", False):
-        return 96 if spec.wide or spec.by_element else 0  # LayerNorm's widest rows are full
-    if spec.kind == "gemm" and any(isinstance(step, LogitStep) for step in spec.epilogue):
-        return 144  # in the epilogue, which the other warpgroup's main loop hides
-    return 16 if spec.kind in ("scaled_fmha", "gemm") else 0
+from tests.kernels import spills
+from torch_hopper.aot import resources, store, toolchain
+from torch_hopper.specs.gemm.compositions import activated, dense
+from torch_hopper.specs.gemm.kernels import SplitSum
 
 
-def without_twins(specs):
-    """fp16 only changes a few opcodes, and a GEMM's layout only its descriptors."""
-
-    def twin(spec):
-        return re.sub(r"(?<=TmaLoader)\(.*?'(\w{4}).*?\)", r"\1", repr(spec))
-
-    return list({twin(spec): spec for spec in specs if "'float16'" not in repr(spec)}.values())
-
-
+@pytest.mark.compiler
 def test_nothing_spills():
-    specs, folder = without_twins(core()), store.cache_folder()
-    builder.build(specs, folder, keep_ir=True)
-    cubins = {spec: (folder / store.library_name(spec)).with_suffix(".cubin") for spec in specs}
-    spills = {spec: resources.read(cubin).spilled_bytes for spec, cubin in cubins.items()}
-    assert {spec.label: size for spec, size in spills.items() if size > tolerated_bytes(spec)} == {}
+    """It compiles the kernels that changed. `python -m tests.kernels.spills` renews the record."""
+    assert spills.over_their_limit(spills.unrecorded(spills.limits())) == {}
+
+
+@pytest.mark.compiler
+def test_only_a_kernel_that_passed_is_recorded(tmp_path, monkeypatch):
+    monkeypatch.setattr(spills, "RECORD", tmp_path / "record")
+    monkeypatch.setattr(resources, "read", lambda _: resources.Resources(32, spilled_bytes=8))
+    passing, failing = SplitSum("float16"), SplitSum("bfloat16")
+    limits = {passing: 8, failing: 0}
+    assert spills.renew(limits) == {failing: 8}
+    assert spills.unrecorded(limits) == {failing: 0}
+    assert spills.unrecorded({passing: 4}) == {passing: 4}
+    monkeypatch.setattr(toolchain, "installed_compiler_version", lambda: "5.0")
+    assert spills.unrecorded(limits) == limits
+
+
+def test_a_digest_follows_the_code_that_a_kernel_reaches(monkeypatch):
+    plain, gated = dense("bfloat16", "bfloat16"), activated("bfloat16", "swiglu")
+    limits = dict.fromkeys([plain, gated, SplitSum("float16")], 0)
+    before, code_digest = spills.digests(limits), spills.code_digest
+
+    def changed_by(source):
+        edited = store.PACKAGE / source
+        assert edited.exists()
+        monkeypatch.setattr(spills, "code_digest", lambda x: "" if x == edited else code_digest(x))
+        return [digest != before[spec] for spec, digest in spills.digests(limits).items()]
+
+    assert changed_by("kernels/gemm/steps/activation.py") == [False, True, False]
+    assert changed_by("kernels/gemm/gemm.py") == [True, True, False]
+    assert changed_by("kernels/common/ptx.py") == changed_by("aot/worker.py") == [True] * 3
+    assert changed_by("specs/gemm/tilings.py") == [True] * 3
+    assert changed_by("specs/gemm/rules.py") == changed_by("kernels/norm/rows.py") == [False] * 3
+
+
+def test_a_digest_ignores_comments_and_docstrings_alone(tmp_path):
+    def digest_of(code):
+        (tmp_path / "a.py").write_text(code)
+        return spills.code_digest.__wrapped__(tmp_path / "a.py")
+
+    assert digest_of('"""One."""\nx = f"{1:>{y}}"  # two\n"three"') == digest_of("x=f'{1:>{y}}'")
+    values = "0", "0.0", "False", "None", "''", "[]", "[[], 1]", "[[1]]", "a[1:]", "a[:1]"
+    assert len({digest_of(f"x = {value}") for value in values}) == len(values)

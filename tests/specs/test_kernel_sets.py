@@ -187,7 +187,7 @@ DECODERS = {
     "gpt_oss": widths(2880, 256, 64, 8, head_dim=64, **FEW_EXPERTS),
     "deepseek_v3": widths(2048, 1024, 16, 16, q_lora_rank=None),  # Moonlight
     "gemma3_text": widths(640, 2048, 4, 1, head_dim=256),  # 270M
-    "gpt2": {},
+    "gpt2": {"n_inner": 64},
 }
 ENCODERS = {
     "bert": {},
