@@ -1,4 +1,4 @@
-"""Compiles the `core` kernels into the wheel. That needs neither a GPU nor torch."""
+"""Compiles the `core` kernels and the launcher into the wheel. It needs no GPU and no torch."""
 
 import sys
 from pathlib import Path
@@ -16,7 +16,7 @@ def compile_core(package_copy: Path) -> None:
     # Stands in for the package's `__init__`, which would import torch.
     package = sys.modules[PACKAGE.name] = ModuleType(PACKAGE.name)
     package.__path__ = [str(PACKAGE)]
-    from torch_hopper.aot import builder, store
+    from torch_hopper.aot import builder, launcher, store
     from torch_hopper.specs import sets
 
     specs, folder = sets.core(), package_copy / store.BUNDLED.name
@@ -30,6 +30,7 @@ def compile_core(package_copy: Path) -> None:
         builder.build(specs, scratch)
         for library in names:
             (scratch / library).replace(folder / library)
+    launcher.build(folder)
 
 
 class BuildWithKernels(build_py):

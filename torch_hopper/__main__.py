@@ -10,7 +10,16 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from .aot import builder, driver_version, dsl_runtime, kernel_list, resources, store, toolchain
+from .aot import (
+    builder,
+    driver_version,
+    dsl_runtime,
+    kernel_list,
+    launcher,
+    resources,
+    store,
+    toolchain,
+)
 from .aot.loader import compiles_on_demand
 from .runtime.hardware import is_hopper
 from .specs.sets import SETS, for_all_sizes
@@ -25,6 +34,7 @@ def build(arguments: argparse.Namespace) -> None:
     missing = [spec for spec in specs if not store.is_built(spec, folder, keep_ir)]
     with tqdm(total=len(missing), unit="kernel", disable=None) as bar:
         builder.build(missing, folder, jobs=arguments.jobs, keep_ir=keep_ir, advance=bar.update)
+    launcher.build(folder)
     if arguments.standalone:
         dsl_runtime.build_standalone(folder)
     for spec in specs if keep_ir else ():
@@ -56,10 +66,13 @@ def info(_: argparse.Namespace) -> None:
         driver_version.require()
     print("folders searched:")
     for folder in store.search_folders():
-        libraries = [path for path in folder.glob("*.so") if not path.name.startswith("runtime-")]
-        print(f"  {folder}: {f'{len(libraries)} kernels' if folder.is_dir() else 'absent'}")
+        libraries = list(folder.glob("*.so"))
+        kernels = [
+            path for path in libraries if not path.name.startswith(("runtime-", "launcher-"))
+        ]
+        print(f"  {folder}: {f'{len(kernels)} kernels' if folder.is_dir() else 'absent'}")
         problems += [f"{path} is damaged" for path in libraries if not store.is_whole(path)]
-        if any(driver_version.needed_by(path) == driver_version.CUDA_13 for path in libraries):
+        if any(driver_version.needed_by(path) == driver_version.CUDA_13 for path in kernels):
             with _noting(problems):
                 driver_version.require(driver_version.CUDA_13, folder)
     for name, members in SETS.items():
@@ -69,6 +82,8 @@ def info(_: argparse.Namespace) -> None:
             problems.append("core kernels are missing: run `python -m torch_hopper build`")
     can_compile = toolchain.has_compiler() and compiles_on_demand()
     print(f"a missing kernel is {'compiled' if can_compile else 'an error'}")
+    if not (compiles_on_demand() or store.find(launcher.library_name())):
+        problems.append("the launcher is missing: run `python -m torch_hopper build`")
     with _noting(problems):
         print(f"runtime: {dsl_runtime.locate()}")
         dsl_runtime.load()

@@ -12,16 +12,19 @@ import pytest
 import torch
 
 import torch_hopper
-from torch_hopper.aot import builder, kernel_list, loader, on_demand, store, toolchain
+from torch_hopper.aot import builder, kernel_list, launcher, loader, on_demand, store, toolchain
 from torch_hopper.runtime.recorder import Address
-from torch_hopper.specs.attention.kernels import AttentionForward, AttentionMerge
+from torch_hopper.specs.attention.kernels import (
+    AttentionForward,
+    AttentionMerge,
+    AttentionOverCache,
+)
 from torch_hopper.specs.attention.parts import Softcap
 from torch_hopper.specs.gemm.kernels import SplitSum
-from torch_hopper.specs.norm.kernels import NormForward
 from torch_hopper.specs.sets import SETS, likely_after
 
 SPEC = SplitSum("float16")
-NORM = NormForward("bfloat16", "bfloat16")
+WITH_VARIANT = AttentionOverCache("float16", 32, 32)
 needs_compiler = pytest.mark.compiler
 
 
@@ -104,11 +107,11 @@ sys.stdin.read()
 
 
 @needs_compiler
-def test_eight_processes_on_a_cold_cache_compile_once(cache, linker):
-    ranks, following = [rank(NORM) for _ in range(8)], likely_after(NORM)
-    eventually(lambda: are_found([NORM, *following]))
-    assert [process.communicate()[0] for process in ranks] == ["loaded\n"] * 8
-    assert [process.returncode for process in ranks] == [0] * 8
+def test_four_processes_on_a_cold_cache_compile_once(cache, linker):
+    ranks, following = [rank(WITH_VARIANT) for _ in range(4)], likely_after(WITH_VARIANT)
+    eventually(lambda: are_found([WITH_VARIANT, *following]))
+    assert [process.communicate()[0] for process in ranks] == ["loaded\n"] * 4
+    assert [process.returncode for process in ranks] == [0] * 4
     nicenesses = sorted(niceness for niceness, _ in linker())
     assert nicenesses == [os.nice(0), *[min(os.nice(0) + 10, 19)] * len(following)]
 
@@ -122,7 +125,7 @@ def test_the_background_holds_up_neither_a_call_nor_the_end(
     scratch.mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     (tmp_path / "hold").touch()
-    with rank(NORM) as process:
+    with rank(WITH_VARIANT) as process:
         assert process.stdout.readline() == "loaded\n"
         eventually(lambda: len(linker()) > 1)
         if ending:
@@ -130,14 +133,14 @@ def test_the_background_holds_up_neither_a_call_nor_the_end(
     assert process.returncode == -(ending or 0)
     eventually(lambda: not any(Path(f"/proc/{fork}").exists() for _, fork in linker()))
     eventually(lambda: not list(scratch.glob("torch_hopper*")))
-    assert [path.name for path in cache.glob("[!.]*")] == [store.library_name(NORM)]
+    assert [path.name for path in cache.glob("[!.]*")] == [store.library_name(WITH_VARIANT)]
 
 
 @needs_compiler
 def test_a_later_run_finishes_the_variants(cache, caplog):
-    builder.build([NORM], cache)
-    loader.load(NORM)
-    eventually(lambda: are_found(NORM.variants()))
+    builder.build([WITH_VARIANT], cache)
+    loader.load(WITH_VARIANT)
+    eventually(lambda: are_found(WITH_VARIANT.variants()))
     assert not caplog.records
 
 
@@ -203,10 +206,11 @@ def test_the_error_gives_a_command_whose_folder_works_read_only(cache, tmp_path,
     )
     assert "0 bytes spilled" in report
     folder = tmp_path / "DIR"
-    assert sorted(path.suffix for path in folder.glob("[!.]*")) == [".cubin", ".ptx", ".so", ".so"]
+    assert sorted(path.suffix for path in folder.glob("[!.]*")) == [".cubin", ".ptx", *[".so"] * 3]
     folder.chmod(0o555)
     monkeypatch.setenv("TORCH_HOPPER_KERNELS", str(folder))
     assert callable(loader.load(SPEC))
+    assert callable(launcher.load.__wrapped__())
     assert not cache.exists()
     assert f"{folder}: 1 kernels" in command("info").stdout
 
@@ -230,7 +234,7 @@ def test_every_spec_has_its_own_name():
     assert set(SETS["core"]()) < set(specs)
 
 
-def test_a_name_depends_on_the_spec_and_its_own_family_alone(tmp_path, monkeypatch):
+def test_a_name_depends_on_the_spec_and_its_family_alone(tmp_path, monkeypatch):
     def names():
         store._source_digest.cache_clear()
         return [store.library_name(spec) for spec in (SPEC, AttentionMerge("float16"))]

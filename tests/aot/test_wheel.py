@@ -16,9 +16,10 @@ def core():
     return [AttentionMerge("bfloat16"), AttentionRounding("bfloat16", 64)]
 """
 FINDS_KERNELS = """
-from torch_hopper.aot import store
+from torch_hopper.aot import launcher, store
 from torch_hopper.specs.sets import core
 print(*(store.find(store.library_name(spec)) for spec in core()))
+print(store.find(launcher.library_name()))
 """
 
 pytestmark = [
@@ -54,12 +55,12 @@ def build(hook, sources):
     return wheel
 
 
-def test_the_wheel_holds_the_core_kernels_and_no_other_library(sources, tmp_path):
+def test_the_wheel_holds_the_core_kernels_the_launcher_and_no_other_library(sources, tmp_path):
     wheel, site = build("build_wheel", sources), tmp_path / "site"
     assert "-py3-none-linux_" in wheel.name
     zipfile.ZipFile(wheel).extractall(site)
     found = set(map(Path, python(FINDS_KERNELS, site).split()))
-    assert len(found) == 2
+    assert len(found) == 3
     assert (site / "torch_hopper/py.typed").exists()
     assert not list(site.rglob("emulator"))
     assert found == set(site.rglob("*.so*")) == set((site / "torch_hopper/compiled").iterdir())

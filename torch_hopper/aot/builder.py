@@ -69,7 +69,7 @@ class Compiler:
             self._connection.send(jobs)
 
     def wait(self) -> None:
-        """For one of the awaited jobs."""
+        """Waits for one of the awaited jobs, and raises its error."""
         try:
             error = self._connection.recv()
         except (EOFError, ConnectionError):

@@ -37,7 +37,7 @@ def build_standalone(folder: Path) -> None:
 
 
 def locate() -> Path:
-    """The DSL's own comes first, because it works beside a torch for any CUDA version."""
+    """The DSL's runtime comes first, because it works beside a torch for any CUDA version."""
     try:
         return compiler_libraries() / "libcute_dsl_runtime.so"
     except KernelError as error:

@@ -23,7 +23,7 @@ def compiles_on_demand() -> bool:
 @cache
 def load(spec: Spec) -> Callable[..., None]:
     record(spec)
-    spec = without_arguments(spec)  # the compile server cannot read those of a traced launch
+    spec = without_arguments(spec)  # the compile server cannot read a recorded launch's addresses
     driver_version.require()
     library = find(library_name(spec)) or _compile(spec)
     driver_version.require(driver_version.needed_by(library), library)

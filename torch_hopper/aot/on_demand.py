@@ -15,7 +15,7 @@ _log = logging.getLogger("torch_hopper")
 _lock = threading.Lock()
 _compiler: Compiler | None = None
 _requested: set[Spec] = set()
-"""Of the running compiler."""
+"""What the running compiler has been asked for."""
 
 
 def compile_now(spec: Spec) -> None:
@@ -64,7 +64,7 @@ def _running_compiler() -> Compiler:
 
 
 def _queue(specs: list[Spec]) -> None:
-    """Ahead of earlier requests, as a backward starts with the last op's gradients."""
+    """These go ahead of earlier requests, as a backward starts with the last op's gradients."""
     compiler, folder = _running_compiler(), cache_folder()
     new = [spec for spec in specs if spec not in _requested]
     _requested.update(new)

@@ -1,7 +1,8 @@
 """The compile server: a subprocess that imports the DSL once, and forks for each kernel.
 
 Its standard input is a connection that brings lists of jobs. An awaited job starts at once, and is
-answered with None or its error. The others wait for a lane, the last one first, and get no answer.
+answered with None or its error. The others get no answer. They wait for a lane, which is a core
+for background work, and the newest goes first.
 The server ends with the connection, and takes its forks with it.
 """
 
@@ -28,7 +29,7 @@ _BACKGROUND_NICENESS = 10
 
 
 def _build(job: Job, scratch: Path) -> None:
-    """Atomically, and once across processes."""
+    """Only one process compiles a kernel, and the library appears atomically."""
     library = job.folder / library_name(job.spec)
     lock = job.folder / ".locks" / library.stem
     with FileLock(lock, timeout=-1 if job.is_awaited else 0):

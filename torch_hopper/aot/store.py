@@ -55,7 +55,7 @@ def library_name(spec: Spec) -> str:
 
 
 def is_whole(library: Path) -> bool:
-    """Whether it exists with its section table, which comes last. Loading less would crash."""
+    """Whether it reaches the end of its section table. Loading a truncated library crashes."""
     if not library.is_file():
         return False
     with library.open("rb") as file:

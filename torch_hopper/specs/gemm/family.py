@@ -91,7 +91,7 @@ def _rest() -> Iterator[Spec]:
 
 
 def _forecast(spec: Spec) -> Iterator[Spec]:
-    """After a layer's forward, its three GEMMs. They give 16 bits, even if a split K gave fp32."""
+    """After a layer's forward, its three GEMMs. They give 16 bits, even if split-K gave fp32."""
     if not (isinstance(spec, Gemm) and _is_layer_forward(spec)):
         return
     dtype, transposed = spec.a.dtype, spec.b.transposed
@@ -112,7 +112,7 @@ def _is_layer_forward(spec: Gemm) -> bool:
 
 
 def _unsplit(recorded: Sequence[Spec]) -> Iterator[Spec]:
-    """A GEMM whose K was split is recorded with fp32 results, and its dtype only in the sum."""
+    """A split-K GEMM is recorded with fp32 results, and its dtype only in the sum."""
     sums = [spec.out_dtype for spec in recorded if isinstance(spec, SplitSum)]
     for spec, dtype in product(recorded, sums):
         if not (isinstance(spec, Gemm) and spec.can_split and spec.out_dtype == "float32"):

@@ -1,4 +1,4 @@
-"""Chooses a GEMM's tile, cluster, raster and split of K from a model of its time, in cycles."""
+"""Chooses a GEMM's tile, cluster, raster and split-K from a model of its time, in cycles."""
 
 import math
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ class _Costs(NamedTuple):
     activation: float
     """For each element."""
     last_epilogue: float
-    """How much longer one warpgroup alone takes."""
+    """How much longer the epilogue takes when one warpgroup does it alone."""
     cluster: float
     split: float
     """More than its time on the GPU, as a further launch also costs the host."""
@@ -49,7 +49,7 @@ class _Costs(NamedTuple):
 
 _COSTS = _Costs(1.3e-4, 0.0145, 0.0019, 100, 0.022, 0.08, 3.6, 600, 4700, 150, 0.0044, 5.5e-4)
 _SHARING = 1.04
-"""The time of a dense 16-bit main loop that shares a tile, over taking turns."""
+"""The time of a dense 16-bit main loop that shares a tile, relative to ping-pong."""
 
 
 class Plan(NamedTuple):
@@ -66,7 +66,7 @@ class _Form:
     def __init__(self, spec: Gemm, cluster: tuple[int, int]) -> None:
         tiling, costs, self.cluster = spec.tiling, _COSTS, cluster
         self.specs = spec, spec.with_output(dtype=spec.partial_dtype)
-        """With a whole K, and with a split one. Likewise `_epilogues`."""
+        """Without split-K, and with it. Likewise `_epilogues`."""
         self.ctas, self.tiling = cluster[0] * cluster[1], tiling
         self._rows, self._columns = tiling.rows * cluster[0], spec.tile_width * cluster[1]
         self._divides, self._block_k = spec.scheduler.divides, spec.block_k
@@ -219,5 +219,5 @@ def prefers_thin(problem: Problem, sms: int) -> bool:
 
 
 def prefers_unfused(problem: Problem, sms: int) -> bool:
-    """An activation keeps K from being split, which costs a few long tiles more than a launch."""
+    """An activation rules out split-K. With a few long tiles, that costs more than a launch."""
     return problem.k >= 2560 and 3 * ceil_div(problem.m, 64) * ceil_div(problem.n, 128) <= sms

@@ -10,7 +10,7 @@ class Tiling(NamedTuple):
     strips: int
     columns: int
     ping_pong: bool = False
-    """Warpgroups take whole tiles in turns, which hides their epilogues, and do not share one."""
+    """Each warpgroup takes a whole tile, so its epilogue hides behind the other's main loop."""
 
     @property
     def sharing_warpgroups(self) -> int:

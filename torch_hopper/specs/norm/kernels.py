@@ -1,6 +1,6 @@
 """Norm kernels.
 
-The division of a row among threads is a run-time argument, so three serve all widths.
+The division of a row among threads is a run-time argument, so three variants serve all widths.
 """
 
 import math
@@ -19,7 +19,7 @@ MAX_CLUSTER = 16
 SUMS_BYTES = 2048
 """The shared memory through which a row's threads add up."""
 _PREFETCHED_SECONDS, _REQUESTED_SECONDS = 0.75e-6, 2e-6
-"""Of the memory's peak rate. The same times suit an H100 and an H200."""
+"""Bytes in flight, as time at the memory's peak rate. The same times suit an H100 and an H200."""
 
 
 class Rows(NamedTuple):
@@ -56,7 +56,7 @@ class Tiling(NamedTuple):
     elements: int
     """Of a row, for each thread."""
     cta_threads: int
-    """What a CTA is filled up to with further rows."""
+    """A CTA takes further rows until it has about so many threads."""
     lanes: int = 8
     """The threads whose vectors are neighbours. A row has at least so many."""
 
@@ -229,7 +229,7 @@ def geometry(tiling: Tiling, width: int) -> Geometry:
 
 
 def rows_ahead(spec: NormForward, width: int, memory_rate: float) -> int:
-    """How far the forward prefetches. Much further, the L2 gives lines up before they are read."""
+    """How far the forward prefetches. Much further ahead, the L2 would evict lines unread."""
     row_bytes = width * sum(ITEM_BYTES[dtype] for dtype in spec.input_dtypes)
     return math.ceil(_PREFETCHED_SECONDS * memory_rate / row_bytes)
 
@@ -248,16 +248,16 @@ def pipeline(
     """
     _, cta_rows, cluster = geometry
     resident = _resident_clusters(cluster, sms)
-    turns = -(-rows // cta_rows)
+    row_groups = -(-rows // cta_rows)
     if spec.by_element:
-        return min(resident, turns), 2
+        return min(resident, row_groups), 2
     wanted = _REQUESTED_SECONDS * memory_rate / (cta_rows * width * spec.staged_bytes)
     stages = 1 if spec.wide and wanted < 1.05 * resident else max(round(wanted / resident), 2)
     stages = min(stages, spec.max_stages)
     # Fewer CTAs must keep up with the arithmetic, and gain nothing on what fits the L2.
-    if stages > 1 and 0.72 * resident < wanted / stages < resident and turns > 6 * wanted:
+    if stages > 1 and 0.72 * resident < wanted / stages < resident and row_groups > 6 * wanted:
         return round(wanted / stages), stages
-    return min(resident, turns), stages
+    return min(resident, row_groups), stages
 
 
 def _resident_clusters(cluster: int, sms: int) -> int:
