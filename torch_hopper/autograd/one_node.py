@@ -31,6 +31,10 @@ _stride, _device = Tensor.stride, Tensor.get_device
 _thread, _is_deterministic, _carveout = STATE
 
 
+def are_plain(tensors: Sequence[Any]) -> bool:
+    return _PLAIN.issuperset(map(type, tensors))
+
+
 def _signature(tensors: Sequence[Tensor]) -> tuple:
     """The nodes of a template run on the stream on which they were made."""
     gpu = internals.current_gpu() if tensors[0].is_cuda else None
@@ -160,7 +164,7 @@ def run_as_one_node(
 ) -> tuple[Tensor, ...]:
     """`function(settings, *tensors)`. Whatever watches, traces or transforms ops gets its ops."""
     is_eager = not (torch.compiler.is_compiling() or internals.is_watched())
-    if not (is_eager and _PLAIN.issuperset(map(type, tensors))):
+    if not (is_eager and are_plain(tensors)):
         return function(settings, *tensors)
     needs = tuple(map(_requires_grad, tensors)) if torch.is_grad_enabled() else ()
     key = function, settings, needs, *_signature(tensors)

@@ -23,6 +23,7 @@ from .tile_counters import next_counters
 Plan = Callable[[Sequence[Any]], Any]
 Slots = list[Any]
 _address_of = Tensor.data_ptr
+_NO_LAUNCHES = tvm_ffi.convert([])
 
 
 class Misaligned(Exception):
@@ -118,10 +119,11 @@ class _Builder:
             return run(program, gpu, stream_of(gpu), count, *map(_address_of, tensors_of(slots)))
 
         def with_counters(slots: Slots) -> bool:
-            stream, addresses = stream_of(gpu), map(_address_of, tensors_of(slots))
-            return run(
-                program, gpu, stream, count, *addresses, *next_counters(gpu, stream, counters)
-            )
+            stream, addresses = stream_of(gpu), list(map(_address_of, tensors_of(slots)))
+            # Counters that were taken and not used could bring the ring round to the last one.
+            if run(_NO_LAUNCHES, gpu, stream, count, *addresses):
+                return True
+            return run(program, gpu, stream, 0, *addresses, *next_counters(gpu, stream, counters))
 
         return with_counters if counters else without_counters
 

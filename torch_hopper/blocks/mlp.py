@@ -1,0 +1,41 @@
+"""Gated MLPs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops.gemm.fp8_mlp import fp8_mlp
+from ..reference.gemm import activate
+from ..specs.gemm.parts import GATED
+from . import linear
+from .linear import AnyLinear
+
+_ops = torch.ops.hopper
+
+
+class Mlp(NamedTuple):
+    inner: tuple[AnyLinear, ...]
+    """The gate and the other half, or one layer for both."""
+    outer: AnyLinear
+    activation: str
+
+
+def feed_forward(mlp: Mlp, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    """For an `x` that has a `gemm_dtype`."""
+    inner: Any
+    outer: Any
+    (inner, outer, activation), x = mlp, linear.narrowed(x)
+    if not linear.fit_one_op([*inner, outer]):
+        halves = [linear.apply(layer, x) for layer in inner]
+        gate, up = halves if len(halves) == 2 else halves[0].chunk(2, -1)
+        return linear.apply(outer, activate(GATED[activation], gate) * up, residual)
+    if recipe := linear.fp8_recipe(x, inner, [outer]):
+        (gate, *others), bias = linear.joined_parameters(inner)
+        tensors = gate, outer.weight, bias, outer.bias
+        return linear.added(residual, fp8_mlp(x, *tensors, activation, recipe, *others))
+    if not linear.can_add(residual, x):
+        return linear.added(residual, feed_forward(mlp, x))
+    arguments, options = linear.op_arguments([*[*inner, None][:2], outer], x)
+    saves = torch.is_grad_enabled()
+    return _ops._gated_mlp.default(x, residual, activation, saves, *arguments, **options)[0]

@@ -1,0 +1,76 @@
+"""Runs a block as one autograd node, with one launch plan each way.
+
+The block is given once, with a `Place` for each weight. A call then only fetches the weights, and
+equal blocks share their plans.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..autograd.one_node import are_plain, run_as_one_node
+
+_TENSOR = object()
+
+
+class Place(NamedTuple):
+    """Where a weight is found. It may be another tensor at every call."""
+
+    table: dict[str, Any]
+    name: str
+
+
+def _structure(value: Any, kind: type, found: list) -> Any:
+    """What is left of nested tuples, once each instance of `kind` has gone to `found`."""
+    if isinstance(value, kind):
+        found.append(value)
+        return _TENSOR
+    if isinstance(value, tuple):
+        return type(value), *[_structure(item, kind, found) for item in value]
+    return value
+
+
+def _filled(structure: Any, tensors: Iterator[Tensor]) -> Any:
+    if structure is _TENSOR:
+        return next(tensors)
+    if not isinstance(structure, tuple):
+        return structure
+    kind, *items = structure
+    return getattr(kind, "_make", kind)([_filled(item, tensors) for item in items])
+
+
+def has_functions(block: Any) -> bool:
+    """What they do is no part of a plan."""
+    return any(map(has_functions, block)) if isinstance(block, tuple) else callable(block)
+
+
+@lru_cache(maxsize=256)
+def _on_tensors(function: Callable, block: Any) -> Callable[..., tuple]:
+    def run(arguments: Any, *tensors: Tensor) -> tuple:
+        each = iter(tensors)
+        values = _filled(arguments, each)
+        return function(_filled(block, each), *values)
+
+    return run
+
+
+class OneCall:
+    """Of `function(block, *arguments)`, which gives a tuple of tensors."""
+
+    def __init__(self, function: Callable[..., tuple], block: Any) -> None:
+        places: list[Place] = []
+        self._function = _on_tensors(function, _structure(block, Place, places))
+        self._tables, self._names = [x.table for x in places], [x.name for x in places]
+
+    def weights(self) -> list[Any] | None:
+        """None unless all are plain tensors now."""
+        weights = list(map(dict.get, self._tables, self._names))
+        return weights if are_plain(weights) else None
+
+    def run(self, weights: list[Tensor], *arguments: Any) -> tuple[Tensor, ...]:
+        """The first argument is a tensor, and the others are constants, tensors or tuples."""
+        tensors: list[Tensor] = []
+        structure = _structure(arguments, Tensor, tensors)
+        return run_as_one_node(self._function, structure, tensors + weights)
