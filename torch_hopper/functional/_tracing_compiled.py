@@ -27,7 +27,7 @@ class _StandIns(TorchFunctionMode):
 
     def traced(self, value: Any) -> Any:
         if isinstance(value, (tuple, list)):
-            return tuple(self.traced(own) for own in value)
+            return tuple(self.traced(item) for item in value)
         if isinstance(value, Tensor):
             for tensor, traced in self._pairs:
                 if tensor is value:
@@ -37,10 +37,12 @@ class _StandIns(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
-        own, named = self.traced(args), {key: self.traced(x) for key, x in (kwargs or {}).items()}
-        if not Traced.among(own, named) or name_of(function) == "get":
+        given = self.traced(args)
+        named = {key: self.traced(x) for key, x in (kwargs or {}).items()}
+        if not Traced.among(given, named) or name_of(function) == "get":
             return function(*args, **(kwargs or {}))
-        return self.tensor_for(Traced.__torch_function__(function, types, own, named))
+        result = Traced.__torch_function__(function, types, given, named)
+        return self.tensor_for(result) if isinstance(result, Traced) else result
 
 
 def call_on_stand_ins(function: Callable[..., Any], symbols: list[Symbol]) -> Any:

@@ -5,7 +5,19 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..specs.attention.programs import POSITIONS, Node, parsed
+from ..specs.attention.derivatives import CLOSED_BOUNDS
+from ..specs.attention.nodes import Node
+from ..specs.attention.programs import parsed
+from ..specs.attention.ranges import POSITIONS
+
+HAS_CLOSED_BOUNDS = torch.__version__ < "2.14"
+"""Whether PyTorch's `clamp` gives the whole gradient to a value on its bound."""
+
+
+def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    """The CPU would trap on 0, and on the least integer by -1."""
+    return (a // b.masked_fill((b == 0) | (b == -1), 1)).where(b != -1, -a)
+
 
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "min": torch.minimum,
@@ -15,18 +27,21 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "xor": torch.bitwise_xor,
     "shl": torch.bitwise_left_shift,
     "shr": torch.bitwise_right_shift,
-    "floordiv": lambda a, b: a // b.masked_fill(b == 0, 1),
-    "to_float": Tensor.clone,
-    "to_int": Tensor.trunc,
+    "floordiv": _floor_divide,
+    "mod": lambda a, b: a - _floor_divide(a, b) * b,
+    **dict.fromkeys(("to_int", "to_float", "to_double"), Tensor.detach),
 }
-"""All others have their name in `torch`."""
+"""All others have their name in `torch`. Each result is then cast to its node's kind."""
 
 
 class Evaluation:
     def __init__(self, text: str, tensors: Sequence[Tensor], scores: Tensor) -> None:
-        """A mask function takes only the shape, the dtype and the device of the `scores`."""
+        """The result has the dtype of the `scores`, whose values a mask function does not read."""
         self._program, self._tensors, self._scores = parsed(text), tensors, scores
         self._values: dict[int, Tensor] = {}
+        self._dtypes = {"bool": torch.bool, "int": torch.int64, "float": torch.float32}
+        self._dtypes["double"] = torch.float64
+        self._dtypes[self._program.nodes[self._program.result].kind] = scores.dtype
 
     @property
     def result(self) -> Tensor:
@@ -42,6 +57,7 @@ class Evaluation:
             node = self._program.nodes[number]
             if node.tensor in targets:
                 terms = self._times(slope, gradients).sum_to_size(self._value(number).shape)
+                terms = terms.to(gradients.dtype)
                 indices = (*self._indices(node), terms.new_zeros((), dtype=torch.int64))
                 targets[node.tensor].unsqueeze(-1).index_put_(indices, terms, accumulate=True)
 
@@ -59,7 +75,7 @@ class Evaluation:
     def _value(self, number: int) -> Tensor:
         if number not in self._values:
             node = self._program.nodes[number]
-            dtype = {"bool": torch.bool, "int": torch.int64}.get(node.kind, self._scores.dtype)
+            dtype = self._dtypes[node.kind]
             self._values[number] = self._computed(node, dtype).to(dtype)
         return self._values[number]
 
@@ -68,7 +84,12 @@ class Evaluation:
         if name == "score":
             return scores
         if node.constant is not None:
-            return scores.new_full((), node.constant, dtype=dtype)
+            wide = torch.float64 if dtype.is_floating_point else dtype
+            return scores.new_full((), node.constant, dtype=wide)
+        if name == CLOSED_BOUNDS:
+            return scores.new_full((), HAS_CLOSED_BOUNDS)
+        if name == "narrow":
+            return self._value(node.operands[0]).to(getattr(torch, node.dtype))
         if name in POSITIONS:
             dim = POSITIONS.index(name)
             return torch.arange(scores.shape[dim], device=scores.device).view(-1, *[1] * (3 - dim))

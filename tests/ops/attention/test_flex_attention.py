@@ -99,6 +99,7 @@ def mask_functions(device):
     chosen = torch.rand(9, 7, device=device) < 0.5
     times, ids = torch.rand(128, device=device), torch.randint(3, (128,), device=device)
     far = torch.where(ids == 0, 2**61, ids * 2**40 - 2**41)
+    seconds = times.double() + 1.7e9
     return {
         "neighbours": lambda b, h, i, j: (
             ((i // 16 - j // 16).abs() < 2) & ((i % 10 - j % 10).abs() < 4)
@@ -115,6 +116,8 @@ def mask_functions(device):
         "keys alone": lambda b, h, i, j: far[j] + h > ids[j],
         "queries alone": lambda b, h, i, j: times[i] < 0.5,
         "inexact": lambda b, h, i, j: (i * i + j * j).sqrt() <= 100,
+        "fp64 times": lambda b, h, i, j: seconds[i] - seconds[j] < 0.25,
+        "float remainder": lambda b, h, i, j: (i + j).float() % 41 < 1,
         "untraceable": lambda b, h, i, j: torch.erf(times[i] - times[j]) > 0.1,
     }
 
@@ -192,26 +195,72 @@ def test_a_score_function_and_the_gradients_of_its_tensors(kernel_device, name):
     )
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda s, i: s.exp() - 2**s + s.abs().sqrt() + (s * s + 1) ** -0.7 - (s + 9).rsqrt(),
-        lambda s, i: torch.maximum(s, 0.3 * s).clamp(max=0.4) + s.cos() / (3 + s.tanh()),
-        lambda s, i: s.masked_fill(i > 2, 0.5) * (i - 3).sign() + s**3 + (s + 9).log1p(),
-        lambda s, i: s * (i / 2).floor() + s.ceil() + (s * 3).long() + s % 0.7 + s.fmod(0.7),
-        lambda s, i: s * torch.div(i - 3, 2, rounding_mode="trunc") + (1 << i) / 2**i - (i > 1) * s,
-        lambda s, i: s.where(torch.logical_not(i), -s) + torch.ones_like(s) / (7 - i).to(s.dtype),
-    ],
-)
-def test_operations_and_their_derivatives_are_those_of_pytorch(function):
-    inputs = heads_first("cpu", 6, 5, dim=4, dtype=torch.float64)
-
+def test_fp64_queries_have_fp64_scores():
     def score_mod(score, b, h, i, j):
-        return function(score, i)
+        return (
+            score.exp() - 2**score + score % 0.7 + torch.ones_like(score) / (7 - i).to(score.dtype)
+        )
 
+    inputs = heads_first("cpu", 6, 5, dim=4, dtype=torch.float64)
     *actual, grads = run_with_gradients(partial(ours, score_mod=score_mod), inputs)
     expected = run_with_gradients(partial(plain, score_mod=score_mod), inputs, grads)[:2]
-    torch.testing.assert_close(actual, expected, atol=1e-6, rtol=1e-6)
+    torch.testing.assert_close(actual, expected, atol=1e-12, rtol=1e-12)
+
+
+def test_operations_in_place_and_dtypes_under_the_compiler_too():
+    table = torch.randn(9, dtype=torch.bfloat16)
+
+    def score_mod(score, b, h, i, j):
+        bias = table[(i - j).abs()] * 3
+        alias = bias
+        bias += score.detach() / 3
+        bias.clamp_(max=1)
+        result = score * 1
+        result -= 41 / (j + 1).type_as(alias)
+        return torch.nn.functional.relu(result + 30, inplace=True) + alias.to(score.dtype)
+
+    inputs = heads_first("cpu", 6, 5, dim=4, dtype=torch.float32, grad=False)
+    attend = partial(ours, score_mod=score_mod)
+    for form in (attend, torch.compile(attend, fullgraph=True, backend="eager")):
+        torch.testing.assert_close(form(*inputs), plain(*inputs, score_mod))
+
+
+def test_programs_of_the_last_release_keep_their_meaning(kernel_device):
+    text = (
+        "float score; float constant=1.4426950408889634; float mul 0 1; float exp2 2; int key;"
+        " int constant=3; int floordiv 4 5; float to_float 6; int to_int 7; float to_float 8;"
+        " float min 3 9"
+    )
+    inputs = heads_first(kernel_device, 5, 9, (1, 1), grad=False)
+    assert_follows(
+        lambda *x: torch.ops.hopper._flex_attention(*x, [], [], score_program=text),
+        partial(plain, score_mod=lambda s, b, h, i, j: torch.minimum(s.exp(), j // 3)),
+        *inputs,
+    )
+
+
+@pytest.mark.parametrize("has_functions", [False, True])
+def test_return_aux_gives_each_rows_largest_logit(kernel_device, has_functions):
+    """Row 0 sees nothing, and the logits of row 1 are the least finite float."""
+    q, k, v = heads_first(kernel_device, 20, 200, (1, 1))
+    logits, options = q.double() @ k.double().mT / 8, {}
+
+    def score_mod(score, b, h, i, j):
+        return torch.where(i == 1, torch.finfo(torch.float32).min, score + j / 64)
+
+    def function(b, h, i, j):
+        return j < 9 * i
+
+    if has_functions:
+        options = {"score_mod": score_mod, "block_mask": block_mask(function, q, k)}
+        i, j = (torch.arange(n, device=kernel_device) for n in (20, 200))
+        logits = score_mod(logits, 0, 0, i[:, None], j).where(dense(function, q, k), -math.inf)
+    request = flex.AuxRequest(lse=has_functions, max_scores=True)
+    _, aux = flex_attention(q, k, v, **options, kernel_options={"BLOCK_M": 64}, return_aux=request)
+    expected = logits.amax(-1).float()
+    torch.testing.assert_close(aux.max_scores, expected, atol=1e-4, rtol=1e-5)
+    assert not aux.max_scores.requires_grad
+    assert aux.lse.requires_grad if has_functions else aux.lse is None
 
 
 def test_a_score_function_of_int64_times(kernel_device):
@@ -306,6 +355,10 @@ def test_no_queries_or_no_keys(kernel_device, queries, keys):
         ({"score_mod": lambda s, b, h, i, j: s + torch.ones(3, 2)[h]}, r"a part of shape \[2\]"),
         ({"score_mod": lambda s, b, h, i, j: s * [1, 2][h]}, "as a Python number"),
         ({"score_mod": lambda s, b, h, i, j: s + torch.ones(0)[h]}, "a tensor of score_mod"),
+        ({"score_mod": lambda s, b, h, i, j: s + i**j}, r"`pow` with the arguments \(int64, int64"),
+        ({"score_mod": lambda s, b, h, i, j: s + torch.ones(3)[i < j]}, r"an index .* \(bool\)"),
+        ({"score_mod": lambda s, b, h, i, j: torch.ones(()).add_(s)}, "`add_` in place"),
+        ({"return_lse": True, "return_aux": flex.AuxRequest()}, "return_lse is True"),
         ({"score_mod": torch.ones(4, 4)}, "score_mod is a Tensor"),
         ({"block_mask": torch.ones(4, 4)}, "block_mask is a Tensor"),
         ({"block_mask": flex.create_block_mask(causal, 1, 1, 9, 4, "cpu")}, "seq_lengths"),

@@ -12,11 +12,11 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from ...specs.attention import masks as specs
-from ...specs.attention.bytecode import NARROW, OPCODES, SOURCES
+from ...specs.attention.bytecode import NARROW, OPCODES, SHORT_OPCODES, SOURCES
+from ...specs.attention.nodes import LOAD_KINDS
 from ...specs.attention.parts import CELL, PARTIAL
 from ..common import ptx
 from ..common.dsl import (
-    Float32,
     Int32,
     Int64,
     Value,
@@ -33,11 +33,19 @@ from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.shared import Arena
 from ..common.wgmma import Registers
 from .cell_tables import CellTables
-from .operations import ELEMENT_BYTES, OPERATIONS, joined, load_element
+from .operations import (
+    ELEMENT_BYTES,
+    from_bits,
+    joined,
+    load_element,
+    narrowed,
+    operation_of,
+    to_bits,
+)
 
 _WARPS = 4
 _SLOT_BYTES = 4 * 32 * 32 * _WARPS
-_UNARY = ("abs", "to_float", "to_int")
+_UNARY = ("abs", "floor", "to_float", "to_double", "to_int")
 
 
 def _place(index: Value, quarter: Value) -> Value:
@@ -123,7 +131,7 @@ class _Interpreter:
         batch, head = ptx.unsigned_divmod(mask, spec.cells.heads)
         query = row * CELL + _place(lane, query_quarter)
         key = column * CELL + _place(lane, key_quarter)
-        own = {"batch": batch, "head": head, "query": query, "key": key}
+        positions = {"batch": batch, "head": head, "query": query, "key": key}
         visible = Var(Int32(0))
         for first in loop(0, 32, self._keys):
             narrow, wide = (Registers(count, self._int(1)) for count in (1, self._keys))
@@ -131,8 +139,8 @@ class _Interpreter:
                 words = ptx.load("shared", self._code + 8 * index, Int32, 2)
                 either(
                     words[0] & NARROW != 0,
-                    partial(self._execute, narrow, own, None, *words),
-                    partial(self._execute, wide, own, (narrow, first), *words),
+                    partial(self._execute, narrow, positions, None, *words),
+                    partial(self._execute, wide, positions, (narrow, first), *words),
                 )
             bits = (select(value != 0, Int32(1) << i, 0) for i, value in enumerate(wide.get()))
             visible.set(visible.get() | reduce(operator.or_, bits) << first)
@@ -191,7 +199,8 @@ class _Interpreter:
                 values.set(narrow[0].get() * count)
 
         _switch(code >> 8 & 255, [partial(fetch, source) for source in SOURCES])
-        _switch(code & 255, [partial(perform, opcode) for opcode in OPCODES])
+        opcodes = OPCODES if self._is_long else SHORT_OPCODES
+        _switch(code & 255, [partial(perform, opcode) for opcode in opcodes])
 
     def _of_lane(self, value: Value, lane: Value) -> Value:
         if self._is_long:
@@ -201,24 +210,22 @@ class _Interpreter:
     def _gathered(self, tensor: Value, offsets: list[Value], dtype: str) -> list[Value]:
         base = joined(*ptx.load("shared", self._tensors + 8 * tensor, Int32, 2))
         addresses = (ptx.advanced(base, (offset, ELEMENT_BYTES[dtype])) for offset in offsets)
-        values = [load_element(address, dtype) for address in addresses]
-        return list(map(ptx.as_bits, values)) if "float" in dtype else values
+        return [to_bits(load_element(address, dtype)) for address in addresses]
 
     def _on_bits(self, kind: str, name: str, *words: Value) -> Value:
-        operands = words[: 1 if name in _UNARY else 2]
-        floats = (ptx.as_float(Int32(operand)) for operand in operands)
-        function = self._int if name == "to_int" else OPERATIONS[kind][name]
-        result = function(*(floats if kind == "float" else operands))
-        return self._int(ptx.as_bits(result) if isinstance(result, Float32) else result)
+        if name in LOAD_KINDS:
+            return self._int(to_bits(narrowed(from_bits(words[0], kind), name)))
+        operands = (from_bits(word, kind) for word in words[: 1 if name in _UNARY else 2])
+        return self._int(to_bits(operation_of(kind, name)(*operands)))
 
 
 def _write_rank(tables: CellTables, line: Value) -> None:
     """Counts the rows of its mask that come before it, and enters it at that place."""
     row, lane, rank = ptx.unsigned_divmod(line, tables.rows)[1], ptx.lane_index(), Var(Int32(0))
-    own = ptx.load("global", tables.header(line), Int32)[0]
+    length = ptx.load("global", tables.header(line), Int32)[0]
     for first in loop(0, tables.rows, 32):
         other = first + lane
         address, exists = tables.header(line - row + other), other < tables.rows
         count = ptx.load_over("global", address, [Int32(-1)], exists)[0]
-        rank.add(ptx.population_count(ptx.ballot(count + Int32(other < row) > own)))
+        rank.add(ptx.population_count(ptx.ballot(count + Int32(other < row) > length)))
     ptx.store("global", tables.header(line - row + rank.get()), [row], lane == 0, offset=4)

@@ -53,7 +53,7 @@ class BlockMaskInputs:
             ):
                 dtypes = torch.int32, torch.int64
                 check_tensor(f"block_mask.{name}_{field}", tensor, inputs.device, dtypes, shape)
-        check_program("mask_mod", program, "bool", tensors, inputs)
+        check_program("mask_mod", program, ("bool",), tensors, inputs)
 
     def visible(self, like: Tensor) -> Tensor:
         """In plain PyTorch."""
@@ -70,7 +70,7 @@ class BlockMaskInputs:
             )
             return grid[:, :, queries.unsqueeze(1), keys]
 
-        scores = like.new_empty((), dtype=torch.float32).expand(self.shape)
+        scores = like.new_empty((), dtype=torch.bool).expand(self.shape)
         visible = listed(*self.lists[0]) & Evaluation(self.program, self.tensors, scores).result
         return visible | listed(*self.lists[1]) if self.lists[1:] else visible
 
@@ -116,7 +116,7 @@ class BlockMaskInputs:
         blocks = Blocks(grid, block_size) if any(size % CELL for size in block_size) else None
         layouts = tuple(Layout(tensor.shape, tensor.stride()) for tensor in self.tensors)
         code, is_long, slots = translated(self.program, layouts, blocks)
-        form = specs.MaskBits(min(own for own in specs.MaskBits.choices["slots"] if own >= slots))
+        form = specs.MaskBits(min(n for n in specs.MaskBits.choices["slots"] if n >= slots))
         bits = replace(
             form,
             **shared,

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from ...reference import attention as reference
+from ...reference.programs import HAS_CLOSED_BOUNDS
 from ...runtime.autocast import Autocast
 from ...runtime.checks import check_tensor, refuse, refuse_shape
 from ...runtime.declarations import Checkpoint
 from ...runtime.launching import address
 from ...runtime.op import Call
 from ...specs.attention import parts
-from ...specs.attention.programs import MAX_TENSORS
+from ...specs.attention.nodes import FLOATS, MAX_TENSORS
 from . import launch as attention_launch
 from .block_mask import BlockMaskInputs
 from .flops import backward_flops, forward_flops
@@ -70,7 +71,8 @@ class _Flex(Call):
         if block_lists:
             self.mask = BlockMaskInputs(inputs, block_lists, block_size, mask_program, mask_tensors)
         if score_program:
-            check_program("score_mod", score_program, "float", self.tensors, inputs)
+            kinds = FLOATS if q.dtype == torch.float64 else ("float",)
+            check_program("score_mod", score_program, kinds, self.tensors, inputs)
         if (entries := sum(2 + 2 * t.dim() for t in self.tensors)) > parts.TENSOR_TABLE:
             name = "the number of score_mod's tensors plus that of their dimensions"
             refuse(name, entries // 2, f"at most {parts.TENSOR_TABLE // 2}")
@@ -96,7 +98,10 @@ class _Flex(Call):
                     table += size, stride * tensor.itemsize
             tensors = padded(table, parts.ScoreFunction.tensors)
             learned = sum(1 << index for index in gradients)
-            ready.score_changes = (parts.ScoreFunction(self.program, learned, tensors=tensors),)
+            closed = int(HAS_CLOSED_BOUNDS)
+            ready.score_changes = (
+                parts.ScoreFunction(self.program, learned, tensors=tensors, closed_bounds=closed),
+            )
         ready.bit_mask = self.mask.prepare(ready) if self.mask else None
         return ready
 

@@ -150,11 +150,11 @@ def check_differentiable(q: Tensor, v: Tensor) -> None:
 
 
 def check_program(
-    name: str, text: str, kind: str, tensors: Sequence[Tensor], inputs: AttentionInputs
+    name: str, text: str, kinds: Sequence[str], tensors: Sequence[Tensor], inputs: AttentionInputs
 ) -> None:
-    """A traced function, whose result must be of this kind, and the tensors that it reads."""
+    """A traced function, with a result of one of these kinds, and the tensors that it reads."""
     program = parsed(text)
-    check_choice(f"the result of {name}", program.nodes[program.result].kind, (kind,))
+    check_choice(f"the result of {name}", program.nodes[program.result].kind, kinds)
     if [tensor.dim() for tensor in tensors] != program.ranks:
         refuse(f"the ranks of {name}'s tensors", [t.dim() for t in tensors], str(program.ranks))
     has_scores = inputs.q.numel() != 0 and inputs.k.numel() != 0

@@ -11,24 +11,32 @@ with the bit `NARROW`. They have an accumulator of their own, which "spread" cop
 import operator
 from collections import Counter
 from collections.abc import Sequence
-from ctypes import c_float, c_int32
+from ctypes import c_double, c_float, c_int32, c_int64
 from functools import lru_cache
 from typing import NamedTuple
 
+from .nodes import BITWISE, CLAMPS, COMPARISONS, FLOATS, Node
 from .parts import FULL, PARTIAL
-from .programs import APPROXIMATE, BITWISE, COMPARISONS, LOAD_KINDS, POSITIONS, Program, parsed
+from .programs import Program, parsed
+from .ranges import INTEGERS, POSITIONS, wrapped
 
 MAX_INSTRUCTIONS = 128
 SLOTS = 6
 NARROW = 1 << 16
 SOURCES = ("literal", "slot", *POSITIONS)
 _OF_NUMBERS = ("add", "sub", "mul", "min", "max", *COMPARISONS, "abs")
-OPCODES = (
+SHORT_OPCODES = (
     *("take", "save", "spread query", "spread key"),
     *(f"int {name}" for name in (*BITWISE, *_OF_NUMBERS, "shl", "shr", "floordiv", "to_float")),
     "int index",
-    *(f"load {dtype}" for dtype in LOAD_KINDS if dtype != "float64"),
-    *(f"float {name}" for name in (*_OF_NUMBERS, "div", "to_int")),
+    *(f"load {dtype}" for dtype in ("bool", "int32", "bfloat16", "float16", "float32")),
+    *(f"float {name}" for name in (*_OF_NUMBERS, "div", "floor", "bfloat16", "float16")),
+)
+"""Those of the machine with 32 bits. `float bfloat16` rounds to that dtype."""
+OPCODES = (
+    *SHORT_OPCODES,
+    *("load int64", "float to_int", "float to_double", "int to_double"),
+    *(f"double {name}" for name in (*_OF_NUMBERS, "div", "floor", "to_int", "to_float")),
 )
 _COMMUTATIVE = ("add", "mul", "min", "max", "eq", *BITWISE)
 
@@ -43,7 +51,7 @@ class Layout(NamedTuple):
 class Code(NamedTuple):
     instructions: tuple[int, ...]
     is_long: bool
-    """Whether it needs integers of 64 bits. A literal keeps its sign there."""
+    """Whether it needs values of 64 bits. A literal keeps its sign there."""
     slots: int
 
 
@@ -58,14 +66,15 @@ class Blocks(NamedTuple):
 def _within_blocks(program: Program, tensor: int, size: Sequence[int]) -> None:
     """Makes the function count only in partial blocks."""
     indices = [program.add("int", name) for name in POSITIONS]
-    for dim, own in enumerate(size, 2):
-        indices[dim] = program.add("int", "floordiv", indices[dim], program.constant(own, "int"))
+    for dim, side in enumerate(size, 2):
+        indices[dim] = program.add("int", "floordiv", indices[dim], program.constant(side, "int"))
     state = program.add("int", "load", *indices, detail=f"{tensor}.int32")
     is_full, is_partial = (
-        program.add("bool", "eq", state, program.constant(own, "int")) for own in (FULL, PARTIAL)
+        program.add("bool", "eq", state, program.constant(code, "int")) for code in (FULL, PARTIAL)
     )
-    is_shown = program.add("bool", "and", program.result, is_partial)
-    program.set_result(program.add("bool", "or", is_shown, is_full))
+    # A second operand is computed first, so the function has all slots to itself.
+    is_shown = program.add("bool", "and", is_partial, program.result)
+    program.set_result(program.add("bool", "or", is_full, is_shown))
 
 
 class Unsuitable(ValueError):
@@ -76,9 +85,9 @@ class Unsuitable(ValueError):
 
 
 class _Translation:
-    def __init__(self, program: Program, layouts: Sequence[Layout]) -> None:
+    def __init__(self, program: Program, layouts: Sequence[Layout], is_long: bool) -> None:
         self._program, self._layouts, self._lowered = program, layouts, dict[int, int]()
-        self._wide = dict[int, int]()
+        self._wide, self._bits = dict[int, int](), 64 if is_long else 32
         for number in program.used:
             self._lowered[number] = self._lower(number)
         self._uses, self._slots = Counter[int](), dict[int, int]()
@@ -97,16 +106,27 @@ class _Translation:
             return program.add("int", operation, *of)
 
         def constant(value: int) -> int:
-            high, low = divmod(value + 2**31, 2**32)
-            rest = program.constant(low - 2**31, "int")
-            return (
-                integer("add", integer("shl", constant(high), constant(32)), rest) if high else rest
-            )
+            low = wrapped(value, "int32")
+            rest, high = program.constant(low, "int"), wrapped(value - low >> 32, "int32")
+            if not high:
+                return rest
+            return integer("add", integer("shl", constant(high), constant(32)), rest)
 
         if node.kind == "int" and node.constant is not None:
             return constant(int(node.constant))
-        if node.operation in APPROXIMATE:
-            raise Unsuitable(f"`{node.operation}`")
+        if node.kind == "double" and node.constant is not None:
+            bits = c_int64.from_buffer(c_double(node.constant)).value
+            return program.add("double", "copy", constant(bits))
+        if node.operation == "detach":
+            return operands[0]
+        if node.operation == "mod":
+            whole = integer("mul", integer("floordiv", *operands), operands[1])
+            return integer("sub", operands[0], whole)
+        if node.operation == "narrow" and node.kind == "int":
+            low, high = INTEGERS[node.dtype]
+            places = constant(self._bits - (high - low).bit_length())
+            signed = integer("shr", integer("shl", operands[0], places), places)
+            return signed if low else integer("and", operands[0], constant(high))
         if node.operation == "where":
             condition, chosen, other = operands
             ones = integer("mul", condition, constant(-1))
@@ -119,7 +139,8 @@ class _Translation:
                 term = integer("mul", inside, constant(stride))
                 offset = integer("add", offset, term) if stride and size > 1 else offset
             operands = [offset]
-        return program.add(node.kind, node.operation, *operands, detail=node.detail)
+        operation = CLAMPS.get(node.operation, node.operation)
+        return program.add(node.kind, operation, *operands, detail=node.detail)
 
     def _widened(self, number: int) -> int:
         """The node that has this one's value for each score."""
@@ -144,6 +165,8 @@ class _Translation:
         return number in self._slots or not self._program.nodes[number].operands
 
     def _emit(self, width: int, opcode: str, source: str = "literal", literal: int = 0) -> None:
+        if opcode not in OPCODES:
+            raise Unsuitable(f"`{opcode}`")
         self.code.append(OPCODES.index(opcode) | SOURCES.index(source) << 8 | width | literal << 32)
 
     def _use(self, width: int, opcode: str, number: int) -> None:
@@ -166,6 +189,13 @@ class _Translation:
         self.most_slots = max(self.most_slots, len(self._slots))
         self._emit(width, "save", literal=min(free))
 
+    def _opcode(self, node: Node) -> str:
+        if node.operation == "load":
+            return "load int64" if node.kind == "double" else f"load {node.dtype}"
+        kind = self._program.nodes[node.operands[0]].kind
+        kind = kind if kind in FLOATS and node.operation not in BITWISE else "int"
+        return f"{kind} {node.dtype if node.operation == 'narrow' else node.operation}"
+
     def _compute(self, width: int, number: int, stays: bool = True) -> None:
         """Into the accumulator. Unless it `stays` there for one use, all uses read its slot.
 
@@ -180,10 +210,9 @@ class _Translation:
         if rest and not self._is_at_hand(rest[0]):
             self._compute(width, rest[0], stays=False)
         self._compute(NARROW if node.operation == "spread" else width, first)
-        takes_floats = self._program.nodes[first].kind == "float" and node.operation not in BITWISE
-        opcode = f"{'float' if takes_floats else 'int'} {node.operation}"
+        opcode = self._opcode(node)
         if node.operation == "load":
-            self._emit(width, f"load {node.dtype}", literal=node.tensor)
+            self._emit(width, opcode, literal=node.tensor)
         elif node.operation == "spread":
             self._emit(width, f"spread {node.detail}")
         elif rest:
@@ -201,11 +230,10 @@ def translated(text: str, layouts: tuple[Layout, ...], blocks: Blocks | None) ->
     if blocks:
         _within_blocks(program, len(layouts), blocks.size)
         layouts += (blocks.layout,)
-    integers = (node for node in map(program.nodes.__getitem__, program.used) if node.kind == "int")
-    may_grow = any(node.operation in ("mul", "shl", "to_int") for node in integers)
+    has_doubles = any(program.nodes[number].kind == "double" for number in program.used)
     is_far = any(sum(map(operator.mul, *layout)) >= 2**31 for layout in layouts)
-    is_long = program.has_long_inputs or may_grow or is_far
-    translation = _Translation(program, layouts)
+    is_long = bool(program.long_nodes) or has_doubles or is_far
+    translation = _Translation(program, layouts, is_long)
     if len(translation.code) > MAX_INSTRUCTIONS:
         raise Unsuitable("too many operations")
     return Code(tuple(translation.code), is_long, translation.most_slots)
@@ -217,7 +245,7 @@ def can_run(text: str) -> bool:
     ranks = [*parsed(text).ranks, 4]
     for spread in (0, 8):
         dims = [range(2 + spread * i, 2 + spread * i + rank) for i, rank in enumerate(ranks)]
-        *layouts, grid = (Layout(own, own) for own in dims)
+        *layouts, grid = (Layout(sizes, sizes) for sizes in dims)
         try:
             translated(text, tuple(layouts), Blocks(grid, (3, 3)))
         except Unsuitable:

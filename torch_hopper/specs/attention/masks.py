@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ..base import Address, Long, Spec, runtime
 from .bytecode import MAX_INSTRUCTIONS, SLOTS
+from .nodes import MAX_TENSORS
 from .parts import CELL, PARTIAL, Cells, Problem
-from .programs import MAX_TENSORS
 
 
 class Grid(NamedTuple):
@@ -60,7 +60,7 @@ class CellLists(MaskPass):
 
 @dataclass(frozen=True)
 class MaskBits(MaskPass):
-    """Runs the instructions of `attention_bytecode.py`. It also sorts the rows by their length."""
+    """Runs the instructions of `bytecode.py`. It also sorts the rows by their length."""
 
     kind = "mask_bits"
     kernel = "mask_bits:MaskBits"

@@ -9,8 +9,9 @@ from typing import ClassVar, NamedTuple
 from ..base import FLOATS, ITEM_BYTES, Address, Long, Part, runtime
 from ..tile_counter import TileCounter
 from .programs import parsed
+from .ranges import POSITION_LIMIT
 
-MAX_LENGTH = 2**29
+MAX_LENGTH = POSITION_LIMIT
 """Keeps sums of positions and windows within 32 bits. As a window, it means no limit."""
 REPEATED_KEYS = 128
 PHILOX_MULTIPLIER = 0xD256D193
@@ -286,7 +287,7 @@ class GroupedAlibi(Alibi):
 
 @dataclass(frozen=True)
 class ScoreFunction(ScoreChange):
-    """A program of `attention_programs.py`, which takes the scaled score and gives the logit."""
+    """A program of `programs.py`, which takes the scaled score and gives the logit."""
 
     registers = 8
 
@@ -296,6 +297,8 @@ class ScoreFunction(ScoreChange):
     tensors: tuple[Long, ...] = runtime((0,) * TENSOR_TABLE)
     """For each: its address, that of its fp32 gradient, and each dimension's size and stride in
     bytes. The last dimension is dense."""
+    closed_bounds: int = runtime(0)
+    """Whether a value on a clamp's bound gets the whole gradient."""
 
     @property
     def has_derivative(self) -> bool:

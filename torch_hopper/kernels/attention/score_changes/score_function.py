@@ -2,22 +2,38 @@
 
 Each node is computed once for each distinct set of operands. So what depends on the query alone is
 computed twice a block, and what depends on the key once a column. Integers are kept as a base plus
-a known offset, which makes `query - key` the same for scores on one diagonal.
+a known offset, which makes `query - key` the same for scores on one diagonal. They have 32
+bits wherever the program proves that enough.
 """
 
+import operator
 from collections.abc import Callable, Sequence
+from ctypes import c_float
+from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
 from ....specs.attention import parts
-from ....specs.attention.programs import KINDS, Node, parsed
+from ....specs.attention.derivatives import CLOSED_BOUNDS
+from ....specs.attention.nodes import Node
+from ....specs.attention.programs import parsed
+from ....specs.attention.ranges import POSITIONS, wrapped
 from ...common import ptx
-from ...common.dsl import Boolean, Float32, Int32, Int64, Value, select
+from ...common.dsl import Boolean, Float32, Float64, Int32, Int64, Value, select
 from ...common.wgmma import column_of, row_of
-from ..operations import ELEMENT_BYTES, OPERATIONS, index_into, load_element
+from ..operations import ELEMENT_BYTES, index_into, load_element, narrowed, operation_of
 from ..work import Block
 from .learning import add_gradient
 from .score_change import ScoreChange
+
+_TYPES = {"bool": Boolean, "float": Float32, "double": Float64}
+_CONSTANTS: dict[type, Callable] = {
+    Boolean: bool,
+    Int32: lambda value: wrapped(value, "int32"),
+    Int64: lambda value: wrapped(value, "int64"),
+    Float32: lambda value: c_float(value).value,
+    Float64: float,
+}
 
 
 class _Term(NamedTuple):
@@ -32,9 +48,8 @@ class ScoreFunction(ScoreChange[parts.ScoreFunction]):
         program = self._program = parsed(self.part.program)
         self._firsts = list(accumulate((2 + 2 * rank for rank in program.ranks), initial=0))
         work, self._count = block.work, block.width // 2
-        self._int = Int64 if program.has_long_inputs else Int32
         positions = work.batch, block.query_head, block.thread_rows[0], block.thread_column
-        self._values = list(map(self._int, positions))
+        self._values = list(map(Int32, positions))
         self._sides = ("query", "key")[:: -1 if block.transposed else 1]
         self._known: dict[tuple, _Term] = {}
         self._terms: dict[tuple[int, int], _Term] = {}
@@ -55,19 +70,26 @@ class ScoreFunction(ScoreChange[parts.ScoreFunction]):
 
     def learn(self, gradients: Sequence[Value]) -> None:
         program = self._program
+
+        @cache
+        def total(*indices: int) -> Value:
+            return ptx.tree_reduce(operator.add, [gradients[index] for index in indices])
+
         for number, slope in program.load_slopes.items():
             node, inputs = program.nodes[number], program.inputs[number]
-            if slope is None or not self.part.learned >> node.tensor & 1:
+            if not self.part.learned >> node.tensor & 1:
                 continue
-            by_address: dict[_Term, list[Value]] = {}
-            for index, gradient in enumerate(gradients):
-                terms = by_address.setdefault(self._address(node, index), [])
-                terms.append(self._times(slope, index, gradient))
+            groups: dict[_Term, dict[_Term, list[int]]] = {}
+            for index in range(self._count):
+                by_slope = groups.setdefault(self._address(node, index), {})
+                by_slope.setdefault(self._term(slope, index), []).append(index)
             first, target = self.part.tensors[self._firsts[node.tensor] :][:2]
             varies = (bool(inputs & {"score", side}) for side in self._sides)
             by_query, by_key = varies
-            for address, terms in by_address.items():
-                offset = (self._value(address, "int") - first) * (4 // ELEMENT_BYTES[node.dtype])
+            for address, by_slope in groups.items():
+                terms = [self._times(slope, at[0], total(*at)) for at in by_slope.values()]
+                offset, size = self._value(address, Int64) - first, ELEMENT_BYTES[node.dtype]
+                offset = offset >> 1 if size == 8 else offset * (4 // size)
                 add_gradient(target + offset, terms, by_query, by_key)
 
     def _times(self, slope: int | None, index: int, gradient: Value) -> Value:
@@ -84,25 +106,35 @@ class ScoreFunction(ScoreChange[parts.ScoreFunction]):
             self._values.append(value)
         return self._known[key]
 
-    def _value(self, term: _Term, kind: str) -> Value:
+    def _value(self, term: _Term, dtype: type) -> Value:
         base, offset = term
         if base is None:
-            return {"bool": Boolean, "int": self._int, "float": Float32}[kind](KINDS[kind](offset))
+            return dtype(_CONSTANTS[dtype](offset))
+        value = self._values[base]
         if offset:
-            return self._value(self._once(term, lambda: self._values[base] + offset), kind)
-        return self._values[base]
+            moved = self._once(term, lambda: value + self._value(_Term(None, offset), type(value)))
+            return self._value(moved, dtype)
+        return dtype(value)
 
     def _float(self, number: int, index: int) -> Value:
-        return self._value(self._term(number, index), "float")
+        return self._value(self._term(number, index), Float32)
+
+    def _type(self, kind: str, user: int) -> type:
+        """In which a node takes an operand of this kind."""
+        return _TYPES.get(kind, Int64 if user in self._program.long_nodes else Int32)
 
     def _term(self, number: int, index: int) -> _Term:
         """A node for one of the thread's scores."""
+        inputs = self._program.inputs[number]
+        if "score" not in inputs:  # bit 1 of the index is the row, and the others are the column
+            index &= 2 * (self._sides[0] in inputs) | ~2 * (self._sides[1] in inputs)
         if (number, index) not in self._terms:
-            self._terms[number, index] = self._evaluated(self._program.nodes[number], index)
+            self._terms[number, index] = self._evaluated(number, index)
         return self._terms[number, index]
 
-    def _evaluated(self, node: Node, index: int) -> _Term:
+    def _evaluated(self, number: int, index: int) -> _Term:
         nodes, (row, column) = self._program.nodes, self._sides
+        node, is_exact = nodes[number], number in self._program.exact_nodes
         positions = {
             "batch": _Term(0),
             "head": _Term(1),
@@ -113,30 +145,42 @@ class ScoreFunction(ScoreChange[parts.ScoreFunction]):
             return positions[node.operation]
         if node.constant is not None:
             return _Term(None, node.constant)
+        if node.operation == CLOSED_BOUNDS:
+            return self._once((number,), lambda: self.part.closed_bounds != 0)
         if node.operation == "score":
-            return self._apply("mul", "float", *self._factors(node, index))
+            return self._product(*self._factors(node, index))
         if node.operation == "load":
             return self._loaded(node, self._address(node, index))
-        if node.kind == "float" and node.operation in ("add", "sub"):
+        if node.kind == "float" and node.operation in ("add", "sub") and not is_exact:
             for side in sorted((0, 1), key=lambda i: nodes[node.operands[i]].operation != "score"):
                 if factors := self._factors(nodes[node.operands[side]], index):
                     other = self._term(node.operands[1 - side], index)
-                    return self._fused(node.operation == "sub", side, factors, other)
+                    return self._fused(number, side, factors, other)
         terms = [self._term(operand, index) for operand in node.operands]
         if node.kind == "int" and node.operation in ("add", "sub"):
-            return self._sum(node.operation, *terms)
-        if node.operation == "div":
-            return self._apply("mul", "float", terms[0], self._reciprocal(terms[1]))
-        return self._apply(node.operation, nodes[node.operands[-1]].kind, *terms)
+            return self._sum(number, *terms)
+        is_by_number = (node.kind, node.operation) == ("float", "div") and terms[1].base is None
+        if is_by_number and not is_exact and 2.0**-126 <= abs(terms[1].offset) <= 2.0**126:
+            return self._product(terms[0], _Term(None, 1 / terms[1].offset))
+        return self._apply(number, *terms)
 
-    def _apply(self, operation: str, kind: str, *terms: _Term) -> _Term:
+    def _apply(self, number: int, *terms: _Term) -> _Term:
+        program, node = self._program, self._program.nodes[number]
+        kinds = [program.nodes[operand].kind for operand in node.operands]
+
         def compute() -> Value:
-            if operation == "where":
-                return select(*map(self._value, terms, ("bool", kind, kind)))
-            function = self._int if operation == "to_int" else OPERATIONS[kind][operation]
-            return function(*(self._value(term, kind) for term in terms))
+            values = map(self._value, terms, (self._type(kind, number) for kind in kinds))
+            if node.operation == "where":
+                return select(*values)
+            if node.operation == "narrow":
+                return narrowed(next(values), node.dtype)
+            return operation_of(kinds[0], node.operation, number in program.exact_nodes)(*values)
 
-        return self._once((operation, kind, *terms), compute)
+        return self._once((number, *terms), compute)
+
+    def _product(self, *terms: _Term) -> _Term:
+        factors = (self._value(term, Float32) for term in terms)
+        return self._once(("product", *terms), lambda: ptx.rounded_mul(*factors))
 
     def _factors(self, node: Node, index: int) -> list[_Term]:
         """Of a product. Every kernel must get the same bits, so none is left to the compiler."""
@@ -145,34 +189,39 @@ class ScoreFunction(ScoreChange[parts.ScoreFunction]):
             return [raw, self._once(("scale",), lambda: self.scale)]
         return [self._term(i, index) for i in node.operands] if node.operation == "mul" else []
 
-    def _fused(self, subtracts: bool, side: int, factors: list[_Term], other: _Term) -> _Term:
+    def _fused(self, number: int, side: int, factors: list[_Term], other: _Term) -> _Term:
+        subtracts = self._program.nodes[number].operation == "sub"
+
         def compute() -> Value:
-            a, b, c = (self._value(term, "float") for term in (*factors, other))
+            a, b, c = (self._value(term, Float32) for term in (*factors, other))
             return ptx.fma(-a if subtracts and side else a, b, -c if subtracts and not side else c)
 
-        return self._once(("fma", subtracts, side, *factors, other), compute)
+        return self._once((number, *factors, other), compute)
 
-    def _sum(self, operation: str, a: _Term, b: _Term) -> _Term:
-        offset = a.offset + (b.offset if operation == "add" else -b.offset)
-        if abs(offset) >= 2**31:
-            return self._apply(operation, "int", a, b)
+    def _sum(self, number: int, *terms: _Term) -> _Term:
+        dtype, adds = self._type("int", number), self._program.nodes[number].operation == "add"
+        a, b = (self._converted(term, dtype) for term in terms)
+        offset = _CONSTANTS[dtype](a.offset + (b.offset if adds else -b.offset))
         if b.base is None:
             return _Term(a.base, offset)
-        return _Term(self._apply(operation, "int", _Term(a.base), _Term(b.base)).base, offset)
+        return _Term(self._apply(number, _Term(a.base), _Term(b.base)).base, offset)
 
-    def _reciprocal(self, term: _Term) -> _Term:
-        if term.base is None and term.offset:
-            return _Term(None, 1 / term.offset)
-        return self._once(("rcp", term), lambda: ptx.reciprocal(self._value(term, "float")))
+    def _converted(self, term: _Term, dtype: type) -> _Term:
+        """With a base of that type. A base of 32 bits may have overflowed, unless a position."""
+        if term.base is None or isinstance(self._values[term.base], dtype):
+            return term
+        offset = term.offset if dtype is Int32 or term.base < len(POSITIONS) else 0
+        source = _Term(term.base, term.offset - offset)
+        return _Term(self._once((dtype, source), lambda: self._value(source, dtype)).base, offset)
 
     def _address(self, node: Node, index: int) -> _Term:
         table, rank = self.part.tensors[self._firsts[node.tensor] :], len(node.operands)
 
         def step(address: _Term, position: _Term, dim: int) -> _Term:
             def compute() -> Value:
-                extent = self._int(table[2 + 2 * dim])
-                inside = Int32(index_into(self._value(position, "int"), extent))
-                first, size = self._value(address, "int"), ELEMENT_BYTES[node.dtype]
+                dtype = Int32 if self._program.is_short(node.operands[dim]) else Int64
+                inside = Int32(index_into(self._value(position, dtype), dtype(table[2 + 2 * dim])))
+                first, size = self._value(address, Int64), ELEMENT_BYTES[node.dtype]
                 if dim == rank - 1:
                     return ptx.compute("mad.wide.u32", Int64, inside, size, first)
                 return ptx.advanced(first, (inside, table[3 + 2 * dim]))
@@ -188,7 +237,7 @@ class ScoreFunction(ScoreChange[parts.ScoreFunction]):
 
     def _loaded(self, node: Node, address: _Term) -> _Term:
         def compute() -> Value:
-            value = load_element(self._value(address, "int"), node.dtype)
-            return {"bool": lambda x: x != 0, "int": self._int, "float": Float32}[node.kind](value)
+            value = load_element(self._value(address, Int64), node.dtype)
+            return value != 0 if node.kind == "bool" else value
 
         return self._once(("load", address), compute)
