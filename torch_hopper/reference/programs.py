@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from .._torch_internals import CLAMP_HAS_GRADIENT_AT_BOUND
 from ..specs.attention.derivatives import CLOSED_BOUNDS
 from ..specs.attention.nodes import Node
 from ..specs.attention.programs import parsed
 from ..specs.attention.ranges import POSITIONS
-
-HAS_CLOSED_BOUNDS = torch.__version__ < "2.14"
-"""Whether PyTorch's `clamp` gives the whole gradient to a value on its bound."""
 
 
 def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
@@ -87,7 +85,7 @@ class Evaluation:
             wide = torch.float64 if dtype.is_floating_point else dtype
             return scores.new_full((), node.constant, dtype=wide)
         if name == CLOSED_BOUNDS:
-            return scores.new_full((), HAS_CLOSED_BOUNDS)
+            return scores.new_full((), CLAMP_HAS_GRADIENT_AT_BOUND)
         if name == "narrow":
             return self._value(node.operands[0]).to(getattr(torch, node.dtype))
         if name in POSITIONS:

@@ -158,11 +158,14 @@ def to_bits(value: Value) -> Value:
     return ptx.as_bits(value) if isinstance(value, Float32) else value
 
 
-def load_element(address: Value, dtype: str) -> Value:
-    """A float or a double, or else an integer."""
+def load_element(address: Value, dtype: str, is_fixed: bool = False) -> Value:
+    """A float or a double, or else an integer.
+
+    The compiler could move a read-only load from a fixed address above `await_earlier_kernels`.
+    """
     if ELEMENT_BYTES[dtype] == 8:
         bits = joined(*ptx.load("global", address, Int32, 2))
         return from_bits(bits, "double") if dtype == "float64" else bits
-    text = f"ld.global.nc.u{8 * ELEMENT_BYTES[dtype]} $0, [$1];"
+    text = f"ld.global{'' if is_fixed else '.nc'}.u{8 * ELEMENT_BYTES[dtype]} $0, [$1];"
     bits = instruction(text, address, outputs=[Int32])[0]
     return ptx.unpack([bits], dtype)[0] if "float" in dtype else bits

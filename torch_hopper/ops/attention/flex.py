@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._torch_internals import CLAMP_HAS_GRADIENT_AT_BOUND
 from ...reference import attention as reference
-from ...reference.programs import HAS_CLOSED_BOUNDS
 from ...runtime.autocast import Autocast
 from ...runtime.checks import check_tensor, refuse, refuse_shape
 from ...runtime.declarations import Checkpoint
@@ -98,7 +98,7 @@ class _Flex(Call):
                     table += size, stride * tensor.itemsize
             tensors = padded(table, parts.ScoreFunction.tensors)
             learned = sum(1 << index for index in gradients)
-            closed = int(HAS_CLOSED_BOUNDS)
+            closed = int(CLAMP_HAS_GRADIENT_AT_BOUND)
             ready.score_changes = (
                 parts.ScoreFunction(self.program, learned, tensors=tensors, closed_bounds=closed),
             )

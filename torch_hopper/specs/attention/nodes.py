@@ -79,10 +79,14 @@ class Graph:
 
     def is_valid(self, node: Node) -> bool:
         kinds = tuple(self.nodes[operand].kind for operand in node.operands)
+        try:
+            tensor, _ = node.operation == "load" and node.tensor, node.constant
+        except ValueError:
+            return False
         if node.operation == "load":
             is_rounded = (node.dtype, node.kind) == ("float64", "float")
             has_kind = is_rounded or LOAD_KINDS.get(node.dtype) == node.kind
-            return has_kind and set(kinds) <= {"int"} and 0 <= node.tensor < MAX_TENSORS
+            return has_kind and set(kinds) <= {"int"} and 0 <= tensor < MAX_TENSORS
         name = f"narrow={node.detail}" if node.operation == "narrow" else node.operation
         return (name, node.kind, kinds) in _SIGNATURES
 

@@ -9,12 +9,14 @@ its kind, its operation with perhaps `=detail`, and the numbers of its operands.
 Kernel lists and exported programs store such texts, so an operation keeps its meaning.
 """
 
+import re
 from functools import cached_property, lru_cache
 
 from .derivatives import slopes_of
 from .nodes import BITWISE, FLOATS, Graph, Node
 from .ranges import fits
 
+_LINE = re.compile(r"(\w+) +(\w+)(?:=(\S+))?((?: +\d+)*)")
 _MODULAR = ("add", "sub", "mul", *BITWISE, "where", "narrow", "constant")
 """The low bits of their results depend only on the low bits of their operands."""
 _SMOOTH = (
@@ -45,11 +47,11 @@ class Program(Graph):
         self.load_slopes = {i: slopes[i] for i in self.loads if i in slopes}
 
     def _parsed(self, line: str, numbers: list[int]) -> Node:
-        kind, name, *places = line.split()
-        operation, _, detail = name.partition("=")
-        if not all(0 <= int(place) < len(numbers) for place in places):
+        form = _LINE.fullmatch(line.strip())
+        kind, operation, detail, places = form.groups("") if form else ("",) * 4
+        if not all(int(place) < len(numbers) for place in places.split()):
             raise ValueError(f"the operands of {line.strip()!r} must come before it")
-        node = Node(kind, operation, tuple(numbers[int(place)] for place in places), detail)
+        node = Node(kind, operation, tuple(numbers[int(place)] for place in places.split()), detail)
         if not self.is_valid(node):
             raise ValueError(f"{line.strip()!r} is no operation of a program")
         return node

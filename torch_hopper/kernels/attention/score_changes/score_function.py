@@ -150,7 +150,7 @@ class ScoreFunction(ScoreChange[parts.ScoreFunction]):
         if node.operation == "score":
             return self._product(*self._factors(node, index))
         if node.operation == "load":
-            return self._loaded(node, self._address(node, index))
+            return self._loaded(number, self._address(node, index))
         if node.kind == "float" and node.operation in ("add", "sub") and not is_exact:
             for side in sorted((0, 1), key=lambda i: nodes[node.operands[i]].operation != "score"):
                 if factors := self._factors(nodes[node.operands[side]], index):
@@ -235,9 +235,11 @@ class ScoreFunction(ScoreChange[parts.ScoreFunction]):
             address = step(address, self._term(node.operands[dim], index), dim)
         return address
 
-    def _loaded(self, node: Node, address: _Term) -> _Term:
+    def _loaded(self, number: int, address: _Term) -> _Term:
+        node, is_fixed = self._program.nodes[number], not self._program.inputs[number]
+
         def compute() -> Value:
-            value = load_element(self._value(address, Int64), node.dtype)
+            value = load_element(self._value(address, Int64), node.dtype, is_fixed)
             return value != 0 if node.kind == "bool" else value
 
         return self._once(("load", address), compute)
