@@ -76,6 +76,6 @@ def calls(function):
 
 
 def is_in_an_op(event):
-    return event is not None and (
-        event.name.startswith("hopper::") or is_in_an_op(event.cpu_parent)
-    )
+    """On the CPU an assertion reads its tensor. On a GPU it does not wait."""
+    names = "hopper::", "aten::_assert_async"
+    return event is not None and (event.name.startswith(names) or is_in_an_op(event.cpu_parent))

@@ -1,108 +1,143 @@
-"""Logits that are computed only if something other than a cross-entropy asks for them.
+"""A head whose logits are computed only if something other than a cross-entropy asks for them.
 
 The model's own code still scales them, caps them and calls its loss. So whatever it does with its
 labels, and whichever other losses it adds, stay as they are.
 """
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .._torch_internals import tree_map_only
+from .._torch_internals import (
+    are_transforms_active,
+    assert_async,
+    is_in_autograd_function,
+    tree_map_only,
+)
 from ..functional.loss import linear_cross_entropy
 from . import linears
 from .linears import FusedLinear
+from .logit_formula import Formula, unavailable
+from .logit_nodes import late_logits, late_logits_and_loss
 
-_ops = torch.ops.hopper
-_GONE = (
-    "torch_hopper: a training call with labels makes no logits, and they can be computed only"
-    " before its backward and outside a compiled model. Call the model without labels or in eval"
-    ' mode, or use optimize(model, skip=["*lm_head"]).'
+_WRONG_LABEL = (
+    "torch_hopper: a label is out of bounds. Each must be the ignored index (-100), or at least 0"
+    " and below the vocabulary size. After adding tokens, call model.resize_token_embeddings."
 )
 
 
-class Source:
-    """What all the forms of one call's logits are made of."""
+def _fused_loss(formula: Formula, target: Tensor, options: dict[str, Any]) -> Tensor:
+    """`linear_cross_entropy`, with PyTorch's answers to a wrong label and to an empty batch."""
+    hidden, weight, bias, scale, cap = formula
+    rows = hidden.reshape(-1, hidden.shape[-1])
+    loss = linear_cross_entropy(
+        rows, weight, target, bias, logit_scale=scale * (cap or 1.0), softcap=cap or 0.0, **options
+    )
+    counts = target != options["ignore_index"]
+    is_class = target.clamp(0, weight.shape[0] - 1) == target
+    assert_async((is_class >= counts).all(), _WRONG_LABEL)
+    if options["reduction"] != "mean":
+        return loss
+    # The mean of no tokens is NaN. This adds that or 0, and launches nothing in the backward.
+    return loss + counts.any().acosh()
 
-    def __init__(self, hidden: Tensor | None, weight: Any = None, bias: Any = None) -> None:
-        self.hidden, self.weight, self.bias = hidden, weight, bias
 
-    def forget(self, *_: Any) -> None:
-        """Once a backward has begun, the weight may change at any time."""
-        self.hidden = self.weight = self.bias = None
+def _plain_loss(options: dict[str, Any], logits: Tensor, target: Tensor) -> Tensor:
+    rows = logits.reshape(-1, logits.shape[-1])
+    return F.cross_entropy(
+        rows.to(torch.promote_types(rows.dtype, torch.float32)), target, **options
+    )
 
-    def rows(self, shape: tuple[int, ...]) -> Tensor:
-        if self.hidden is None:
-            raise RuntimeError(_GONE)
-        return self.hidden.reshape(*shape[:-1], self.hidden.shape[-1])
+
+def _is_positive(factor: Any) -> bool:
+    return isinstance(factor, int | float) and 0 < factor < math.inf
 
 
 class Deferred:
-    """`scale * z`, or with a cap `cap * tanh(scale * z)`, where z is the head's output.
-
-    It is no tensor, because Dynamo traces plain objects best.
-    """
+    """Stands for the logits inside the model's own code. Dynamo traces it better than a tensor."""
 
     def __init__(
         self,
-        source: Source,
+        formula: Formula | None,
         shape: tuple[int, ...],
         dtype: torch.dtype,
         device: torch.device,
-        scale: float = 1.0,
-        cap: float | None = None,
+        origin: "Deferred | None" = None,
     ) -> None:
-        self.source, self.shape, self.dtype, self.device = source, shape, dtype, device
-        self.scale, self.cap = scale, cap
-        self.values: Tensor | None = None
-        """Once they exist they may be edited in place, so nothing is deferred any more."""
+        self.formula, self.shape, self.dtype, self.device = formula, shape, dtype, device
+        self.origin = origin
+        """The logits that these are a widened or flattened form of."""
+        self.tensor: Tensor | None = None
+        """Once it exists it may be edited in place, so nothing is deferred any more."""
 
-    def replaced(self, **changes: Any) -> "Deferred":
-        fields: dict[str, Any] = {"source": self.source, "shape": self.shape, "dtype": self.dtype}
-        fields.update(device=self.device, scale=self.scale, cap=self.cap)
-        return Deferred(**{**fields, **changes})
+    def _nearest_tensor(self) -> Tensor | None:
+        if self.tensor is None and self.origin is not None:
+            return self.origin._nearest_tensor()
+        return self.tensor
+
+    def _pending(self) -> Formula | None:
+        """The formula, if a further step can be deferred."""
+        return self.formula if self._nearest_tensor() is None and torch.is_grad_enabled() else None
 
     def computed(self) -> Tensor:
-        if self.values is None:
-            source = self.source
-            with torch.enable_grad():  # as in the call that deferred them
-                rows, slot = source.rows(self.shape), (source.weight, source.bias, None, None, 1.0)
-                slots = *slot, *linears.EMPTY_SLOT * 2
-                z = _ops._project.default(rows, None, None, *slots)[0]
-                z = z if self.scale == 1 else z * self.scale
-                self.values = (z if self.cap is None else z.tanh() * self.cap).to(self.dtype)
-        return self.values
+        if self.tensor is not None:
+            return self.tensor
+        if self.formula is None:
+            raise unavailable("they cannot outlast a compiled model's graph")
+        is_recorded = torch.is_grad_enabled() or torch.compiler.is_compiling()
+        if not is_recorded and is_in_autograd_function():
+            raise unavailable("the model's own code has handed them to an autograd function")
+        with torch.enable_grad():  # as in the call that deferred them
+            if self.origin is None:
+                self.tensor = self.formula.values(self.dtype)
+            else:
+                self.tensor = self.origin.computed().to(self.dtype).view(self.shape)
+        return self.tensor
+
+    def for_caller(self) -> Any:
+        """What the model returns in place of this."""
+        if self.tensor is not None or type(self._nearest_tensor()) is Tensor:
+            return self.computed()
+        if self.formula is None or torch.compiler.is_compiling():
+            # As a graph's output, the head's input would cost a gradient of zeros in every step.
+            return Deferred(None, self.shape, self.dtype, self.device)
+        return late_logits(self.formula, self.shape, self.dtype)
+
+    def _with(self, formula: Formula, scale: float, cap: float | None) -> "Deferred":
+        changed = Formula(formula.hidden, formula.weight, formula.bias, scale, cap)
+        return Deferred(changed, self.shape, self.dtype, self.device)
 
     def __mul__(self, factor: Any) -> Any:
-        if self.values is not None or not isinstance(factor, int | float) or factor <= 0:
+        formula = self._pending()
+        if formula is None or not _is_positive(factor):
             return self.computed() * factor
-        if self.cap is None:
-            return self.replaced(scale=self.scale * factor)
-        return self.replaced(cap=self.cap * factor)
+        if formula.cap is None:
+            return self._with(formula, formula.scale * factor, None)
+        return self._with(formula, formula.scale, formula.cap * factor)
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: Any) -> Any:
-        return (
-            self * (1 / divisor) if isinstance(divisor, int | float) else self.computed() / divisor
-        )
+        return self * (1 / divisor) if _is_positive(divisor) else self.computed() / divisor
 
     def tanh(self) -> Any:
-        is_first = self.values is None and self.cap is None
-        return self.replaced(cap=1.0) if is_first else self.computed().tanh()
+        formula = self._pending()
+        if formula is None or formula.cap is not None:
+            return self.computed().tanh()
+        return self._with(formula, formula.scale, 1.0)
 
     def view(self, *shape: Any) -> Any:
-        if (
-            self.values is not None
-            or len(shape) != 2
-            or shape[0] != -1
-            or shape[1] != self.shape[-1]
-        ):
+        formula = self._pending()
+        if formula is None or len(shape) != 2 or shape[0] != -1 or shape[1] != self.shape[-1]:
             return self.computed().view(*shape)
-        rows = self.source.rows(self.shape).flatten(0, -2)
-        return self.replaced(shape=(rows.shape[0], shape[1]))
+        rows = math.prod(self.shape[:-1]), shape[1]
+        origin = self if self.origin is None else self.origin
+        return Deferred(formula, rows, self.dtype, self.device, origin)
 
     def size(self, dim: int | None = None) -> Any:
         return torch.Size(self.shape) if dim is None else self.shape[dim]
@@ -118,18 +153,21 @@ class Deferred:
         label_smoothing: float = 0.0,
     ) -> Tensor | None:
         """None for the forms that no kernel computes."""
-        is_usual = weight is None and size_average is None and reduce is None
-        if not (is_usual and self.values is None and len(self.shape) == 2 and target.dim() == 1):
+        formula, is_usual = self._pending(), weight is size_average is reduce is None
+        has_classes = len(self.shape) == 2 and target.dim() == 1 and target.dtype == torch.int64
+        if formula is None or not (is_usual and has_classes):
             return None
-        loss = linear_cross_entropy(
-            *(self.source.rows(self.shape), self.source.weight, target, self.source.bias),  # type: ignore[arg-type]
-            reduction=reduction,
-            label_smoothing=label_smoothing,
-            ignore_index=ignore_index,
-            logit_scale=self.scale * (self.cap or 1.0),
-            softcap=self.cap or 0.0,
-        )
-        return loss.to(self.dtype)
+        options = {"reduction": reduction, "label_smoothing": label_smoothing}
+        options["ignore_index"] = ignore_index
+        loss = _fused_loss(formula, target, options)
+        if not torch.compiler.is_compiling():
+            origin = self if self.origin is None else self.origin
+            origin.tensor, loss = late_logits_and_loss(
+                formula, origin.shape, origin.dtype, loss, target, partial(_plain_loss, options)
+            )
+        is_widened = self.dtype.itemsize < 4 and torch.is_autocast_enabled(self.device.type)
+        dtype = torch.float32 if is_widened else self.dtype
+        return loss if loss.dtype == dtype else loss.to(dtype)
 
     @classmethod
     def __torch_function__(
@@ -138,7 +176,7 @@ class Deferred:
         keywords = kwargs or {}
         if function is torch.tanh and args and not keywords:
             return args[0].tanh()
-        if function is torch.nn.functional.cross_entropy and args and isinstance(args[0], cls):
+        if function is F.cross_entropy and args and isinstance(args[0], cls):
             loss = args[0]._cross_entropy(*args[1:], **keywords)
             if loss is not None:
                 return loss
@@ -151,67 +189,22 @@ class Deferred:
         return getattr(self.computed(), name)
 
     def float(self) -> Any:
-        return self.replaced(dtype=torch.float32) if self.values is None else self.values.float()
+        """accelerate also calls it on what a compiled model returns."""
+        if self.formula is not None and self._pending() is None:
+            return self.computed().float()
+        return Deferred(self.formula, self.shape, torch.float32, self.device, self)
 
 
 def _operator(name: str) -> Callable[..., Tensor]:
-    return lambda logits, *operands: getattr(logits.computed(), name)(*operands)
+    return lambda logits, *args, **options: getattr(logits.computed(), name)(*args, **options)
 
 
 # Python looks operators up on the class, past `__getattr__`.
-_ARITHMETIC = "add", "radd", "sub", "rsub", "rtruediv", "pow", "neg", "matmul"
-for _name in ("getitem", "setitem", "len", *_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge"):
+_ARITHMETIC = "add", "radd", "sub", "rsub", "rtruediv", "pow", "neg", "abs", "matmul"
+_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
+_PROTOCOLS = "getitem", "setitem", "len", "array", "dlpack", "dlpack_device"
+for _name in (*_ARITHMETIC, *_COMPARISONS, *_PROTOCOLS):
     setattr(Deferred, f"__{_name}__", _operator(f"__{_name}__"))
-
-_PROPERTIES: Any = Tensor.shape, Tensor.dtype, Tensor.device, Tensor.ndim, Tensor.is_cuda
-_HISTORY: Any = {Tensor.requires_grad: False, Tensor.grad_fn: None}
-_OUTSIDE_THE_GRAPH = {descriptor.__get__: value for descriptor, value in _HISTORY.items()}
-"""FSDP and DDP would otherwise make the values, to attach themselves to them."""
-_NEEDS_NO_VALUES = {
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch.is_floating_point),
-    *(descriptor.__get__ for descriptor in _PROPERTIES),
-}
-
-
-def _refuse_gradient(grad: Tensor | None) -> None:
-    """Only an autograd function takes a tensor without asking its class."""
-    if grad is not None:
-        raise RuntimeError(
-            "torch_hopper: deferred logits cannot enter an autograd function as they are."
-            ' Pass logits.contiguous(), or use optimize(model, skip=["*lm_head"]).'
-        )
-
-
-class LateLogits(Tensor):
-    """What a model's caller gets. Wrappers may look at it, or widen it, at no cost."""
-
-    deferred: Deferred
-
-    @staticmethod
-    def of(deferred: Deferred) -> Tensor:
-        blank = torch.full((), torch.nan, dtype=deferred.dtype, device=deferred.device)
-        blank.requires_grad_().register_hook(_refuse_gradient)
-        late = blank.expand(deferred.shape).as_subclass(LateLogits)
-        late.deferred = deferred
-        return late
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
-    ) -> Any:
-        if function in _OUTSIDE_THE_GRAPH:
-            return _OUTSIDE_THE_GRAPH[function]
-        if function in _NEEDS_NO_VALUES:
-            return super().__torch_function__(function, types, args, kwargs)
-        # accelerate widens a model's outputs, and DDP may copy them inside an autograd function.
-        is_copy = function is Tensor.clone and not torch.is_grad_enabled()
-        if (is_copy or function is Tensor.float) and args[0].deferred.values is None:
-            return cls.of(args[0].deferred.replaced() if is_copy else args[0].deferred.float())
-        args, keywords = tree_map_only(cls, lambda x: x.deferred.computed(), (args, kwargs or {}))
-        return function(*args, **keywords)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"LateLogits(shape={list(self.shape)}, dtype={self.dtype})"
 
 
 class Head(FusedLinear):
@@ -219,10 +212,13 @@ class Head(FusedLinear):
     """Set by the model for the length of a training call."""
 
     def forward(self, input: Tensor) -> Any:
+        # A transform of `torch.func` wraps tensors for one call, so it leaves nothing for later.
+        can_wait = self.defers and not (are_transforms_active() or input.is_meta)
+        if not (can_wait and torch.is_grad_enabled()):
+            return super().forward(input)
         weight, dtype = self.weight, linears.gemm_dtype(input)
-        is_taken = dtype is not None and weight.dtype in (dtype, torch.float32)
-        if not (self.defers and is_taken and linears.is_plain(weight) and torch.is_grad_enabled()):
+        if not (dtype and weight.dtype in (dtype, torch.float32) and linears.is_plain(weight)):
             return super().forward(input)
         hidden = linears.narrowed(input)
         shape = *hidden.shape[:-1], weight.shape[0]
-        return Deferred(Source(hidden, weight, self.bias), shape, hidden.dtype, hidden.device)
+        return Deferred(Formula(hidden, weight, self.bias), shape, hidden.dtype, hidden.device)

@@ -1,15 +1,15 @@
-"""What `optimize` changes in transformers' models as wholes."""
+"""A transformers model whose training calls compute a loss without logits."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...integrations.transformers import NAME, register
 from ...nn.adoption import Unsuitable, change_class, check_forward
 from .. import linears
-from ..logits import Deferred, Head, LateLogits, Source
+from ..logits import Deferred, Head
 
 if NAME not in ALL_ATTENTION_FUNCTIONS:  # on import, which is all that unpickling a model does
     register()
@@ -45,19 +45,8 @@ class LanguageModel(nn.Module):
         finally:
             head.defers = False
         if isinstance(outputs, tuple):
-            return tuple([_for_caller(x, outputs[0]) for x in outputs])
-        for name in [name for name, value in outputs.items() if isinstance(value, Deferred)]:
-            setattr(outputs, name, _for_caller(getattr(outputs, name), outputs.loss))
+            return tuple([x.for_caller() if isinstance(x, Deferred) else x for x in outputs])
+        for name, value in list(outputs.items()):
+            if isinstance(value, Deferred):
+                outputs[name] = value.for_caller()
         return outputs
-
-
-def _for_caller(output: Any, loss: Any) -> Any:
-    if not isinstance(output, Deferred):
-        return output
-    if output.values is not None:
-        return output.values
-    if torch.compiler.is_compiling():  # where no hook can tell when the weight goes stale
-        return output.replaced(source=Source(None))
-    if isinstance(loss, Tensor) and loss.requires_grad:
-        loss.register_hook(output.source.forget)
-    return LateLogits.of(output)
