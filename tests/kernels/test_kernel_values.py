@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 import torch_hopper
 from tests import op_sweep
 from tests.emulator import emulating
-from tests.ops.test_every_op import tensors_of
+from tests.ops.test_every_op import KERNELS, assert_follows_reference
 from tests.support import random_calls
 from tests.support.accuracy import randn, run_with_gradients
 from tests.support.attention_cases import qkv
@@ -114,18 +114,12 @@ def results_of(case, device, grads=None):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(
-    "where",
-    [pytest.param("cpu", marks=pytest.mark.emulated), pytest.param("cuda", marks=pytest.mark.gpu)],
-)
+@pytest.mark.parametrize("where", KERNELS)
 def test_the_kernels_agree_with_the_reference(where, case):
     *expected, grads = results_of(case, "cpu")
     with emulating() if where == "cpu" else torch.cuda.device(0):
         actual = results_of(case, where, grads)[:2]
-    tolerance = 0.04 if "fp8" in case.__name__ or case.__name__ == "scaled_fmha" else 0.01
-    for ours, reference in zip(tensors_of(actual), tensors_of(expected), strict=True):
-        ours, reference = (t.cpu().double().clamp(min=-1e4) for t in (ours, reference))
-        assert (ours - reference).norm() <= tolerance * reference.norm()
+    assert_follows_reference(case, actual, expected)
 
 
 @pytest.mark.emulated

@@ -1,12 +1,19 @@
-"""What every op survives."""
+"""What every op survives.
+
+On the CPU an op runs its reference, which tests its fake and its gradient's formula. What only
+kernels can get wrong is tested on the GPU, and in part on the CPU back end.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
+from itertools import cycle
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.emulator import emulating
 from tests.support.accuracy import run_with_gradients
 from tests.support.samples import DIFFERENTIABLE, SAMPLES, SMOOTH
 from torch_hopper.aot import loader
@@ -14,6 +21,11 @@ from torch_hopper.aot import loader
 every_op = pytest.mark.parametrize("sample", SAMPLES)
 with_gradient = pytest.mark.parametrize("sample", DIFFERENTIABLE)
 smooth = pytest.mark.parametrize("sample", SMOOTH)
+KERNELS = [
+    pytest.param("cpu", marks=pytest.mark.emulated),
+    pytest.param("cuda", marks=pytest.mark.gpu),
+]
+LAYOUTS = ["misaligned", "spaced", "reversed"]
 assert_same = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
@@ -30,6 +42,13 @@ def assert_compiled_alike(actual, expected):
     """Inductor fuses the small sums around our ops, and so rounds them less often."""
     for ours, eager in zip(tensors_of(actual), tensors_of(expected), strict=True):
         assert (ours.double() - eager.double()).norm() <= 5e-3 * eager.double().norm()
+
+
+def assert_follows_reference(sample, actual, expected):
+    tolerance = 0.04 if "fp8" in sample.__name__ or sample.__name__ == "scaled_fmha" else 0.01
+    for ours, reference in zip(tensors_of(actual), tensors_of(expected), strict=True):
+        ours, reference = (t.cpu().double().clamp(min=-1e4) for t in (ours, reference))
+        assert (ours - reference).norm() <= tolerance * reference.norm()
 
 
 def restrided(tensor, layout):
@@ -76,7 +95,10 @@ def test_meta_tensors_get_the_real_layout(device, sample):
 @every_op
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_inductor_makes_one_graph_for_all_sizes(device, sample):
-    compiled = torch.compile(call_of(sample, device)[0], fullgraph=True, dynamic=True)
+    # On the CPU, compiling C++ for PyTorch's own ops would take most of the time.
+    options = {"fallback_by_default": device == "cpu"}
+    function = call_of(sample, device)[0]
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, options=options)
     for size in (72, 200, 136):
         function, args = call_of(sample, device, size)
         *expected, grads = run_with_gradients(function, args)
@@ -107,50 +129,70 @@ def test_inductor_prints_none_of_our_ops_for_a_new_one_behind_them(device, monke
     assert len(printed) == 0
 
 
+@pytest.mark.gpu
 @every_op
-@pytest.mark.parametrize("layout", ["misaligned", "spaced", "reversed"])
-def test_any_layout(device, sample, layout):
-    function, args = call_of(sample, device)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_layout(sample, layout):
+    function, args = call_of(sample, "cuda")
     *expected, grads = run_with_gradients(function, args)
     args, grads = tree_map_only(torch.Tensor, partial(restrided, layout=layout), (args, grads))
     torch.testing.assert_close(run_with_gradients(function, args, grads)[:2], expected)
 
 
+@pytest.mark.emulated
 @every_op
-def test_any_stride_on_a_dimension_of_one(device, sample):
+def test_mixed_layouts_on_the_cpu_back_end(sample):
+    """It also faults on a misaligned access, and on an element that is never written."""
+    function, args = call_of(sample, "cpu", size=21)
+    *expected, grads = run_with_gradients(function, args)
+    layouts = cycle(LAYOUTS)
+    args, grads = tree_map_only(torch.Tensor, lambda t: restrided(t, next(layouts)), (args, grads))
+    with emulating() as machine:
+        actual = run_with_gradients(function, args, grads)[:2]
+    assert machine.launched
+    assert_follows_reference(sample, actual, expected)
+
+
+@pytest.mark.gpu
+@every_op
+def test_any_stride_on_a_dimension_of_one(sample):
     def scrambled(tensor):
         strides = [
             7 if size == 1 else s for size, s in zip(tensor.shape, tensor.stride(), strict=True)
         ]
         return tensor.as_strided(tensor.shape, strides)
 
-    function, args = call_of(sample, device, size=1)
+    function, args = call_of(sample, "cuda", size=1)
     *expected, grads = run_with_gradients(function, args)
     args, grads = tree_map_only(torch.Tensor, scrambled, (args, grads))
     torch.testing.assert_close(run_with_gradients(function, args, grads)[:2], expected)
 
 
 @every_op
-def test_size_zero(device, sample):
-    function, args = call_of(sample, device, size=0)
-    *actual, grads = run_with_gradients(function, args)
-    args, grads = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, grads))
-    expected = run_with_gradients(function, args, grads)[:2]
+@pytest.mark.parametrize("where", KERNELS)
+def test_size_zero(where, sample):
+    function, args = call_of(sample, "cpu", size=0)
+    *expected, grads = run_with_gradients(function, args)
+    args, grads = tree_map_only(torch.Tensor, lambda t: t.to(where), (args, grads))
+    with emulating() if where == "cpu" else nullcontext():
+        actual = run_with_gradients(function, args, grads)[:2]
     torch.testing.assert_close(actual, expected, check_device=False, atol=0.05, rtol=0.02)
     assert not any(t.float().isnan().any() for t in tensors_of(actual))
 
 
+@pytest.mark.gpu
 @with_gradient
-def test_expanded_gradients(device, sample):
-    function, args = call_of(sample, device)
+def test_expanded_gradients(sample):
+    function, args = call_of(sample, "cuda")
     ones = [t.new_ones(()).expand_as(t) for t in run_with_gradients(function, args)[2]]
     expected = run_with_gradients(function, args, [t.contiguous() for t in ones])[1]
     torch.testing.assert_close(run_with_gradients(function, args, ones)[1], expected)
 
 
+@pytest.mark.gpu
 @every_op
-def test_every_element_is_written(device, sample):
-    function, args = call_of(sample, device)
+def test_every_element_is_written(sample):
+    function, args = call_of(sample, "cuda")
     *expected, grads = run_with_gradients(function, args)
     torch.use_deterministic_algorithms(True)  # which fills new tensors with NaN
     try:
@@ -183,9 +225,10 @@ def test_double_backward_is_right_or_refused(sample):
         assert "has no gradient" in str(error)
 
 
+@pytest.mark.gpu
 @every_op
-def test_a_new_thread(device, sample):
-    function, args = call_of(sample, device)
+def test_a_new_thread(sample):
+    function, args = call_of(sample, "cuda")
     loader.load.cache_clear()
     with ThreadPoolExecutor(1) as pool:
         assert_same(pool.submit(function, *args).result(), function(*args))
