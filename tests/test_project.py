@@ -24,6 +24,7 @@ LAYERS = [
     "autograd",
     "functional",
     "blocks",
+    "recognition",
     "nn",
     "optim",
     "integrations",

@@ -19,8 +19,11 @@ from .functional.muon import newton_schulz, symmetric_gemm
 from .functional.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from .functional.rope import rope
 from .functional.sdpa import scaled_dot_product_attention
+from .migrations import pickles as _pickles
 from .models import optimize
 from .nn import convert
+
+_pickles.install()
 
 __version__ = "0.2.0"
 __all__ = [

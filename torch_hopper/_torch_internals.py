@@ -1,6 +1,5 @@
 """Every private name of PyTorch that the package uses. A new release of it can break only these."""
 
-import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -190,11 +189,74 @@ def shorten_inductor_messages() -> None:
         errors.OperatorIssue.operator_str = staticmethod(lambda op, *_: f"  target: {op}")
 
 
-def with_parameters(module: torch.nn.Module, **parameters: Tensor) -> torch.nn.Module:
-    """A shallow copy that has these in place of its own."""
-    stand_in = copy.copy(module)
-    stand_in._parameters = module._parameters | parameters  # type: ignore[assignment]
-    return stand_in
+CHILDREN, TENSOR_TABLES = "_modules", ("_parameters", "_buffers")
+"""The keys in a module's `__dict__` under which its other attributes lie."""
+TENSOR_FUNCTION_MODULES = "torch._tensor", "torch.functional", "torch.nn.functional"
+"""Their Python functions go straight to `__torch_function__`."""
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+
+
+def hook_tables(module: torch.nn.Module) -> list[tuple[dict, str]]:
+    """Each dict of hooks that a call of it would run, as the namespace and the key that hold it."""
+    everywhere = [(vars(_modules), f"_global{name}") for name in _HOOKS]
+    return [(vars(module), name) for name in _HOOKS] + everywhere
+
+
+def skipped_by_dynamo(function: _Function) -> _Function:
+    """Dynamo makes no frame of it, nor of what it calls. This adds nothing to a call's time."""
+    frames = _C._dynamo.eval_frame  # type: ignore[attr-defined]
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def while_tracing() -> Callable[[Callable], None]:
+    """In traced code, `while_tracing()(f)` has Dynamo call `f(context)` untraced: see `Tracing`."""
+    from torch._dynamo.comptime import comptime
+
+    return comptime
+
+
+class Tracing:
+    """The frame that Dynamo is tracing. Its methods take the names of its local variables."""
+
+    def __init__(self, context: Any) -> None:
+        self._frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+    def value_of(self, name: str) -> Any:
+        """The real module or function, with no guard on its identity."""
+        variable = self._frame.symbolic_locals[name].realize()
+        return variable.fn if "fn" in vars(variable) else variable.value
+
+    def is_input(self, name: str) -> bool:
+        return self._frame.symbolic_locals[name].source is not None
+
+    def assign(self, name: str, constant: Any) -> None:
+        from torch._dynamo.variables.builder import SourcelessBuilder
+
+        self._frame.symbolic_locals[name] = SourcelessBuilder.create(self._frame, constant)
+
+    def pending_writes(self) -> set[tuple[int, str | None]]:
+        """The ids of real objects that the graph will change: with an attribute, and with None."""
+        effects, writes = self._frame.output.side_effects, set()
+        for key, variable in effects.id_to_variable.items():
+            if effects.is_modified(variable):
+                names = effects.store_attr_mutations.get(variable, ())
+                writes |= {(key, name) for name in (None, *names)}
+        return writes
+
+    def guard(self, name: str, function: Callable[[Any], str], expected: str) -> None:
+        """The graph is used only while `function` gives this for the variable."""
+        from torch._dynamo.guards import GuardManagerType, install_guard
+
+        def add(builder: Any, guard: Any) -> None:
+            manager = builder.get_guard_manager(guard).lambda_manager(
+                function, guard.name, expected, GuardManagerType.GUARD_MANAGER
+            )
+            reason = f"torch_hopper: {guard.name} computes what it did when it was compiled"
+            manager.add_equals_match_guard(expected, [reason], guard.user_stack)
+
+        install_guard(self._frame.symbolic_locals[name].source.make_guard(add))
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:

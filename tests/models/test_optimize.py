@@ -292,7 +292,7 @@ def test_blocks_that_differ_are_left_alone():
 
     plain = build("olmoe", clip_qkv=8.0)
     report = optimize(ours := copy.deepcopy(plain))
-    assert "does more to its queries" in report.skipped["model.layers.0.self_attn"]
+    assert "with clamp" in report.skipped["model.layers.0.self_attn"]
     assert_steps_alike(ours, plain)
 
     plain = build("llama", hidden_act="gelu")

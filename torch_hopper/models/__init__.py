@@ -1,15 +1,16 @@
 """`optimize`.
 
-    walk.py           finds the blocks of a model, and writes the report
-    probing.py        runs a block's own `forward` on sample rows, with stand-ins for its children
-    linears.py        linear layers, their adapters, and the rule for fp8
-    norms.py, mlp.py, attention.py, decoder_layer.py, logits.py, models.py
+    walk.py                 finds the blocks of a model, and writes the report
+    linears.py, lora.py     linear layers, their adapters, and the rule for fp8
+    norms.py, mlp.py, logits.py
+    transformers/           attention, decoder layers, and models as wholes
 
-Each block's file has a `plan` that says how the block is wired, or why it cannot be fused, and a
-mixin whose `forward` follows that plan. What may change later (hooks, adapters, other children) is
-looked at in each call, and a child that is not plain is called as it always was.
+A block's file has three things. `plan_of` tries the module's own `forward`, and says how it is
+wired. `describe` joins that plan with the children as they are now. A mixin's `forward` follows
+the description for as long as its guard holds. A child that is not plain is simply called.
 """
 
-from .walk import OptimizationReport, optimize
+from .optimization import optimize
+from .walk import OptimizationReport
 
 __all__ = ["OptimizationReport", "optimize"]

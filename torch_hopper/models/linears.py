@@ -4,13 +4,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._torch_internals import children_of, has_hooks
-from ..nn.modules import Linear
+from .._torch_internals import has_hooks
+from ..nn.modules import Linear, has_stock_code
 from ..ops.blocks.projections import SLOTS
 from ..ops.gemm.fp8_linear import joined_fp8_linear
+from ..recognition.attributes import original_class, runs_as_recognised
+from ..recognition.binding import bound
+from ..recognition.guards import Guard
+from ..recognition.verdicts import Unsuitable
 from ..runtime.checks import HALVES
+from . import lora
 
 _ops = torch.ops.hopper
 EMPTY_SLOT = None, None, None, None, 1.0
@@ -20,14 +26,23 @@ EMPTY_SLOT = None, None, None, None, 1.0
 _SAVED, _PER_ELEMENT, _PER_ACTIVATION, _PER_GEMM = 1230, 1_450_000, 400_000, 10**13
 
 
+class Projection(NamedTuple):
+    """A child in the place of a linear layer, as it is now."""
+
+    module: Any
+    base: Any = None
+    """Holds the weight and the bias. None if `module` must be called."""
+    adapter: lora.Adapter | None = None
+
+
 class Found(NamedTuple):
-    """What a module computes in this call."""
+    """What a projection computes in this call."""
 
     slot: tuple
     """The fields of an op's `Layer`."""
     base: Any
-    dropout: nn.Module | None = None
-    """Of the adapter's input, if it drops anything."""
+    dropout: float = 0.0
+    """Of the adapter's input."""
 
 
 def is_bare(module: nn.Module) -> bool:
@@ -37,11 +52,6 @@ def is_bare(module: nn.Module) -> bool:
 
 def is_plain(tensor: Tensor | None) -> bool:
     return tensor is None or type(tensor) is nn.Parameter or type(tensor) is Tensor
-
-
-def is_lora(module: nn.Module) -> bool:
-    kind = type(module)
-    return kind.__name__ == "Linear" and kind.__module__ == "peft.tuners.lora.layer"
 
 
 def gemm_dtype(x: Tensor) -> torch.dtype | None:
@@ -56,47 +66,40 @@ def narrowed(x: Tensor) -> Tensor:
     return x if dtype is None or x.dtype == dtype else x.to(dtype)
 
 
-def find(module: Any) -> Found | None:
-    """None if the module must be called."""
-    if not is_bare(module):
+def describe(module: Any, guard: Guard) -> Projection:
+    if _is_ours(module, guard):
+        return Projection(module, module)
+    if lora.is_lora(module) and runs_as_recognised(module, guard):
+        return Projection(module, *_describe_lora(module, guard))
+    return Projection(module)
+
+
+def _is_ours(module: Any, guard: Guard) -> bool:
+    is_fused = issubclass(guard.kind(module), FusedLinear) and runs_as_recognised(module, guard)
+    return is_fused and has_stock_code(original_class(module), guard)
+
+
+def _describe_lora(module: Any, guard: Guard) -> tuple[Any, lora.Adapter | None]:
+    base = guard.read(module, "base_layer")
+    try:
+        return (base, lora.active_adapter(module, guard)) if _is_ours(base, guard) else (None, None)
+    except Unsuitable:
+        return None, None
+
+
+def find(projection: Projection) -> Found | None:
+    """Fetches the parameters. None if the module must be called."""
+    module, base, adapter = projection
+    if base is None or not is_plain(weight := base.weight):
         return None
-    if isinstance(module, FusedLinear):
-        return _find_base(module)
-    return _find_adapted(module) if is_lora(module) else None
-
-
-def _find_base(module: Any) -> Found | None:
-    weight, bias = module.weight, module.bias
-    return Found((weight, bias, None, None, 1.0), module) if is_plain(weight) else None
-
-
-def _find_adapted(module: Any) -> Found | None:
-    children = children_of(module)
-    base = children["base_layer"]
-    found = _find_base(base) if isinstance(base, FusedLinear) and is_bare(base) else None
-    if found is None or module.merged:
+    if adapter is None:
+        return Found((weight, base.bias, None, None, 1.0), base)
+    down, up, scale = adapter.down.weight, adapter.up.weight, adapter.scale
+    if not (is_plain(down) and is_plain(up)):
         return None
-    downs = children_of(children["lora_A"])
-    names = [] if module.disable_adapters else [n for n in module.active_adapters if n in downs]
-    if not names:
-        return found
-    name = names[0]
-    if len(names) > 1 or name in module.lora_variant:
-        return None
-    down, up = downs[name], children_of(children["lora_B"])[name]
-    dropout = children_of(children["lora_dropout"])[name]
-    if not (type(down) is type(up) is nn.Linear and is_bare(down) and is_bare(up)):
-        return None
-    adapter = down.weight, up.weight
-    if up.bias is not None or not is_plain(adapter[0]):
-        return None
-    slot = *found.slot[:2], *adapter, float(module.scaling[name])
-    return Found(slot, base, None if does_nothing(dropout) else dropout)
-
-
-def does_nothing(dropout: Any) -> bool:
-    is_idle = type(dropout) is nn.Dropout and (dropout.p == 0 or not dropout.training)
-    return (is_idle or type(dropout) is nn.Identity) and is_bare(dropout)
+    if scale is None:
+        up, scale = up * module.scaling[adapter.name], 1.0
+    return Found((weight, base.bias, down, up, scale), base, adapter.dropout)
 
 
 def fp8_gain(rows: int, shapes: Sequence[tuple[int, int]], gemms: int) -> int:
@@ -134,12 +137,12 @@ def joined_parameters(group: Sequence[Found]) -> tuple[list[Tensor], Tensor | No
     return weights, biases[0] if biases[0] is None or len(group) == 1 else torch.cat(biases)
 
 
-def find_together(modules: Sequence[nn.Module]) -> list[Found] | None:
+def find_together(projections: Sequence[Projection]) -> list[Found] | None:
     """If one op can run them all on one input."""
     group = []
-    for module in modules:
-        found = find(module)
-        if found is None or found.dropout is not None:
+    for projection in projections:
+        found = find(projection)
+        if found is None or found.dropout:
             return None
         group.append(found)
     return group
@@ -161,29 +164,31 @@ def project(group: Sequence[Found], x: Tensor, residual: Tensor | None = None) -
         return added(residual, joined_fp8_linear(x, *joined_parameters(group), recipe, False))
     if not can_add(residual, x):
         return added(residual, project(group, x))
-    dropped = None if group[0].dropout is None else group[0].dropout(x)
+    dropped = F.dropout(x, group[0].dropout) if group[0].dropout else None
     slots = [field for found in group for field in found.slot]
     slots += EMPTY_SLOT * (SLOTS - len(group))
     return _ops._project.default(x, residual, dropped, *slots)[0]
 
 
-def apply(module: nn.Module, x: Tensor, residual: Tensor | None = None) -> Tensor:
+def apply(projection: Projection, x: Tensor, residual: Tensor | None = None) -> Tensor:
     """`residual + module(x)`, for any module."""
-    found = find(module) if gemm_dtype(x) else None
-    return added(residual, module(x)) if found is None else project([found], x, residual)
+    found = find(projection) if gemm_dtype(x) else None
+    return added(residual, projection.module(x)) if found is None else project([found], x, residual)
 
 
 class FusedLinear(Linear):
     """It takes fp8 only where that is faster, and leaves what no kernel takes to PyTorch."""
 
     def forward(self, input: Tensor) -> Tensor:
-        found = _find_base(self) if gemm_dtype(input) else None
-        return nn.Linear.forward(self, input) if found is None else project([found], input)
+        if self.is_patched() or not gemm_dtype(input) or not is_plain(weight := self.weight):
+            return self._original.forward(self, input)
+        return project([Found((weight, self.bias, None, None, 1.0), self)], input)
 
 
 class FusedLora(nn.Module):
     """For an adapted layer that no fused block runs."""
 
     def forward(self, x: Tensor, *args: Any, **keywords: Any) -> Tensor:
-        found = None if args or keywords or not gemm_dtype(x) else _find_adapted(self)
+        parts = None if args or keywords or not gemm_dtype(x) else bound(self, _describe_lora)
+        found = None if parts is None else find(Projection(self, *parts))
         return super().forward(x, *args, **keywords) if found is None else project([found], x)

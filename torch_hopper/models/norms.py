@@ -1,23 +1,46 @@
 """The norm at the start of a residual branch."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..nn.modules import LayerNorm, RMSNorm
-from .linears import is_bare, is_plain
+from .._torch_internals import are_transforms_active
+from ..nn.adopted_norms import AdoptedNorm, NormSettings, norm_settings
+from ..nn.modules import LayerNorm, RMSNorm, has_stock_code
+from ..recognition.attributes import original_class, runs_as_recognised
+from ..recognition.guards import Guard
+from .linears import is_plain
 
 _ops = torch.ops.hopper
 
 
-def is_ours(norm: Any, kind: Any = (RMSNorm, LayerNorm)) -> bool:
-    """Whether an op can do its work from its weight, its epsilon and its offset."""
-    if not (isinstance(norm, kind) and len(norm.normalized_shape) == 1 and is_bare(norm)):
-        return False
-    weight, forward = norm.weight, type(norm).forward
-    is_unchanged = forward is RMSNorm.forward or forward is LayerNorm.forward
-    return is_unchanged and weight is not None and is_plain(weight) and norm.eps is not None
+class Norm(NamedTuple):
+    """A child in the place of a norm, as it is now."""
+
+    module: Any
+    settings: NormSettings | None
+    """None if `module` must be called."""
+
+
+def describe(module: Any, guard: Guard) -> Norm:
+    kind = guard.kind(module)
+    if not (issubclass(kind, RMSNorm | LayerNorm) and runs_as_recognised(module, guard)):
+        return Norm(module, None)
+    if issubclass(kind, AdoptedNorm):
+        return Norm(module, norm_settings(module, guard))
+    eps, is_centred = guard.read(module, "eps"), issubclass(kind, LayerNorm)
+    is_usual = len(guard.read(module, "normalized_shape")) == 1 and isinstance(eps, int | float)
+    if not (is_usual and has_stock_code(original_class(module), guard)):
+        return Norm(module, None)
+    offset = 0.0 if is_centred else guard.read(module, "weight_offset")
+    return Norm(module, NormSettings(is_centred, eps, offset, is_centred))
+
+
+def weight_of(norm: Norm) -> Tensor | None:
+    """None if the module must be called."""
+    weight = None if norm.settings is None else norm.module.weight
+    return weight if is_plain(weight) else None
 
 
 def _normalise(x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple) -> Tensor:
@@ -48,13 +71,13 @@ class _Fork(torch.autograd.Function):
         return gradient, grad_weight, grad_bias, None
 
 
-def fork(norm: Any, x: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+def fork(norm: Norm, x: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
     """The branch's input, perhaps in `dtype`, and the `x` to which its output is to be added."""
-    if not is_ours(norm):
-        return norm(x), x
-    centred = isinstance(norm, LayerNorm)
-    settings = centred, norm.eps, 0.0 if centred else norm.weight_offset, dtype
-    arguments: tuple = x, norm.weight, norm.bias if centred else None, settings
-    if x.requires_grad and torch.is_grad_enabled():
+    (module, settings), weight = norm, weight_of(norm)
+    if settings is None or weight is None:
+        return module(x), x
+    arguments: tuple = x, weight, module.bias if settings.has_bias else None, (*settings[:3], dtype)
+    # `torch.func` takes only functions with `setup_context`, which every eager call would pay for.
+    if x.requires_grad and torch.is_grad_enabled() and not are_transforms_active():
         return _Fork.apply(*arguments)
     return _normalise(*arguments), x

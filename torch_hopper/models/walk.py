@@ -1,9 +1,8 @@
 """Finds what can be fused in a model."""
 
 import re
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -11,10 +10,12 @@ from typing import Any
 from torch import nn
 
 from ..nn import conversion
-from ..nn.adoption import Unsuitable, adopt, adopted, change_class, check_forward
+from ..nn.adoption import adopt, adopted, change_class, check_forward
 from ..nn.modules import Linear
-from ..runtime.checks import refuse
-from . import linears, mlp, probing
+from ..recognition.attributes import IS_BARE
+from ..recognition.guards import Guard
+from ..recognition.verdicts import Unsuitable
+from . import lora, mlp
 from .linears import FusedLinear, FusedLora
 from .logits import Head
 
@@ -50,45 +51,6 @@ def _folded(entries: dict[str, str]) -> list[tuple[str, str]]:
     ]
 
 
-def optimize(
-    model: nn.Module, *, fp8: bool = False, skip: Iterable[str] = ()
-) -> OptimizationReport:
-    """Makes a model run our kernels, fused over whole blocks where it has the usual ones.
-
-    Every module stays the same object, with the same parameters, hooks and state dict. A block is
-    tried on sample inputs first, and left alone if it computes anything unexpected.
-
-    Args:
-        model: is changed in place. It may be on the meta device. On a GPU, fp32
-            attention needs autocast.
-        fp8: makes linear layers and experts multiply in fp8 in the calls where that is faster. The
-            output head, routers and layers with adapters never do.
-        skip: glob patterns of module names. These modules, and all in them, are left alone.
-
-    Returns:
-        What was fused, and what was left and why.
-
-    Example:
-        >>> model = torch.nn.Sequential(torch.nn.RMSNorm(64), torch.nn.Linear(64, 256))
-        >>> print(torch_hopper.optimize(model, skip=["0"]))
-        Fused 1: linear layer.
-        Left 0 alone: it is in skip.
-    """
-    if not isinstance(model, nn.Module):
-        refuse("model", f"a {type(model).__name__}", "a torch.nn.Module")
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        refuse("skip", patterns, "glob patterns of module names")
-    walk = Walk(model, patterns)
-    walk.fuse_leaves(fp8)
-    walk.fuse_mlps()
-    if "transformers" in sys.modules:
-        from .transformers.walk import fuse_models
-
-        fuse_models(walk, fp8)
-    return walk.report
-
-
 class Walk:
     def __init__(self, model: nn.Module, patterns: list[str]) -> None:
         self.model, self.report = model, OptimizationReport()
@@ -102,23 +64,37 @@ class Walk:
         }
         """Those that may be changed."""
 
-    def fuse(self, name: str, kind: str, mixin: type, plan: Callable[[Any], Any]) -> None:
+    def fuse(self, name: str, kind: str, mixin: type, check: Callable[[Any], None]) -> None:
         module: Any = self.modules[name]
         try:
             if not isinstance(module, mixin):
-                module.hopper_plan = plan(module)
+                check(module)
                 adopt(module, mixin)
         except Unsuitable as reason:
             self.report.skipped[name] = str(reason)
         else:
             self.report.fused[name] = kind
 
+    def fuse_block(self, name: str, kind: str, mixin: type, plan_of: Callable[..., Any]) -> None:
+        """It gets the mixin if that serves in training or in evaluation. Hooks may yet go."""
+        reasons = {}
+        for mode in ("training", "evaluation"):
+            try:
+                assumed = {"training": mode == "training", IS_BARE: True}
+                plan_of(self.modules[name], Guard(), **assumed)
+            except Unsuitable as reason:
+                reasons[mode] = str(reason)
+        if len(reasons) == 2:
+            self.report.skipped[name] = reasons["training"]
+            return
+        self.fuse(name, kind, mixin, check_forward)
+        if reasons and self.report.fused.pop(name, None):
+            self.report.skipped[name] = "in {}, {}".format(*reasons.popitem())
+
     def fuse_leaves(self, fp8: bool) -> None:
-        heads = {conversion.output_head(module) for module in self.model.modules()}
-        heads = {part for head in heads if head is not None for part in head.modules()}
-        leaves = []
+        heads, leaves = conversion.output_heads(self.model), []
         for name, module in self.modules.items():
-            if linears.is_lora(module):
+            if lora.is_lora(module):
                 self.fuse(name, "linear layer with adapters", FusedLora, check_forward)
             elif self._is_router(name, module):
                 self.report.skipped[name] = "it is a router"
@@ -137,21 +113,21 @@ class Walk:
                 leaf.fp8_recipe = leaf.fp8_recipe or "tile"
 
     def _is_router(self, name: str, module: nn.Module) -> bool:
-        parent, _, own = name.rpartition(".")
+        parent, _, child = name.rpartition(".")
         has_experts = hasattr(self.model.get_submodule(parent), "experts")
-        is_named = "router" in name or (has_experts and "gate" in own)
+        is_named = "router" in name or (has_experts and "gate" in child)
         return is_named and isinstance(module, nn.Linear)
 
     def fuse_mlps(self) -> None:
         for name, module in self.modules.items():
-            has_layers = any(map(probing.is_linear, module.children()))
+            has_layers = any(map(mlp.is_linear, module.children()))
             if has_layers and _MLP_NAME.search(type(module).__name__):
-                self.fuse(name, "gated MLP", mlp.FusedMlp, mlp.plan)
+                self.fuse_block(name, "gated MLP", mlp.FusedMlp, mlp.plan_of)
 
 
 def _specialise(layer: Any, kind: type) -> None:
     """Changes the class that `convert` gave it."""
     if not isinstance(layer, kind):
-        original: Any = getattr(layer, "_original", type(layer))
-        is_plain = original in (Linear, FusedLinear)
+        original: Any = vars(type(layer)).get("_original", type(layer))
+        is_plain = original in (nn.Linear, FusedLinear)
         change_class(layer, kind if is_plain else adopted(original, kind))

@@ -7,9 +7,7 @@ from typing import Any
 
 from torch import nn
 
-
-class Unsuitable(Exception):
-    """A module must be left alone. The message is the reason."""
+from ..recognition.verdicts import Unsuitable
 
 
 @cache
@@ -45,8 +43,8 @@ def _blank(original: type, mixin: type) -> nn.Module:
 
 def check_forward(module: nn.Module) -> None:
     """accelerate's hooks wrap the method on the instance, and keep it as `_old_forward`."""
-    own = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
-    if own is not None and getattr(own, "__func__", None) is not type(module).forward:
+    replaced = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
+    if replaced is not None and getattr(replaced, "__func__", None) is not type(module).forward:
         raise Unsuitable("its forward has been replaced on the instance")
 
 

@@ -1,6 +1,5 @@
 """Turns the linear layers and norms of an existing model into ours."""
 
-import inspect
 import math
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,11 +10,14 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from .._torch_internals import has_hooks, with_parameters
+from .._torch_internals import has_hooks
+from ..recognition.attributes import home_of
+from ..recognition.guards import Guard
+from ..recognition.verdicts import Unsuitable
 from ..runtime.checks import FLOATS, HALVES
-from ..specs.norm.kernels import MAX_WIDTH
-from .adoption import Unsuitable, adopted, change_class, check_forward
-from .modules import LayerNorm, Linear, RMSNorm
+from .adopted_norms import adopt_norm, check_width
+from .adoption import adopted, change_class, check_forward
+from .modules import LayerNorm, Linear, RMSNorm, has_stock_code
 
 _OURS: dict[Any, Any] = {
     nn.Linear: Linear,
@@ -63,19 +65,22 @@ def convert(model: nn.Module, fp8: bool = False) -> ConversionReport:
         >>> torch_hopper.convert(model).converted
         ['0', '1']
     """
-    report, head = ConversionReport(), output_head(model)
+    report, heads = ConversionReport(), output_heads(model)
     for name, module in convert_each(model, model.named_modules(), report.skipped):
         report.converted.append(name)
         if fp8 and isinstance(module, Linear):
-            if module is head or is_adapter(name):
+            if module in heads or is_adapter(name):
                 report.without_fp8.append(name)
             else:
                 module.fp8_recipe = module.fp8_recipe or "row"
     return report
 
 
-def output_head(model: Any) -> nn.Module | None:
-    return model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+def output_heads(model: nn.Module) -> set[nn.Module]:
+    """Those of all the models in it, with their descendants, since adapters wrap a head."""
+    models: list[Any] = [x for x in model.modules() if hasattr(x, "get_output_embeddings")]
+    heads = [x.get_output_embeddings() for x in models]
+    return {part for head in heads if isinstance(head, nn.Module) for part in head.modules()}
 
 
 def is_adapter(name: str) -> bool:
@@ -132,84 +137,17 @@ def _check_module(module: nn.Module, has_halves: bool, is_gathered: bool) -> Non
 
 def _swap(module: Any) -> None:
     kind: Any = type(module)
-    if kind.forward.__module__.startswith("torch_hopper."):
+    if home_of(kind.forward).startswith("torch_hopper."):
         return
     is_foreign = kind.__module__.startswith("transformers")
     base = next((base for base in _OURS if kind.forward is base.forward), None)
+    if base and not has_stock_code(base, Guard()):
+        raise Unsuitable(f"the code of torch.nn.{base.__name__} has been patched")
     # Removing a parametrisation presumes the class that it made.
     if base and not parametrize.is_parametrized(module):
-        _check_width(math.prod(getattr(module, "normalized_shape", ())))
+        check_width(math.prod(getattr(module, "normalized_shape", ())))
         change_class(module, _OURS[base] if kind is base else adopted(kind, _OURS[base]))
     elif is_foreign and not base and kind.__name__.endswith(("RMSNorm", "LayerNorm")):
-        _configure(module, kind)
-        is_centred = kind.__name__.endswith("LayerNorm")
-        change_class(module, adopted(kind, _AdoptedLayerNorm if is_centred else _AdoptedRMSNorm))
+        adopt_norm(module)
     else:
         raise Unsuitable(f"{kind.__name__} is a class of its own, which may compute otherwise")
-
-
-class _AdoptedNorm:
-    """Of a converted norm of transformers, which its old class builds."""
-
-    _original: type[nn.Module]
-
-    def __init__(self: Any, *args: Any, **keywords: Any) -> None:
-        self._original.__init__(self, *args, **keywords)
-        _configure(self, self._original)
-
-
-class _AdoptedRMSNorm(_AdoptedNorm, RMSNorm):
-    pass
-
-
-class _AdoptedLayerNorm(_AdoptedNorm, LayerNorm):
-    pass
-
-
-def _blank_norm(original: Any) -> nn.Module:
-    """Users' pickles name this function."""
-    return object.__new__(adopted(original, _AdoptedRMSNorm))
-
-
-def _configure(module: Any, kind: type[nn.Module]) -> None:
-    module.eps, module.weight_offset = _norm_settings(module, kind)
-    module.normalized_shape, module.elementwise_affine = tuple(module.weight.shape), True
-    if kind.__name__.endswith("LayerNorm") and not hasattr(module, "bias"):
-        module.bias = None
-
-
-def _check_width(width: int) -> None:
-    if not 1 <= width <= MAX_WIDTH:
-        raise Unsuitable(f"its width is {width}, and the kernels take 1 to {MAX_WIDTH}")
-
-
-def _norm_settings(module: Any, kind: type[nn.Module]) -> tuple[float, float]:
-    """The epsilon and the weight's offset.
-
-    transformers has a class for each model, and their names do not tell `w` from `1 + w`, nor
-    plain norms from grouped ones. So a copy runs on made-up rows.
-    """
-    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    shapes = {name: tensor.shape for name, tensor in module.state_dict().items()}
-    if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or not isinstance(eps, float):
-        raise Unsuitable("it does not consist of one weight vector and an epsilon")
-    if len(inspect.signature(kind.forward).parameters) != 2:
-        raise Unsuitable("its forward takes more than one argument")
-    (width,) = shapes["weight"]
-    _check_width(width)
-
-    ramp = torch.linspace(0.5, 2, width, dtype=torch.float32, device="cpu")
-    rows = torch.stack([ramp, -100 * ramp.flip(0), ramp * eps**0.5]).unsqueeze(0)
-    stand_in = with_parameters(module, weight=ramp)
-    try:
-        result = kind.forward(stand_in, rows)
-    except Exception as error:  # whatever another library's code raises
-        raise Unsuitable(f"it does not take [batch, length, {width}] input") from error
-    is_centred = kind.__name__.endswith("LayerNorm")
-    norm: Any = nn.functional.layer_norm if is_centred else nn.functional.rms_norm
-    for offset in (0.0,) if is_centred else (0.0, 1.0):
-        expected = norm(rows, (width,), ramp + offset, eps=eps)
-        if result.shape == expected.shape and torch.allclose(result, expected, 1e-4, 1e-5):
-            return eps, offset
-    name = "a LayerNorm" if is_centred else "an RMSNorm"
-    raise Unsuitable(f"it computes something other than {name} of the last dimension")

@@ -4,13 +4,42 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..functional.eight_bit import fp8_linear
 from ..functional.gemm import linear
 from ..functional.norm import layer_norm, rms_norm
 from ..ops.gemm.fp8_linear import RECIPES
+from ..recognition.attributes import home_of
+from ..recognition.guards import Guard
 from ..runtime.checks import check_choice, refuse_shape
+
+_FUNCTIONS: dict[Any, str] = {
+    torch.nn.Linear: "linear",
+    torch.nn.RMSNorm: "rms_norm",
+    torch.nn.LayerNorm: "layer_norm",
+}
+
+
+def _if_pytorchs(function: Any) -> Any:
+    return function if home_of(function).startswith("torch.") else None
+
+
+_STOCK = {
+    kind: (_if_pytorchs(kind.forward), _if_pytorchs(getattr(F, name)))
+    for kind, name in _FUNCTIONS.items()
+}
+"""The code that our kernels stand in for. Where a user has patched it, the patch runs."""
+_LINEAR, _RMS_NORM, _LAYER_NORM = _STOCK.values()
+
+
+def has_stock_code(kind: Any, guard: Guard) -> bool:
+    """Whether this class runs the unpatched code of PyTorch's linear layer, or of a norm."""
+    base = next((base for base in _STOCK if issubclass(kind, base)), None)
+    if base is None:
+        return False
+    return (guard.attribute(kind, "forward"), guard.attribute(F, _FUNCTIONS[base])) == _STOCK[base]
 
 
 class Linear(torch.nn.Linear):
@@ -28,6 +57,7 @@ class Linear(torch.nn.Linear):
     """
 
     fp8_recipe: str | None = None
+    _original: Any = torch.nn.Linear
 
     def __init__(
         self,
@@ -43,7 +73,13 @@ class Linear(torch.nn.Linear):
         super().__init__(in_features, out_features, bias, device, dtype)
         self.fp8_recipe = fp8_recipe
 
+    def is_patched(self) -> bool:
+        """Whether PyTorch's linear layer has been made to compute something else."""
+        return self._original.forward is not _LINEAR[0] or F.linear is not _LINEAR[1]
+
     def forward(self, input: Tensor) -> Tensor:
+        if self.is_patched():
+            return super().forward(input)
         if self.fp8_recipe is None:
             return linear(input, self.weight, self.bias)
         return fp8_linear(input, self.weight, self.bias, recipe=self.fp8_recipe)
@@ -68,6 +104,7 @@ class RMSNorm(torch.nn.RMSNorm):
     """
 
     weight_offset = 0.0
+    _original: Any = torch.nn.RMSNorm
 
     def __init__(
         self,
@@ -88,6 +125,9 @@ class RMSNorm(torch.nn.RMSNorm):
             torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
 
     def forward(self, x: Tensor) -> Tensor:
+        is_patched = self._original.forward is not _RMS_NORM[0] or F.rms_norm is not _RMS_NORM[1]
+        if is_patched and not self.weight_offset:
+            return super().forward(x)
         options = {"eps": self.eps, "weight_offset": self.weight_offset}
         return _normalise(rms_norm, self.normalized_shape, x, self.weight, **options)
 
@@ -110,7 +150,11 @@ class LayerNorm(torch.nn.LayerNorm):
         >>> out = LayerNorm(512, device="cuda")(torch.randn(8, 512, device="cuda"))
     """
 
+    _original: Any = torch.nn.LayerNorm
+
     def forward(self, input: Tensor) -> Tensor:
+        if self._original.forward is not _LAYER_NORM[0] or F.layer_norm is not _LAYER_NORM[1]:
+            return super().forward(input)
         shape = self.normalized_shape
         return _normalise(layer_norm, shape, input, self.weight, self.bias, eps=self.eps)
 

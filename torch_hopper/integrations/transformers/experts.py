@@ -1,24 +1,33 @@
 """`experts_implementation="hopper"` for transformers."""
 
 import math
-from functools import cache, partial
+from collections.abc import Iterator
 from itertools import product
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from ..._torch_internals import constant_result, outside_tracing
 from ...functional.experts import moe
 from ...ops.experts.layer import checked_options
+from ...recognition.binding import bound
+from ...recognition.code import enter
+from ...recognition.guards import Guard
+from ...recognition.operations import ACTIVATION_FUNCTIONS
+from ...recognition.trial import ROW_SIZES, Trial, recognise
+from ...recognition.verdicts import Unsuitable
 from ...runtime.checks import refuse
 from ...specs.experts.kernels import prefers_fp8
 from ...specs.gemm.parts import GATED, UNGATED
 
 Options = tuple[tuple[str, Any], ...]
+
+
+class Activation(NamedTuple):
+    options: Options = ()
+    """Those of `moe` that compute it."""
+    objection: str | None = None
+    """Why there are none."""
 
 
 def register_experts(name: str) -> None:
@@ -32,81 +41,67 @@ def run_experts(
     top_k_weights: Tensor,
     fp8_recipe: str | None = None,
 ) -> Tensor:
-    options, names = (
-        activation_of(experts),
-        ("gate_up_proj" if experts.has_gate else "up_proj", "down_proj"),
-    )
-    if options is None:
+    activation = bound(experts, describe_activation) or Activation((), "the graph changes it")
+    if activation.objection is not None:
+        if hasattr(experts, "hopper_fp8"):  # `optimize` chose us, and the user has changed it since
+            fallback = ALL_EXPERTS_FUNCTIONS["grouped_mm"]
+            return fallback(experts, hidden_states, top_k_index, top_k_weights)
         refuse(
             "the experts' class",
-            type(experts).__name__,
-            "one whose activation `moe` has, with no norm after it",
+            f"{type(experts).__name__} ({activation.objection})",
+            'one whose activation `moe` has, with no norm after it; "grouped_mm" takes any',
         )
+    names = "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
     weights = [getattr(experts, name) for name in names]
     weights = [weight.mT for weight in weights] if experts.is_transposed else weights
     biases = [getattr(experts, f"{name}_bias") if experts.has_bias else None for name in names]
     tensors: list[Any] = [hidden_states, *weights, top_k_index, top_k_weights, *biases]
     if getattr(experts, "hopper_fp8", False) and weights[1].requires_grad and experts.training:
         fp8_recipe = "block" if prefers_fp8(top_k_index.numel(), *weights[1].shape) else fp8_recipe
-    return moe(*tensors, fp8_recipe=fp8_recipe, **dict(options)).to(hidden_states.dtype)
+    return moe(*tensors, fp8_recipe=fp8_recipe, **dict(activation.options)).to(hidden_states.dtype)
 
 
-def activation_of(experts: Any) -> Options | None:
-    """The options of `moe` that give what the module gives on sample rows, if there are any."""
+def describe_activation(experts: Any, guard: Guard) -> Activation:
+    try:
+        return Activation(recognise(experts, _recognise, guard))
+    except Unsuitable as reason:
+        return Activation(objection=f"`moe` does not have its activation: {reason}")
+
+
+def _recognise(trial: Trial) -> Options:
+    """It tries what transformers' own grouped implementations call between the two products."""
+    experts = trial.module
     if getattr(experts, "has_post_expert_norm", False):
-        return None
-    function = getattr(experts, "act_fn", None)
-    maker = type(function) if isinstance(function, torch.nn.Module) else function
-    numbers = _number(experts, "limit"), _number(experts, "alpha")
-    form = getattr(function, "approximate", None)
-    return _constant_match(type(experts), experts.has_gate, maker, form, *numbers)
+        raise Unsuitable("a norm follows it")
+    has_gate = experts.has_gate
+    function = experts._apply_gate if has_gate else experts.act_fn
+
+    def run(sizes: Any) -> tuple[Tensor, Tensor]:
+        x = trial.rows(16, sizes=sizes).flatten(0, 1)
+        allowed = *ACTIVATION_FUNCTIONS, "clamp"
+        return x, trial.run(lambda x: enter(function, x.clone()), x, functions=allowed)
+
+    samples, limits = [run(ROW_SIZES)], {abs(x) for x in trial.numbers("clamp")} - {math.inf}
+    clamps = [step for step in trial.functions() if step.name == "clamp"]
+    if len(trial.functions()) - len(clamps) > 1 or len(limits) > 1 or len(clamps) > 2:
+        raise Unsuitable("it takes more steps than any that `moe` has")
+    limit = limits.pop() if limits else None
+    if limit is not None:
+        samples.append(run([limit, 1.0]))
+    for options in _candidates(has_gate, limit, trial.numbers("mul")):
+        activation = checked_options(**options)[0]
+        if all(trial.agree(actual, activation.forward(x)) for x, actual in samples):
+            return tuple(options.items())
+    raise Unsuitable("it computes something else")
 
 
-def _number(experts: Any, name: str) -> float | None:
-    value = getattr(experts, name, getattr(experts, f"swiglu_{name}", None))
-    return float(guard_scalar(value)) if isinstance(value, int | float) else None
-
-
-@constant_result
-def _constant_match(*traits: Any) -> Options | None:
-    return _match(*traits)
-
-
-@cache
-def _match(
-    kind: Any,
-    has_gate: bool,
-    maker: Any,
-    form: str | None,
-    limit: float | None,
-    alpha: float | None,
-) -> Options | None:
-    """It tries a stand-in, as Dynamo hands over constants and no modules."""
-    with outside_tracing():
-        # Magnitudes up to 1e4 meet any limit.
-        wide: dict[str, Any] = {"device": "cpu", "dtype": torch.float64}
-        sample = torch.randn(64, 16, generator=torch.Generator().manual_seed(0), **wide)
-        sample *= torch.logspace(-1, 4, 64, **wide)[:, None]
-        try:
-            function = maker(*[form] * bool(form)) if isinstance(maker, type) else maker
-            module = SimpleNamespace(
-                act_fn=function, limit=limit, alpha=alpha, swiglu_limit=limit, swiglu_alpha=alpha
-            )
-            expected = (partial(kind._apply_gate, module) if has_gate else function)(sample.clone())
-        except (AttributeError, TypeError, RuntimeError):  # it needs more than these traits
-            return None
-        for options in _candidates(has_gate, limit, alpha):
-            actual = checked_options(**options)[0].forward(sample)
-            if not expected.requires_grad and torch.allclose(actual, expected.double(), 1e-5, 1e-5):
-                return tuple(options.items())
-    return None
-
-
-def _candidates(has_gate: bool, limit: float | None, alpha: float | None) -> list[dict[str, Any]]:
+def _candidates(has_gate: bool, limit: float | None, factors: list[float]) -> Iterator[dict]:
+    names = (GATED if has_gate else UNGATED) if limit is None else ()
+    forms: list[dict[str, Any]] = [{"activation": name} for name in names]
     if not has_gate:
-        return [{"activation": name} for name in UNGATED]
-    limit = limit if limit is not None and 0 <= limit < math.inf else None
-    clamped = {"activation": "swiglu", "swiglu_limit": limit, "swiglu_alpha": alpha or 1.0}
-    forms: list[dict[str, Any]] = [{"activation": name} for name in GATED]
-    forms += clamped, clamped | {"swiglu_offset": 1.0}
-    return [form | {"interleaved": flag} for form, flag in product(forms, (False, True))]
+        yield from forms
+        return
+    for alpha, offset in product((1.0, *factors), (0.0, 1.0)):
+        numbers = {"swiglu_limit": limit, "swiglu_alpha": alpha, "swiglu_offset": offset}
+        forms.append({"activation": "swiglu", **numbers})
+    yield from (form | {"interleaved": flag} for form, flag in product(forms, (False, True)))

@@ -1,16 +1,69 @@
-"""An optimised model's configuration."""
+"""An optimised model's configuration.
 
-import copy
+Models that were built from one configuration share it, and it names their implementations of
+attention and experts. So an optimised model gets a view: an object with the very same `__dict__`,
+which keeps only those two settings apart.
+"""
+
+from functools import cache
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig
 
+from ...recognition.guards import Guard
 
-def own_configs(model: nn.Module) -> None:
-    """Models that were built from one configuration share it, and it names the implementations."""
-    copies: dict[int, Any] = {}
+_IMPLEMENTATIONS = "_attn_implementation_internal", "_experts_implementation_internal"
+
+
+def separate_implementations(model: nn.Module) -> None:
+    views: dict[int, Any] = {}
     for module in model.modules():
         for name, value in vars(module).items():
             if isinstance(value, PreTrainedConfig):
-                vars(module)[name] = copy.deepcopy(value, copies)
+                vars(module)[name] = view_of(value, views)
+
+
+def view_of(config: Any, views: dict[int, Any]) -> Any:
+    """`views` has those made so far, by the id of their configuration."""
+    if id(config) not in views:
+        nested = tuple(name for name, x in vars(config).items() if isinstance(x, PreTrainedConfig))
+        kind = vars(type(config)).get("_viewed", type(config))
+        view: Any = object.__new__(_view_class(kind, nested))
+        views[id(config)] = config, view
+        apart = {name: getattr(config, name, None) for name in _IMPLEMENTATIONS}
+        apart |= {name: view_of(getattr(config, name), views) for name in nested}
+        object.__setattr__(view, "_apart", apart)
+        object.__setattr__(view, "__dict__", vars(config))
+    return views[id(config)][1]
+
+
+def attention_of(config: Any, guard: Guard) -> str | None:
+    """The name of its implementation. A config's `__getattribute__` takes microseconds."""
+    return guard.entry(getattr(config, "_apart", vars(config)), _IMPLEMENTATIONS[0])
+
+
+def _kept_apart(name: str) -> property:
+    def write(view: Any, value: Any) -> None:
+        view._apart[name] = value
+        if name not in _IMPLEMENTATIONS:  # a nested configuration, which must still be saved
+            vars(view)[name] = value
+
+    return property(lambda view: view._apart[name], write)
+
+
+@cache
+def _view_class(kind: Any, nested: tuple[str, ...]) -> type:
+    """It passes for `kind`. New instances, copies and pickles are plain ones of `kind`."""
+
+    def reduce(view: Any, protocol: int) -> tuple:
+        return object.__new__, (kind,), vars(view) | view._apart
+
+    members = {"__module__": kind.__module__, "__slots__": ("_apart",), "_viewed": kind}
+    view_class: Any = type(kind)(kind.__name__, (kind,), members)
+    # Only now, as transformers makes a dataclass of every subclass.
+    view_class.__new__ = lambda _, *args, **keywords: kind(*args, **keywords)
+    view_class.__reduce_ex__, view_class.__eq__ = reduce, PreTrainedConfig.__eq__
+    for name in (*_IMPLEMENTATIONS, *nested):
+        setattr(view_class, name, _kept_apart(name))
+    return view_class

@@ -1,21 +1,22 @@
 """The part of the walk that needs transformers."""
 
-import copy
-from functools import partial
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from ...integrations.transformers import NAME
-from ...integrations.transformers.experts import activation_of
+from ...integrations.transformers.experts import describe_activation
 from ...integrations.transformers.layer_masks import note_replaced_attention
+from ...recognition.guards import Guard
 from ...runtime.checks import FLOATS
 from ...specs.attention.kernels import MAX_FORWARD_HEAD_DIM
 from ..logits import Head
 from ..walk import Walk
-from . import attention, decoder_layer, language_model
-from .configs import own_configs
+from . import attention_plan, decoder_layer, language_model, rope_tables
+from .attention import FusedAttention
+from .configs import separate_implementations, view_of
+from .decoder_layer import FusedDecoderLayer
 from .whole_rows import mark_whole_rows
 
 
@@ -23,7 +24,7 @@ def fuse_models(walk: Walk, fp8: bool) -> None:
     found = {name: x for name, x in walk.modules.items() if isinstance(x, PreTrainedModel)}
     if not found:
         return
-    own_configs(walk.model)
+    separate_implementations(walk.model)
     for name, model in found.items():
         if not any(_is_within(name, other) for other in found):
             _set_attention(walk, name, model)
@@ -50,7 +51,7 @@ def _is_within(name: str, outer: str) -> bool:
 
 def _set_attention(walk: Walk, name: str, model: Any) -> None:
     """That is one setting for a whole model. It stays if all its attention is in `skip`."""
-    modules = (x for own, x in walk.modules.items() if _is_within(own, name))
+    modules = (x for path, x in walk.modules.items() if _is_within(path, name))
     if not any("Attention" in type(module).__name__ for module in modules):
         return
     widths = [getattr(module, "head_dim", None) for module in model.modules()]
@@ -67,16 +68,16 @@ def _set_attention(walk: Walk, name: str, model: Any) -> None:
 def _set_experts(walk: Walk, name: str, model: Any, fp8: bool) -> None:
     """Each module asks its configuration what to run, so those that are left get their own."""
     configs = []
-    for own, experts in model.named_modules(prefix=name):
+    for path, experts in model.named_modules(prefix=name):
         if not hasattr(experts, "has_gate") or not hasattr(experts, "config"):
             continue
-        if own in walk.modules and not (reason := _why_not(experts)):
+        if path in walk.modules and not (reason := _why_not(experts)):
             configs.append(experts.config)
-            walk.report.fused[own] = "experts"
+            walk.report.fused[path] = "experts"
             experts.hopper_fp8 = fp8 or getattr(experts, "hopper_fp8", False)
             continue
-        experts.config = copy.copy(experts.config)
-        walk.report.skipped |= {own: reason} if own in walk.modules else {}
+        experts.config = view_of(experts.config, {})
+        walk.report.skipped |= {path: reason} if path in walk.modules else {}
     for config in configs:
         config._experts_implementation_internal = NAME
 
@@ -84,18 +85,22 @@ def _set_experts(walk: Walk, name: str, model: Any, fp8: bool) -> None:
 def _why_not(experts: nn.Module) -> str | None:
     if any(parameter.dtype not in FLOATS for parameter in experts.parameters()):
         return "its weights are quantised"
-    return None if activation_of(experts) else "`moe` does not have its activation"
+    return describe_activation(experts, Guard()).objection
 
 
 def _fuse_layers(walk: Walk, model: Any, name: str) -> None:
-    plan_attention = partial(attention.plan, rotary=getattr(model, "rotary_emb", None))
-    layers = {_joined(name, own): x for own, x in walk.model.get_submodule(name).named_children()}
-    for own, layer in layers.items():
-        if f"{own}.self_attn" in walk.modules and model.config._attn_implementation == NAME:
-            walk.fuse(f"{own}.self_attn", "attention", attention.FusedAttention, plan_attention)
-        if own in walk.modules and hasattr(layer, "self_attn") and hasattr(layer, "mlp"):
-            walk.fuse(own, "decoder layer", decoder_layer.FusedDecoderLayer, decoder_layer.plan)
-    is_usual = all(isinstance(layer, decoder_layer.FusedDecoderLayer) for layer in layers.values())
+    children = walk.model.get_submodule(name).named_children()
+    layers = {_joined(name, child): layer for child, layer in children}
+    if model.config._attn_implementation == NAME:
+        names = [f"{path}.self_attn" for path in layers if f"{path}.self_attn" in walk.modules]
+        if getattr(model, "rotary_emb", None) in walk.modules.values():
+            rope_tables.describe_tables(model.rotary_emb, [walk.modules[path] for path in names])
+        for path in names:
+            walk.fuse_block(path, "attention", FusedAttention, attention_plan.plan_of)
+    for path, layer in layers.items():
+        if path in walk.modules and hasattr(layer, "self_attn") and hasattr(layer, "mlp"):
+            walk.fuse_block(path, "decoder layer", FusedDecoderLayer, decoder_layer.plan_of)
+    is_usual = all(isinstance(layer, FusedDecoderLayer) for layer in layers.values())
     if layers and is_usual and not hasattr(model, "marks_whole_rows"):
         model.register_forward_pre_hook(mark_whole_rows, with_kwargs=True)
         model.marks_whole_rows = True

@@ -1,0 +1,139 @@
+"""Blocks that look usual, and are not. On a few sample tokens, most would pass."""
+
+import copy
+import math
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.support.optimized_models import assert_steps_alike, build, tokens
+from torch_hopper import optimize
+
+llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+SEEN, SETTINGS = [], {"gain": 1.0}
+
+
+class Mlp(nn.Module):
+    def __init__(self, twist):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(8, 16), nn.Linear(8, 16), nn.Linear(16, 8)
+        self.twist, self.log, self.counts = twist, [], {"calls": 0}
+        self.register_buffer("peak", torch.zeros(()))
+
+    def forward(self, x):
+        return self.down(self.twist(self, F.silu(self.gate(x)) * self.up(x)))
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, grad: grad.clamp(-1e9, 1e9))
+
+
+def remember(self, h):
+    self.last = h
+    return h
+
+
+def count(self, h):
+    self.counts["calls"] += 1
+    return h
+
+
+def without_gradient(self, h):
+    with torch.no_grad():
+        small = h * 1e-9
+    return h + small
+
+
+def late_tokens(self, h):
+    h[:, 4096:] = 0
+    return h
+
+
+TWISTS = {
+    "with detach": lambda self, h: h + 1e-9 * h.detach(),
+    "with clamp": lambda self, h: h.clamp(-1e30, 1e30),
+    "other than SwiGLU": lambda self, h: torch.tanh(h / 1e15) * 1e15,
+    "with rand_like": lambda self, h: h * (torch.rand_like(h) > 1e-12),
+    "calls random": lambda self, h: h if random.random() > 1e-12 else 0 * h,
+    "with item": lambda self, h: h if h.sum().item() < 1e30 else 0 * h,
+    "on the length": lambda self, h: h * 2 if h.shape[1] > 4096 else h,
+    "the length or": lambda self, h: h * max(1, math.log(h.size(1)) / math.log(4096)),
+    "size of the batch": lambda self, h: h * len(range(0, h.shape[0], 64)),
+    "some tokens": late_tokens,
+    "on the dtype": lambda self, h: h * 2 if h.dtype == torch.float16 else h,
+    "rounds to": lambda self, h: h.to(torch.bfloat16).to(h.dtype),
+    "with is_cuda": lambda self, h: 2 * h if h.is_cuda else h,
+    "with register_hook": lambda self, h: (h.register_hook(torch.neg), h)[1],
+    "calls apply": lambda self, h: Reversed.apply(h),
+    "calls torch.": without_gradient,
+    "sets last": remember,
+    "a container": count,
+    "of the module": lambda self, h: (self.log.append(h), h)[1],
+    "writes to a global": lambda self, h: (SEEN.append(h), h)[1],
+    "the tensor peak": lambda self, h: (self.peak.add_(1), h)[1],
+    "calls print": lambda self, h: (print("called"), h)[1],
+    "calls up twice": lambda self, h: (self.up(h[..., :8]), h)[1],
+    "in training, it has dropout": lambda self, h: F.dropout(h, 1e-12, self.training),
+    "in evaluation": lambda self, h: h if self.training else 2 * h,
+}
+
+
+@pytest.mark.parametrize("reason", TWISTS)
+def test_an_mlp_with_a_twist_is_left_alone_and_untouched(reason, capsys):
+    mlp, state = Mlp(TWISTS[reason]).eval(), random.getstate()
+    assert reason in optimize(mlp).skipped[""]
+    assert not (SEEN or mlp.log or mlp.counts["calls"] or mlp.peak or hasattr(mlp, "last"))
+    assert random.getstate() == state and not capsys.readouterr().out
+
+
+def test_globals_and_closures_are_guarded(monkeypatch):
+    factor = 1.0
+    plain, x = Mlp(lambda self, h: h * SETTINGS["gain"] * factor), torch.randn(3, 8)
+    ours = copy.deepcopy(plain)
+    assert optimize(ours).fused[""] == "gated MLP"
+    torch.testing.assert_close(ours(x), plain(x))
+    monkeypatch.setitem(SETTINGS, "gain", 0.5)
+    torch.testing.assert_close(ours(x), plain(x))
+    monkeypatch.undo()
+    ours(x)
+    factor = 3.0
+    torch.testing.assert_close(ours(x), plain(x))
+
+
+class WithDropPath(llama.LlamaDecoderLayer):
+    def forward(self, hidden_states, **keywords):
+        out = super().forward(hidden_states, **keywords)
+        if not self.training:
+            return out
+        return torch.where(torch.rand(out.shape[0], 1, 1) < 0.9, hidden_states, out)
+
+
+class LengthScaledAttention(llama.LlamaAttention):
+    def forward(self, hidden_states, **keywords):
+        factor = max(1.0, math.log(hidden_states.shape[1]) / math.log(12))
+        return super().forward(hidden_states * factor, **keywords)
+
+
+class PositionScaledAttention(llama.LlamaAttention):
+    def forward(self, hidden_states, position_ids=None, **keywords):
+        return super().forward(hidden_states * (1 + (position_ids[..., None] == 9)), **keywords)
+
+
+class TemperedAttention(llama.LlamaAttention):
+    def forward(self, hidden_states, position_embeddings, attention_mask, cache=None, **keywords):
+        x = hidden_states * keywords.pop("temperature", 1.0)
+        return super().forward(x, position_embeddings, attention_mask, cache, **keywords)
+
+
+@pytest.mark.parametrize("kind", [WithDropPath, LengthScaledAttention, PositionScaledAttention, TemperedAttention])
+def test_a_layer_with_a_twist_trains_alike_after_optimize_in_eval_mode(kind):
+    plain = build("llama", num_hidden_layers=1, use_cache=False).eval()
+    name = "model.layers.0" + ".self_attn" * issubclass(kind, llama.LlamaAttention)
+    plain.get_submodule(name).__class__ = kind
+    report = optimize(ours := copy.deepcopy(plain))
+    assert (name in report.fused) == (kind is TemperedAttention), str(report)
+    assert_steps_alike(ours.train(), plain.train(), tokens(), temperature=3.0)

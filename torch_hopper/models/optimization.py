@@ -1,0 +1,49 @@
+"""`optimize`: the walk over any model, and then each library's part of it."""
+
+import sys
+from collections.abc import Iterable
+
+from torch import nn
+
+from ..runtime.checks import refuse
+from .walk import OptimizationReport, Walk
+
+
+def optimize(
+    model: nn.Module, *, fp8: bool = False, skip: Iterable[str] = ()
+) -> OptimizationReport:
+    """Makes a model run our kernels, fused over whole blocks where it has the usual ones.
+
+    Every module stays the same object, with the same parameters, hooks and state dict. A block is
+    tried first, and left alone if it computes anything unexpected. It is tried again whenever
+    something changes that it relies on.
+
+    Args:
+        model: is changed in place. It may be on the meta device. On a GPU, fp32
+            attention needs autocast.
+        fp8: makes linear layers and experts multiply in fp8 in the calls where that is faster. The
+            output head, routers and layers with adapters never do.
+        skip: glob patterns of module names. These modules, and all in them, are left alone.
+
+    Returns:
+        What was fused, and what was left and why.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.RMSNorm(64), torch.nn.Linear(64, 256))
+        >>> print(torch_hopper.optimize(model, skip=["0"]))
+        Fused 1: linear layer.
+        Left 0 alone: it is in skip.
+    """
+    if not isinstance(model, nn.Module):
+        refuse("model", f"a {type(model).__name__}", "a torch.nn.Module")
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        refuse("skip", patterns, "glob patterns of module names")
+    walk = Walk(model, patterns)
+    walk.fuse_leaves(fp8)
+    walk.fuse_mlps()
+    if "transformers" in sys.modules:
+        from .transformers.walk import fuse_models
+
+        fuse_models(walk, fp8)
+    return walk.report

@@ -1,0 +1,207 @@
+"""Recognises transformers' self-attention."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from ...recognition.attributes import Opaque
+from ...recognition.guards import Guard
+from ...recognition.operations import BATCH
+from ...recognition.trial import Trial, recognise
+from ...recognition.verdicts import Unsuitable
+from ...reference import rope as reference
+from .rope_tables import Rope, repeated
+
+CACHE_NAMES = "cache", "past_key_values"
+ARGUMENTS = "position_embeddings", "attention_mask", "position_ids", "use_cache", *CACHE_NAMES
+_TRIAL = "hopper_trial"
+_ANY_INDEX = Opaque("the layer's index")
+
+
+class Plan(NamedTuple):
+    projections: tuple[str, ...]
+    """The names of q, k and v, or of one layer for all three, and then of the output's."""
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norms: tuple[str, ...]
+    """The names of those of q and k, if there are any."""
+    norm_layout: str | None = None
+    """What they take: all heads "flat", or each head, with "tokens first" or "heads first"."""
+    rope: Rope | None = None
+    options: tuple[tuple[str, Any], ...] = ()
+    """The constant keywords of the attention function, in the present mode."""
+    has_sinks: bool = False
+    cache_takes_keywords: bool = False
+    untried: tuple[str, ...] = ()
+    """Keywords that the module's own forward might act on."""
+
+    def widths(self) -> list[int]:
+        return [count * self.head_dim for count in (self.heads, self.kv_heads, self.kv_heads)]
+
+
+def normalised_heads(
+    plan: Plan, norms: Sequence[Callable], flat: list[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """From the projections' outputs, as [batch, length, heads, D]."""
+    q, k, v = flat if len(flat) == 3 else flat[0].split(plan.widths(), -1)
+    if plan.norm_layout == "flat":
+        q, k = norms[0](q), norms[1](k)
+    q, k, v = [tensor.unflatten(-1, (-1, plan.head_dim)) for tensor in (q, k, v)]
+    if plan.norm_layout == "heads first":
+        q, k = [norms[i](t.transpose(1, 2)).transpose(1, 2) for i, t in enumerate((q, k))]
+    return (norms[0](q), norms[1](k), v) if plan.norm_layout == "tokens first" else (q, k, v)
+
+
+def sample_keywords(names: Collection[str]) -> dict[str, Any]:
+    """Values that a block may hand on, but not compute with. Padding-free batches add the last."""
+    tensors = "attention_mask", "position_ids", "cu_seq_lens_q"
+    outdated = CACHE_NAMES[1] if CACHE_NAMES[0] in names else None
+    keywords = *(name for name in names if name != outdated), "cu_seq_lens_q"
+    return {name: torch.zeros(1) if name in tensors else Opaque(name) for name in keywords}
+
+
+def untried_keywords(trial: Trial) -> tuple[str, ...]:
+    return tuple(sorted(set(filter(str.isidentifier, trial.code.keywords)) - {*ARGUMENTS}))
+
+
+def plan_of(module: nn.Module, guard: Guard, **assumed: Any) -> Plan:
+    """Layers share one verdict if their forward only hands their index on."""
+    assumed["_attn_implementation"] = _TRIAL
+    try:
+        return recognise(module, _recognise, guard, layer_idx=_ANY_INDEX, **assumed)
+    except Unsuitable as reason:
+        if not any(word in str(reason) for word in (_ANY_INDEX.label, "Opaque")):
+            raise
+    return recognise(module, _recognise, guard, **assumed)
+
+
+def _layout(trial: Trial) -> Plan:
+    children = trial.children()
+    inputs = ("qkv_proj",) if "qkv_proj" in children else ("q_proj", "k_proj", "v_proj")
+    norms = ("q_norm", "k_norm") if "q_norm" in children else ()
+    if not children.keys() >= {*inputs, "o_proj", *norms}:
+        raise Unsuitable(f"it consists of {', '.join(children)}")
+    head_dim = trial.module.head_dim
+    heads = children["o_proj"].in_features // head_dim
+    all_heads = sum(children[name].out_features for name in inputs) // head_dim
+    return Plan((*inputs, "o_proj"), heads, (all_heads - heads) // 2, head_dim, norms)
+
+
+def _recognise(trial: Trial) -> Plan:
+    layout, names = _layout(trial), trial.check_arguments(ARGUMENTS)
+    if not hasattr(trial.module, "hopper_tables"):
+        raise Unsuitable("its model has no usual rotary_emb")
+    samples = _Samples(trial, layout)
+    given = sample_keywords([name for name in names if name != "position_embeddings"])
+    cache_name = next(name for name in CACHE_NAMES if name in names)
+    given[cache_name] = SimpleNamespace(update=trial.stand_in(samples.update))
+    trial.code.trust(ALL_ATTENTION_FUNCTIONS)
+    ALL_ATTENTION_FUNCTIONS[_TRIAL] = trial.stand_in(samples.attend)
+    try:
+        plan, bare = samples.plan(given), samples.plan({"attention_mask": None})
+    finally:
+        del ALL_ATTENTION_FUNCTIONS[_TRIAL]
+    if plan._replace(cache_takes_keywords=False) != bare:
+        raise Unsuitable("it computes something else without a mask or a cache")
+    return plan._replace(untried=untried_keywords(trial))
+
+
+class _Samples:
+    """Stands in for all that attention calls, and notes what each is given."""
+
+    def __init__(self, trial: Trial, layout: Plan) -> None:
+        self.trial, self.layout, module = trial, layout, trial.module
+        self.repeats, self.width = module.hopper_tables
+        layers = [getattr(module, name) for name in layout.projections]
+        shapes = [(layer.in_features, layer.out_features) for layer in layers]
+        trial.choose_length([*sum(shapes, ()), self.width, layout.head_dim - self.width])
+        self.maps = [trial.linear_map(*shape) for shape in shapes]
+        self.norm_layouts: set[str] = set()
+        self.norms = [self._norm() for _ in layout.norms]
+        for name, function in zip(
+            layout.projections + layout.norms, self.maps + self.norms, strict=True
+        ):
+            trial.replace(getattr(module, name), function)
+        self.sinks = trial.sample(trial.randn(layout.heads))
+        trial.replace_tensor(module, "sinks", by=self.sinks)
+        self.x, self.attended = trial.rows(shapes[0][0]), trial.rows(layout.heads, layout.head_dim)
+        angles = self.width if self.repeats == "once" else self.width // 2
+        self.angles = [trial.randn(BATCH, trial.length, angles) for _ in range(2)]
+        self.cached: tuple | None = None
+
+    def _norm(self) -> Callable[[Tensor], Tensor]:
+        of_width = cache(self.trial.norm_map)
+
+        def norm(x: Tensor) -> Tensor:
+            tokens, heads = x.shape[1] == self.trial.length, x.shape[-1] == self.layout.head_dim
+            if x.dim() == 3 and tokens:
+                self.norm_layouts.add("flat")
+            elif x.dim() == 4 and heads:
+                self.norm_layouts.add("tokens first" if tokens else "heads first")
+            else:
+                raise Unsuitable("its norms take an unusual shape")
+            return of_width(x.shape[-1])(x)
+
+        return norm
+
+    def update(self, k: Tensor, v: Tensor, *rest: Any, **keywords: Any) -> tuple[Tensor, Tensor]:
+        self.cached = rest, set(keywords)
+        return k.flip(-1), v.flip(-1)
+
+    def attend(self, module: Any, q: Any, k: Any, v: Any, mask: Any, **options: Any) -> tuple:
+        k, v = (k, v) if self.cached is None else (k.flip(-1), v.flip(-1))
+        self.heads = [tensor.transpose(1, 2) for tensor in (q, k, v)]
+        self.module, self.mask, self.options = module, mask, options
+        return self.attended, None
+
+    def plan(self, given: dict[str, Any]) -> Plan:
+        """From one run of the module's own forward."""
+        trial, self.cached = self.trial, None
+        tables = tuple(repeated(angles, self.repeats) for angles in self.angles)
+        out, weights = trial.run(
+            lambda x, tables: trial.call_forward(x, position_embeddings=tables, **given),
+            *(self.x, tables),
+        )
+        is_handed_on = self.module is trial.module and self.mask is given["attention_mask"]
+        expected = self.maps[-1](self.attended.flatten(2))
+        if not (is_handed_on and weights is None and trial.agree(out, expected)):
+            raise Unsuitable("it changes the mask or the output of its attention")
+        plan = self._with_options(self.layout, given)
+        if given.keys() & {*CACHE_NAMES}:
+            positional, keywords = self.cached or ((), set())
+            if positional != (trial.module.layer_idx,) or keywords - {"kwargs"}:
+                raise Unsuitable("it gives its cache more than keys and values")
+            plan = plan._replace(cache_takes_keywords=bool(keywords))
+        if len(self.norm_layouts) == bool(plan.norms):
+            plan = plan._replace(norm_layout=next(iter(self.norm_layouts), None))
+            fits = self.angles[0].shape[-1] * 2 <= plan.head_dim
+            ropes = [Rope(flag, self.repeats, self.width) for flag in (False, True) if fits]
+            for rope in (*ropes, None):
+                if self._follows(plan, rope):
+                    return plan._replace(rope=rope)
+        raise Unsuitable("it does more to its queries, keys or values than a norm and RoPE")
+
+    def _with_options(self, plan: Plan, given: dict[str, Any]) -> Plan:
+        options = {name: x for name, x in self.options.items() if x is not given.get(name)}
+        if self.options.get("cu_seq_lens_q") is not given.get("cu_seq_lens_q"):
+            raise Unsuitable("it does not hand its keywords on")
+        has_sinks = self.trial.agree(options.get("s_aux"), self.sinks)
+        constants = {name: x for name, x in options.items() if not (has_sinks and name == "s_aux")}
+        for name, value in constants.items():
+            if type(value) not in (bool, int, float) or name in given:
+                raise Unsuitable(f"its attention also gets {name}, a {type(value).__name__}")
+        return plan._replace(options=tuple(constants.items()), has_sinks=has_sinks)
+
+    def _follows(self, plan: Plan, rope: Rope | None) -> bool:
+        flat = [function(self.x) for function in self.maps[:-1]]
+        expected = list(normalised_heads(plan, self.norms, flat))
+        if rope is not None:
+            (cos, sin), settings = self.angles, reference.Settings(rope.interleaved, 0, 0)
+            expected[:2] = (reference.forward(t, cos, sin, None, settings) for t in expected[:2])
+        return all(map(self.trial.agree, self.heads, expected))

@@ -1,0 +1,108 @@
+"""RoPE's tables. Most models' hold each angle twice, and our kernel reads it once.
+
+That is right only for tables that are known to repeat themselves. So the module that makes them
+says so by the type of its result, and attention runs its own `forward` for any others.
+"""
+
+import copy
+import inspect
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...nn.adoption import adopt, check_forward
+from ...recognition.attributes import original_class
+from ...recognition.binding import bound
+from ...recognition.guards import Guard
+from ...recognition.trial import isolated
+from ...recognition.verdicts import Unsuitable
+
+
+class InHalves(NamedTuple):
+    cos: Tensor
+    sin: Tensor
+
+
+class InPairs(NamedTuple):
+    cos: Tensor
+    sin: Tensor
+
+
+class Rope(NamedTuple):
+    interleaved: bool
+    repeats: str
+    """How the tables hold each angle: in both "halves", in "pairs", or "once"."""
+    width: int
+    """Of the tables."""
+
+    def takes(self, tables: Any) -> bool:
+        kind = (
+            tuple if self.repeats == "once" else InHalves if self.repeats == "halves" else InPairs
+        )
+        if not isinstance(tables, kind):
+            return False
+        cos, sin = tables
+        is_constant = not (cos.requires_grad or sin.requires_grad)
+        return is_constant and cos.dim() == 3 and cos.shape[2] == self.width
+
+    def angles(self, table: Tensor) -> Tensor:
+        if self.repeats == "halves":
+            return table[..., : self.width // 2]
+        return table[..., ::2] if self.repeats == "pairs" else table
+
+
+def repeated(angles: Tensor, repeats: str) -> Tensor:
+    if repeats == "halves":
+        return torch.cat([angles, angles], -1)
+    return angles.repeat_interleave(2, -1) if repeats == "pairs" else angles
+
+
+def _forms(rotary: Any) -> dict[str | None, tuple[str, int]]:
+    """How its tables repeat themselves, and their width: for each type of layer, or for None."""
+    forward, forms = original_class(rotary).forward, {}
+    generator = torch.Generator().manual_seed(0)
+    with suppress(Exception):  # whatever another library's code raises
+        twin = copy.deepcopy(rotary).to_empty(device="cpu")
+        for frequencies in twin.buffers():
+            frequencies.uniform_(0.1, 1, generator=generator)
+        has_types = "layer_type" in inspect.signature(forward).parameters
+        for layer_type in set(rotary.config.layer_types) if has_types else [None]:
+            options = {"layer_type": layer_type} if has_types else {}
+            x, positions = torch.zeros(1, 5, 1, device="cpu"), torch.arange(1, 6, device="cpu")
+            tables = torch.stack(forward(twin, x, positions[None], **options))
+            for repeats in ("halves", "pairs", "once"):
+                rope = Rope(False, repeats, tables.shape[-1])
+                if torch.equal(repeated(rope.angles(tables), repeats), tables):
+                    forms[layer_type] = repeats, rope.width
+                    break
+    return forms
+
+
+def _describe(rotary: Any, guard: Guard) -> str | None:
+    guard.attribute(guard.attribute(original_class(rotary), "forward"), "__code__")
+    found = {repeats for repeats, _ in _forms(rotary).values()}
+    return found.pop() if len(found) == 1 else None
+
+
+class MarkedRotary(nn.Module):
+    keeps_signature = True
+
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        tables, repeats = super().forward(*args, **keywords), bound(self, _describe)
+        if repeats == "halves":
+            return InHalves(*tables)
+        return InPairs(*tables) if repeats == "pairs" else tables
+
+
+def describe_tables(rotary: Any, attentions: Iterable[Any]) -> None:
+    """Tells each attention module which tables it is going to get."""
+    forms = isolated(_forms, rotary)
+    for module in attentions if forms else ():
+        with suppress(Unsuitable, AttributeError, LookupError, TypeError):
+            check_forward(rotary)
+            key = None if None in forms else module.config.layer_types[module.layer_idx]
+            module.hopper_tables = forms[key]
+            adopt(rotary, MarkedRotary)

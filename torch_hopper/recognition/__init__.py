@@ -1,0 +1,11 @@
+"""Finds out what a module's own `forward` computes, and notices when that changes.
+
+    trial.py        runs the forward on samples, with stand-ins for children, and keeps the verdict
+    attributes.py   watches what it reads from the module
+    code.py         watches the Python that it runs: functions, globals, side effects
+    operations.py   watches what it does to tensors
+    guards.py       all that was read, as one cheap comparison
+    binding.py      keeps a module's description for as long as its guard holds, also in a graph
+
+Nothing here knows a library of models, or a kind of block.
+"""
