@@ -342,9 +342,9 @@ def test_convert_leaves_a_norm_that_fails_on_the_samples():
         __module__ = "transformers_modules.strict"
 
         def forward(self, rows):
-            assert rows.is_cuda
+            assert rows.dim() == 2
 
-    assert "does not take" in torch_hopper.convert(StrictRMSNorm(8)).skipped[""]
+    assert "fails on sample inputs" in torch_hopper.convert(StrictRMSNorm(8)).skipped[""]
 
 
 def test_convert_leaves_a_norm_that_computes_something_else():

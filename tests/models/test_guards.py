@@ -88,7 +88,9 @@ def unequal_halves(models, monkeypatch):
 def adopted_class(models, monkeypatch):
     mlp = models[1].model.layers[0].mlp
     for kind in (type(models[0].model.layers[0].mlp), type(mlp)):
-        monkeypatch.setattr(kind, "forward", lambda self, x: self.down_proj(self.up_proj(x) + self.gate_proj(x)))
+        monkeypatch.setattr(
+            kind, "forward", lambda self, x: self.down_proj(self.up_proj(x) + self.gate_proj(x))
+        )
 
 
 def hook_in_a_new_dict(models, monkeypatch):

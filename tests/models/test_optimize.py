@@ -272,7 +272,8 @@ def test_compiled_layers_get_exactly_the_documents_of_the_batch():
     positions = torch.arange(LENGTH).remainder(10)[None]
     assert_steps_alike(ours, plain, position_ids=positions)
     made = calls(lambda: step(ours, tokens(), position_ids=positions))
-    assert made["fmha_varlen"] == made["aten::searchsorted"] == 1 > made["aten::_assert_async"]
+    assert made["fmha_varlen"] == made["aten::searchsorted"] == 1
+    assert made["aten::_assert_async"] == 1  # the loss checks its labels
 
 
 def test_compiled_decoding_reads_the_filled_part_of_a_static_cache():

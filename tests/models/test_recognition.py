@@ -129,7 +129,9 @@ class TemperedAttention(llama.LlamaAttention):
         return super().forward(x, position_embeddings, attention_mask, cache, **keywords)
 
 
-@pytest.mark.parametrize("kind", [WithDropPath, LengthScaledAttention, PositionScaledAttention, TemperedAttention])
+@pytest.mark.parametrize(
+    "kind", [WithDropPath, LengthScaledAttention, PositionScaledAttention, TemperedAttention]
+)
 def test_a_layer_with_a_twist_trains_alike_after_optimize_in_eval_mode(kind):
     plain = build("llama", num_hidden_layers=1, use_cache=False).eval()
     name = "model.layers.0" + ".self_attn" * issubclass(kind, llama.LlamaAttention)

@@ -213,7 +213,9 @@ class Head(FusedLinear):
 
     def forward(self, input: Tensor) -> Any:
         # A transform of `torch.func` wraps tensors for one call, so it leaves nothing for later.
-        can_wait = self.defers and not (are_transforms_active() or input.is_meta)
+        can_wait = self.defers and not (
+            are_transforms_active() or input.is_meta or self.is_patched()
+        )
         if not (can_wait and torch.is_grad_enabled()):
             return super().forward(input)
         weight, dtype = self.weight, linears.gemm_dtype(input)

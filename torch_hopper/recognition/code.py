@@ -185,7 +185,10 @@ class CodeWatcher:
         is_module = issubclass(type(first), nn.Module)
         for name, is_on_first in stores:
             # Writes to these two kinds of object are seen when they happen.
-            is_seen = type(first) is not first.__class__ or id(getattr(first, "__dict__", 0)) in guard.contents
+            is_seen = (
+                type(first) is not first.__class__
+                or id(getattr(first, "__dict__", 0)) in guard.contents
+            )
             if not (is_on_first and is_seen):
                 raise Unsuitable(f"it has a side effect: {code.co_name} sets {name}")
         if is_module:

@@ -4,15 +4,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ...integrations.transformers import NAME, register
-from ...nn.adoption import Unsuitable, change_class, check_forward
+from ...nn.adoption import change_class, check_forward
+from ...recognition.verdicts import Unsuitable
 from .. import linears
 from ..logits import Deferred, Head
-
-if NAME not in ALL_ATTENTION_FUNCTIONS:  # on import, which is all that unpickling a model does
-    register()
 
 
 def check_own_code(model: nn.Module) -> None:
