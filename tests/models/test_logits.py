@@ -80,6 +80,10 @@ def into(logits):
     return torch.mul(torch.ones(logits.shape), 3, out=logits).clone(), logits + 0
 
 
+class Other(torch.Tensor):
+    pass
+
+
 READERS = {
     "tensor": torch.tensor,
     "as_tensor": lambda x: torch.as_tensor(x, dtype=torch.float64) + 0,
@@ -101,6 +105,7 @@ READERS = {
     "copy_": lambda x: torch.empty(x.shape).copy_(x),
     "in a list": lambda x: torch.cat([x, x]),
     "iteration": list,
+    "beside a subclass": lambda x: x + torch.ones(()).as_subclass(Other),
     "reshaped in place": lambda x: (x.unsqueeze_(0).shape, x.transpose_(1, 2).stride(), x + 0),
     "flags": lambda x: (x.requires_grad, x.is_leaf, x.grad_fn is None, x.is_contiguous()),
     "vmap": torch.vmap(other_loss),

@@ -21,9 +21,10 @@ _GIVE_ADDRESS = {
     *(Tensor.__dlpack__, Tensor.__cuda_array_interface__.__get__, Tensor.contiguous),
     *(Tensor.is_shared, getattr(Tensor, "const_data_ptr", None)),
 }
-"""Or come just before native code asks for it."""
+"""They give out the memory, or come just before native code takes it."""
 _ASK_FOR_GRADIENT = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad}
-_UNDISPATCHED = {*_READ_MEMORY, *_GIVE_ADDRESS, *_ASK_FOR_GRADIENT, Tensor.data.__set__}
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_UNDISPATCHED = {*_READ_MEMORY, *_GIVE_ADDRESS, *_ASK_FOR_GRADIENT, _SET_DATA}
 
 
 def _only_marks_backward(hook: Callable) -> bool:
@@ -105,7 +106,7 @@ class LateLogits(Tensor):
             copy = args[0]._late_copy(op, options)
             if copy is not None:
                 return copy
-        dense_args, dense_options = internals.tree_map_only(cls, cls.dense.fget, (args, options))
+        dense_args, dense_options = internals.tree_map_only(cls, lambda x: x.dense, (args, options))
         result = op(*dense_args, **dense_options)
         if internals.schema_of(op).is_mutable:  # it may reshape, as `squeeze_` and `out=` do
             internals.tree_map_only(cls, cls._share_memory_and_shape, (args, options))
@@ -116,15 +117,16 @@ class LateLogits(Tensor):
         cls, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         """For the few uses that the dispatcher does not see."""
-        if not all(issubclass(cls, kind) for kind in types):
-            return NotImplemented
         if function in _UNDISPATCHED:
             return _run_undispatched(function, args, kwargs)
-        return _run(function, args, kwargs)
+        if all(issubclass(cls, kind) for kind in types):
+            return _run(function, args, kwargs)
+        args, options = _as_plain_views((args, kwargs or {}))  # and the other subclass decides
+        return function(*args, **options)
 
     def __repr__(self) -> str:  # type: ignore[override]
         try:
-            return repr(_aten.alias.default(self))
+            return repr(_as_plain_views(self))
         except RuntimeError:  # printing a model's outputs must not stop a run
             return f"LateLogits(shape={list(self.shape)}, dtype={self.dtype}, never computed)"
 
@@ -142,6 +144,10 @@ class LateLogits(Tensor):
         return late
 
 
+def _as_plain_views(tree: Any) -> Any:
+    return internals.tree_map_only(LateLogits, _aten.alias.default, tree)
+
+
 def _run(function: Callable, args: tuple, kwargs: dict | None) -> Any:
     """As for plain tensors."""
     return Tensor.__torch_function__(function, (), args, kwargs)
@@ -150,10 +156,10 @@ def _run(function: Callable, args: tuple, kwargs: dict | None) -> Any:
 @internals.never_compiled
 def _run_undispatched(function: Callable, args: tuple, kwargs: dict | None) -> Any:
     if function in _READ_MEMORY:
-        args = internals.tree_map_only(LateLogits, _aten.alias.default, args)
+        args = _as_plain_views(args)
     elif function in _GIVE_ADDRESS:
         _ = args[0].dense
-    elif function not in _ASK_FOR_GRADIENT:  # `data` is being replaced
+    elif function == _SET_DATA:
         args[0]._dense, args[0]._pending = args[1].detach(), None
     elif not (function is Tensor.register_hook and _only_marks_backward(args[1])):
         for leaf in internals.tree_leaves(args[1] if function is torch.autograd.grad else args[0]):

@@ -74,13 +74,13 @@ class Snapshot:
 
     def __init__(self, formula: Formula) -> None:
         self._formula: Formula | None = formula
-        self._tensors = formula[: 2 if formula.bias is None else 3]
-        self._versions = [*map(version_of, self._tensors)]  # type: ignore[arg-type]
-        self._samples = [*map(_sample, self._tensors[1:])]  # type: ignore[arg-type]
+        self._tensors = [tensor for tensor in formula[:3] if tensor is not None]
+        self._versions = [*map(version_of, self._tensors)]
+        self._samples = [*map(_sample, self._tensors[1:])]
         self._was_captured = formula.hidden.is_cuda and is_capturing()
 
     def release(self) -> None:
-        self._formula, self._tensors, self._samples = None, (), []
+        self._formula, self._tensors, self._samples = None, [], []
 
     def formula(self) -> Formula:
         """With the checks that autograd makes of saved tensors."""
