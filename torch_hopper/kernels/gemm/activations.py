@@ -76,7 +76,7 @@ def differentiate_swiglu(form: tuple, grad: Value, x: Value, up: Value) -> list[
     gate = _sigmoid(held, alpha * -ptx.LOG2_E)
     slope = ptx.fma(ptx.fma(-gate, gate, gate), held * alpha, gate)
     return [
-        select(x > gradient_limit, Float32(0), grad * factor * slope),
+        select(x > gradient_limit, Float32(0), grad * (factor * slope)),
         select(ptx.fabs(up) > gradient_limit, Float32(0), grad * (held * gate)),
         held * gate * factor,
     ]
