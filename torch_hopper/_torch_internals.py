@@ -10,7 +10,7 @@ import torch
 from torch import _C, DispatchKeySet, Tensor
 from torch._functorch import config as _functorch_config
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch._subclasses.fake_tensor import FakeTensor, is_fake
+from torch._subclasses.fake_tensor import FakeTensor, is_fake, maybe_get_fake_mode
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn.modules import module as _modules
@@ -173,6 +173,26 @@ def activation_memory_budget() -> float:
 def is_plain_fake(tensor: Tensor) -> bool:
     """Whether it stands for a dense tensor of no subclass."""
     return type(tensor) is FakeTensor and tensor.layout == torch.strided and not tensor.is_nested
+
+
+@contextmanager
+def rerunning_on_fakes(fake: Tensor) -> Iterator[None]:
+    """As Dynamo runs a node, but without leaving a guard or a pending symbol behind."""
+    mode: Any = maybe_get_fake_mode(fake)
+    with (
+        mode,
+        mode.shape_env.suppress_guards(),
+        mode.shape_env.ignore_fresh_unbacked_symbols(),
+        _C._EnablePythonDispatcher(),
+    ):
+        yield
+
+
+def written_by(op: Any, args: tuple, options: dict[str, Any]) -> list[Any]:
+    """Also the running statistics of a norm, which its schema does not mark."""
+    info, names = _C._SchemaInfo(op._schema), positional_names(op)  # type: ignore[attr-defined]
+    given = dict(zip(names, args, strict=False)) | options
+    return [value for name, value in given.items() if info.is_mutable(name)]
 
 
 def inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:

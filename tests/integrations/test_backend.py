@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -25,7 +26,8 @@ from torch_hopper.integrations import backend
 from torch_hopper.specs.sets import core
 
 ROOT = Path(__file__).parents[2]
-BLOCKS = {"fmha": 2, "linear_act": 2, "_linear_of_activation": 2, "add_layer_norm": 4}
+BLOCK = {"fmha": 1, "linear_act": 1, "_linear_of_activation": 1, "add_layer_norm": 2}
+TWO_BLOCKS = {name: 2 * count for name, count in BLOCK.items()}
 
 
 class Compiled:
@@ -82,7 +84,7 @@ def models(monkeypatch):
 
 @pytest.fixture
 def gpt(models, device):
-    return models.Gpt(layers=2, width=32, heads=2, vocabulary=203, length=64).to(device)
+    return models.Gpt(layers=1, width=32, heads=2, vocabulary=203, length=64).to(device)
 
 
 def text(device, batch=3, length=24):
@@ -98,10 +100,11 @@ def layers(device):
 
 
 @pytest.mark.parametrize("autocast", [torch.bfloat16, None], ids=str)
-def test_a_gpt(gpt, device, autocast, tmp_path, monkeypatch):
+def test_a_gpt(models, device, autocast, tmp_path, monkeypatch):
+    gpt = models.Gpt(layers=2, width=32, heads=2, vocabulary=203, length=64).to(device)
     monkeypatch.setenv("TORCH_HOPPER_RECORD", str(tmp_path / "list"))
     ops = check_model(gpt if autocast else gpt.bfloat16(), *text(device), autocast=autocast)
-    assert ops == BLOCKS | {"_summed_loss": 1}
+    assert ops == TWO_BLOCKS | {"_summed_loss": 1}
     if device == "cpu":
         assert set(kernel_list.read(tmp_path / "list")) <= set(core())
 
@@ -109,11 +112,11 @@ def test_a_gpt(gpt, device, autocast, tmp_path, monkeypatch):
 def test_a_vit(models, device):
     model = models.Vit(layers=2, width=32, heads=2, classes=10, patch=4, patches=16).to(device)
     images, labels = torch.randn(5, 3, 16, 16).to(device), torch.arange(5, device=device)
-    assert check_model(model, images, labels, autocast=torch.float16) == BLOCKS
+    assert check_model(model, images, labels, autocast=torch.float16) == TWO_BLOCKS
 
 
 def test_logits_that_are_returned_keep_their_loss(gpt, device):
-    assert check_model(gpt, *text(device), True, autocast=torch.bfloat16) == BLOCKS
+    assert check_model(gpt, *text(device), True, autocast=torch.bfloat16) == BLOCK
 
 
 def test_fp32_is_left_alone(gpt, device):
@@ -125,7 +128,7 @@ def test_one_graph_serves_all_sizes(gpt, device):
     for sizes in (3, 24), (5, 41):
         inputs = text(device, *sizes)
         assert_alike(*(results(f, inputs, leaves, torch.bfloat16) for f in (compiled.run, gpt)))
-    assert (compiled.graphs, compiled.ops) == (1, BLOCKS | {"_summed_loss": 1})
+    assert (compiled.graphs, compiled.ops) == (1, BLOCK | {"_summed_loss": 1})
 
 
 def test_inference(gpt, device):
@@ -257,6 +260,104 @@ def test_values_that_are_shared_or_written(layers, function, ops):
     assert list(check(function, *layers)) == ops
 
 
+@torch.library.custom_op("test_backend::clear", mutates_args=["x"])
+def clear(x: torch.Tensor) -> torch.Tensor:
+    return x.zero_().sum()
+
+
+clear.register_fake(lambda x: x.sum())
+
+
+@torch.compiler.allow_in_graph
+def opaque(x):
+    return x.view(-1).neg_().sum()
+
+
+def assign(x):
+    x.detach()[0] = 1
+
+
+def test_writes_that_calls_hide(device):
+    """Each comes between a layer and its activation, and changes the layer's input."""
+    rows = torch.arange(4, device=device)
+    writes = [
+        lambda x: F.batch_norm(x[2:].clone(), x[0], x[1], training=True),
+        lambda x: F.instance_norm(x[2:].T[None].clone(), x[0], x[1]),
+        lambda x: F.embedding(rows, x, max_norm=0.1),
+        lambda x: F.hardtanh(x.T, 0.0, 0.1, True),
+        lambda x: torch.neg(x, out=x),
+        lambda x: x.data.__imul__(-1),
+        assign,
+        lambda x: torch.ops.aten.neg_.default(x),
+        clear,
+        torch.ops.test_backend.clear,
+        opaque,
+    ]
+    reads = [lambda x: x.sum(), lambda x: F.layer_norm(x, (16,)), lambda x: x.clone().sum(0)]
+
+    def blocks(source, weight):
+        outputs = []
+        for call in (*writes, *reads):
+            x = source.clone()
+            preact = F.linear(x, weight)
+            extra = call(x)
+            outputs += [F.gelu(preact), x] + [extra] * (call in reads)
+        return outputs
+
+    compiled, inputs = Compiled(blocks), [randn(n, 16, device=device) for n in (8, 24)]
+    assert_alike(compiled.run(*inputs), blocks(*inputs))
+    assert compiled.ops == {"linear_act": len(reads)}
+
+
+def test_out_is_written(layers):
+    def blocks(x, weight, outs):
+        gate, up = F.linear(x, weight.repeat(2, 1)).chunk(2, -1)
+        torch.mul(F.silu(gate), up, out=outs[0])
+        torch.square(F.linear(x, weight).relu(), out=outs[1])
+        torch.pow(F.linear(x, weight).relu(), 2, out=outs[2])
+        torch.add(F.linear(x, weight), outs[0], out=outs[3])
+        return F.gelu(F.linear(x, weight, out=outs[4]))
+
+    x, weight = layers[0][0].detach(), layers[1].detach()
+    outs = [[x.new_zeros(12, 48) for _ in range(5)] for _ in range(2)]
+    functions = Compiled(blocks).run, blocks
+    assert_alike(*((f(x, weight, out), out) for f, out in zip(functions, outs, strict=True)))
+
+
+def test_casts_of_a_norm_stay_copies(layers):
+    def block(x, w1, b1, w2, b2):
+        normed = F.layer_norm(x.float() + F.linear(x, w2[:, :16]), (16,))
+        first, second, third = normed.bfloat16(), normed.to(x.dtype), normed.type_as(x)
+        return first.mul_(2), second, third, normed[:, 0].bfloat16().view(-1)
+
+    assert check(block, *layers) == {"add_layer_norm": 1}
+    outputs = Compiled(block).run(*layers)
+    assert len({out.untyped_storage() for out in outputs}) == 4
+
+
+def test_what_our_backward_reads_may_be_written_later(layers):
+    def block(x, w1, b1, w2, b2):
+        source = x * 2
+        attended = F.scaled_dot_product_attention(source, x, x)
+        source[0, 0] = 0
+        out = F.scaled_dot_product_attention(x, x, x)
+        hidden = F.gelu(F.linear(x, w1, b1))
+        return attended, source, out.mul_(2), hidden.mul_(2)
+
+    with sdpa_kernel(SDPBackend.MATH):  # which keeps neither the query nor the result
+        assert check(block, *layers) == {"linear_act": 1}
+
+
+def test_a_reader_in_a_region_of_autocast_is_no_write(layers, device):
+    def block(x, w1, b1, w2, b2):
+        with torch.autocast(device, torch.bfloat16):
+            preact, other = F.linear(x, w1), F.linear(x, w2.float().T)
+            return F.gelu(preact), other, x[x > 0].sum()
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert check(block, *layers, dynamic=True) == {"linear_act": 1}
+
+
 def test_autocast_that_ends_between_two_layers(layers, device):
     def block(x, w1, b1, w2, b2):
         with torch.autocast(device, torch.bfloat16):
@@ -355,10 +456,14 @@ def blank_and_identity(device):
 
 def test_a_checkpointed_attention_drops_the_same_twice(device):
     q, v = blank_and_identity(device)
-    out = torch.compile(
+    compiled = torch.compile(
         lambda q, v: checkpoint(dropping, q, v, use_reentrant=False), backend=backend.compile_graph
-    )(q, v)
+    )
+    out = compiled(q, v)
     out.backward(v.detach())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(q, v)
+    assert "hopper::fmha" in [event.name for event in profile.events()]
     assert 0 < out.count_nonzero() < 256 and torch.equal(v.grad, out.mT)
 
 
@@ -379,14 +484,13 @@ def test_a_transform_is_left_alone(layers):
     assert not compiled.ops
 
 
-def test_through_inductor(models, device):
-    model = models.Gpt(layers=1, width=32, heads=2, vocabulary=203, length=64).to(device)
-    twin, inputs = copy.deepcopy(model), text(device)
-    compiled = torch.compile(model, backend=backend.compile_graph, mode="reduce-overhead")
+def test_through_inductor(gpt, device):
+    twin, inputs = copy.deepcopy(gpt), text(device)
+    compiled = torch.compile(gpt, backend=backend.compile_graph, mode="reduce-overhead")
     expected = results(twin, inputs, list(twin.parameters()), torch.bfloat16)
     for _ in range(3):
         torch.compiler.cudagraph_mark_step_begin()
-        assert_alike(results(compiled, inputs, list(model.parameters()), torch.bfloat16), expected)
+        assert_alike(results(compiled, inputs, list(gpt.parameters()), torch.bfloat16), expected)
 
 
 def test_the_entry_point_needs_no_import(tmp_path):
@@ -397,12 +501,9 @@ def test_the_entry_point_needs_no_import(tmp_path):
     (info / "entry_points.txt").write_text(f"[torch_dynamo_backends]\nhopper = {entry}\n")
     program = """
 import torch
-layer = torch.compile(lambda x: torch.nn.functional.linear(x, x).relu(), backend="hopper")
-x = torch.eye(8, dtype=torch.bfloat16)
-assert torch.equal(layer(x), x)
-with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-    layer(x)
-assert "hopper::linear_act" in [event.name for event in profile.events()]
+found = torch._dynamo.lookup_backend("hopper")
+from torch_hopper.integrations.backend import compile_graph
+assert found is compile_graph
 """
     path = os.pathsep.join([str(tmp_path), str(ROOT), os.environ.get("PYTHONPATH", "")])
     subprocess.run(

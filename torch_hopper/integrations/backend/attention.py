@@ -14,6 +14,7 @@ from ...functional.attention import fmha
 from ...functional.sdpa import scaled_dot_product_attention
 from ...runtime.checks import HALVES
 from ...specs.attention.kernels import MAX_HEAD_DIM
+from .effects import can_merge, is_written_after
 from .graph import arguments, constant, example, half_result, hint, is_call, replace, takes_ours
 
 SOURCES = "query", "key", "value"
@@ -30,7 +31,8 @@ def _suits(
     is_plain = isinstance(dropout_p, int | float) and 0 <= dropout_p < 1 and not has_gradient
     # Under a memory budget, the backward could draw another seed.
     may_redraw = dropout_p != 0 and (activation_memory_budget() < 1 or "custom" in node.meta)
-    return is_plain and fits and not may_redraw and hint(queries) >= _LEAST_QUERIES
+    wins = is_plain and fits and not may_redraw and hint(queries) >= _LEAST_QUERIES
+    return wins and can_merge([node])
 
 
 def replace_sdpa(node: Node) -> None:
@@ -39,6 +41,9 @@ def replace_sdpa(node: Node) -> None:
     names = "query key value attn_mask dropout_p is_causal scale enable_gqa"
     call = arguments(node, names, dropout_p=0.0, is_causal=False, enable_gqa=False)
     call |= {name: constant(call[name]) for name in ("dropout_p", "scale")}
+    # Our backward reads the result. And after a `transpose_`, its fake has another layout.
+    if is_written_after(node, node):
+        return
     query = call["query"].meta["example_value"]
     head_dims = [query.shape[-1], result.shape[-1]]
     if _suits(node, query.shape[-2], head_dims, [call["attn_mask"]], call["dropout_p"]):

@@ -1,9 +1,5 @@
-"""Reads and edits Dynamo's graph, whose nodes are calls as the user wrote them.
+"""Reads and edits Dynamo's graph, whose nodes are calls as the user wrote them."""
 
-That graph is not functional: a call may write a tensor, or switch autocast or gradients.
-"""
-
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,19 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ..._torch_internals import is_plain_fake, schema_of
+from ..._torch_internals import is_plain_fake
 from ...runtime.checks import HALVES
 from ...runtime.hardware import is_hopper
+from .effects import mark_as_pure
 
 RESHAPES = "view", "reshape", "flatten", "contiguous", torch.reshape, torch.flatten
-_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
-_IN_PLACE_OPERATORS = operator.setitem, *(getattr(operator, f"i{x}") for x in _ARITHMETIC.split())
-_KNOWN_PACKAGES = "torch", "torch_hopper", "_operator", "builtins", "math"
 
 
 def is_call(node: Any, *targets: Callable | str) -> bool:
-    """Of one of these functions, or of a method of one of these names."""
-    return isinstance(node, Node) and node.op.startswith("call_") and node.target in targets
+    """Of one of these functions, or of a method of one of these names, and without `out=`."""
+    is_match = isinstance(node, Node) and node.op.startswith("call_") and node.target in targets
+    return is_match and node.kwargs.get("out") is None
 
 
 def arguments(node: Node, names: str, **defaults: Any) -> dict[str, Any]:
@@ -83,42 +78,11 @@ def only_reader(node: Node) -> Node | None:
     return found[0] if len(found) == 1 else None
 
 
-def has_effects(node: Node) -> bool:
-    """Whether it may write a tensor or switch a mode."""
-    target: Any = node.target
-    if not node.op.startswith("call_"):
-        return False
-    if node.meta.get("example_value") is None or node.kwargs.get("out") is not None:
-        return True
-    if node.op == "call_method":
-        return target.endswith("_")
-    if hasattr(target, "is_view"):  # an op
-        return schema_of(target).is_mutable
-    is_known = (getattr(target, "__module__", None) or "").split(".")[0] in _KNOWN_PACKAGES
-    is_opaque = not is_known or hasattr(target, "overloads") or hasattr(target, "namespace")
-    asks_in_place = node.kwargs.get("inplace") or (_takes_inplace(target) and node.args[-1] is True)
-    is_in_place = target in _IN_PLACE_OPERATORS or getattr(target, "__name__", "_").endswith("_")
-    return bool(is_opaque or asks_in_place or is_in_place)
-
-
-def _takes_inplace(function: Callable) -> bool:
-    return "inplace" in getattr(getattr(function, "__code__", None), "co_varnames", ())
-
-
-def can_merge(nodes: Sequence[Node]) -> bool:
-    """Whether nothing between them has effects, so that any may move to another's place."""
-    node, last = min(nodes), max(nodes)
-    while node is not last:
-        if node not in nodes and has_effects(node):
-            return False
-        node = node.next
-    return True
-
-
 def insert(before: Node, value: Any, function: Callable, /, *args: Any, **options: Any) -> Node:
     with before.graph.inserting_before(before):
         node = before.graph.call_function(function, args, options)
     node.meta = before.meta | {"example_value": value}
+    mark_as_pure(node)
     return node
 
 

@@ -12,9 +12,9 @@ from torch.fx import Node
 from ...functional.gemm import linear, linear_act, mlp
 from ...runtime.checks import FLOATS
 from ...specs.gemm.parts import GATED
+from .effects import can_merge
 from .graph import (
     arguments,
-    can_merge,
     example,
     half_result,
     hint,

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...functional.loss import linear_cross_entropy
+from .effects import can_merge
 from .graph import (
     RESHAPES,
     arguments,
-    can_merge,
     constant,
     example,
     is_call,

@@ -12,15 +12,14 @@ from torch.fx import Node
 from ...functional.norm import add_layer_norm, add_rms_norm
 from ...runtime.checks import HALVES
 from .attention import SOURCES, multi_head_call
+from .effects import can_merge, is_written_after
 from .graph import (
     RESHAPES,
     arguments,
-    can_merge,
     constant,
     erase_unused,
     example,
     half_result,
-    has_effects,
     hint,
     insert,
     is_call,
@@ -51,7 +50,8 @@ def fuse_residual(node: Node) -> None:
     if not pair or result is None or not takes_ours(node) or isinstance(eps, Node):
         return
     is_last_dimension = isinstance(shape, tuple | list) and len(shape) == 1
-    dtypes = {result.dtype} if result.dtype in HALVES else set(_dtypes_read(node))
+    roundings = {} if result.dtype in HALVES else dict(_roundings(node))
+    dtypes = {result.dtype} if result.dtype in HALVES else set(roundings.values())
     if not is_last_dimension or len(dtypes) != 1 or not dtypes <= {*HALVES}:
         return
     # Without a gradient or another reader, Inductor would not even store the sum.
@@ -59,13 +59,21 @@ def fuse_residual(node: Node) -> None:
     is_ready = all(parameter is None or parameter < total for parameter in parameters)
     fits = 0 < hint(result.shape[-1]) <= _MAX_WIDTH
     # Our backward reads the sum, where under autocast PyTorch's may read a copy.
-    is_kept = not any(user.args[:1] == (total,) and has_effects(user) for user in total.users)
+    is_kept = not is_written_after(total, total)
     if is_sum_needed and is_kept and is_ready and fits and can_merge([total, node]):
         values = result.to(*dtypes), total.meta["example_value"]
         both = insert(total, values, fused, *pair, *parameters, eps=eps, out_dtype=values[0].dtype)
         for index, old in enumerate((node, total)):
             old.replace_all_uses_with(insert(total, values[index], operator.getitem, both, index))
         erase_unused([total, node])
+        for cast in (reader for reader in roundings if is_call(reader, *_CASTS)):
+            _keep_copying(cast)
+
+
+def _keep_copying(cast: Node) -> None:
+    """It now returns its input. Inductor drops the copy wherever nothing can tell."""
+    copy = insert(cast.next, cast.meta["example_value"], torch.clone, cast)
+    cast.replace_all_uses_with(copy, lambda user: user is not copy)
 
 
 def _is_stored(branch: Node) -> bool:
@@ -74,19 +82,19 @@ def _is_stored(branch: Node) -> bool:
     return is_input or as_linear(branch) is not None
 
 
-def _dtypes_read(node: Node) -> Iterator[torch.dtype | None]:
-    """What each reader of an fp32 value rounds it to at once, as a layer does under autocast."""
+def _roundings(node: Node) -> Iterator[tuple[Node, torch.dtype | None]]:
+    """Each reader of an fp32 value, with the dtype that it rounds to first, or else None."""
     for reader in readers(node):
         result: Any = reader.meta.get("example_value")
         is_first = reader.args[:1] == (node,) and node not in reader.args[1:]
         if is_first and _only_moves(reader, result):
-            yield from _dtypes_read(reader)
+            yield from _roundings(reader)
         elif is_first and (as_linear(reader) or is_call(reader, *_CASTS)):
-            yield result.dtype
+            yield reader, result.dtype
         elif (call := multi_head_call(reader)) and node in map(call.get, SOURCES):
-            yield result[0].dtype
+            yield reader, result[0].dtype
         else:
-            yield None
+            yield reader, None
 
 
 def _only_moves(node: Node, result: Any) -> bool:

@@ -162,7 +162,7 @@ class GatherLoader(Loader):
 
 @dataclass(frozen=True)
 class Scheduler(GemmPart):
-    """Turns work indices into tiles."""
+    """Finds the tile that an index stands for."""
 
     is_abstract = True
     divides: ClassVar[str] = ""

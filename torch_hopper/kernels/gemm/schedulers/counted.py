@@ -14,10 +14,10 @@ class Counted(Scheduler[parts.Counted]):
         size = minimum(counted_rows(self.part.count), getattr(problem, name))
         self._problem = problem._replace(**{name: ptx.uniform(size)})
 
-    def locate(self, work_index: Value) -> tuple[Work, Value]:
+    def locate(self, tile_index: Value) -> tuple[Work, Value]:
         (m, n, k, batches), block_k = self._problem, self.spec.block_k
         grid = self.grid(m, n)
-        batch, index = ptx.unsigned_divmod(work_index, grid[0] * grid[1])
+        batch, index = ptx.unsigned_divmod(tile_index, grid[0] * grid[1])
         work = self.place(index, grid, k)
         each, extra = ptx.unsigned_divmod(work.blocks, batches)
         blocks, first = each + Int32(batch < extra), batch * each + minimum(batch, extra)
