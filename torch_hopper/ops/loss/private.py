@@ -102,7 +102,7 @@ class LogitStatisticsBackward(
             reference.gradients(self.head, *map(as_matrix, self.saved)),
             strict=True,
         )
-        return tuple(None if out is None else out.copy_(own.view(out.shape)) for out, own in pairs)
+        return tuple(None if out is None else out.copy_(x.view(out.shape)) for out, x in pairs)
 
     def launch(self) -> tuple[Tensor | None, ...]:
         if self.target.numel() == 0:
