@@ -14,7 +14,7 @@ from ..common.register_tiles import Fragment, RegisterTile, elementwise
 from ..common.shared import Tile
 from .composition import AttentionKernel
 from .dropout import Dropout
-from .loading import Stream
+from .loading import Buffers, Stream
 from .query_gradient import QueryGradient
 from .score_changes.score_change import ScoreChanges
 from .statistics import Statistics
@@ -28,7 +28,7 @@ class BackwardContext(AttentionKernel[AttentionBackward]):
     rows: list[Stream]
     released_rows: list[Stream]
     columns: list[Stream]
-    streamed: list[Stream]
+    streamed: list[Buffers]
     statistics: Statistics
     members: Value
     mailboxes: Value

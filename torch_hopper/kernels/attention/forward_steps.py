@@ -12,10 +12,11 @@ from ..common.mma import Accumulator
 from ..common.pipeline import PingPongBarrier, PipelineState
 from ..common.queue import WorkQueue
 from ..common.register_tiles import PerRow
+from ..common.shared import Arena
 from ..common.wgmma import Operand, Registers, by_columns, by_rows
 from .composition import AttentionKernel
 from .dropout import Dropout
-from .loading import Buffers, Stream
+from .loading import Buffers
 from .score_changes.score_change import ScoreChanges
 from .softmax import Keep, Normaliser, OnlineSoftmax
 from .work import Block, Work
@@ -26,10 +27,11 @@ _Spec = TypeVar("_Spec", bound=Attention)
 class ForwardContext(AttentionKernel[_Spec]):
     """What a kernel sets up for this loop."""
 
+    arena: Arena
     queue: WorkQueue
     buffers: tuple[Buffers, Buffers, Buffers]
     """Of Q, K and V."""
-    streamed: list[Stream]
+    streamed: list[Buffers]
 
     def write(self, work: Work, warp: Value, output: list[Value], rows: list[Normaliser]) -> None:
         """A finished tile."""

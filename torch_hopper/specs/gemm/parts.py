@@ -10,13 +10,13 @@ from .tilings import Tiling
 
 UNGATED = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
 GATED = {"swiglu": "silu", "geglu": "gelu_tanh"}
-"""Each with the function of its gate."""
+"""Each gated activation, and the function of its gate."""
 LIST_ENTRY_WORDS = 8
 """In 64 bits each: the address and stride of A, of B and of the output; m + (n << 32); k."""
 LIST_WORKSPACE_BYTES = 4 * 3 * 128
 """For each CTA: three TMA descriptors for each slot of its work queue."""
 DOT_COLUMNS = 128
-"""Of the narrowest tile of `RoutedActivationBackward`."""
+"""The width of the narrowest tile of `RoutedActivationBackward`."""
 LOGIT_TILE = 192
 SUMMARY_BYTES = 16
 STATISTICS = ("shift", "log_sum", "picked", "entropy", "total")
@@ -24,7 +24,7 @@ STATISTICS = ("shift", "log_sum", "picked", "entropy", "total")
 EXPONENT_AT_REFERENCE, LARGEST_EXPONENT = -40.0, 50.0
 """Of `Exponentiate`, to base 2. A row's factor and the sums of products must fit fp32 too."""
 _FEWER_TILES = "128x256", "256x128", "128x128", "128x192p", "128x128p", "64x128p"
-"""Variants other than the plain 16-bit GEMM do without the rest, which saves kernels."""
+"""Only the plain 16-bit GEMM has all tiles, which keeps the kernels few."""
 
 
 class Matrix(NamedTuple):
@@ -48,7 +48,7 @@ class Scales(NamedTuple):
 
 
 class Count(NamedTuple):
-    """Of rows, as an int32 on the device. This launch has those from `first` on."""
+    """A number of rows, as an int32 on the device. This launch has those from `first` on."""
 
     address: Address = 0
     first: int = 0
@@ -94,7 +94,7 @@ class Loader(GemmPart):
     choices = MappingProxyType({"dtype": (*HALVES, *FLOAT8, *INT8)})
     halves: ClassVar[int] = 1
     uses_tma: ClassVar[bool] = True
-    """Only then can the CTAs of a cluster share it."""
+    """Only with TMA can the CTAs of a cluster share an operand."""
 
     dtype: str
     transposed: bool = False
@@ -150,7 +150,7 @@ class GatherLoader(Loader):
     indices: Address = runtime(0)
 
     def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
-        """Along K, each block costs it the same extra time, which only the largest tile bears."""
+        """Gathering along K adds a fixed time to each block, which only the largest tile hides."""
         return ("128x256",) if self.transposed else tiles
 
     def check(self, gemm: Composition) -> None:
@@ -169,7 +169,7 @@ class Scheduler(GemmPart):
     """The dimension, "m" or "k", that boundaries on the device divide into groups."""
     can_split: ClassVar[bool] = False
     ping_pong_stages: ClassVar[int] = 5
-    """Taking turns hides the wait for a slot to store from, so stages come first, up to so many."""
+    """Ping-pong hides the wait for a staging slot, so up to so many stages come before slots."""
 
     tile_counter: TileCounter = runtime(TileCounter())
 
@@ -181,7 +181,7 @@ class Batched(Scheduler):
 
 @dataclass(frozen=True)
 class Triangular(Batched):
-    """Of each tile of a square output and its mirror image, only one. A cluster shares B."""
+    """Visits only one triangle of a square output's tiles. A cluster shares B."""
 
     only_tiles = "128x128p", "64x64p"
 
@@ -267,7 +267,7 @@ class MainLoop(GemmPart):
         return "128x256", "192x192", "128x64", "128x192p", "128x128p", "64x128p", "64x64p"
 
     def stage_bytes(self, tiling: Tiling) -> int:
-        """Beside the operands."""
+        """What a stage holds beside the operands."""
         return 0
 
 
@@ -304,12 +304,12 @@ class BlockScaledLoop(PromotingLoop):
 
 @dataclass(frozen=True)
 class Step(GemmPart):
-    """Of the epilogue. It changes a tile's accumulators, or stores them."""
+    """A step of the epilogue. It changes a tile's accumulators, or stores them."""
 
     is_abstract = True
     choices = MappingProxyType({"dtype": (*FLOATS, "int32"), "name": (*UNGATED, *GATED)})
     is_linear: ClassVar[bool] = False
-    """Whether it can run on each part of a split K, as their sum is then still right."""
+    """Whether it can run on each partial sum of split-K."""
 
     @property
     def joins_halves(self) -> bool:
@@ -525,7 +525,7 @@ class Discard(Output):
 
 @dataclass(frozen=True)
 class UnalignedStore(Output):
-    """For rows that TMA cannot address. Taking turns hides its longer time."""
+    """For rows that TMA cannot address. Ping-pong hides its longer time."""
 
     only_tiles, slots, is_linear = ("128x192p", "128x128p"), (1, 1), True
 

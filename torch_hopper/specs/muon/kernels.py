@@ -22,7 +22,7 @@ _MOST_FIRST_GAIN = 20
 
 
 def runs_of(steps: Sequence[Triple], rows: int, columns: int) -> list[list[Triple]]:
-    """The shortest comes first, as the spectrum is most uneven at the start."""
+    """The shortest run comes first, as the spectrum is most uneven at the start."""
     if max(rows, columns) < _LEAST_ASPECT * min(rows, columns):
         return [[step] for step in steps]
     runs: list[list[Triple]] = []
@@ -37,7 +37,7 @@ def runs_of(steps: Sequence[Triple], rows: int, columns: int) -> list[list[Tripl
 
 
 def gain_of(run: Sequence[Triple]) -> float:
-    """What it multiplies a small singular value by."""
+    """What the run multiplies a small singular value by."""
     return math.prod(a for a, _, _ in run)
 
 

@@ -62,7 +62,7 @@ class Quantize(Spec):
 
 @dataclass(frozen=True)
 class QuantizeActivation(Quantize):
-    """Of the activation of `source`, or of that input's gradient. Halves are whole vectors."""
+    """Quantises the activation of `source`, or its gradient. A gate's halves are whole vectors."""
 
     kind = "quantize_activation"
     kernel = "activation:ActivationTiles"
@@ -74,5 +74,5 @@ class QuantizeActivation(Quantize):
     activation: str
     is_gradient: bool = False
     grad: Matrix = runtime(Matrix())
-    """Of the activation's output."""
+    """The gradient of the activation's output."""
     hidden: int = runtime(0)
