@@ -112,7 +112,8 @@ def _flex_backward(
     out, lse, q, k, v, *lists = ctx.saved_tensors
     masks_start, scores_start = accumulate(ctx.counts)
     block_lists, mask_tensors = lists[:masks_start], lists[masks_start:scores_start]
-    score_tensors, learned, learned_bits = [], {}, 0
+    score_tensors: list[Tensor] = []
+    learned, learned_bits = {}, 0
     for name, tensor in zip(SCORE_TENSORS, lists[scores_start:], strict=False):
         if getattr(needs, name):
             learned[name], learned_bits = tensor, learned_bits | 1 << len(score_tensors)

@@ -59,7 +59,7 @@ def _in_order(names: list[str], backward: Callable[..., Gradients], lists: bool)
 
     def of_lists(ctx: Context, *grads: Tensor | None) -> tuple:
         gradients = backward(ctx, needs_of_lists(ctx.needs_input_grad, len(grads)), *grads)
-        return *chain(*map(gradients.get, names)), None
+        return *chain(*[gradients[name] for name in names]), None
 
     return of_lists if lists else of_tensors
 

@@ -14,7 +14,7 @@ def rope(
     eps: float | None = None,
     weight_offset: float = 0.0,
 ) -> Tensor:
-    """Turns pairs of each head's elements: `(a, b)` becomes `(a cos - b sin, b cos + a sin)`.
+    """Rotates pairs of each head's elements: `(a, b)` becomes `(a cos - b sin, b cos + a sin)`.
 
     It computes in fp32, and rounds once.
 

@@ -103,5 +103,5 @@ def _match_heads(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Ten
 
 
 def _repeat_heads(tensor: Tensor, heads: int) -> Tensor:
-    own = tensor.shape[-3]
-    return tensor if own == heads else tensor.repeat_interleave(heads // own, dim=-3)
+    given = tensor.shape[-3]
+    return tensor if given == heads else tensor.repeat_interleave(heads // given, dim=-3)

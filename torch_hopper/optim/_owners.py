@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 from ..specs.base import ceil_div
 
 Transform = Callable[[Tensor], Tensor]
-"""Of a batch of whole matrices."""
+"""It orthogonalises a batch of whole matrices."""
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class Local:
     """Each rank has whole matrices. Weights with equal owners can share a batch."""
 
     shape: tuple[int, ...]
-    """Of a whole matrix."""
+    """The shape of a whole matrix."""
 
     @property
     def ranks(self) -> int:
-        """How many divide a batch among them."""
+        """How many ranks divide a batch among them."""
         return 1
 
     def apply(self, transform: Transform, shards: Tensor) -> Tensor:

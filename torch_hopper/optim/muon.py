@@ -130,7 +130,7 @@ def _on_device(lr: float | Tensor, device: torch.device) -> Tensor:
 
 
 def _batches(stacks: list[_Stack], most: int) -> Iterator[list[_Stack]]:
-    """Even ones, of at most so many matrices. A stack is cut where one ends."""
+    """Of about equal size, and at most `most` matrices. A stack may span several batches."""
     total = sum(len(stack.weight) for stack in stacks)
     size = room = ceil_div(total, ceil_div(total, most) or 1)
     batch: list[_Stack] = []

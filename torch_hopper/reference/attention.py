@@ -135,11 +135,13 @@ class _Scores:
         return (self.logits - lse.masked_fill(lse == -math.inf, 0)).exp()
 
     def probabilities(self, lse: Tensor) -> Tensor:
-        """A coarse log-sum-exp gives way to that of these logits, if it counts no other keys."""
+        """A large `lse` is too coarse. Where it covers only these keys, take their softmax."""
         excess = lse - self.logits.logsumexp(-1, keepdim=True)
-        is_own = excess <= lse.abs() * (2 * torch.finfo(lse.dtype).eps)
+        has_no_other_keys = excess <= lse.abs() * (2 * torch.finfo(lse.dtype).eps)
         is_coarse = (lse.abs() >= COARSE_LSE) & lse.isfinite()
-        return torch.where(is_coarse & is_own, self.logits.softmax(-1), self.exponentials(lse))
+        return torch.where(
+            is_coarse & has_no_other_keys, self.logits.softmax(-1), self.exponentials(lse)
+        )
 
 
 def forward(
@@ -181,12 +183,12 @@ def backward(
     for part in _parts(operands, bounds):
         scores, lse = _Scores(operands, part, options), part.statistic(saved.lse)
         grad_out = part.queries(saved.grad_out).to(lse.dtype)
-        own_delta = (grad_out * part.queries(saved.out)).sum(-1, keepdim=True)
+        row_delta = (grad_out * part.queries(saved.out)).sum(-1, keepdim=True)
         if saved.grad_lse is not None:
-            own_delta -= part.statistic(saved.grad_lse)
-        part.statistic(delta).copy_(own_delta.masked_fill_(lse == -math.inf, 0))
+            row_delta -= part.statistic(saved.grad_lse)
+        part.statistic(delta).copy_(row_delta.masked_fill_(lse == -math.inf, 0))
         probabilities = scores.probabilities(lse)
-        grad_scores = probabilities * (grad_out @ scores.v.mT * scores.dropout - own_delta)
+        grad_scores = probabilities * (grad_out @ scores.v.mT * scores.dropout - row_delta)
         if grad_bias is not None:
             grad_bias += grad_scores.sum_to_size(grad_bias.shape)
         if scores.function:

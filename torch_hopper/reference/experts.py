@@ -68,7 +68,7 @@ def _through_fp8(rows: Tensor, block: tuple[int, int]) -> Tensor:
 
 
 class Routes:
-    """Those that are not dropped."""
+    """The routes that are not dropped."""
 
     def __init__(self, routing: Tensor, weights: Tensor, block: tuple[int, int] | None) -> None:
         """`block` is what shares a scale in the rows of an fp8 GEMM."""
@@ -94,10 +94,12 @@ class Routes:
         )
 
     def outer_products(self, left: Tensor, right: Tensor) -> Tensor:
-        """Their sum for each expert."""
+        """`left.T @ right` for each expert."""
         if self._block:
             sides = (rows.tensor_split(self._ends[:-1].tolist()) for rows in (left, right))
-            left, right = (torch.cat([_through_fp8(x, (TILE, TILE)) for x in own]) for own in sides)
+            left, right = (
+                torch.cat([_through_fp8(x, (TILE, TILE)) for x in groups]) for groups in sides
+            )
         out = gemm.widened(left).new_empty(len(self._ends), left.shape[1], right.shape[1])
         return gemm.grouped(left.T, right, self._ends, None, out)
 

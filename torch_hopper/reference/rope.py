@@ -1,4 +1,4 @@
-"""Rotary position embeddings, in at least fp32."""
+"""Rotary position embeddings (RoPE), in at least fp32."""
 
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ def backward(
     weight: Tensor | None,
     how: Settings,
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradients of `x`, which only a norm needs to know, and of the weight."""
+    """The gradients of `x` and of the weight. Only a norm reads `x`."""
     gradient = _rotated(grad_out, cos, -sin, how.interleaved)
     if x is None or weight is None:
         return gradient, None

@@ -17,14 +17,14 @@ class BiasGradient:
 
     def __init__(self, inputs: AttentionInputs, bias: Tensor) -> None:
         self._bias, self._keys = bias, inputs.k.shape[1]
-        outer, own = inputs.lse_shape, (1, 1, 1, 1, *bias.shape)[-4:]
-        if own == (*outer, self._keys):
+        outer, shape = inputs.lse_shape, (1, 1, 1, 1, *bias.shape)[-4:]
+        if shape == (*outer, self._keys):
             dtype, self._form = bias.dtype, dtype_name(bias.dtype, FLOATS)
         elif inputs.must_repeat:
             dtype, self._form = torch.float32, "float32"
         else:
-            dtype, outer = torch.float32, own[:3]
-            self._form = "added_by_key" if own[2] == 1 else "added"
+            dtype, outer = torch.float32, shape[:3]
+            self._form = "added_by_key" if shape[2] == 1 else "added"
         self._memory = bias.new_zeros((*outer, round_up(self._keys, 2)), dtype=dtype)
 
     def prepare(self, inputs: AttentionInputs, is_backward: bool) -> Prepared:
@@ -34,8 +34,10 @@ class BiasGradient:
         )
         target = parts.BiasGradient(address(memory), *strides)
         ready.score_changes = tuple(
-            replace(own, gradient=self._form, target=target) if isinstance(own, parts.Bias) else own
-            for own in ready.score_changes
+            replace(change, gradient=self._form, target=target)
+            if isinstance(change, parts.Bias)
+            else change
+            for change in ready.score_changes
         )
         return ready
 

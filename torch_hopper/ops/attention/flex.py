@@ -27,7 +27,7 @@ from .fmha import OUTPUTS, checked_saved
 from .inputs import AttentionInputs, check_differentiable, check_program
 from .prepared import Prepared, padded
 
-# The tensors of a score function are no list, as those in a list get no gradient.
+# A score function's tensors are separate arguments, as tensors in a list get no gradient.
 SCORE_TENSORS = [f"score_tensor_{index}" for index in range(MAX_TENSORS)]
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor[] block_lists, Tensor[] mask_tensors, "
@@ -38,7 +38,7 @@ _INPUTS = (
 
 
 def _heads_first(*results: Tensor) -> list[Tensor]:
-    """In place, as an op's result must be no view."""
+    """In place, as an op must not return a view."""
     return [result.transpose_(1, 2) for result in results]
 
 

@@ -1,4 +1,4 @@
-"""The FLOPs of attention. For lengths that a tensor without values holds, they are upper bounds."""
+"""The FLOPs of attention. Where lengths are meta or fake tensors, they are upper bounds."""
 
 import math
 
@@ -12,8 +12,7 @@ def _has_values(tensor: Tensor) -> bool:
     return not (tensor.is_meta or is_fake(tensor))
 
 
-def _scores(inputs: AttentionInputs, max_seqlen_k: int | None) -> int:
-    """How many there are."""
+def _count_scores(inputs: AttentionInputs, max_seqlen_k: int | None) -> int:
     rows = math.prod(inputs.q.shape[:-1])
     if inputs.bounds and _has_values(inputs.bounds[0]):
         queries, keys = (cu_seqlens.diff().long() for cu_seqlens in inputs.bounds)
@@ -22,12 +21,13 @@ def _scores(inputs: AttentionInputs, max_seqlen_k: int | None) -> int:
 
 
 def forward_flops(inputs: AttentionInputs, max_seqlen_k: int | None = None) -> int:
-    return 2 * _scores(inputs, max_seqlen_k) * (inputs.q.shape[-1] + inputs.v.shape[-1])
+    return 2 * _count_scores(inputs, max_seqlen_k) * (inputs.q.shape[-1] + inputs.v.shape[-1])
 
 
 def backward_flops(inputs: AttentionInputs, max_seqlen_k: int | None = None) -> int:
     """The scores again, dQ and dK; then dP and dV."""
-    return 2 * _scores(inputs, max_seqlen_k) * (3 * inputs.q.shape[-1] + 2 * inputs.v.shape[-1])
+    scores = _count_scores(inputs, max_seqlen_k)
+    return 2 * scores * (3 * inputs.q.shape[-1] + 2 * inputs.v.shape[-1])
 
 
 def cache_flops(inputs: AttentionInputs, lengths: Tensor, capacity: int) -> int:

@@ -170,54 +170,12 @@ class BackwardWithDelta(
         return attention_launch.backward(self.inputs, self.saved, "lse" in self.outputs_like)
 
 
-class BackwardWithBias(
-    BackwardWithDelta,
-    schema=f"_fmha_backward_with_bias({_SAVED}, Tensor? grad_lse, Tensor bias, {_TRAIN})"
-    f" -> ({_GRADIENTS}, Tensor delta, Tensor dbias)",
-):
-    outputs_like = "q", "k", "v", "lse", "bias"
-
-    def __init__(
-        self,
-        grad_out: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        grad_lse: Tensor | None,
-        bias: Tensor,
-        *slopes_and_seed: Tensor | None,
-        **options: Any,
-    ) -> None:
-        saved = grad_out, q, k, v, out, lse
-        super().__init__(*saved, None, None, grad_lse, bias, *slopes_and_seed, **options)
-        self.bias = bias
-        check_tensor("bias", self.bias, self.device, floats_on(self.device, FLOATS))
-
-    def allocate(self) -> tuple[Tensor, ...]:
-        return *self._allocate_all(), self.bias.new_empty(self.bias.shape)
-
-    def reference(self) -> tuple[Tensor, ...]:
-        inputs, results = self.inputs, self._allocate_all()
-        total = self.saved.lse.new_zeros(self.bias.shape)
-        reference.backward(
-            _operands(inputs), None, self.saved, inputs.options, *results, grad_bias=total
-        )
-        return *results, total.to(self.bias.dtype)
-
-    def launch(self) -> tuple[Tensor, ...]:
-        gradient = BiasGradient(self.inputs, self.bias)
-        results = attention_launch.backward(self.inputs, self.saved, True, gradient.prepare)
-        return *results, gradient.result()
-
-
 class FmhaBackward(
     BackwardWithDelta,
     schema=f"fmha_backward({_SAVED}, Tensor? grad_lse=None, Tensor? bias=None, {_TRAIN})"
     f" -> ({_GRADIENTS})",
 ):
-    outputs_like = "q", "k", "v"
+    outputs_like: tuple[str, ...] = "q", "k", "v"
 
     def __init__(
         self,
@@ -262,3 +220,32 @@ class FmhaVarlenBackward(
         super().__init__(
             *saved, cu_seqlens_q, cu_seqlens_k, grad_lse, None, slopes, seed, **options
         )
+
+
+class BackwardWithBias(
+    FmhaBackward,
+    schema=f"_fmha_backward_with_bias({_SAVED}, Tensor? grad_lse, Tensor bias, {_TRAIN})"
+    f" -> ({_GRADIENTS}, Tensor delta, Tensor dbias)",
+):
+    outputs_like = "q", "k", "v", "lse", "bias"
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.bias: Any = self.inputs.bias
+        check_tensor("bias", self.bias, self.device, floats_on(self.device, FLOATS))
+
+    def allocate(self) -> tuple[Tensor, ...]:
+        return *self._allocate_all(), self.bias.new_empty(self.bias.shape)
+
+    def reference(self) -> tuple[Tensor, ...]:
+        inputs, results = self.inputs, self._allocate_all()
+        total = self.saved.lse.new_zeros(self.bias.shape)
+        reference.backward(
+            _operands(inputs), None, self.saved, inputs.options, *results, grad_bias=total
+        )
+        return *results, total.to(self.bias.dtype)
+
+    def launch(self) -> tuple[Tensor, ...]:
+        gradient = BiasGradient(self.inputs, self.bias)
+        results = attention_launch.backward(self.inputs, self.saved, True, gradient.prepare)
+        return *results, gradient.result()

@@ -23,13 +23,13 @@ def described(scale: Tensor | None) -> HeadScales:
 
 
 def factors(scale: Tensor | None, like: Tensor, sequences: slice | Tensor) -> Tensor | float:
-    """For a tensor whose first dimension holds these `sequences`, and whose last but one heads."""
+    """Broadcastable to `like`, which is [these sequences, ..., heads, head_dim]."""
     if scale is None or like.numel() == 0 or scale.numel() == 0:
         return 1.0
     if scale.numel() == 1:
         return scale.reshape(())
-    own = scale[sequences].repeat_interleave(like.shape[-2] // scale.shape[1], 1).unsqueeze(2)
-    return own.unsqueeze(1) if like.dim() == 4 else own
+    by_head = scale[sequences].repeat_interleave(like.shape[-2] // scale.shape[1], 1).unsqueeze(2)
+    return by_head.unsqueeze(1) if like.dim() == 4 else by_head
 
 
 def dequantised(rows: Tensor, scale: Tensor | None, sequences: slice | Tensor) -> Tensor:

@@ -142,7 +142,7 @@ class AttentionInputs:
 
 
 def check_differentiable(q: Tensor, v: Tensor) -> None:
-    """Under a `BlockMask`, whose cells are taller than the tiles of wider heads."""
+    """For a `BlockMask`: the backward's tiles for wider heads are shorter than its cells."""
     for name, tensor in (("q", q), ("v", v)):
         if tensor.dim() and tensor.shape[-1] > MAX_HEAD_DIM:
             accepted = f"at most {MAX_HEAD_DIM} where a gradient is needed under a block_mask"

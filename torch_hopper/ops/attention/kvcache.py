@@ -98,16 +98,20 @@ class FmhaKvcache(
         inputs, cache, (out, lse) = self.inputs, self.cache, self.allocate()
         assert cache.lengths is not None
         for index, length in enumerate(cache.lengths.clamp(0, cache.capacity).tolist()):
-            own, slopes = slice(index, index + 1), inputs.alibi_slopes
-            pages = own if cache.table is None else cache.table[index].clamp(0, len(inputs.k) - 1)
+            sequence, slopes = slice(index, index + 1), inputs.alibi_slopes
+            pages = (
+                sequence if cache.table is None else cache.table[index].clamp(0, len(inputs.k) - 1)
+            )
             first = 0 if cache.starts is None else max(int(cache.starts[index]), 0)
             k, v = (
-                dequantised(rows[pages].flatten(0, 1)[None, first:length], scale, own)
+                dequantised(rows[pages].flatten(0, 1)[None, first:length], scale, sequence)
                 for rows, scale in ((inputs.k, cache.scale_k), (inputs.v, cache.scale_v))
             )
-            slopes = slopes[own] if slopes is not None and slopes.dim() == 2 else slopes
-            operands = reference.Operands(inputs.q[own], k, v, None, slopes, None)
-            reference.forward(operands, None, inputs.sinks, inputs.options, out[own], lse[own])
+            slopes = slopes[sequence] if slopes is not None and slopes.dim() == 2 else slopes
+            operands = reference.Operands(inputs.q[sequence], k, v, None, slopes, None)
+            reference.forward(
+                operands, None, inputs.sinks, inputs.options, out[sequence], lse[sequence]
+            )
         return out, lse
 
     def launch(self) -> tuple[Tensor, Tensor]:

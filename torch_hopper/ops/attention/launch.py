@@ -20,7 +20,7 @@ from .inputs import AttentionInputs
 from .prepared import Prepared, heads_of, launch_persistent, lse_without_keys, padded_like
 
 Prepare = Callable[[AttentionInputs, bool], Prepared]
-"""Its flag says whether this is the backward."""
+"""It takes the inputs, and whether this is the backward."""
 
 
 def forward(inputs: AttentionInputs, prepare: Prepare = Prepared) -> tuple[Tensor, Tensor]:

@@ -30,7 +30,7 @@ _SMALLEST_SCALE = 1e-30
 
 
 def heads_of(tensor: Tensor) -> Heads:
-    """Of four dimensions, or of three where it is packed."""
+    """The tensor has four dimensions, or three where it is packed."""
     (*sizes, width), size = tensor.shape, tensor.itemsize
     strides = [stride * size * (n > 1) for n, stride in zip(sizes, tensor.stride(), strict=False)]
     batch_stride, row_stride, head_stride = [0, *strides][-3:]
@@ -38,7 +38,7 @@ def heads_of(tensor: Tensor) -> Heads:
 
 
 def aligned_rows(tensor: Tensor) -> Tensor:
-    """8-bit ones become bytes, which every op of PyTorch takes."""
+    """8-bit tensors become bytes, which every op of PyTorch takes."""
     rows = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
     return aligned(rows, round_up(rows.shape[-1], ALIGNMENT // rows.itemsize))
 
@@ -74,7 +74,7 @@ def padded_like(tensor: Tensor, width: int) -> Tensor:
 
 
 def padded(entries: Sequence[int], zeros: tuple[int, ...]) -> tuple[int, ...]:
-    """A table of a spec has the length of its default."""
+    """To the length of the spec's default, as a table has a fixed size."""
     return *entries, *zeros[len(entries) :]
 
 
@@ -158,7 +158,7 @@ class Prepared:
         )
 
     def fields(self) -> dict[str, Any]:
-        """Those that the specs of both directions have."""
+        """The fields that the forward's and the backward's specs share."""
         return {
             "dtype": self.dtype,
             "head_dim": self.head_dim,

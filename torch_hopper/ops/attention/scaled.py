@@ -56,7 +56,7 @@ class _Scaled(Call):
         return self.inputs.new_outputs(self.dtype)
 
     def _sequences(self, side: int) -> slice | Tensor:
-        """Of each of the packed queries (0) or keys (1)."""
+        """The sequence of each packed query (side 0) or key (side 1)."""
         inputs = self.inputs
         if not inputs.bounds:
             return slice(None)

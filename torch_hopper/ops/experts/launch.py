@@ -25,7 +25,7 @@ from .routes import Routes, Rows
 
 
 class Steps:
-    """What those in 16 bits and those in fp8 share."""
+    """What the steps in 16 bits and in fp8 share."""
 
     def __init__(self, layer: Layer, activation: Activation, routing: Tensor) -> None:
         self.dtype, self.activation = dtype_name(layer.source.dtype, HALVES), activation

@@ -139,8 +139,8 @@ class Fp8Steps(Steps):
             by_column = Scales(address(columns), 1, batch_stride=n)
             first = [parts.Dequantize(rows=Scales(address(one)), columns=by_column)]
             scales, recipe = one.expand(experts, ceil_div(n, TILE), ceil_div(k, TILE)), "128x128"
-        tensors = rows.data, weight.mT, rows.scales, scales.mT, self.routes.ends, bias
-        options = {
+        tensors: tuple = rows.data, weight.mT, rows.scales, scales.mT, self.routes.ends, bias
+        options: dict = {
             "recipe_a": rows.recipe,
             "recipe_b": recipe,
             "out_dtype": self.layer.source.dtype,
@@ -151,7 +151,8 @@ class Fp8Steps(Steps):
     def outer_products(self, left: Transposed, right: Transposed) -> Tensor:
         operands, (tiles, m, _) = Operands(left.data, right.data, k_dim=-1), left.data.shape
         operands.a, operands.b = (
-            parts.BlockedLoader(own.dtype, matrix=own.matrix) for own in (operands.a, operands.b)
+            parts.BlockedLoader(loader.dtype, matrix=loader.matrix)
+            for loader in (operands.a, operands.b)
         )
         operands.scheduler = parts.GroupedK(offsets=self._tiling.ends)
         operands.problem = operands.problem._replace(k=TILE * tiles, batches=self.routes.experts)

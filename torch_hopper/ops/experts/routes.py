@@ -16,7 +16,7 @@ from ..gemm.matrices import rows_of
 from ..quantize.recipes import scale_shape
 
 _MOST_SORT_CTAS, _LEAST_SPAN = 64, 128
-"""Every CTA of the sort reads the counts of all. One alone needs no second launch."""
+"""Every CTA of the sort reads the counts of all. A single CTA needs no second launch."""
 
 
 class Rows(NamedTuple):

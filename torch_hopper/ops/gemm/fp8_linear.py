@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
     gradient_dtype: torch.dtype
     """One scale for a whole gradient needs e5m2's range."""
     saved_inputs: str
-    """Of the transposed input, for the weight's gradient. A scale for each column slows that."""
+    """The transposed input's recipe. A scale for each column slows the weight's gradient."""
 
 
 RECIPES = {
@@ -51,7 +51,7 @@ class Fp8Linear(
     " bool saves_input, bool saves_weight, bool use_fast_accum=False,"
     f" Tensor? second_weight=None, Tensor? third_weight=None) -> (Tensor out, {_SAVED})",
 ):
-    """Further weights give further columns. The bias has those of all."""
+    """The weights act as one, concatenated. The bias has an element for each row of all."""
 
     checkpoint = Checkpoint.SAVE
 
@@ -67,12 +67,12 @@ class Fp8Linear(
         *further: Tensor | None,
     ) -> None:
         super().__init__(source, weight, None)
-        self.weights, self.bias = [weight, *(own for own in further if own is not None)], bias
-        for own in self.weights[1:]:
+        self.weights, self.bias = [weight, *(piece for piece in further if piece is not None)], bias
+        for piece in self.weights[1:]:
             check_tensor(
-                "weight", own, self.device, [weight.dtype], (own.shape[0], weight.shape[1])
+                "weight", piece, self.device, [weight.dtype], (piece.shape[0], weight.shape[1])
             )
-            self.width = self.width + own.shape[0]
+            self.width = self.width + piece.shape[0]
         check_addend("bias", bias, source, (self.width,))
         check_choice("recipe", recipe, RECIPES)
         self.recipe, self.saves = RECIPES[recipe], (saves_input, saves_weight)
@@ -89,7 +89,7 @@ class Fp8Linear(
 
     @property
     def of_input(self) -> tuple:
-        """The options with which it is quantised."""
+        """The options with which the input is quantised."""
         return _E4M3, self.recipe.activations, self.saves[0], self.recipe.saved_inputs
 
     def of_quantized(self, x: Any, run: Callable[[Call], Any]) -> tuple:
@@ -111,7 +111,7 @@ class Fp8LinearBackward(
     ' ScalarType? weight_dtype, Tensor? preact=None, str activation="none")'
     " -> (Tensor? grad_input, Tensor? grad_weight)",
 ):
-    """It gives those that have a dtype. With `preact`, `grad_out` is that of its activation."""
+    """A dtype asks for that gradient. With `preact`, `grad_out` is its activation's gradient."""
 
     def __init__(
         self,

@@ -47,13 +47,13 @@ class Operands:
         dtype = dtype_name(tensor.dtype, _OPERAND_DTYPES)
         return parts.TmaLoader(dtype, bool(transposed), matrix=matrix)
 
-    def _own_or_float32(self, tensor: Tensor) -> Tensor:
+    def _in_operand_dtype_or_float32(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.dtype == self._like.dtype else tensor.float()
 
     def bias(self, bias: Tensor | None) -> parts.Bias:
         if bias is None:
             return parts.Bias()
-        bias = self._own_or_float32(bias)
+        bias = self._in_operand_dtype_or_float32(bias)
         return parts.Bias(vectors=self.inputs.vectors(bias), is_float32=int(bias.itemsize == 4))
 
     def linear_steps(
@@ -64,7 +64,7 @@ class Operands:
             return []
         added = parts.Addend()
         if addend is not None and beta != 0:
-            addend = self._own_or_float32(addend)
+            addend = self._in_operand_dtype_or_float32(addend)
             matrix = self.inputs.dense_in(addend)
             added = parts.Addend(matrix=matrix, beta=beta, is_float32=int(addend.itemsize == 4))
         return [parts.Scale(alpha=alpha), added, self.bias(bias)]
@@ -88,7 +88,7 @@ class Operands:
         (m, n, _, _), name = self.problem, dtype_name(dtype)
         if n != padded_width(n, dtype):
             spec = self._composed(*steps, parts.Store(name))
-            # Where K is split, the output is small, and so is its copy.
+            # Under split-K the output is small, and so is its copy.
             if spec.has_unaligned_form and self._plan(spec).raster.splits == 1:
                 out = self._like.new_empty((*sizes, n))
                 self.run(*steps, parts.UnalignedStore(name, matrix=rows_of(out, m)))
@@ -143,7 +143,7 @@ def accumulate(c: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> No
         c, a, b = c.mT, b.mT, a.mT
     operands = Operands(a, b)
     steps, width = operands.linear_steps(None, c, alpha, beta), c.shape[-1]
-    # TMA and the sum of split parts write whole vectors.
+    # TMA and split-K's reduction write whole vectors.
     if width == padded_width(width, c.dtype) and (in_place := describe(c)):
         operands.run(*steps, parts.Store(dtype_name(c.dtype), matrix=in_place))
     else:

@@ -48,10 +48,10 @@ def store(
         entries.sort(key=lambda entry: -entry[-1])  # long tiles first
         a_loader, b_loader = (parts.TmaLoader(name, flag, matrix=template) for flag in layout)
         for first in range(0, len(entries), capacity):
-            own = entries[first : first + capacity]
-            words = [word for entry in own for word in entry]
-            tiles = sum(ceil_div(mn % 2**32, 128) * ceil_div(mn >> 32, 128) for *_, mn, _ in own)
-            run = run_length(tiles / ctas, 8 * own[len(own) // 2][-1] + 1000)
+            listed = entries[first : first + capacity]
+            words = [word for entry in listed for word in entry]
+            tiles = sum(ceil_div(mn % 2**32, 128) * ceil_div(mn >> 32, 128) for *_, mn, _ in listed)
+            run = run_length(tiles / ctas, 8 * listed[len(listed) // 2][-1] + 1000)
             table, tile_counter = (
                 (*words, *kind.table[len(words) :]),
                 tile_counter_for(like.device, run),
@@ -62,7 +62,7 @@ def store(
                 (parts.Store(dtype_name(dtype), matrix=template),),
                 kind(table=table, workspace=template.address, tile_counter=tile_counter),
                 tile="128x128",
-                problem=Problem(2**18, 2**18, 2**18, len(own)),
+                problem=Problem(2**18, 2**18, 2**18, len(listed)),
                 raster=Raster(ctas),
             )
             launch(spec, like.device)

@@ -11,7 +11,7 @@ from ...specs.gemm.parts import Matrix
 
 
 def describe(tensor: Tensor, dense: int = -1) -> Matrix | None:
-    """A matrix or a batch, if dimension `dense`, -1 or -2, is so and the rest is aligned."""
+    """A matrix or a batch. None unless dimension `dense` has stride 1, and all is aligned."""
     shape, strides, strided = tensor.shape, tensor.stride(), -3 - dense
     size, start = tensor.itemsize, address(tensor)
     stride = strides[strided] * size if shape[strided] > 1 else 0

@@ -16,7 +16,7 @@ from .linear import Linear, activation_letters
 
 
 def _check_preact(saved: Tensor, sizes: list[int], weight: Tensor, activation: str) -> int:
-    """Returns the number of its halves."""
+    """Returns 2 for a gated activation, and else 1."""
     check_choice("activation", activation, (*UNGATED, *GATED))
     halves = 2 if activation in GATED else 1
     check_tensor(

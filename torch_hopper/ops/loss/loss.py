@@ -23,10 +23,11 @@ class Whole(NamedTuple):
 
 
 def _statistics(tensors: tuple, whole: Whole | None, options: dict[str, Any]) -> tuple[Tensor, int]:
-    """And the size of the vocabulary."""
+    """Also gives the size of the vocabulary."""
     if whole:
         return whole.statistics(*tensors, **options), whole.size
-    return LogitStatistics.op(*tensors, **options), tensors[1].shape[0]
+    _source, weight, _target, _bias = tensors
+    return LogitStatistics.op(*tensors, **options), weight.shape[0]
 
 
 def linear_cross_entropy(

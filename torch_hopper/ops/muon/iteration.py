@@ -43,7 +43,7 @@ class _Batch(NamedTuple):
 
 
 def orthogonalise(x: Tensor, out: Tensor, steps: Sequence[Triple], eps: float) -> None:
-    """Both are [batch, rows, columns], and `out` is contiguous. It takes even chunks in turn."""
+    """Both are [batch, rows, columns], and `out` is contiguous. It works in equal chunks."""
     (count, rows, columns), short = x.shape, min(x.shape[1:])
     runs, narrow = runs_of(steps, rows, columns), x.dtype if x.itemsize != 4 else torch.bfloat16
     dtype_name(narrow, HALVES)
@@ -60,10 +60,10 @@ def orthogonalise(x: Tensor, out: Tensor, steps: Sequence[Triple], eps: float) -
 
     for first in range(0, count, size):
         chunk, target = x[first : first + size], out[first : first + size]
-        own = {name: batch[: len(chunk)] for name, batch in workspace.items()}
-        source = own.pop("input").copy_(chunk) if "input" in own else chunk
-        result, spare = own.pop("output", target), own.pop("spare")
-        _iterate(source, result, spare, list(own.values()), runs, eps)
+        buffers = {name: batch[: len(chunk)] for name, batch in workspace.items()}
+        source = buffers.pop("input").copy_(chunk) if "input" in buffers else chunk
+        result, spare = buffers.pop("output", target), buffers.pop("spare")
+        _iterate(source, result, spare, list(buffers.values()), runs, eps)
         if result is not target:
             target.copy_(result)
 

@@ -26,7 +26,7 @@ class NewtonSchulz(
     schema=f"newton_schulz(Tensor x, *, float[] coefficients={list(COEFFICIENTS)},"
     " int steps=5, float eps=1e-07) -> Tensor",
 ):
-    """Its `coefficients` are flat."""
+    """`coefficients` holds the triples one after the other."""
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from ...specs.muon import kernels as specs
 
 
 def _vectors(weight: Tensor, *others: Tensor) -> int:
-    """How many the kernels take. It is 0 for what they leave to PyTorch's elementwise ops."""
+    """The weight's number of vectors, or 0 where PyTorch's elementwise ops must do the work."""
     vectors, rest = divmod(weight.numel() * weight.itemsize, ALIGNMENT)
     is_dense = all(x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0 for x in (weight, *others))
     return vectors if is_dense and not rest else 0

@@ -55,8 +55,10 @@ class _Inputs:
 
     def parameters(self, *tensors: Tensor | None) -> list[Tensor | None]:
         """All in the input's dtype, or else all in fp32."""
-        is_own = all(t is None or t.dtype == self._dtype for t in tensors)
-        return [t if t is None else self._readable(t if is_own else t.float()) for t in tensors]
+        has_input_dtype = all(t is None or t.dtype == self._dtype for t in tensors)
+        return [
+            t if t is None else self._readable(t if has_input_dtype else t.float()) for t in tensors
+        ]
 
     def problem(self, settings: Settings, parameters: Sequence[Tensor | None]) -> specs.Problem:
         offset = 1.0 if parameters[0] is None else settings.weight_offset

@@ -137,7 +137,7 @@ class NormBackward(
         eps: float,
         weight_offset: float,
         input_dtype: torch.dtype | None,
-        *parameter_dtypes: torch.dtype | None,
+        *parameter_dtypes: Any,
     ) -> None:
         self.staged, self.weight, self.device = (source, grad_out, extra), weight, source.device
         self.settings = Settings(centred, eps, weight_offset)

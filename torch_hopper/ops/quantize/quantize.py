@@ -38,12 +38,12 @@ class QuantizeBoth(
     scales_by_block = True
     """Whether a matrix's "1x128" scales are column-major, as the GEMM reads them."""
     batch: tuple[int, ...] = ()
-    """Comes before the shapes of one matrix."""
+    """The leading dimensions of a batch of matrices."""
 
     def __init__(
         self, source: Tensor, dtype: torch.dtype, recipe: str, transposes: bool, other: str = ""
     ) -> None:
-        """If `recipe` has scale blocks, the transpose may have the `other` such one."""
+        """`other` is the transpose's recipe, if it differs. Then both must have scale blocks."""
         self.source, self.dtype, self.device = source, dtype, source.device
         self.recipes = recipe, other or recipe
         check_tensor("input", source, source.device, FLOATS)
@@ -54,14 +54,14 @@ class QuantizeBoth(
         *sizes, width = shape = self.shape_of(source)
         rows = math.prod(sizes)
         check_sizes(rows=rows, columns=width)
-        own = scale_shape(recipe, rows, width)
-        self.shapes = [(shape, (*sizes, own[1]) if RECIPES[recipe][0] == 1 else own)]
-        """Of the data and the scales of each side."""
+        scales = scale_shape(recipe, rows, width)
+        self.shapes = [(shape, (*sizes, scales[1]) if RECIPES[recipe][0] == 1 else scales)]
+        """The shapes of the data and the scales: of the input, and then of its transpose."""
         if transposes:
             self.shapes.append(((width, rows), scale_shape(self.recipes[1], width, rows)))
 
     def shape_of(self, source: Tensor) -> tuple[int, ...]:
-        """Of what is quantised."""
+        """The shape of what is quantised."""
         return tuple(source.shape)
 
     def matrix(self) -> Tensor:
@@ -114,7 +114,7 @@ class QuantizeBoth(
                 (*self.batch, *shape[:-1], round_up(shape[-1], 8)), dtype=self.dtype
             )
             scale = self._new_scales(index)
-            own_amax = 0 if amax is None else address(amax) + 4 * index * (rows if sharing else 1)
+            side_amax = 0 if amax is None else address(amax) + 4 * index * (rows if sharing else 1)
             line, block = as_matrix(scale).stride() if scales else (0, 0)
             sides[index] = Side(
                 address(data),
@@ -122,7 +122,7 @@ class QuantizeBoth(
                 address(scale),
                 line,
                 block * (span > 0),
-                own_amax,
+                side_amax,
                 data.numel() // batches,
                 scale.numel() // batches,
                 lines,
@@ -159,7 +159,7 @@ class QuantizeBatch(QuantizeBoth):
     def reference(self) -> Any:
         options = self.dtype, self.recipes[0], len(self.shapes) > 1
         results = zip(*(QuantizeBoth(x, *options).reference() for x in self.source), strict=True)
-        return tuple(None if own[0] is None else torch.stack(own) for own in results)
+        return tuple(None if each[0] is None else torch.stack(each) for each in results)
 
 
 class QuantizeJoined(QuantizeBoth):

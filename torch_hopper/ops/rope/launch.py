@@ -1,4 +1,4 @@
-"""Runs rotary embeddings on Hopper."""
+"""Runs RoPE on Hopper."""
 
 import itertools
 import math
@@ -76,7 +76,7 @@ def run(groups: Sequence[Heads], cos: Tensor, sin: Tensor, how: Settings, backwa
 
 
 class _Launch:
-    """Of heads in whole vectors. It keeps the copies of its inputs alive."""
+    """For heads that fill whole vectors. It keeps the copies of its inputs alive."""
 
     def __init__(
         self, groups: Sequence[Heads], cos: Tensor, sin: Tensor, how: Settings, true_width: int
@@ -109,13 +109,14 @@ class _Launch:
         }
 
     def _alike(self, tensors: Sequence[Tensor | None]) -> tuple[list[Tensor | None], int]:
-        """All in the heads' dtype, or else all in fp32, and whether it is that."""
-        is_own = all(t is None or t.dtype == self._like.dtype for t in tensors)
+        """All in the heads' dtype, or else all in fp32. The flag says whether they are fp32."""
+        has_heads_dtype = all(t is None or t.dtype == self._like.dtype for t in tensors)
         alike = [
-            t if t is None else aligned(t if is_own else t.float(), t.shape[-1]) for t in tensors
+            t if t is None else aligned(t if has_heads_dtype else t.float(), t.shape[-1])
+            for t in tensors
         ]
         self._kept_alive += alike
-        return alike, int(not is_own)
+        return alike, int(not has_heads_dtype)
 
     def _rows(self, tensor: Tensor | None) -> specs.Rows:
         if tensor is None:

@@ -29,7 +29,7 @@ _OPTIONS = "bool interleaved=False, float? eps=None, float weight_offset=0.0"
 _WEIGHTS = "Tensor? q_weight, Tensor? k_weight"
 
 
-class _Turning(Call):
+class _RopeCall(Call):
     """Its outputs are written group by group, as `groups` pairs them with the inputs."""
 
     is_backward = False
@@ -108,7 +108,8 @@ def _letters(x: Any, cos: Any) -> dict[str, str]:
 
 
 class Rope(
-    _Turning, schema=f"rope(Tensor x, {_ANGLES}, Tensor? norm_weight=None, *, {_OPTIONS}) -> Tensor"
+    _RopeCall,
+    schema=f"rope(Tensor x, {_ANGLES}, Tensor? norm_weight=None, *, {_OPTIONS}) -> Tensor",
 ):
     batched_as_rows = ("x",)
 
@@ -130,7 +131,7 @@ class Rope(
 
 
 class RopeBackward(
-    _Turning,
+    _RopeCall,
     schema=f"_rope_backward(Tensor grad_out, Tensor? x, {_ANGLES}, Tensor? norm_weight,"
     f" *, {_OPTIONS}) -> (Tensor grad_x, Tensor? grad_weight)",
 ):
@@ -161,7 +162,7 @@ def _heads_of(qkv: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
 
 
 class SplitHeads(
-    _Turning,
+    _RopeCall,
     schema=f"_split_heads(Tensor qkv, {_ANGLES}, {_WEIGHTS}, int[] heads,"
     f" *, {_OPTIONS}) -> (Tensor q, Tensor k, Tensor v)",
 ):
@@ -189,7 +190,7 @@ class SplitHeads(
 
 
 class SplitHeadsBackward(
-    _Turning,
+    _RopeCall,
     schema="_split_heads_backward(Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor? qkv,"
     f" {_ANGLES}, {_WEIGHTS}, *, {_OPTIONS})"
     " -> (Tensor grad_qkv, Tensor? grad_q_weight, Tensor? grad_k_weight)",
