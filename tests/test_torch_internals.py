@@ -262,6 +262,42 @@ def test_what_dynamo_runs_and_does_not_trace():
     assert compiled(torch.ones(1))[1:] == (True, False, False)
 
 
+def test_dynamo_makes_no_frame_of_a_skipped_function_or_its_callees():
+    def callee(x):
+        return x + 1, torch.compiler.is_dynamo_compiling()
+
+    def skipped(x):
+        return callee(x)
+
+    assert not torch.compile(internals.skipped_by_dynamo(skipped), backend="eager")(leaf())[1]
+
+
+def test_the_variables_of_a_traced_frame_are_read_assigned_and_guarded():
+    layer, seen = torch.nn.Identity(), []
+
+    def identity(x):
+        return x
+
+    def inspect(context):
+        tracing = internals.Tracing(context)
+        assert tracing.value_of("module") is layer and tracing.value_of("callee") is identity
+        assert tracing.is_input("module") and not tracing.is_input("offset")
+        assert (id(layer), "edited") in tracing.pending_writes()
+        tracing.assign("offset", len(layer.label))
+        tracing.guard("module", lambda module: module.label, layer.label)
+        seen.append(layer.label)
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def function(module, callee, x):
+        offset, module.edited = 0, True
+        internals.while_tracing()(inspect)
+        return callee(x) + offset
+
+    for layer.label in ("a", "a", "abc"):
+        assert function(layer, identity, torch.zeros(())) == len(layer.label)
+    assert seen == ["a", "abc"]
+
+
 def test_the_memory_budget_of_the_process_and_of_a_region():
     def budget(x):
         return x + internals.activation_memory_budget()
@@ -282,11 +318,17 @@ def test_inductor_takes_a_mode_and_options():
     assert backend.config == {"triton.cudagraphs": True, "fallback_by_default": True}
 
 
-def test_a_modules_parameters_and_children():
-    layer, weight = torch.nn.Linear(1, 1), torch.zeros(1, 1)
-    stand_in = internals.with_parameters(layer, weight=weight)
-    assert stand_in(torch.ones(1)) == layer.bias and layer.weight is not weight
-    assert internals.children_of(torch.nn.Sequential(layer)) == {"0": layer}
+def test_where_a_module_keeps_its_attributes():
+    layer = torch.nn.BatchNorm1d(1)
+    parent, (parameters, buffers) = torch.nn.Sequential(layer), internals.TENSOR_TABLES
+    assert internals.children_of(parent) == vars(parent)[internals.CHILDREN] == {"0": layer}
+    assert vars(layer)[parameters]["weight"] is layer.weight
+    assert vars(layer)[buffers]["running_mean"] is layer.running_mean
+
+
+def test_where_the_python_functions_of_tensors_are_defined():
+    functions = torch.Tensor.split, torch.split, torch.nn.functional.silu
+    assert tuple(function.__module__ for function in functions) == internals.TENSOR_FUNCTION_MODULES
 
 
 def test_every_hook_of_a_call_is_noticed():
@@ -298,6 +340,7 @@ def test_every_hook_of_a_call_is_noticed():
                 patch.setattr(modules, "_global_is_full_backward_hook", None)
                 with getattr(owner, prefix + kind)(print):
                     assert internals.has_hooks(layer)
+                    assert sum(len(x[key]) for x, key in internals.hook_tables(layer)) == 1
             assert not internals.has_hooks(layer)
     call = torch.nn.Module._call_impl.__code__
     assert len({name for name in call.co_names if name.endswith("_hooks")}) == 2 * len(kinds)

@@ -33,7 +33,8 @@ def _backward(
     grad_out: Tensor | None,
     grad_residual_out: Tensor | None = None,
 ) -> Gradients:
-    source, weight, bias = (*ctx.saved_tensors, None, None)[:3]  # parameters may be left out
+    saved: tuple = *ctx.saved_tensors, None, None  # the parameters may be left out
+    source, weight, bias = saved[:3]
     input_dtype = ctx.input_dtype if call.has_residual else None
     if grad_out is None:
         grad_out = torch.zeros_like(source, dtype=ctx.options.get("out_dtype") or input_dtype)

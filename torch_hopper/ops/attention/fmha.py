@@ -231,7 +231,8 @@ class BackwardWithBias(
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        self.bias: Any = self.inputs.bias
+        assert self.inputs.bias is not None
+        self.bias = self.inputs.bias
         check_tensor("bias", self.bias, self.device, floats_on(self.device, FLOATS))
 
     def allocate(self) -> tuple[Tensor, ...]:

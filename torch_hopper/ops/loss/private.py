@@ -62,7 +62,8 @@ class HeadCall(Layer):
 class LogitStatistics(HeadCall, schema=f"_logit_statistics({HEAD}, *, {LOGITS}) -> Tensor"):
     """Gives each token's `STATISTICS`; zeros if it is ignored, and 0 for a target out of range.
 
-    The gradient takes the shift for a constant, so it is right for what no shift changes.
+    The gradient treats the shift as a constant, so it is right for any function of the statistics
+    that does not depend on the shift.
     """
 
     def allocate(self) -> Tensor:
