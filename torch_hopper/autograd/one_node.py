@@ -105,7 +105,7 @@ class _Template:
 
     def backward(self, tensors: Sequence[Tensor]) -> tuple:
         """Takes the outputs' gradients and then the saved tensors. It serves any call's."""
-        self._saved, gradients = tensors[self.outputs :], [None] * self._count
+        self._saved = tensors[self.outputs :]
         try:
             found = torch.autograd.grad(
                 *(list(self._ends.values()), self._sources, [tensors[at] for at in self._ends]),
@@ -114,9 +114,7 @@ class _Template:
             )
         finally:
             self._saved = ()
-        for place, gradient in zip(self._places, found, strict=True):
-            gradients[place] = gradient
-        return tuple(gradients)
+        return tuple(map(dict(zip(self._places, found, strict=True)).get, range(self._count)))
 
     def recorded_backward(self, recorder: Recorder) -> tuple:
         with recorder:
@@ -126,7 +124,7 @@ class _Template:
         return gradients
 
 
-def _forward(ctx: Context, call: tuple, *tensors: Tensor) -> tuple:
+def _forward(ctx: Context, call: tuple[Any, tuple], *tensors: Tensor) -> tuple:
     def record(key: tuple) -> Any:
         function, settings, needs = key[:3]
         work = partial(_Template().forward, partial(function, settings), needs)

@@ -38,7 +38,8 @@ def _filled(structure: Any, tensors: Iterator[Tensor]) -> Any:
     if not isinstance(structure, tuple):
         return structure
     kind, *items = structure
-    return getattr(kind, "_make", kind)([_filled(item, tensors) for item in items])
+    values = [_filled(item, tensors) for item in items]
+    return kind(*values) if hasattr(kind, "_fields") else kind(values)
 
 
 def has_functions(block: Any) -> bool:

@@ -87,7 +87,7 @@ class Call(Op):
             aliases = mapped(args, Tensor, lambda _: next(inputs))
             return recorder.launching(_LAUNCHES[cls.op], aliases, options)
 
-        flat = tensors_in(args) if _takes_lists(cls) else args
+        flat = tensors_in(args) if _takes_lists(cls.op) else args
         return CACHE.record(key, Recorder(flat, device), work)
 
     @classmethod
@@ -130,13 +130,13 @@ class NoKernel(ValueError):
 
 
 @cache
-def _takes_lists(call: type[Call]) -> bool:
-    return any(str(argument.type) == "List[Tensor]" for argument in schema_of(call.op).arguments)
+def _takes_lists(op: Any) -> bool:
+    return any(str(argument.type) == "List[Tensor]" for argument in schema_of(op).arguments)
 
 
 def _planned(call: type[Call]) -> Callable[[tuple, dict[str, Any]], Any]:
     """A closure, as it finds its names sooner than a method does."""
-    signature, plan_for, takes_lists = call.signature, CACHE.plans.get, _takes_lists(call)
+    signature, plan_for, takes_lists = call.signature, CACHE.plans.get, _takes_lists(call.op)
 
     def run_kernels(args: tuple, options: dict[str, Any]) -> Any:
         # Passing on even an empty dict takes a quarter of a microsecond.

@@ -89,6 +89,10 @@ def give_up() -> None:
         recorder.is_opaque = True
 
 
+def _start(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
+
+
 def _layout(tensor: Tensor) -> Layout:
     return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
@@ -125,7 +129,7 @@ class Recorder(LightDispatchMode):
         return tensor.new_empty(0).set_(storage[:], *place)
 
     def _add_buffer(self, tensor: Tensor, is_empty: bool = False) -> Buffer:
-        storage, start = tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize
+        storage, start = tensor.untyped_storage(), _start(tensor)
         buffer = self._buffers[storage] = Buffer(_layout(tensor), storage.nbytes(), start, is_empty)
         return buffer
 
@@ -134,7 +138,7 @@ class Recorder(LightDispatchMode):
         if (buffer := self._buffers.get(tensor.untyped_storage())) is None:
             self.is_opaque = self.has_met_strangers = True
             buffer = self._add_buffer(tensor)
-        return buffer, tensor.storage_offset() * tensor.itemsize - buffer.start
+        return buffer, _start(tensor) - buffer.start
 
     def view_of(self, tensor: Tensor) -> View:
         buffer, offset = self._find(tensor)

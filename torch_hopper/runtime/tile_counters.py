@@ -29,8 +29,9 @@ def tile_counter_for(device: torch.device, run: int) -> TileCounter:
     if not run or device.type == "meta":
         return TileCounter()
     gpu = device.index or 0
-    counter: Any = next(iter(next_counters(gpu, internals.current_stream_handle(gpu), 1)))
-    return TileCounter(Address(counter, None) if active_recorder() else counter, run)
+    (counter,) = next_counters(gpu, internals.current_stream_handle(gpu), 1)
+    address: Any = Address(counter, None) if active_recorder() else counter
+    return TileCounter(address, run)
 
 
 def next_counters(gpu: int, stream: int, count: int) -> Iterable[int]:
