@@ -222,6 +222,22 @@ def test_a_wrapper_has_properties_and_no_memory():
         assert (wrapper.stride(), wrapper.dtype, wrapper.sum()) == ((1, 2), torch.int8, 7)
         with pytest.raises(RuntimeError, match="data pointer"):
             wrapper.data_ptr()
+        internals.refuse_reading(wrapper, "our words")
+        alias = torch.zeros(())
+        alias.data = wrapper
+        with pytest.raises(RuntimeError, match="our words"):
+            alias + 1
+
+
+def test_which_nodes_a_backward_runs():
+    x, y, seen = leaf(), leaf(), []
+    needed, other = x * 2, y * 2
+    total = (needed + other).sum()
+    total.register_hook(
+        lambda _: seen.extend(internals.will_run(t.grad_fn) for t in (needed, other))
+    )
+    torch.autograd.grad(total, x)
+    assert seen == [True, False]
 
 
 def test_a_version_counts_edits():

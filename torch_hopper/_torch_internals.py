@@ -37,6 +37,8 @@ einsum = _C._VariableFunctions.einsum  # type: ignore[attr-defined]
 """Without the Python wrapper, which takes as long again."""
 any_requires_grad = _C._any_requires_grad
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+will_run = _C._will_engine_execute_node  # type: ignore[attr-defined]
+"""Whether the running backward needs a node."""
 never_compiled = torch._disable_dynamo
 """As `torch.compiler.disable`, but that imports the whole compiler."""
 without_torch_function: Callable[[], AbstractContextManager] = _C.DisableTorchFunctionSubclass
@@ -98,6 +100,12 @@ def wrapper_tensor(kind: Any, shape: Any, dtype: torch.dtype, device: Any, **lay
     wrapper = Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device, **layout)
     _C._set_throw_on_mutable_data_ptr(wrapper)
     return wrapper
+
+
+def refuse_reading(wrapper: Tensor, message: str) -> None:
+    """For native code that only reads, too. Not under a profiler, which notes inputs' addresses."""
+    if not _C._autograd._profiler_enabled():
+        _C._set_storage_data_ptr_access_error_msg(_C._storage_address(wrapper), message)
 
 
 def is_in_autograd_function() -> bool:

@@ -219,6 +219,10 @@ def by_autograd_grad(outputs, model):
     return torch.autograd.grad(outputs.loss, [outputs.logits, model.lm_head.weight])
 
 
+def by_gradient_edge(outputs, _):
+    return torch.autograd.grad(outputs.loss, torch.autograd.graph.get_gradient_edge(outputs.logits))
+
+
 def penalised(outputs, model):
     (grad,) = torch.autograd.grad(outputs.loss, outputs.logits, create_graph=True)
     (100 * grad.square().sum()).backward()
@@ -235,6 +239,7 @@ def penalised(outputs, model):
         hooked_in_a_compiled_function,
         node_hooked,
         by_autograd_grad,
+        by_gradient_edge,
         penalised,
     ],
 )
@@ -352,8 +357,17 @@ def test_a_copy_outlasts_the_step(kept):
 
 
 def test_native_code_gets_no_null_pointer():
-    with pytest.raises(RuntimeError, match="data pointer"):
-        torch.utils.dlpack.to_dlpack(run(_pair("llama")[0]).logits)
+    logits, alias = run(_pair("llama")[0]).logits, torch.zeros(())
+    alias.data = logits
+    for read in (lambda: torch.utils.dlpack.to_dlpack(logits), alias.sum):
+        with pytest.raises(RuntimeError, match=r"logits.contiguous\(\)"):
+            read()
+
+
+def test_a_profiler_can_record_their_shape(capfd):
+    with torch.profiler.profile(record_shapes=True):
+        run(_pair("llama")[0]).loss.backward()
+    assert "Exception" not in capfd.readouterr().err
 
 
 def test_the_usual_step_computes_none_and_keeps_nothing():

@@ -9,8 +9,12 @@ import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
+from .logit_formula import unavailable
 
 _aten = torch.ops.aten
+_NO_MEMORY = str(
+    unavailable("native code has taken their address before that", "Pass logits.contiguous().")
+)
 _READ_MEMORY = {
     *(Tensor.numpy, Tensor.__array__, Tensor.tolist, Tensor.apply_, Tensor.map_, Tensor.map2_),
     *(Tensor.__reduce_ex__, Tensor.__deepcopy__),
@@ -41,6 +45,7 @@ class _Pending:
 
     def new_tensor(self, shape: Any, dtype: torch.dtype, device: torch.device) -> "LateLogits":
         late = internals.wrapper_tensor(LateLogits, shape, dtype, device)
+        internals.refuse_reading(late, _NO_MEMORY)
         late._pending = self
         self._tensors.append(weakref.ref(late))
         return late

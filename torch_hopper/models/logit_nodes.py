@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_internals import backward_keeps_graph, bare_apply
+from .._torch_internals import backward_keeps_graph, bare_apply, will_run
 from .late_logits import LateLogits
 from .logit_formula import Formula, Snapshot, unavailable
 
@@ -80,7 +80,8 @@ def _loss_forward(
 
 def _loss_backward(ctx: Any, grad: Tensor | None) -> tuple:
     record, is_differentiable = ctx.record, torch.is_grad_enabled()
-    if grad is None or not record.is_watched():
+    # A backward that gets here and skips the fused loss can only want the logits' gradient.
+    if grad is None or (will_run(ctx.next_functions[0][0]) and not record.is_watched()):
         return grad, None, None, None, None
     with torch.enable_grad():  # computed anew, since the caller may have edited its values
         logits = record.snapshot.formula().values(record.dtype).reshape(record.shape)
