@@ -105,7 +105,8 @@ def wrapper_tensor(kind: Any, shape: Any, dtype: torch.dtype, device: Any, **lay
 def refuse_reading(wrapper: Tensor, message: str) -> None:
     """For native code that only reads, too. Not under a profiler, which notes inputs' addresses."""
     if not _C._autograd._profiler_enabled():
-        _C._set_storage_data_ptr_access_error_msg(_C._storage_address(wrapper), message)
+        storage = _C._storage_address(wrapper)  # type: ignore[attr-defined]
+        _C._set_storage_data_ptr_access_error_msg(storage, message)
 
 
 def is_in_autograd_function() -> bool:
