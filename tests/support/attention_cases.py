@@ -10,6 +10,7 @@ from tests.support.accuracy import assert_follows, randn
 from tests.support.plain_attention import attention, packed_attention
 
 hopper = torch.ops.hopper
+MASKS = {"full": {}, "causal": {"causal": True}, "window": {"window_size": (70, 20)}}
 
 
 def floor(result, has_dropout=False):

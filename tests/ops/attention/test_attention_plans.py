@@ -6,20 +6,8 @@ import pytest
 import torch
 
 from tests.support.accuracy import assert_follows, randn
-from tests.support.attention_cases import check, floor, hopper, packed, qkv
+from tests.support.attention_cases import MASKS, check, floor, hopper, packed, qkv
 from tests.support.plain_attention import attention
-from torch_hopper.specs.attention import rules
-
-MASKS = {"full": {}, "causal": {"causal": True}, "window": {"window_size": (70, 20)}}
-
-
-@pytest.fixture
-def force(monkeypatch):
-    def set_rules(**answers):
-        for name, answer in answers.items():
-            monkeypatch.setattr(rules, name, lambda *_, answer=answer: answer)
-
-    return set_rules
 
 
 @pytest.mark.parametrize("mask", MASKS)

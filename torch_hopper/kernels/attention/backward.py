@@ -24,7 +24,6 @@ from ..common import tma
 from ..common.dsl import Value
 from ..common.kernel import Maps
 from ..common.pipeline import initialise_pipelines
-from ..common.queue import WorkQueue
 from ..common.roles import run_roles
 from ..common.shared import Arena
 from ..common.writers import PanelWriter
@@ -35,7 +34,6 @@ from .statistics import FoldedStatistics, LoadedStatistics, RowStatistics, Stati
 from .storing import Output, Storer
 from .tensors import sequence_map
 from .wide_steps import WideSteps
-from .work import Work
 
 
 class Backward(BackwardContext):
@@ -87,8 +85,10 @@ class Backward(BackwardContext):
         for stream in (*self.released_rows, *self.columns):
             stream.pipeline.add_consumers(self.warps)
         self.scheduler.join(arena)
-        sizes = (4,) if one_pass or arena.free > 4096 else (2, Work._fields.index("split"))
-        queue = self.queue = WorkQueue(arena, Work, *sizes).add_readers(self.warps)
+        has_room = one_pass or arena.free > 4096
+        self.queue = queue = (
+            self.work_queue(arena, 4) if has_room else self.work_queue(arena, 2, "split")
+        )
         panels = PanelWriter(memory.outgoing, memory.part_bytes) if memory else None
         storer = Storer(arena, self.warps, self.packed, tiling.stages_output, panels)
         columns = [[stream] for stream in (*self.columns, *self.streamed)]
@@ -112,7 +112,8 @@ class Backward(BackwardContext):
             tma.wait_sources_read()
 
         initialise_pipelines(arena)
-        run_roles(producers, consume, tiling.warpgroups)
+        scans_mask = spec.padding is not None and not spec.transposed
+        run_roles(producers, consume, tiling.warpgroups, busy_producers=scans_mask)
 
     def _statistics(self, arena: Arena) -> tuple[Statistics, Statistic | None, Statistic | None]:
         """Also what travels with Q and with dO."""

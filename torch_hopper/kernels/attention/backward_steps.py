@@ -106,7 +106,11 @@ class BackwardSteps:
         learn = self.learner(changes) if spec.learns else list
 
         def usual(scores: Callable[[], RegisterTile]) -> None:
-            either(is_edge, lambda: compute(scores(), current_block()), lambda: compute(scores()))
+            either(
+                self._agreed(is_edge),
+                lambda: compute(scores(), current_block()),
+                lambda: compute(scores()),
+            )
 
         def changed() -> RegisterTile:
             return RegisterTile(changes.apply(self.scores.get()))
@@ -116,7 +120,7 @@ class BackwardSteps:
 
         if spec.has_derivative:  # which needs the scores as they were, so nothing changes in place
             either(
-                has_coarse,
+                self._agreed(has_coarse),
                 lambda: compute(corrected(changed()), current_block()),
                 lambda: usual(changed),
             )
@@ -128,7 +132,7 @@ class BackwardSteps:
                     self.scores.set(corrected(self.scores.tile))
                 compute(self.scores.tile, current_block())
 
-            either(is_edge | has_coarse, rare, lambda: compute(self.scores.tile))
+            either(self._agreed(is_edge | has_coarse), rare, lambda: compute(self.scores.tile))
         for state in self.streamed:
             ptx.finish_shared_accesses()
             state.release()
@@ -145,6 +149,12 @@ class BackwardSteps:
         self._last_mmas(tiles)
         for state in self.column_states[: 2 if spec.transposed else 1]:
             state.release()
+
+    def _agreed(self, condition: Value) -> Value:
+        """A padding mask shuffles behind this condition. Unless a vote shows the compiler that all
+        lanes agree on it, the main loop loses its uniform registers."""
+        shuffles = self.spec.padding and not self.spec.transposed
+        return ptx.any_lane(condition) if shuffles else condition
 
     def _power_scale(self, changes: ScoreChanges) -> Value:
         spec = self.spec

@@ -1,4 +1,4 @@
-"""Attention over a K/V cache, for generation.
+"""Attention over a K/V cache: split-KV as in Flash-Decoding (Dao et al., 2023), with pack-GQA.
 
 It is the forward kernel with one consumer warpgroup and other streams. A tile's rows are all the
 queries of all the query heads of one K/V head, and it sees one split of the keys. Each split writes
@@ -7,9 +7,11 @@ its own output and log-sum-exp, as one more batch, which `Merge` then combines.
 Keys arrive 16 at a time, each piece from its own page, and clipped at the cache's length.
 """
 
+from functools import partial
+
 from ...specs.attention.kernels import PAGE_MULTIPLE, AttentionOverCache, Heads, Pages, PageStrides
 from ..common import ptx, tma
-from ..common.dsl import Int32, Int64, TensorMap, Value, select, when
+from ..common.dsl import Int32, Int64, TensorMap, Value, either, select, when
 from ..common.kernel import Maps
 from ..common.pipeline import PipelineState
 from ..common.segments import FAR, WRAP
@@ -49,7 +51,11 @@ class Cached(ForwardKernel[AttentionOverCache]):
         scale = self.output_scale(work)
         work = work._replace(batch=work.batch * self.spec.iterator.splits + work.split)
         self.write_output(work, warp, output, [row.factor * scale for row in rows])
-        self.write_lse(work, warp, [[row.base, row.rest] for row in rows])
+        as_terms = partial(self.write_lse, work, warp, [[row.base, row.rest] for row in rows])
+        if not self.spec.can_skip_merge:
+            return as_terms()
+        as_sum = partial(self.write_lse, work, warp, [[row.base + row.rest] for row in rows])
+        either(self.spec.skips_merge != 0, as_sum, as_terms)
 
 
 class _PagedStream(Stream):
@@ -67,10 +73,10 @@ class _PagedStream(Stream):
 
     def load(self, state: PipelineState, place: Place, policy: int | None = None) -> None:
         firsts = range(0, self.tile.rows, PAGE_MULTIPLE)
-        own = self._locate(
+        located = self._locate(
             place, place.position + PAGE_MULTIPLE * (ptx.lane_index() & (len(firsts) - 1))
         )
-        pieces = [[ptx.shuffle(value, lane) for value in own] for lane in range(len(firsts))]
+        pieces = [[ptx.shuffle(value, lane) for value in located] for lane in range(len(firsts))]
         tile = self.tile.stage(state.wait_empty())
         with when(ptx.elected()):
             state.full.arrive_expecting(tile.size)

@@ -6,20 +6,28 @@ from ...specs.attention.kernels import SCORE_STAGES, Attention, Heads
 from ...specs.base import Part
 from ..common.dsl import TensorMap
 from ..common.kernel import Kernel, Launch, Maps, part_class
+from ..common.queue import WorkQueue
 from ..common.roles import specialised_launch
 from ..common.shared import Arena
 from .iterators.block_iterator import BlockIterator
 from .loading import Buffers
 from .masks.mask import Mask
+from .masks.padded_band import PaddedBand
 from .schedulers.scheduler import Scheduler
 from .score_stream import ScoreStream, score_box, score_map
 from .tensors import sequence_map
+from .work import Work
 
 _Spec = TypeVar("_Spec", bound=Attention)
 
 
 def build(folder: str, part: Part, *arguments: Any) -> Any:
     return part_class(part, f"{__package__}.{folder}")(part, *arguments)
+
+
+def mask_of(spec: Attention, transposed: bool) -> Mask:
+    mask = build("masks", spec.mask, spec.problem, transposed)
+    return PaddedBand(mask, spec.padding, transposed) if spec.padding else mask
 
 
 class AttentionKernel(Kernel[_Spec]):
@@ -30,7 +38,7 @@ class AttentionKernel(Kernel[_Spec]):
         """With `transposed`, rows are keys."""
         super().__init__(spec)
         self.tiling, self.warps = spec.tiling, 4 * spec.tiling.warpgroups
-        self.mask: Mask = build("masks", spec.mask, spec.problem, transposed)
+        self.mask = mask_of(spec, transposed)
         self.iterator: BlockIterator = build("iterators", spec.iterator, self.mask, self.tiling)
         self.scheduler: Scheduler = build(
             "schedulers", spec.scheduler, spec, self.iterator, transposed
@@ -47,6 +55,11 @@ class AttentionKernel(Kernel[_Spec]):
             return []
         tile = arena.tiles(*score_box(self.spec, self.transposed), SCORE_STAGES)
         return [ScoreStream(arena, tile, maps["scores"], self.spec, self.transposed)]
+
+    def work_queue(self, arena: Arena, slots: int, *unused: str) -> WorkQueue[Work]:
+        """Padded sequences are never packed, so `padding` takes the place of an origin."""
+        left_out = "row_origin" if self.spec.padding else "padding", *unused
+        return WorkQueue(arena, Work, slots, left_out).add_readers(self.warps)
 
     def launch(self) -> Launch:
         return specialised_launch(self.spec.scheduler.ctas, self.tiling.warpgroups + self.helpers)

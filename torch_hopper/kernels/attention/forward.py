@@ -19,7 +19,6 @@ from ..common import ptx, tma
 from ..common.dsl import Float32, Value, when
 from ..common.kernel import Maps
 from ..common.pipeline import initialise_pipelines
-from ..common.queue import WorkQueue
 from ..common.roles import Role, run_roles
 from ..common.shared import Arena, Tile
 from ..common.wgmma import Registers, row_of
@@ -62,7 +61,7 @@ class ForwardKernel(ForwardContext[_Spec]):
         v_tile = arena.tiles(tiling.block, self.value_units, tiling.stages)
         self.streamed = self.score_streams(arena, maps)
         self.scheduler.join(arena)
-        self.queue = WorkQueue(arena, Work, slots=4).add_readers(self.warps)
+        self.queue = self.work_queue(arena, slots=4)
         q = Stream(arena, q_tile, tiling.row_stages, maps["q"], spec.problem, is_query_side=True)
         k, v = self.kv_stream(arena, k_tile, maps, "k"), self.kv_stream(arena, v_tile, maps, "v")
         producers, keys, values = self.producers(arena, q, k, v)
@@ -73,7 +72,8 @@ class ForwardKernel(ForwardContext[_Spec]):
         self.output, self.arena = Output(spec.out, maps.get("out")), arena
         initialise_pipelines(arena)
         warpgroups = tiling.warpgroups + self.helpers
-        run_roles(producers, self.consume, warpgroups, busy_producers=self.has_busy_producers)
+        are_busy = self.has_busy_producers or spec.padding is not None
+        run_roles(producers, self.consume, warpgroups, busy_producers=are_busy)
 
     def kv_stream(self, arena: Arena, tile: Tile, maps: Maps, name: str) -> Stream:
         return Stream(arena, tile, self.tiling.stages, maps[name], self.spec.problem)

@@ -22,7 +22,7 @@ from ..common.dsl import (
 )
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.segments import Extent
-from .composition import build
+from .composition import mask_of
 from .corrections import is_coarse, write_corrections
 from .delta import start_row
 from .query_gradient import first_chunk
@@ -65,7 +65,7 @@ class Delta(Kernel[AttentionDelta]):
     def _correct(self, batch: Value, head: Value, first: Value) -> None:
         """The 16 rows from `first` on, which may belong to several packed sequences."""
         spec, problem = self.spec, self.spec.problem
-        mask = build("masks", spec.mask, problem, False)
+        mask = mask_of(spec, transposed=False)
         kv_head = ptx.unsigned_divmod(
             head, ptx.unsigned_divmod(problem.heads, problem.kv_heads)[0]
         )[0]

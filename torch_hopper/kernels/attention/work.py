@@ -12,6 +12,17 @@ from ..common.dsl import Value
 from ..common.shared import Tile
 
 
+class Padding:
+    """Where a padding mask hides keys of a tile. `IN_FIRST` and `IN_LAST` add to `SOMEWHERE`."""
+
+    NOWHERE = 0
+    SOMEWHERE = 1
+    """By itself: only in blocks that the tile skips."""
+    IN_FIRST, IN_LAST = 2, 4
+    """In the leftmost, or the rightmost, of the blocks that it visits."""
+    ANYWHERE = 8
+
+
 class Work(NamedTuple):
     blocks: Value = 0
     """How many blocks of columns to visit. At least 1; 0 ends the queue."""
@@ -36,6 +47,8 @@ class Work(NamedTuple):
     column_origin: Value = 0
     split: Value = 0
     """Which part of the columns, where several tiles divide them."""
+    padding: Value = Padding.ANYWHERE
+    """Only a kernel with a padding mask passes it on."""
 
     def thread_rows(self, warp: Value) -> list[Value]:
         first = self.row + 16 * warp + (ptx.lane_index() >> 2)

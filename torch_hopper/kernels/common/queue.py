@@ -1,6 +1,6 @@
 """The queue that takes each tile of work from the scheduler's warp to all the others."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -10,16 +10,22 @@ from .pipeline import Pipeline, PipelineState
 from .shared import Arena
 
 Item = TypeVar("Item", bound=tuple)
+_SLOT_FIELDS = 16
 
 
 class WorkQueue(Generic[Item]):
     """Of a NamedTuple of integers, in which `blocks` is 0 only at the end."""
 
-    def __init__(self, arena: Arena, item_type: type[Item], slots: int, fields: int = 16) -> None:
-        """A slot has room for so many `fields`. Any further ones keep their defaults."""
+    def __init__(
+        self, arena: Arena, item_type: type[Item], slots: int, left_out: Collection[str] = ()
+    ) -> None:
+        """Readers get the defaults of the fields that are `left_out`."""
         self.pipeline = Pipeline(arena, slots).add_producers()
         self._type: Any = item_type
-        self._slot_bytes, self._fields = 4 * fields, range(min(fields, len(item_type())))
+        self._fields = [name for name in self._type._fields if name not in left_out]
+        count = len(self._fields)
+        self._slot_bytes = 4 * (count + count % 2 if left_out else _SLOT_FIELDS)
+        assert 4 * count <= self._slot_bytes
         self._address = arena.take(slots * self._slot_bytes)
 
     def add_readers(self, warps: int = 1) -> "WorkQueue[Item]":
@@ -30,15 +36,19 @@ class WorkQueue(Generic[Item]):
     def publish(self, state: PipelineState, item: Item) -> None:
         address = self._address + state.wait_empty() * self._slot_bytes
         with when(ptx.elected()):
-            for index in self._fields:
-                ptx.store("shared", address, [item[index]], offset=4 * index)
+            for index, name in enumerate(self._fields):
+                ptx.store("shared", address, [getattr(item, name)], offset=4 * index)
         state.full.arrive()
         state.advance()
 
     def read(self, slot: Value) -> Item:
         """Reading again where a field is used keeps it out of the main loop's registers."""
-        address, fields = self._address + slot * self._slot_bytes, self._fields
-        return self._type(*(ptx.load("shared", address, Int32, offset=4 * i)[0] for i in fields))
+        address = self._address + slot * self._slot_bytes
+        fields = {
+            name: ptx.load("shared", address, Int32, offset=4 * index)[0]
+            for index, name in enumerate(self._fields)
+        }
+        return self._type(**fields)
 
     def read_uniform(self, slot: Value) -> Item:
         return self._type(*map(ptx.uniform, self.read(slot)))

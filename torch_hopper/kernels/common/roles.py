@@ -29,9 +29,9 @@ def run_roles(
     """
     assert len(producers) <= 4
     shares = {1: (0, 0), 2: (24, 240), 3: (32, 160), 4: (24, 112)}  # one consumer needs no help
+    if busy_producers:
+        shares |= {2: (40, 232), 4: (32, 112)}
     producer_registers, consumer_registers = shares[warpgroups]
-    if busy_producers and warpgroups == 2:
-        producer_registers, consumer_registers = 40, 232
     if awaits:
         await_earlier_kernels()
     warp = ptx.warp_index()

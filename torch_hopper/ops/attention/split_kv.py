@@ -1,4 +1,4 @@
-"""Runs the forward for few queries, on a cache or on plain keys: splits of keys, then a merge."""
+"""Runs the forward for few queries, on a cache or on plain keys: split-KV, with pack-GQA."""
 
 import math
 from dataclasses import dataclass, replace
@@ -66,8 +66,7 @@ def attend(
     mask, rows = GroupedBand(**window_of(inputs, max(queries, capacity)), group=group), q.shape[1]
     tiles, keys = batches * kv_heads * ceil_div(rows, 64), min(capacity, mask.left + queries)
     splits = splits or rules.cache_splits(tiles, keys, ready.sms)
-    parts = q.new_empty((batches * splits, rows, kv_heads, width))
-    part_lses = lse.new_empty((batches * splits, kv_heads, rows, 2))
+    out = q.new_empty((batches, queries, heads, width))
     kind: Any = specs.AttentionOverCache
     if inputs.k.itemsize == 1:
         scales = {"scale_k": described(cache.scale_k), "scale_v": described(cache.scale_v)}
@@ -84,8 +83,6 @@ def attend(
         q=heads_of(q),
         k=heads_of(ready.k),
         v=heads_of(ready.v),
-        out=heads_of(parts),
-        lse=address(part_lses),
         pages=Pages(size=MAX_LENGTH)
         if table is None
         else Pages(ready.dense(table), table.shape[1], slots, pages),
@@ -96,8 +93,15 @@ def attend(
     scheduler = replace(
         scheduler, lengths=ready.dense(cache.lengths), starts=ready.dense(cache.starts)
     )
-    launch_persistent(replace(spec, scheduler=scheduler), device)
-    out = q.new_empty((batches, queries, heads, width))
+    if spec.can_skip_merge and splits == queries == 1 and inputs.sinks is None:
+        rows_of_out = heads_of(out.view(batches, kv_heads, group, width).transpose(1, 2))
+        spec = replace(spec, scheduler=scheduler, out=rows_of_out, lse=address(lse), skips_merge=1)
+        launch_persistent(spec, device)
+        return trimmed(out, inputs.v.shape[3]), lse
+    parts = q.new_empty((batches * splits, rows, kv_heads, width))
+    part_lses = lse.new_empty((batches * splits, kv_heads, rows, 2))
+    spec = replace(spec, scheduler=scheduler, out=heads_of(parts), lse=address(part_lses))
+    launch_persistent(spec, device)
     merge = specs.AttentionMerge(
         ready.dtype,
         problem=Problem(batches, batches, queries, capacity, heads, kv_heads),

@@ -45,13 +45,13 @@ def _core() -> Iterator[Spec]:
     of_encoders = (32, 32), (64, 64)
     for half in HALVES:
         yield from _both_ways(half, HEAD_DIM_BUCKETS)
+        yield from _both_ways(half, HEAD_DIM_BUCKETS, _PADDING)
     yield from _both_ways("bfloat16", usual, **LISTED)
     yield from _both_ways("bfloat16", capped, Softcap())
     yield from _both_ways("bfloat16", capped, Softcap(), _PADDING)
     yield from _both_ways("bfloat16", (*of_encoders, *usual), dropout=Dropout())
-    yield from _both_ways("bfloat16", of_encoders, _PADDING, dropout=Dropout())
+    yield from _both_ways("bfloat16", (*of_encoders, *usual), _PADDING, dropout=Dropout())
     yield from _both_ways("bfloat16", usual, _DENSE_MASK)
-    yield from _both_ways("bfloat16", HEAD_DIM_BUCKETS, _PADDING)
     yield from (ScaledAttentionForward(_E4M3, *dims) for dims in ScaledAttentionForward.buckets)
 
 

@@ -11,6 +11,7 @@ from .masks import BlockStates, CellLists, MaskBits
 from .parts import (
     CELL,
     Band,
+    Bias,
     BitMask,
     BlockIterator,
     CacheTiles,
@@ -130,8 +131,16 @@ class Attention(Spec):
         return self.head_dim, self.value_dim
 
     @property
+    def padding(self) -> Bias | None:
+        return next((c for c in self.score_changes if isinstance(c, Bias) and c.is_padding), None)
+
+    @property
+    def _changes_in_main_loop(self) -> list[ScoreChange]:
+        return [change for change in self.score_changes if not change.is_padding]
+
+    @property
     def is_plain(self) -> bool:
-        return not (self.score_changes or self.dropout)
+        return not (self._changes_in_main_loop or self.dropout)
 
     @property
     def is_listed(self) -> bool:
@@ -159,7 +168,7 @@ class Attention(Spec):
 
     @property
     def _part_registers(self) -> int:
-        return sum(change.registers for change in self.score_changes) + 16 * bool(self.dropout)
+        return sum(c.registers for c in self._changes_in_main_loop) + 16 * bool(self.dropout)
 
     def _streamed_bytes(self, block: int) -> int:
         """Of what is streamed to the score changes."""
@@ -172,6 +181,7 @@ class Attention(Spec):
         self.require(streams <= 1, "one warp streams to the score changes")
         late = any(change.has_derivative for change in self.score_changes[1:])
         self.require(not (late and self.learns), "only the first change may have a derivative")
+        self.require(not (self.padding and self.is_listed), "only a band takes a padding mask")
         listed = LISTED if self.is_listed and self.can_be_listed else {}
         usual = type(self)(self.dtype, self.head_dim, self.value_dim, **listed)
         for name in ("mask", "iterator", "scheduler"):
@@ -293,7 +303,7 @@ class AttentionBackward(AttentionGradient):
         """Whether "qkv" exists. Its block is fixed, so it has no registers to hold anything."""
         holds = self.dropout or self.has_derivative or self.learns
         is_full = self.head_dim == 64 and self.is_listed and not self.is_plain
-        are_light = all(change.is_light for change in self.score_changes)
+        are_light = all(change.is_light for change in self._changes_in_main_loop)
         return self.head_dim in (64, 128) and are_light and not (holds or is_full)
 
     @property
@@ -352,6 +362,7 @@ class AttentionBackward(AttentionGradient):
 
         if not self.transposed:  # which also holds its rows' statistics
             accumulated += 24 * any(c.is_light or c.learns for c in self.score_changes)
+            accumulated += 8 * bool(self.padding)  # which go to the warp that reads the mask
         row_stages, stages = 1 + is_narrow, 3 if is_narrow and not self.score_bytes else 2
 
         def fits(block: int) -> bool:
@@ -430,6 +441,13 @@ class AttentionOverCache(Attention):
     pages: Pages = runtime(Pages())
     k_strides: PageStrides = runtime(PageStrides())
     v_strides: PageStrides = runtime(PageStrides())
+    skips_merge: int = runtime(0)
+    """Whether there is one split, whose `out` and `lse` are the final results."""
+
+    @property
+    def can_skip_merge(self) -> bool:
+        """Only beside a padding mask, as in `generate`, where a launch costs most."""
+        return self.padding is not None
 
     @property
     def tiling(self) -> Tiling:
@@ -523,4 +541,6 @@ class ScaledAttentionForward(Attention):
 
     def validate(self) -> None:
         super().validate()
-        self.require(not self._part_registers, "it has no registers for these parts")
+        self.require(
+            not (self._part_registers or self.padding), "it has no registers for these parts"
+        )

@@ -166,6 +166,11 @@ class ScoreChange(Part):
     registers: ClassVar[int] = 0
 
     @property
+    def is_padding(self) -> bool:
+        """Whether it only hides keys from all queries. The kernel's mask then does that for it."""
+        return False
+
+    @property
     def has_derivative(self) -> bool:
         """Whether that is other than 1, and so must be held beside the probabilities."""
         return False
@@ -240,6 +245,10 @@ class Bias(ScoreChange):
     head_stride: Long = runtime(0)
     query_stride: int = runtime(0)
     key_stride: int = runtime(0)
+
+    @property
+    def is_padding(self) -> bool:
+        return self.dtype == "bool" and not self.per_query
 
     @property
     def score_bytes(self) -> int:

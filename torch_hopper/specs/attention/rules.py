@@ -13,6 +13,8 @@ _ONE_PASS_KEYS = 800
 _SPLIT_KV = 512
 _FORWARD_LEAD = 256
 """The earlier a CTA fetches its next tile, the less evenly the SMs finish."""
+_SCAN_LEAD, _SCAN_SHARE = 64, 1 / 16
+"""So many more columns, and this share of a tile's, hide the reading of its padding mask."""
 _EVERY_PAIR = 2**30
 _SECTOR_BYTES = 32
 _SHORT_TILE_ELEMENTS = 150_000
@@ -51,9 +53,11 @@ def prefers_one_pass(problem: Problem, band: Band) -> bool:
 
 
 def prefers_split_kv(problem: Problem, band: Band, sms: int) -> bool:
-    """For few queries. It shares keys among a group's heads and among SMs, but must merge."""
+    """For few queries. It has pack-GQA and fills more SMs, but must merge its splits."""
     keys, rows = int(_visible_keys(problem, band, 0)), problem.queries * problem.heads
-    if problem.query_bounds or keys < _SPLIT_KV or 4 * problem.queries > keys:
+    gains_by_pack_gqa = problem.queries == 1 and problem.heads > problem.kv_heads
+    is_short = keys < _SPLIT_KV and not gains_by_pack_gqa
+    if problem.query_bounds or is_short or 4 * problem.queries > keys:
         return False
     whole_tiles = problem.batches * problem.heads * ceil_div(problem.queries, 128)
     tiles = problem.batches * problem.kv_heads * ceil_div(rows // problem.kv_heads, 64)
@@ -122,11 +126,13 @@ def paired_tiles(
     biases = (change for change in spec.score_changes if isinstance(change, Bias))
     shares_bias = any(b.per_query and b.head_stride and not b.batch_stride for b in biases)
     tile_count = heads * (tiles + problem.sequences - problem.batches)
+    columns = _visible_keys(problem, band, tiling.rows)
+    lead = PairedTiles.lead if isinstance(spec, AttentionBackward) else _FORWARD_LEAD
+    if spec.padding and not (isinstance(spec, AttentionBackward) and spec.transposed):
+        lead += int(_SCAN_LEAD + _SCAN_SHARE * columns)
     return PairedTiles(
-        tile_counter=_tile_counter(
-            spec, tile_count / ctas, _visible_keys(problem, band, tiling.rows)
-        ),
-        lead=PairedTiles.lead if isinstance(spec, AttentionBackward) else _FORWARD_LEAD,
+        tile_counter=_tile_counter(spec, tile_count / ctas, columns),
+        lead=lead,
         batches_first=int(shares_bias),
         ctas=ctas,
         heads=problem.heads,

@@ -15,7 +15,8 @@ class ConsecutiveBlocks(BlockIterator):
 
     def plan(self, work: Work, descends: Value = False, rotates: Value = None) -> Work:
         """Tiles that rotate are at the same columns at the same time."""
-        (first, blocks), block = self.block_range(work), self.tiling.block
+        work, first, blocks = self.mask.narrowed(work, *self.block_range(work), self.tiling)
+        block = self.tiling.block
         first, count = select(descends, first + (blocks - 1) * block, first), maximum(blocks, 1)
         if rotates is not None:
             behind = ptx.unsigned_divmod(ptx.unsigned_divmod(first, block)[0], count)[1]

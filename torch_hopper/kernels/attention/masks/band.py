@@ -46,6 +46,10 @@ class Band(Mask):
         return first, minimum(self.span(work, row)[1], last_stop) - block
 
     def hide(self, values: Sequence[Value], block: Block, hidden: float) -> list[Value]:
+        return hide_by_bits(values, self.visible_bits(block), hidden)
+
+    def visible_bits(self, block: Block) -> list[list[Value]]:
+        """As `hide_by_bits` takes them."""
         first_column = block.thread_column
 
         def thread_columns_below(column: Value) -> Value:
@@ -59,10 +63,10 @@ class Band(Mask):
             visible.append(
                 [
                     _bits_from(low - word) & ~_bits_from(high - word)
-                    for word in range(0, len(values) // 2, 32)
+                    for word in range(0, block.width // 4, 32)
                 ]
             )
-        return hide_by_bits(values, visible, hidden)
+        return visible
 
 
 def _bits_from(position: Value) -> Value:

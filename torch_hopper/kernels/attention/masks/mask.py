@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from ....specs.attention.kernels import Tiling
 from ...common.dsl import Int32, Value, select
 from ...common.wgmma import row_of
 from ..work import Block, Work
@@ -15,6 +16,12 @@ class Mask:
     def block_range(self, work: Work, tile_rows: int, block: int) -> tuple[Value, Value]:
         """The first column and the number of the blocks that hold all that a tile sees."""
         raise NotImplementedError
+
+    def narrowed(
+        self, work: Work, first: Value, blocks: Value, tiling: Tiling
+    ) -> tuple[Work, Value, Value]:
+        """In the scheduler's warp: a range of blocks, without those at its ends that are hidden."""
+        return work, first, blocks
 
     def unmasked_starts(self, work: Work, warp: Value, block: int) -> tuple[Value, ...]:
         """The first and last start of a block of which this warp sees everything, if it knows."""

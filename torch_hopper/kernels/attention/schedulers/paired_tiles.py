@@ -46,7 +46,10 @@ class PairedTiles(Scheduler[parts.PairedTiles]):
             for var, value in zip([*fields, found, is_long], [*work, *facts], strict=True):
                 var.set(value)
 
-        either(self.rows.packed, lambda: locate(self._packed), lambda: locate(self._dense))
+        if self.spec.padding:  # which is never packed, and needs the search's registers
+            locate(self._dense)
+        else:
+            either(self.rows.packed, lambda: locate(self._packed), lambda: locate(self._dense))
         with when(found.get()):
             start(self._complete(Work(*(var.get() for var in fields)), is_long.get()))
 

@@ -1,7 +1,7 @@
 """Adds a tensor that broadcasts to the scores. A bool one adds 0 or -inf.
 
 One that varies by query is streamed to the main loops, where shared memory has room. All others
-come straight from global memory.
+come straight from global memory. A padding mask never comes here, but to `masks/padded_band.py`.
 """
 
 import math
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ....specs.attention import parts
 from ....specs.base import ITEM_BYTES
 from ...common import ptx
-from ...common.dsl import Float32, Int32, Int64, Value, instruction, minimum, select
+from ...common.dsl import Int32, Int64, Value, instruction, minimum, select
 from ...common.wgmma import column_of, row_of
 from ..score_stream import read_scores
 from ..work import Block
@@ -54,10 +54,8 @@ class Bias(ScoreChange[parts.Bias]):
 
     def apply(self, scores: Sequence[Value]) -> list[Value]:
         pairs = zip(scores, self._spread(len(scores)), strict=True)
-        if self.part.dtype == "bool" and self.part.per_query:
-            return [select(bits != 0, score, score - math.inf) for score, bits in pairs]
         if self.part.dtype == "bool":
-            return [score + bias for score, bias in pairs]
+            return [select(bits != 0, score, score - math.inf) for score, bits in pairs]
         return [ptx.fma(score, self.scale, bias) for score, bias in pairs]
 
     def learn(self, gradients: Sequence[Value]) -> None:
@@ -96,8 +94,6 @@ class Bias(ScoreChange[parts.Bias]):
         values = (
             self._bits if is_bool else [ptx.unpack([x], self.part.dtype)[0] for x in self._bits]
         )
-        if is_bool and not self.part.per_query:
-            values = [select(bits != 0, Float32(0), -math.inf) for bits in values]
         if self.part.per_query:
             return values
         if self._block.transposed:

@@ -42,7 +42,7 @@ class ScoreChange(Generic[Declared]):
 class ScoreChanges:
     def __init__(self, parts: Sequence[attention_parts.ScoreChange], scale: Value) -> None:
         self._changes: list[ScoreChange] = []
-        for part in parts:
+        for part in (part for part in parts if not part.is_padding):
             self._changes.append(part_class(part, __package__)(part, scale))
             scale = self._changes[-1].scale_after
         self.scale = scale
