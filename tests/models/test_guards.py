@@ -4,6 +4,8 @@ import copy
 import gc
 import pickle
 import weakref
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.func import functional_call
 from tests.support.optimized_models import (
     assert_steps_alike,
     build,
+    calls,
     pair,
     step,
     tokens,
@@ -21,10 +24,11 @@ from tests.support.optimized_models import (
 )
 from torch_hopper import convert, optimize
 from torch_hopper.models.transformers import decoder_layer
-from torch_hopper.recognition import trial
+from torch_hopper.recognition import recognise
 from torch_hopper.recognition.binding import bound
 
 qwen3 = pytest.importorskip("transformers.models.qwen3.modeling_qwen3")
+RELEASE = Path(__file__).parents[1] / "released/c854ed2"
 
 
 def small(family="qwen3", **settings):
@@ -171,15 +175,15 @@ def test_converted_modules_follow_later_changes(name, compiles, monkeypatch):
     plain, x = build("qwen3", num_hidden_layers=1), torch.randn(2, 5, 64)
     convert(ours := copy.deepcopy(plain))
     layers = ours.model.layers[0], plain.model.layers[0]
-    calls = [nn.Sequential(x.post_attention_layernorm, x.mlp.up_proj) for x in layers]
-    first = calls[0]
-    calls[0] = torch.compile(
+    parts = [nn.Sequential(x.post_attention_layernorm, x.mlp.up_proj) for x in layers]
+    first = parts[0]
+    parts[0] = torch.compile(
         lambda x: first(x), fullgraph=True, backend="eager", disable=not compiles
     )
-    before = calls[0](x)
+    before = parts[0](x)
     CHANGES[name][0]((ours, plain), monkeypatch)
-    torch.testing.assert_close(calls[0](x), calls[1](x))
-    assert not torch.allclose(calls[0](x), before)
+    torch.testing.assert_close(parts[0](x), parts[1](x))
+    assert not torch.allclose(parts[0](x), before)
 
 
 def test_the_config_that_the_user_holds_acts_and_other_models_keep_their_attention():
@@ -228,6 +232,35 @@ def test_a_copy_has_guards_of_its_own(twin, monkeypatch):
     assert torch.equal(step(ours, ids)[1], before[1])
 
 
+def test_tables_are_read_once_only_where_they_are_known_to_repeat():
+    models, x, positions = small(), torch.randn(1, 5, 64), torch.arange(5)[None]
+    cos, sin = models[0].model.rotary_emb(x, positions)
+    for tables, fused in (((cos, sin), 1), ((torch.randn_like(cos), sin), 0)):
+        ours, plain = (
+            partial(
+                model.model.layers[0].self_attn, x, position_embeddings=tables, attention_mask=None
+            )
+            for model in models
+        )
+        torch.testing.assert_close(ours()[0], plain()[0], rtol=1e-4, atol=1e-5)
+        assert calls(ours)["_split_heads"] == fused
+
+
+@pytest.mark.parametrize(
+    "name", ["optimized_qwen3", "optimized_llama_lora", "optimized_gemma2_fp8"]
+)
+def test_a_pickle_of_the_release_is_fused_and_guarded(name):
+    paths = sorted(RELEASE.glob(f"pickles/*{transformers.__version__[:4]}*/{name}.pt"))
+    if not paths:
+        pytest.skip("transformers' pickles do not cross its versions")
+    stored = torch.load(paths[0], weights_only=False)
+    model = stored["model"].eval()
+    assert is_fused(model) and calls(lambda: model(stored["tokens"]))["_split_heads"] == 1
+    before = model(stored["tokens"]).logits
+    description(model).mlp.module.act_fn = nn.Tanh()
+    assert not is_fused(model) and not torch.equal(model(stored["tokens"]).logits, before)
+
+
 def test_guards_keep_nothing_alive():
     ours = small()[0]
     with torch.no_grad():
@@ -243,11 +276,11 @@ def test_guards_keep_nothing_alive():
 
 
 def test_equal_layers_share_their_trials_and_calls_make_none(monkeypatch):
-    tried, run = [], trial._try
-    monkeypatch.setattr(trial, "_try", lambda *args: tried.append(1) or run(*args))
+    tried, run = [], recognise._try
+    monkeypatch.setattr(recognise, "_try", lambda *args: tried.append(1) or run(*args))
     counts = []
     for layers in (1, 4):
-        trial._verdicts.cache_clear()
+        recognise._verdicts.cache_clear()
         tried.clear()
         ours = small(num_hidden_layers=layers)[0]
         step(ours, tokens())
@@ -339,7 +372,7 @@ def test_adapters_on_experts_need_no_new_trials(monkeypatch):
     settings = {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}
     models = list(adapted(small("qwen3_moe"), **settings))
     assert_steps_alike(*models)
-    monkeypatch.setattr(trial, "_try", None)
+    monkeypatch.setattr(recognise, "_try", None)
     assert_steps_alike(*models)
 
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from tests.support.optimized_models import assert_steps_alike, build, tokens
 from torch_hopper import optimize
+from torch_hopper.recognition import recognise
 
 llama = pytest.importorskip("transformers.models.llama.modeling_llama")
 SEEN, SETTINGS = [], {"gain": 1.0}
@@ -102,6 +103,19 @@ def test_globals_and_closures_are_guarded(monkeypatch):
     ours(x)
     factor = 3.0
     torch.testing.assert_close(ours(x), plain(x))
+
+
+@pytest.mark.parametrize("reason", ["a container", "of the module", "writes to a global"])
+def test_a_side_effect_that_comes_later_happens_and_soon_needs_no_trials(reason, monkeypatch):
+    mlp, x = Mlp(lambda self, h: h), torch.randn(3, 8)
+    optimize(mlp)
+    mlp.twist = TWISTS[reason]
+    for calls in range(10):
+        if calls == 6:
+            monkeypatch.setattr(recognise, "_try", None)
+        mlp(x)
+    seen, SEEN[:] = len(SEEN), []
+    assert seen + len(mlp.log) + mlp.counts["calls"] == 10
 
 
 class WithDropPath(llama.LlamaDecoderLayer):

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from ..nn.modules import has_stock_code
 from ..recognition.guards import Guard
 from ..recognition.operations import dropped
-from ..recognition.trial import Trial, recognise
+from ..recognition.recognise import recognise
+from ..recognition.trial import Trial
 from ..recognition.verdicts import Unsuitable
 
 _WIDTH, _RANK = 16, 8

@@ -10,7 +10,8 @@ from ..ops.gemm.fp8_mlp import fp8_mlp
 from ..recognition.binding import bound
 from ..recognition.guards import Guard
 from ..recognition.operations import ACTIVATION_FUNCTIONS
-from ..recognition.trial import Trial, recognise
+from ..recognition.recognise import recognise
+from ..recognition.trial import Trial
 from ..recognition.verdicts import Unsuitable
 from ..reference.gemm import activate
 from ..specs.gemm.parts import GATED

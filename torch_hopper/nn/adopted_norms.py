@@ -9,7 +9,8 @@ from torch import Tensor
 from ..functional.norm import layer_norm, rms_norm
 from ..recognition.binding import bound
 from ..recognition.guards import Guard
-from ..recognition.trial import Trial, recognise
+from ..recognition.recognise import recognise
+from ..recognition.trial import Trial
 from ..recognition.verdicts import Unsuitable
 from ..specs.norm.kernels import MAX_WIDTH
 from .adoption import adopted, change_class

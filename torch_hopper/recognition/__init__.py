@@ -1,6 +1,7 @@
 """Finds out what a module's own `forward` computes, and notices when that changes.
 
-    trial.py        runs the forward on samples, with stand-ins for children, and keeps the verdict
+    recognise.py    keeps each trial's verdict, for all modules that are like the one tried
+    trial.py        runs the forward on samples, with stand-ins for children
     attributes.py   watches what it reads from the module
     code.py         watches the Python that it runs: functions, globals, side effects
     operations.py   watches what it does to tensors

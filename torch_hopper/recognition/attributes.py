@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from .._torch_internals import CHILDREN
-from .code import CodeWatcher, enter, has_changed
-from .guards import CONTAINERS, MISSING, Guard
+from .code import CodeWatcher, enter
+from .guards import CONTAINERS, MISSING, Guard, has_changed
 from .verdicts import Unsuitable
 
 Path = tuple[Any, ...]

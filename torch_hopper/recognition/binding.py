@@ -13,7 +13,7 @@ from torch import nn
 
 from .._torch_internals import Tracing, children_of, skipped_by_dynamo, while_tracing
 from .guards import Check, Guard
-from .trial import isolated
+from .recognise import isolated
 
 Description = TypeVar("Description")
 Describe = Callable[[Any, Guard], Description]

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._torch_internals import TENSOR_FUNCTION_MODULES
-from .guards import CONTAINERS, MISSING, Guard
+from .guards import CONTAINERS, MISSING, Guard, has_changed
 from .verdicts import Unsuitable
 
 _PURE_MODULES = {"abc", "collections", "_collections_abc", "enum", "functools", "types", "typing"}
@@ -224,15 +224,6 @@ class CodeWatcher:
                 break
             value = self.guard.read(self.meet(value), name)
         self.meet(value)
-
-
-def has_changed(container: Any, known: Any) -> bool:
-    def identities(values: Any) -> list[int]:
-        return list(map(id, values.values() if isinstance(values, dict) else values))
-
-    return (
-        container != known if isinstance(known, set) else identities(container) != identities(known)
-    )
 
 
 def _first_argument(frame: FrameType) -> Any:

@@ -1,10 +1,10 @@
 """Records what a decision relied on, so that one comparison tells whether it still stands."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
 from itertools import repeat
-from operator import is_
+from operator import is_, is_not
 from typing import Any
 
 from torch import nn
@@ -14,6 +14,15 @@ from .._torch_internals import CHILDREN, TENSOR_TABLES, hook_tables
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "MISSING"})()
 CONTAINERS = dict, list, set, deque
 _get, _ABSENT = dict.get, repeat(MISSING)
+
+
+def has_changed(container: Any, known: Any) -> bool:
+    def identities(values: Any) -> list[int]:
+        return list(map(id, values.values() if isinstance(values, dict) else values))
+
+    return (
+        container != known if isinstance(known, set) else identities(container) != identities(known)
+    )
 
 
 class Guard:
@@ -36,6 +45,20 @@ class Guard:
         self.attributes |= other.attributes
         self.contents |= other.contents
         self.places |= other.places
+
+    def shared_with(self, other: "Guard") -> "Guard":
+        """The conditions that both have."""
+
+        def shared(rows: dict, others: dict, differ: Callable[[Any, Any], bool]) -> dict:
+            pairs = ((key, row, others.get(key)) for key, row in rows.items())
+            return {key: row for key, row, twin in pairs if twin and not differ(row[-1], twin[-1])}
+
+        guard = Guard()
+        guard.entries = shared(self.entries, other.entries, is_not)
+        guard.attributes = shared(self.attributes, other.attributes, is_not)
+        guard.contents = shared(self.contents, other.contents, has_changed)
+        guard.blanks, guard.places = self.blanks, self.places
+        return guard
 
     def entry(self, table: dict, key: Any) -> Any:
         value = _get(table, key, MISSING)

@@ -2,18 +2,13 @@
 
 A recogniser is a function that takes a `Trial`. It replaces children by cheap maps, runs the
 module's own `forward` on samples, and returns a plan or raises `Unsuitable`. No weight is read, so
-it works on the meta device. Its verdict then serves every module from which it would read the same.
+it works on the meta device.
 """
 
 import inspect
-import threading
-from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
-from functools import lru_cache
 from itertools import count
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,17 +16,13 @@ from torch import Tensor, nn
 from .._torch_internals import CHILDREN, tree_leaves, tree_map_only
 from .attributes import Path, Proxies, Reader, original_class, path_of
 from .code import CodeWatcher, enter
-from .guards import Check, Guard
 from .operations import BATCH, Operation, Operations
 from .verdicts import Unsuitable
 
-Plan = TypeVar("Plan")
 Map = Callable[[Tensor], Tensor]
 _RANK = 4
 ROW_SIZES = 1.0, 30.0, 0.05, 3e3, 2.0
 """A term of a high degree shows only in large values, and an activation's shape in small ones."""
-_ONE_AT_A_TIME = threading.Lock()
-_THREAD_NAME = "torch_hopper recognition"
 
 
 class Trial:
@@ -191,67 +182,3 @@ class Trial:
 
 def _are_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
     return bool(((actual - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())
-
-
-class _Verdict(NamedTuple):
-    facts: dict[Path, Any]
-    """What was read from the module."""
-    surroundings: Guard
-    """What was read from classes and globals."""
-    check: Check
-    plan: Any
-    objection: str | None
-
-
-@lru_cache(maxsize=256)
-def _verdicts(recogniser: Callable, kind: type) -> deque[_Verdict]:
-    return deque(maxlen=64)
-
-
-def _try(recogniser: Callable, trial: Trial) -> _Verdict:
-    plan = objection = None
-    try:
-        plan = recogniser(trial)
-    except Unsuitable as reason:
-        objection = str(reason)
-    except Exception as error:  # whatever another library's code raises
-        objection = f"it fails on sample inputs, with {error!r}"
-    guard = trial.code.guard
-    return _Verdict(trial.reader.facts, guard, Check(guard), plan, objection)
-
-
-def recognise(
-    module: nn.Module, recogniser: Callable[[Trial], Plan], guard: Guard, **assumed: Any
-) -> Plan:
-    """The module's plan as it is now, or `Unsuitable`. `guard` gets the conditions of either.
-
-    Args:
-        assumed: values that stand in for all attributes of these names, at any depth.
-    """
-    guard.kind(module)
-    verdicts = _verdicts(recogniser, original_class(module))
-    for verdict in list(verdicts):
-        reader = Reader(module, assumed)
-        if reader.finds(verdict.facts) and verdict.check.holds():
-            break
-    else:
-        trial = isolated(Trial, module, assumed)
-        reader, verdict = trial.reader, isolated(_try, recogniser, trial)
-        verdicts.appendleft(verdict)
-    guard.include(reader.guard)
-    guard.include(verdict.surroundings)
-    if verdict.objection is not None:
-        raise Unsuitable(verdict.objection)
-    return verdict.plan
-
-
-def isolated(function: Callable[..., Plan], *args: Any) -> Plan:
-    """Calls it in a new thread.
-
-    There it is free of the caller's autocast, default device, modes, transforms, checkpoints,
-    compiler and profiler, and they are free of it.
-    """
-    if threading.current_thread().name.startswith(_THREAD_NAME):
-        return function(*args)
-    with _ONE_AT_A_TIME, ThreadPoolExecutor(1, _THREAD_NAME) as pool:
-        return pool.submit(copy_context().run, function, *args).result()

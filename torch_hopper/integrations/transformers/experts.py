@@ -14,7 +14,8 @@ from ...recognition.binding import bound
 from ...recognition.code import enter
 from ...recognition.guards import Guard
 from ...recognition.operations import ACTIVATION_FUNCTIONS
-from ...recognition.trial import ROW_SIZES, Trial, recognise
+from ...recognition.recognise import recognise
+from ...recognition.trial import ROW_SIZES, Trial
 from ...recognition.verdicts import Unsuitable
 from ...runtime.checks import refuse
 from ...specs.experts.kernels import prefers_fp8

@@ -12,7 +12,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from ...recognition.attributes import Opaque
 from ...recognition.guards import Guard
 from ...recognition.operations import BATCH
-from ...recognition.trial import Trial, recognise
+from ...recognition.recognise import recognise
+from ...recognition.trial import Trial
 from ...recognition.verdicts import Unsuitable
 from ...reference import rope as reference
 from .rope_tables import Rope, repeated

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ...recognition.attributes import runs_as_recognised
 from ...recognition.binding import bound
 from ...recognition.guards import Guard
-from ...recognition.trial import Trial, recognise
+from ...recognition.recognise import recognise
+from ...recognition.trial import Trial
 from ...recognition.verdicts import Unsuitable
 from .. import linears, mlp, norms
 from ..norms import Norm

@@ -17,7 +17,7 @@ from ...nn.adoption import adopt, check_forward
 from ...recognition.attributes import original_class
 from ...recognition.binding import bound
 from ...recognition.guards import Guard
-from ...recognition.trial import isolated
+from ...recognition.recognise import isolated
 from ...recognition.verdicts import Unsuitable
 
 
@@ -42,7 +42,7 @@ class Rope(NamedTuple):
         kind = (
             tuple if self.repeats == "once" else InHalves if self.repeats == "halves" else InPairs
         )
-        if not isinstance(tables, kind):
+        if not (isinstance(tables, kind) or _are_marked(tables, self.repeats)):
             return False
         cos, sin = tables
         is_constant = not (cos.requires_grad or sin.requires_grad)
@@ -52,6 +52,13 @@ class Rope(NamedTuple):
         if self.repeats == "halves":
             return table[..., : self.width // 2]
         return table[..., ::2] if self.repeats == "pairs" else table
+
+
+def _are_marked(tables: Any, repeats: str) -> bool:
+    """Outside a graph the tensors themselves bear the mark, so it survives a new tuple."""
+    if not isinstance(tables, tuple | list) or torch.compiler.is_compiling():
+        return False
+    return all(getattr(table, "hopper_repeats", None) == repeats for table in tables)
 
 
 def repeated(angles: Tensor, repeats: str) -> Tensor:
@@ -65,13 +72,14 @@ def _forms(rotary: Any) -> dict[str | None, tuple[str, int]]:
     forward, forms = original_class(rotary).forward, {}
     generator = torch.Generator().manual_seed(0)
     with suppress(Exception):  # whatever another library's code raises
-        twin = copy.deepcopy(rotary).to_empty(device="cpu")
-        for frequencies in twin.buffers():
-            frequencies.uniform_(0.1, 1, generator=generator)
+        # Made-up frequencies, so that nothing touches the device.
+        tensors = *rotary.buffers(), *rotary.parameters()
+        made_up = {id(x): 0.1 + torch.rand(x.shape, generator=generator) for x in tensors}
+        twin = copy.deepcopy(rotary, made_up)
         has_types = "layer_type" in inspect.signature(forward).parameters
         for layer_type in set(rotary.config.layer_types) if has_types else [None]:
             options = {"layer_type": layer_type} if has_types else {}
-            x, positions = torch.zeros(1, 5, 1, device="cpu"), torch.arange(1, 6, device="cpu")
+            x, positions = torch.zeros(1, 5, 1), torch.arange(1, 6)
             tables = torch.stack(forward(twin, x, positions[None], **options))
             for repeats in ("halves", "pairs", "once"):
                 rope = Rope(False, repeats, tables.shape[-1])
@@ -92,9 +100,11 @@ class MarkedRotary(nn.Module):
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
         tables, repeats = super().forward(*args, **keywords), bound(self, _describe)
-        if repeats == "halves":
-            return InHalves(*tables)
-        return InPairs(*tables) if repeats == "pairs" else tables
+        if repeats not in ("halves", "pairs"):
+            return tables
+        if not torch.compiler.is_compiling():
+            tables[0].hopper_repeats = tables[1].hopper_repeats = repeats
+        return InHalves(*tables) if repeats == "halves" else InPairs(*tables)
 
 
 def describe_tables(rotary: Any, attentions: Iterable[Any]) -> None:
