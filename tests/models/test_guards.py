@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.func import functional_call
 
 from tests.support.optimized_models import (
@@ -158,6 +160,22 @@ def test_a_full_graph_follows_later_changes():
     assert graphs[0].count("hopper._project") == 2 < graphs[2].count("hopper._project")
 
 
+def test_a_sharded_and_checkpointed_graph_follows_later_changes(monkeypatch):
+    ours, plain = small()
+    ours.gradient_checkpointing_enable()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        ours.model.layers[0].compile(backend="eager")
+        for module in (ours.model.layers[0], ours):
+            fully_shard(module, mesh=dist.init_device_mesh("cpu", (1,)))
+        assert_steps_alike(ours, plain)
+        assert calls(lambda: step(ours, tokens()))["_gated_mlp"] == 2
+        CHANGES["epsilon"][0]((ours, plain), monkeypatch)
+        assert_steps_alike(ours, plain)
+    finally:
+        dist.destroy_process_group()
+
+
 def test_a_graph_that_itself_changes_a_block():
     mlps, x = [model.model.layers[0].mlp for model in small()], torch.randn(2, 5, 64)
 
@@ -198,6 +216,7 @@ def test_the_config_that_the_user_holds_acts_and_other_models_keep_their_attenti
     ours.config.use_cache = False
     assert ours.config._attn_implementation == "hopper" and not config.use_cache
     assert ours.config == config and ours.config.to_json_string() == config.to_json_string()
+    assert type(ours.config) in {type(config): "as transformers' registries are"}
     for twin in (copy.copy(ours.config), pickle.loads(pickle.dumps(ours.config))):
         twin.use_cache = True
         assert type(twin) is type(config) and twin._attn_implementation == "hopper"

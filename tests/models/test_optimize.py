@@ -192,6 +192,7 @@ def test_compiled_whole(family):
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert_steps_alike(ours, plain, tokens(batch=3 if family == "qwen3" else 2))
     assert "linear_cross_entropy" in graphs[0] and "varlen" not in graphs[0]
+    assert graphs[0].count("hopper._project") == 2
 
 
 @torch._dynamo.config.patch(error_on_recompile=True)

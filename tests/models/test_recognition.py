@@ -69,7 +69,7 @@ TWISTS = {
     "rounds to": lambda self, h: h.to(torch.bfloat16).to(h.dtype),
     "with is_cuda": lambda self, h: 2 * h if h.is_cuda else h,
     "with register_hook": lambda self, h: (h.register_hook(torch.neg), h)[1],
-    "calls apply": lambda self, h: Reversed.apply(h),
+    "apply": lambda self, h: Reversed.apply(h),
     "calls torch.": without_gradient,
     "sets last": remember,
     "a container": count,
@@ -138,9 +138,8 @@ class PositionScaledAttention(llama.LlamaAttention):
 
 
 class TemperedAttention(llama.LlamaAttention):
-    def forward(self, hidden_states, position_embeddings, attention_mask, cache=None, **keywords):
-        x = hidden_states * keywords.pop("temperature", 1.0)
-        return super().forward(x, position_embeddings, attention_mask, cache, **keywords)
+    def forward(self, hidden_states, **keywords):
+        return super().forward(hidden_states * keywords.pop("temperature", 1.0), **keywords)
 
 
 @pytest.mark.parametrize(

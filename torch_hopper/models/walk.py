@@ -88,7 +88,8 @@ class Walk:
             self.report.skipped[name] = reasons["training"]
             return
         self.fuse(name, kind, mixin, check_forward)
-        if reasons and self.report.fused.pop(name, None):
+        if reasons and name in self.report.fused:
+            del self.report.fused[name]
             self.report.skipped[name] = "in {}, {}".format(*reasons.popitem())
 
     def fuse_leaves(self, fp8: bool) -> None:

@@ -71,13 +71,13 @@ def norm_settings(module: Any, guard: Guard) -> NormSettings | None:
 
 def adopt_norm(module: Any) -> None:
     mixin = AdoptedLayerNorm if _configure(module).is_centred else AdoptedRMSNorm
-    change_class(module, adopted(type(module), mixin))
+    change_class(module, adopted(module.__class__, mixin))
 
 
 def _configure(module: Any) -> NormSettings:
     """Adds the attributes of PyTorch's norms, for code that reads them. No call depends on them."""
     settings = recognise(module, _recognise, Guard())
-    usual = {"eps": settings.eps, "weight_offset": settings.weight_offset}
+    usual: dict[str, Any] = {"eps": settings.eps, "weight_offset": settings.weight_offset}
     usual |= {"normalized_shape": tuple(module.weight.shape), "elementwise_affine": True}
     for name, value in (usual | {"bias": None} if settings.is_centred else usual).items():
         if name not in vars(module) and not isinstance(getattr(module, name, None), Tensor):

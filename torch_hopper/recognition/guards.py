@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from copy import copy
 from itertools import repeat
 from operator import is_, is_not
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -83,7 +84,7 @@ class Guard:
         """The attribute, or `MISSING`. Of a module's class, it is the bare function or property."""
         is_module = isinstance(owner, nn.Module)
         value = self._of_module(owner, name) if is_module else self.attribute(owner, name)
-        if isinstance(value, CONTAINERS):
+        if isinstance(value, CONTAINERS) and (value or not is_module):
             self.content(value)
         return value
 
@@ -97,10 +98,15 @@ class Guard:
             if name in table:
                 return self.entry(table, name) if table[name] is None else table[name]
         if name in state:
-            return self.entry(state, name)
+            if not isinstance(state[name], CONTAINERS) or state[name]:
+                return self.entry(state, name)
+            self.blanks[id(state), name] = state, name
+            return state[name]
         value = self.attribute(self.kind(module), name)
-        # An instance cannot hide a property or a special method.
-        if not (isinstance(value, property) or name.startswith("__")):
+        # An instance can hide anything of its class but a property or a special method.
+        if isinstance(value, FunctionType) and not name.startswith("__"):
+            self.blanks[id(state), name] = state, name
+        elif not isinstance(value, property | FunctionType):
             self.entry(state, name)
         for table in (state[CHILDREN], *tables) if value is MISSING else ():
             self.entry(table, name)
@@ -126,6 +132,14 @@ def _columns(rows: Iterable[tuple]) -> list[list]:
     return [list(column) for column in zip(*rows, strict=True)]
 
 
+def _equals_only_itself(value: Any) -> bool:
+    return (
+        value is None
+        or value is MISSING
+        or isinstance(value, nn.Module | FunctionType | ModuleType | str)
+    )
+
+
 class Check:
     """A guard as flat lists, which C loops compare.
 
@@ -149,7 +163,11 @@ class Check:
         self._kind = type(module)
         self._state = [row[1:] for row in entries if row[0] is state]
         self._state_blanks = [key for table, key in blanks if table is state]
-        self._entries = _columns(row for row in entries if row[0] is not state)
+        # Lists compare fastest with `==`, but a number also equals a tensor, and a dict its copy.
+        entries = [row for row in entries if row[0] is not state]
+        strict = [row for row in entries if not _equals_only_itself(row[2])]
+        self._entries = _columns(strict + [row for row in entries if _equals_only_itself(row[2])])
+        self._identical = [row[2] for row in strict]
         self._blanks = _columns(row for row in blanks if row[0] is not state)
         self._kinds = _columns(row[::2] for row in attributes if row[1] == "__class__")
         self._attributes = _columns(row for row in attributes if row[1] != "__class__")
@@ -165,8 +183,6 @@ class Check:
                     return False
             if self._state_blanks and any(map(get, self._state_blanks)):
                 return False
-        if (x := self._entries) and not all(map(is_, map(_get, x[0], x[1], _ABSENT), x[2])):
-            return False
         if (x := self._blanks) and any(map(_get, *x)):
             return False
         if (x := self._kinds) and list(map(type, x[0])) != x[1]:
@@ -174,6 +190,10 @@ class Check:
         if (x := self._sizes) and list(map(len, x[0])) != x[1]:
             return False
         try:
+            if x := self._entries:
+                found = list(map(_get, x[0], x[1], _ABSENT))
+                if not all(map(is_, found, self._identical)) or found != x[2]:
+                    return False
             if (x := self._attributes) and list(map(getattr, x[0], x[1], _ABSENT)) != x[2]:
                 return False
             return not (x := self._sequences) or x[0] == x[1]

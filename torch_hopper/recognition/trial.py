@@ -177,7 +177,7 @@ class Trial:
             torch.autograd.grad(out, self._leaves, incoming, True, materialize_grads=True)
             for out in (actual, expected)
         ]
-        return all(_are_close(*pair, 1e-3) for pair in zip(*gradients, strict=True))
+        return all(_are_close(x, y, 1e-3) for x, y in zip(*gradients, strict=True))
 
 
 def _are_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -1,5 +1,6 @@
 """Recognises transformers' self-attention."""
 
+import inspect
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from types import SimpleNamespace
@@ -67,6 +68,15 @@ def sample_keywords(names: Collection[str]) -> dict[str, Any]:
     return {name: torch.zeros(1) if name in tensors else Opaque(name) for name in keywords}
 
 
+def _usual_names(trial: Trial) -> list[str]:
+    """A subclass may take as `**kwargs` what its base names."""
+    names = list(trial.check_arguments(ARGUMENTS))
+    for kind in trial.module.__class__.__mro__:
+        if "forward" in vars(kind):
+            names += filter(inspect.signature(kind.forward).parameters.get, ARGUMENTS)
+    return list(dict.fromkeys(names))
+
+
 def untried_keywords(trial: Trial) -> tuple[str, ...]:
     return tuple(sorted(set(filter(str.isidentifier, trial.code.keywords)) - {*ARGUMENTS}))
 
@@ -95,11 +105,11 @@ def _layout(trial: Trial) -> Plan:
 
 
 def _recognise(trial: Trial) -> Plan:
-    layout, names = _layout(trial), trial.check_arguments(ARGUMENTS)
+    layout, names = _layout(trial), _usual_names(trial)
     if not hasattr(trial.module, "hopper_tables"):
         raise Unsuitable("its model has no usual rotary_emb")
     samples = _Samples(trial, layout)
-    given = sample_keywords([name for name in names if name != "position_embeddings"])
+    given = sample_keywords({*names, "position_ids", "use_cache"} - {"position_embeddings"})
     cache_name = next(name for name in CACHE_NAMES if name in names)
     given[cache_name] = SimpleNamespace(update=trial.stand_in(samples.update))
     trial.code.trust(ALL_ATTENTION_FUNCTIONS)
@@ -175,7 +185,7 @@ class _Samples:
             raise Unsuitable("it changes the mask or the output of its attention")
         plan = self._with_options(self.layout, given)
         if given.keys() & {*CACHE_NAMES}:
-            positional, keywords = self.cached or ((), set())
+            positional, keywords = self.cached or ((), {None})
             if positional != (trial.module.layer_idx,) or keywords - {"kwargs"}:
                 raise Unsuitable("it gives its cache more than keys and values")
             plan = plan._replace(cache_takes_keywords=bool(keywords))

@@ -52,6 +52,18 @@ def _kept_apart(name: str) -> property:
     return property(lambda view: view._apart[name], write)
 
 
+class _ViewType(type):
+    """transformers looks models and tokenizers up by the class of their config."""
+
+    _viewed: type
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls._viewed
+
+    def __hash__(cls) -> int:
+        return hash(cls._viewed)
+
+
 @cache
 def _view_class(kind: Any, nested: tuple[str, ...]) -> type:
     """It passes for `kind`. New instances, copies and pickles are plain ones of `kind`."""
@@ -60,7 +72,8 @@ def _view_class(kind: Any, nested: tuple[str, ...]) -> type:
         return object.__new__, (kind,), vars(view) | view._apart
 
     members = {"__module__": kind.__module__, "__slots__": ("_apart",), "_viewed": kind}
-    view_class: Any = type(kind)(kind.__name__, (kind,), members)
+    metaclass = type(type(kind).__name__, (_ViewType, type(kind)), {})
+    view_class: Any = metaclass(kind.__name__, (kind,), members)
     # Only now, as transformers makes a dataclass of every subclass.
     view_class.__new__ = lambda _, *args, **keywords: kind(*args, **keywords)
     view_class.__reduce_ex__, view_class.__eq__ = reduce, PreTrainedConfig.__eq__
