@@ -342,7 +342,7 @@ def test_convert_leaves_a_norm_that_fails_on_the_samples():
         __module__ = "transformers_modules.strict"
 
         def forward(self, rows):
-            assert rows.dim() == 2
+            raise ValueError("it takes matrices")
 
     assert "fails on sample inputs" in torch_hopper.convert(StrictRMSNorm(8)).skipped[""]
 

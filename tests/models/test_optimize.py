@@ -264,7 +264,8 @@ def test_generate(device, family, cache):
         base.assert_generates_alike(trio, ids, mask, cache_implementation=cache)
 
     generate(padding("left", device))
-    assert calls(lambda: generate(torch.ones_like(ids)))["fmha_kvcache"] == 3 * 2
+    made = calls(lambda: generate(torch.ones_like(ids)))
+    assert (made["fmha"], made["fmha_kvcache"]) == ((2, 6) if cache == "static" else (8, 0))
 
 
 def test_compiled_layers_get_exactly_the_documents_of_the_batch():
