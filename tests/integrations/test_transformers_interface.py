@@ -24,6 +24,7 @@ SAMPLE = {
     "deepseek_v32": model_sweep.MATCHES,  # chooses keys by indices
     "doge": model_sweep.MATCHES,  # edits its mask
     "bridgetower": model_sweep.MATCHES,  # calls unmasked layers causal
+    "videoprism": model_sweep.MATCHES,  # its `is_causal` contradicts its masks
     "t5": model_sweep.MATCHES,
     "vit": model_sweep.MATCHES,
     "longformer": model_sweep.NOT_OURS,

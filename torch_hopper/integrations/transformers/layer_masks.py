@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...runtime.checks import refuse
 from .hopper_mask import HopperMask, Sizes
-from .model_files import usual_attention
+from .model_files import first_supported_attention
 
 
 def note_replaced_attention(model: nn.Module) -> None:
@@ -24,8 +24,15 @@ def note_replaced_attention(model: nn.Module) -> None:
             vars(module)["hopper_replaces"] = kind
 
 
-def _replaced(module: nn.Module) -> str:
-    return getattr(module, "hopper_replaces", None) or usual_attention(type(module).__module__)
+def _replaced(module: nn.Module, has_mask: bool) -> str:
+    """Without a note, it is transformers' default: sdpa, or else eager.
+
+    But a model that supports flash attention may count on `is_causal` where it makes no mask.
+    """
+    if noted := getattr(module, "hopper_replaces", None):
+        return noted
+    supported = first_supported_attention(type(module).__module__)
+    return "eager" if supported == "flash" and has_mask else supported
 
 
 def mask_of_layer(
@@ -37,11 +44,11 @@ def mask_of_layer(
 ) -> HopperMask:
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     if mask is None:
-        return _without_mask(sizes, _replaced(module), causal, window)
+        return _without_mask(sizes, _replaced(module, has_mask=False), causal, window)
     if isinstance(mask, HopperMask):
         if mask.fits(sizes):
             agrees = mask.causal == causal or not mask.yields_under or sizes.queries == 1
-            return mask if agrees else _overruled(mask, _replaced(module))
+            return mask if agrees else _overruled(mask, _replaced(module, has_mask=True))
         mask = mask.as_tensor()  # it was made for other sizes, and may broadcast
     if mask.dim() != 4:
         refuse("the shape of the attention mask", list(mask.shape), "of 4 dimensions")

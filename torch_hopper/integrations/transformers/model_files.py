@@ -16,7 +16,7 @@ def eager_keywords(model_file: str) -> tuple[str, ...]:
 
 
 @torch.compiler.assume_constant_result
-def usual_attention(model_file: str) -> str:
+def first_supported_attention(model_file: str) -> str:
     """The first of "sdpa", "flash" and "eager" that the file's models support."""
     return _first_supported(model_file)
 
