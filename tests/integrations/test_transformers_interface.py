@@ -25,6 +25,7 @@ SAMPLE = {
     "doge": model_sweep.MATCHES,  # edits its mask
     "bridgetower": model_sweep.MATCHES,  # calls unmasked layers causal
     "videoprism": model_sweep.MATCHES,  # its `is_causal` contradicts its masks
+    "paligemma": model_sweep.MATCHES,  # is bidirectional by its layers' `is_causal`
     "t5": model_sweep.MATCHES,
     "vit": model_sweep.MATCHES,
     "longformer": model_sweep.NOT_OURS,

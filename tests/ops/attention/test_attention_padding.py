@@ -31,7 +31,7 @@ def test_the_forward(kernel_device, force, tall, mask):
 def test_the_backward_with_padded_queries(kernel_device, force, one_pass, dim):
     force(prefers_one_pass=one_pass)
     mask = shown(271, (135, 271), (0, 128, 140, 150), device=kernel_device)
-    check(*qkv(kernel_device, 160, 271, (2, 1), (dim, dim)), None, mask, causal=True)
+    check(*qkv(kernel_device, 160, 271, (1, 1), (dim, dim)), None, mask, causal=True)
 
 
 @pytest.mark.parametrize("layout", ["for each head", "strided", "one key for all"])

@@ -111,9 +111,17 @@ def resolve(
         bounds, apart = documents.find_documents(mask, sizes, position_ids, bias is not None)
         bias, cu_seqlens = _both(bias, apart), None if bounds is None else (bounds, bounds)
     return AttentionCall(
-        *(mask.keys, mask.causal, mask.window_size, scaling, softcap or 0.0, dropout),
-        *(bool(deterministic), s_aux if sinks is None else _checked(sinks, s_aux)),
-        *(bias, cu_seqlens, lengths),
+        keys=mask.keys,
+        causal=mask.causal,
+        window_size=mask.window_size,
+        softmax_scale=scaling,
+        softcap=softcap or 0.0,
+        dropout_p=dropout,
+        deterministic=bool(deterministic),
+        sinks=s_aux if sinks is None else _checked(sinks, s_aux),
+        bias=bias,
+        cu_seqlens=cu_seqlens,
+        cache_seqlens=lengths,
     )
 
 

@@ -22,7 +22,8 @@ class WorkQueue(Generic[Item]):
         """Readers get the defaults of the fields that are `left_out`."""
         self.pipeline = Pipeline(arena, slots).add_producers()
         self._type: Any = item_type
-        self._fields = [name for name in self._type._fields if name not in left_out]
+        names = item_type._fields  # type: ignore[attr-defined]
+        self._fields = [name for name in names if name not in left_out]
         count = len(self._fields)
         self._slot_bytes = 4 * (count + count % 2 if left_out else _SLOT_FIELDS)
         assert 4 * count <= self._slot_bytes
