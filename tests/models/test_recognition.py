@@ -67,6 +67,7 @@ TWISTS = {
     "some tokens": late_tokens,
     "on the dtype": lambda self, h: h * 2 if h.dtype == torch.float16 else h,
     "rounds to": lambda self, h: h.to(torch.bfloat16).to(h.dtype),
+    "kind of device": lambda self, h: h if h.device.type == "cpu" else 2 * h,
     "with is_cuda": lambda self, h: 2 * h if h.is_cuda else h,
     "with register_hook": lambda self, h: (h.register_hook(torch.neg), h)[1],
     "apply": lambda self, h: Reversed.apply(h),

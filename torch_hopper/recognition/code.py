@@ -40,7 +40,7 @@ class _Names(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _names_in(code: CodeType) -> _Names:
-    names, is_open, previous = _Names([], []), False, None
+    names, is_open, previous, attribute = _Names([], []), False, None, None
     for step in dis.get_instructions(code):
         name = step.argval
         if step.opname == "EXTENDED_ARG":
@@ -48,6 +48,9 @@ def _names_in(code: CodeType) -> _Names:
         if step.opname in _STORES or (step.opname == "STORE_DEREF" and name in code.co_freevars):
             is_on_first = step.opname == "STORE_ATTR" and previous in code.co_varnames[:1]
             names.stores.append((name, is_on_first))
+        if step.opname == "LOAD_ATTR" and (attribute, name) == ("device", "type"):
+            raise Unsuitable("it depends on the kind of device")  # and trials run on the CPU
+        attribute = name if step.opname == "LOAD_ATTR" else None
         if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
             names.lookups.append([step.opname, name])
             is_open = True

@@ -62,7 +62,7 @@ class Extent:
     def __mul__(self, other: Any) -> "Extent":
         if not isinstance(other, int | Extent):
             _refuse_extent()
-        return Extent(self.value * getattr(other, "value", other), self.leaks)
+        return Extent(self.value * _plain(other), self.leaks)
 
     def __eq__(self, other: Any) -> bool:
         return self.value == other.value if isinstance(other, Extent) else _refuse_extent()
