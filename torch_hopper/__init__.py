@@ -2,6 +2,7 @@
 
 from . import nn, optim
 from .functional.attention import fmha, fmha_kvcache, fmha_varlen
+from .functional.delta_rule import gated_delta_rule
 from .functional.eight_bit import fp8_linear, quantize, scaled_fmha, scaled_gemm
 from .functional.experts import moe, scaled_grouped_gemm
 from .functional.flex import flex_attention
@@ -35,6 +36,7 @@ __all__ = [
     "fmha_kvcache",
     "fmha_varlen",
     "fp8_linear",
+    "gated_delta_rule",
     "gemm",
     "gemm_accumulate_",
     "gemm_list",

@@ -88,7 +88,7 @@ class PerColumn(Fragment):
 
     @classmethod
     def indices(cls, columns: int) -> "PerColumn":
-        return _column_offsets(columns) + _first_column()
+        return column_offsets(columns) + first_column()
 
     @classmethod
     def load(cls, address: Value, columns: int) -> "PerColumn":
@@ -143,12 +143,12 @@ class RegisterTile(Fragment):
 
     def _triangle(self, keeps: Combine, warp: Value, diagonal: Value) -> "RegisterTile":
         # Each comparison is with a constant, so no register holds a column's index.
-        edges = PerRow.indices(warp) + (diagonal - _first_column())
+        edges = PerRow.indices(warp) + (diagonal - first_column())
         return elementwise(
             lambda value, edge, offset: select(keeps(edge, offset), value, 0.0),
             self,
             edges,
-            _column_offsets(self.columns),
+            column_offsets(self.columns),
         )
 
     def reduce_rows(self, combine: Combine = operator.add) -> PerRow:
@@ -185,17 +185,17 @@ def _broadcast(operand: Any, index: int) -> Value:
     return operand.broadcast(index) if isinstance(operand, Fragment) else operand
 
 
-def _first_column() -> Value:
+def first_column() -> Value:
     return 2 * (ptx.lane_index() & 3)
 
 
-def _column_offsets(columns: int) -> PerColumn:
+def column_offsets(columns: int) -> PerColumn:
     """From the thread's first column to each of its columns."""
     return PerColumn(first + odd for first in range(0, columns, 8) for odd in range(2))
 
 
 def _global_pairs(rows: PerRow, columns: int, exists: Any) -> Iterator[tuple[Value, Value, int]]:
     """The address, the guard and the constant offset of each of the thread's pairs."""
-    firsts = elementwise(lambda row: ptx.advanced(row, (_first_column(), 4)), rows)
+    firsts = elementwise(lambda row: ptx.advanced(row, (first_column(), 4)), rows)
     for index in range(0, columns // 2, 2):
         yield firsts.broadcast(index), _broadcast(exists, index), 4 * column_of(index)

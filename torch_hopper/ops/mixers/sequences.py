@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from ...runtime.checks import check_tensor, floats_on, refuse, refuse_shape
-from ...runtime.launching import address
+from ...runtime.hardware import gpu_of
+from ...runtime.launching import address, launch
 from ...specs.mixers import tensors as specs
+from ...specs.mixers.outside import MOST_TENSORS, ZeroOutside
 
 MAX_ROWS = 2**29
 """Of a dense sequence, or of all packed ones together."""
@@ -53,3 +55,15 @@ class Sequences:
         pairs = zip(tensor.shape[:-1], tensor.stride(), strict=False)
         strides = [stride * tensor.itemsize * (size > 1) for size, stride in pairs]
         return specs.Rows(address(tensor), *[0, *strides][-3:], tensor.shape[-1])  # type: ignore[call-arg]
+
+    def zero_outside(self, *tensors: Tensor) -> None:
+        """In these contiguous tensors, the rows that belong to no packed sequence."""
+        if self.cu_seqlens is not None:
+            absent = (0,) * (MOST_TENSORS - len(tensors))
+            spec = ZeroOutside(
+                sequences=self.described(),
+                ctas=gpu_of(self.device).sms,
+                addresses=(*map(address, tensors), *absent),
+                row_bytes=(*(tensor[0].nbytes for tensor in tensors), *absent),
+            )
+            launch(spec, self.device)

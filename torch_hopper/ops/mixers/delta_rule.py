@@ -1,0 +1,152 @@
+"""`gated_delta_rule` and its backward op."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...reference import delta_rule as reference
+from ...reference.sequences import over_sequences
+from ...runtime.autocast import Autocast
+from ...runtime.checks import (
+    FLOATS,
+    HALVES,
+    check_finite,
+    check_tensor,
+    floats_on,
+    refuse_shape,
+)
+from ...runtime.declarations import Checkpoint
+from ...runtime.op import Call
+from ...specs.mixers.delta_rule import MAX_HEAD_DIM
+from .delta_rule_launch import Launcher
+from .sequences import Sequences
+
+_ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? state=None,"
+    " Tensor? cu_seqlens=None, *, float? scale=None, bool qk_l2norm=False"
+)
+
+
+class _DeltaRule(Call):
+    def __init__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor,
+        state: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        *,
+        scale: float | None = None,
+        qk_l2norm: bool = False,
+    ) -> None:
+        self.inputs, self.state, self.device = (q, k, v, g, beta), state, q.device
+        self.scale, self.qk_l2norm, device = scale, qk_l2norm, q.device
+        self.sequences = Sequences("q", q, ["Hk", "Dk"], cu_seqlens)
+        *tokens, key_heads, key_width = q.shape
+        check_tensor("q", q, device, floats_on(device, HALVES))
+        if key_heads < 1 or not 1 <= key_width <= MAX_HEAD_DIM:
+            refuse_shape("q", q, f"[..., Hk, Dk] with Hk from 1, and Dk from 1 to {MAX_HEAD_DIM}")
+        check_tensor("k", k, device, (q.dtype,), q.shape)
+        check_tensor("v", v, device, (q.dtype,))
+        if v.shape[:-2] != q.shape[:-2] or v.shape[-2] < 1 or v.shape[-2] % key_heads:
+            refuse_shape("v", v, f"{tokens} + [Hv, Dv] with Hv a multiple of Hk, {key_heads}")
+        if not 1 <= v.shape[-1] <= MAX_HEAD_DIM:
+            refuse_shape("v", v, f"[..., Hv, Dv] with Dv from 1 to {MAX_HEAD_DIM}")
+        heads, gate_dtypes = v.shape[:-1], floats_on(device, FLOATS)
+        check_tensor("g", g, device, gate_dtypes)
+        if g.shape != ((*heads, key_width) if g.dim() == v.dim() else heads):
+            refuse_shape("g", g, f"{list(heads)} or {[*heads, key_width]}")
+        check_tensor("beta", beta, device, gate_dtypes, heads)
+        self.state_shape = heads[-1], key_width, v.shape[-1]
+        self.sequences.check_state("state", state, self.state_shape)
+        self.state_dtype = torch.promote_types(q.dtype, torch.float32)
+        if scale is not None:
+            check_finite("scale", scale)
+
+    def flops(self) -> int:
+        """Of the recurrence, which has three products with the state for each token."""
+        return 6 * self.state_shape[1] * self.inputs[2].numel()
+
+    @property
+    def settings(self) -> reference.Settings:
+        scale = self.state_shape[1] ** -0.5 if self.scale is None else self.scale
+        return reference.Settings(scale, self.qk_l2norm)
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.inputs[0].numel() > 0 and self.sequences.count > 0
+
+    def new_states(self, dtype: torch.dtype) -> Tensor:
+        return self.inputs[0].new_empty(self.sequences.count, *self.state_shape, dtype=dtype)
+
+    def or_zeros(self, states: Tensor | None) -> Tensor:
+        zeros = self.new_states(self.state_dtype).zero_()
+        return zeros if states is None else zeros.copy_(states)
+
+    def run_densely(self, function: Callable, tensors: Sequence[Tensor], states: Tensor) -> tuple:
+        wide = [tensor.to(self.state_dtype).contiguous() for tensor in tensors]
+        cu_seqlens = self.sequences.cu_seqlens
+        return over_sequences(partial(function, self.settings), wide, states, cu_seqlens)
+
+
+class GatedDeltaRule(
+    _DeltaRule, schema=f"gated_delta_rule({_ARGUMENTS}) -> (Tensor out, Tensor final_state)"
+):
+    autocast = Autocast(("q", "k", "v"))
+    checkpoint = Checkpoint.SAVE
+
+    def allocate(self) -> tuple[Tensor, Tensor]:
+        return self.inputs[2].new_empty(self.inputs[2].shape), self.new_states(self.state_dtype)
+
+    def reference(self) -> tuple[Tensor, ...]:
+        results = self.run_densely(reference.forward, self.inputs, self.or_zeros(self.state))
+        return tuple(map(Tensor.copy_, self.allocate(), results))
+
+    def launch(self) -> tuple[Tensor, Tensor]:
+        if not self.has_tokens:
+            return self.inputs[2].new_zeros(self.inputs[2].shape), self.or_zeros(self.state)
+        return Launcher(self.sequences, self.inputs, self.settings).forward(self.state)
+
+
+class GatedDeltaRuleBackward(
+    _DeltaRule,
+    schema=f"_gated_delta_rule_backward(Tensor grad_out, Tensor? grad_final_state, {_ARGUMENTS})"
+    " -> (Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor grad_g, Tensor grad_beta,"
+    " Tensor? grad_state)",
+):
+    def __init__(self, grad_out: Tensor, grad_last: Tensor | None, *args: Any, **options: Any):
+        super().__init__(*args, **options)
+        self.grad_out, self.grad_last, v = grad_out, grad_last, self.inputs[2]
+        check_tensor("grad_out", grad_out, self.device, (v.dtype,), v.shape)
+        self.sequences.check_state("grad_final_state", grad_last, self.state_shape)
+
+    def flops(self) -> int:
+        return 2 * super().flops()
+
+    def allocate(self) -> tuple:
+        grad_state = None if self.state is None else self.new_states(self.state.dtype)
+        return *(tensor.new_empty(tensor.shape) for tensor in self.inputs), grad_state
+
+    def reference(self) -> tuple:
+        states = torch.stack([self.or_zeros(self.state), self.or_zeros(self.grad_last)], 1)
+        joined, of_state = self.run_densely(
+            reference.backward, [*self.inputs, self.grad_out], states
+        )
+        *grads, grad_state = self.allocate()
+        parts = joined.split([math.prod(x.shape[joined.dim() - 1 :]) for x in grads], -1)
+        for grad, part in zip(grads, parts, strict=True):
+            grad.copy_(part.reshape(grad.shape))
+        return *grads, None if grad_state is None else grad_state.copy_(of_state)
+
+    def launch(self) -> tuple:
+        if not self.has_tokens:
+            grad_state = None if self.state is None else self.or_zeros(self.grad_last)
+            return *(tensor.new_zeros(tensor.shape) for tensor in self.inputs), grad_state
+        launcher = Launcher(self.sequences, self.inputs, self.settings)
+        return launcher.backward(self.grad_out, self.state, self.grad_last)
