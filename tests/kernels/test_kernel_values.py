@@ -11,7 +11,7 @@ from tests.ops.test_every_op import KERNELS, assert_follows_reference
 from tests.support import random_calls
 from tests.support.accuracy import randn, run_with_gradients
 from tests.support.attention_cases import qkv
-from tests.support.samples import SAMPLES, leaves
+from tests.support.samples import SAMPLES, gated_delta_rule, leaves
 from torch_hopper.aot import kernel_list
 from torch_hopper.specs.families import PART_TYPES, SPEC_TYPES
 
@@ -88,6 +88,17 @@ def muon_step(device, dtype, size):
     return step, [randn(size, 24, device=device) / 8 for _ in range(2)], {}
 
 
+def long_delta_rule(device, dtype, size):
+    """The rules split it."""
+    op, args, options = gated_delta_rule(device, dtype, 780)
+    return op, [x[:, :, :1].detach() for x in args[:5]], options
+
+
+def decoding_delta_rule(device, dtype, size):
+    op, args, options = gated_delta_rule(device, dtype, 1)
+    return op, [x.detach() for x in args], options
+
+
 CASES = [
     *SAMPLES,
     long_attention,
@@ -103,6 +114,8 @@ CASES = [
     fast_scaled_gemm,
     muon_step,
     gated_mlp_of_few_rows,
+    long_delta_rule,
+    decoding_delta_rule,
 ]
 
 

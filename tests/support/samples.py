@@ -242,6 +242,23 @@ def newton_schulz(device, dtype, size):
     return hopper.newton_schulz, [randn(2, size, 24, device=device, dtype=dtype)], {"steps": 2}
 
 
+def gated_delta_rule(device, dtype, size):
+    q, k, v = leaves(device, dtype, *[(1, size, 1, 72)] * 2, (1, size, 2, 24))
+    g, beta = (torch.rand(1, size, 2).to(device, x) for x in (wide(dtype), dtype))
+    (state,) = leaves(device, wide(dtype), (1, 2, 72, 24))
+    args = [q, k, v, (-g / 8).requires_grad_(), beta.requires_grad_(), state]
+    return hopper.gated_delta_rule, args, {"qk_l2norm": True}
+
+
+def packed_kimi_delta_rule(device, dtype, size):
+    """The widths fill no vector, and the last row belongs to no sequence."""
+    q, k, v = leaves(device, dtype, *[(size + 3, 1, 68)] * 2, (size + 3, 1, 5))
+    g, beta = (torch.rand(size + 3, 1, *rest).to(device, wide(dtype)) for rest in ([68], []))
+    cu_seqlens = torch.tensor([0, 2, size + 2], dtype=torch.int32, device=device)
+    args = [q, k, v, (-g / 8).requires_grad_(), beta.requires_grad_(), None, cu_seqlens]
+    return hopper.gated_delta_rule, args, {"qk_l2norm": True, "scale": 0.5}
+
+
 SMOOTH = [
     *(fmha, fmha_with_options, fmha_with_learned_bias, fmha_varlen, flex_attention),
     *(rms_norm, layer_norm, add_rms_norm, add_layer_norm),
@@ -249,6 +266,7 @@ SMOOTH = [
     *(gemm, linear, linear_act, linear_act_recomputed, grouped_rows, grouped_depth, gemm_list),
     *(linear_cross_entropy, smoothed_losses, linear_log_probs),
     *(moe, moe_of_gpt_oss),
+    *(gated_delta_rule, packed_kimi_delta_rule),
 ]
 DIFFERENTIABLE = [*SMOOTH, fp8_linear, fp8_moe]
 SAMPLES = [

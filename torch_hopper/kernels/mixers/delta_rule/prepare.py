@@ -55,7 +55,7 @@ class Prepare(Kernel[DeltaPrepare]):
 
     def launch(self) -> Launch:
         spec, size = self.spec, self._shared_bytes
-        ctas_per_sm = min(3 if spec.gates_channels else 4, SHARED_BYTES // (size + 1024))
+        ctas_per_sm = min(2 if spec.gates_channels else 4, SHARED_BYTES // (size + 1024))
         return Launch(spec.workspace.slots * spec.problem.heads, 128, size, ctas_per_sm=ctas_per_sm)
 
     def run(self, maps: Maps) -> None:
