@@ -243,9 +243,9 @@ def newton_schulz(device, dtype, size):
 
 
 def gated_delta_rule(device, dtype, size):
-    q, k, v = leaves(device, dtype, *[(1, size, 1, 72)] * 2, (1, size, 2, 24))
+    q, k, v = leaves(device, dtype, *[(1, size, 1, 80)] * 2, (1, size, 2, 24))
     g, beta = (torch.rand(1, size, 2).to(device, x) for x in (wide(dtype), dtype))
-    (state,) = leaves(device, wide(dtype), (1, 2, 72, 24))
+    (state,) = leaves(device, wide(dtype), (1, 2, 80, 24))
     args = [q, k, v, (-g / 8).requires_grad_(), beta.requires_grad_(), state]
     return hopper.gated_delta_rule, args, {"qk_l2norm": True}
 

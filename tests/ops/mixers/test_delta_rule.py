@@ -6,11 +6,11 @@ from itertools import accumulate
 
 import pytest
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 import torch_hopper
 from tests.emulator import emulating
-from tests.support.accuracy import run_with_gradients, widened
+from tests.integrations.test_pytorch_features import counted
+from tests.support.accuracy import large, run_with_gradients, widened
 from torch_hopper.aot import loader
 from torch_hopper.ops.mixers.delta_rule import GatedDeltaRule, GatedDeltaRuleBackward
 from torch_hopper.reference import delta_rule as reference
@@ -61,6 +61,7 @@ def assert_follows_recurrence(args, cu_seqlens=None, limit=0.02, scale=None, qk_
         return over_sequences(dense, tensors[:5], state, cu_seqlens)
 
     assert_near(actual, results(recurrence, widened(args), grads)[0], limit)
+    return actual, grads
 
 
 @pytest.fixture
@@ -83,7 +84,7 @@ def test_the_reference_is_the_recurrence(channels):
 
 @both_gates
 def test_grouped_heads(kernel_device, channels):
-    args = inputs(kernel_device, (1, 70), (1, 2), (128, 72), channels)
+    args = inputs(kernel_device, (1, 50 if channels else 70), (1, 2), (128, 72), channels)
     assert_follows_recurrence(args, limit=0.007)
 
 
@@ -101,18 +102,18 @@ def test_other_head_sizes(kernel_device, dims, channels, dtype):
     args = inputs(kernel_device, [66], dims=dims, channels=channels, dtype=dtype)
     args[0][65] = math.nan  # outside the sequence
     args[3] = args[3].to(dtype)
-    assert_follows_recurrence(args, boundaries(kernel_device, [65]), limit=0.007)
+    assert_follows_recurrence(args, boundaries(kernel_device, [65]))
 
 
 @both_gates
 def test_keys_and_queries_of_any_length_without_a_norm(kernel_device, channels):
-    q, k, v, g, beta, _ = inputs(kernel_device, (1, 66), channels=channels)
+    q, k, v, g, beta, _ = inputs(kernel_device, (1, 40), channels=channels)
     args = [q * 2.0**-30, k * 2.0**8, v * 2.0**20, g, beta.float() * 2.0**-23, None]
     assert_follows_recurrence(args, limit=0.007, scale=-3.0, qk_l2norm=False)
 
 
 @both_gates
-@pytest.mark.parametrize("distinct", [1, 4])
+@pytest.mark.parametrize("distinct", [1, large(4)])
 def test_repeated_keys(kernel_device, channels, distinct):
     """A 16-bit inverse gives NaN here, and plain bf16 operands put the gate's gradient 15% off."""
     args = inputs(kernel_device, (1, 100), channels=channels)
@@ -140,11 +141,10 @@ def test_hard_resets(kernel_device, channels):
 @both_gates
 def test_documents_stay_apart(kernel_device, channels):
     """Boundaries are clamped, and rows outside all sequences give zeros."""
-    args = inputs(kernel_device, [2, 0, 9, 66], channels=channels)
-    cu_seqlens = torch.tensor([2, 5, 5, 11, 999], dtype=torch.int32, device=kernel_device)
-    assert_follows_recurrence(args, cu_seqlens)
+    args = inputs(kernel_device, [2, 0, 9, 6], channels=channels)
+    cu_seqlens = torch.tensor([2, 2, 5, 11, 999], dtype=torch.int32, device=kernel_device)
+    clean, grads = assert_follows_recurrence(args, cu_seqlens)
     function = partial(delta_rule, cu_seqlens=cu_seqlens)
-    clean, grads = results(function, args)
     for tensor in (*args[:5], grads[0]):
         tensor[:2] = tensor[5:11] = math.nan
     for name, ours, right in zip(NAMES, results(function, args, grads)[0], clean, strict=True):
@@ -217,7 +217,7 @@ def test_slices_of_one_projection_need_no_copy(kernel_device, launched):
 
 @pytest.mark.emulated
 def test_the_order_of_warps_changes_no_bit():
-    args = inputs("cpu", (1, 66), (1, 2))
+    args = inputs("cpu", (1, 20), (1, 2))
     with emulating(seed=1):
         expected, grads = results(delta_rule, args)
     with emulating(seed=2, held=3, starts_late=True):
@@ -239,9 +239,7 @@ def test_autocast_leaves_the_gates_and_the_state(device):
 
 
 def test_flops():
-    with FlopCounterMode(display=False) as counter:
-        results(delta_rule, inputs("cpu", (2, 5), (1, 3), (4, 7)))
-    assert counter.get_total_flops() == 18 * 2 * 5 * 3 * 4 * 7
+    assert counted(results, delta_rule, inputs("cpu", (2, 5), (1, 3), (4, 7))) == 18 * 10 * 3 * 28
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,10 @@ class Launcher:
 
     def _prepare(self) -> specs.DeltaScan:
         """Returns a scan of what has been prepared."""
-        slots, size = self._slots(CHUNK), specs.factor_bytes(self._key_tile, self._gates_channels)
+        slots, size = (
+            self._sequences.slots(CHUNK),
+            specs.factor_bytes(self._key_tile, self._gates_channels),
+        )
         items = slots * self._problem.heads
         workspace = specs.Workspace(
             slots,
@@ -141,7 +144,9 @@ class Launcher:
         ctas = directions * problem.heads * ceil_div(self._values, 64 * scan.warpgroups)
         total = longest * count if is_dense else longest
         chunks = specs.segment_chunks(longest, total, ctas, gpu_of(self._device).sms)
-        segments = specs.Segments(chunks, self._slots(CHUNK * chunks), directions=directions)
+        segments = specs.Segments(
+            chunks, self._sequences.slots(CHUNK * chunks), directions=directions
+        )
         if chunks < longest:
             boundaries = segments.slots if is_dense else ceil_div(longest, chunks)
             sizes = directions, boundaries, problem.heads, self._values + self._keys, 2 * self._keys
@@ -152,12 +157,6 @@ class Launcher:
             combine = specs.DeltaCombine(problem=problem, segments=segments, states=scan.states)
             launch(combine, self._device)
         launch(replace(scan, segments=segments), self._device)
-
-    def _slots(self, rows: int) -> int:
-        """For all pieces of so many rows."""
-        count, length, _ = self._problem.sequences
-        is_dense = self._sequences.cu_seqlens is None
-        return count * ceil_div(length, rows) if is_dense else length // rows + count
 
     def _scratch(self, *sizes: int) -> int:
         """The address of so many 16-bit elements."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from ...runtime.checks import check_tensor, floats_on, refuse, refuse_shape
 from ...runtime.hardware import gpu_of
 from ...runtime.launching import address, launch
+from ...specs.base import ceil_div
 from ...specs.mixers import tensors as specs
 from ...specs.mixers.outside import MOST_TENSORS, ZeroOutside
 
@@ -47,6 +48,12 @@ class Sequences:
         if self.cu_seqlens is not None:
             self.cu_seqlens = self.cu_seqlens.contiguous()
         return specs.Sequences(self.count, self.shape[-1], address(self.cu_seqlens))
+
+    def slots(self, rows: int) -> int:
+        """How many the kernels' `Slots` take, for pieces of so many rows."""
+        if self.cu_seqlens is None:
+            return self.count * ceil_div(self.shape[-1], rows)
+        return self.shape[-1] // rows + self.count
 
     def rows(self, tensor: Tensor | None) -> specs.Rows:
         """Of [..., heads, width], which the caller has aligned and keeps alive."""

@@ -27,10 +27,10 @@ from ...common.register_tiles import (
     where,
 )
 from ...common.shared import Arena, Tile
-from . import staging
+from .. import staging
+from ..staging import Target, columns_of, sync_consumers
 from .gate import GateBackward, Item, StateTerms, Totals, pinned
 from .precision import has_two_parts, in_parts
-from .staging import Target, columns_of, sync_consumers
 from .sums import along_rows
 
 _LEVELS = 6

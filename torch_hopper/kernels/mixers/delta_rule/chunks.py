@@ -11,48 +11,11 @@ from ...common.dsl import (
     Int32,
     TensorMap,
     Value,
-    Var,
-    maximum,
     minimum,
-    repeat_while,
     select,
 )
 from ...common.register_tiles import PerColumn, PerRow
-from ..sequences import Span, extent_of
-
-
-class Slots(NamedTuple):
-    """Numbers the pieces of `rows` rows into which sequences fall, with no prefix sum.
-
-    Those of packed sequence i start at `origin // rows + i`, so a few slots stay unused.
-    """
-
-    sequences: Sequences
-    rows: Value
-    are_boundaries: bool = False
-    """Then a sequence's first piece has no slot, and so neither has a short sequence."""
-
-    def _packed_first(self, index: Value, origin: Value) -> Value:
-        return ptx.unsigned_divmod(origin, self.rows)[0] + (0 if self.are_boundaries else index)
-
-    def first(self, span: Span) -> Value:
-        dense = span.index * ptx.ceil_div(self.sequences.length, self.rows)
-        return select(span.is_packed, self._packed_first(span.index, span.origin), dense)
-
-    def locate(self, slot: Value) -> tuple[Span, Value]:
-        """By a whole warp: the sequence, and the piece of it, which need not exist."""
-        extent, count = extent_of(self.sequences), self.sequences.count
-        dense = ptx.unsigned_divmod(slot, ptx.ceil_div(self.sequences.length, self.rows))[0]
-        index, left = Var(select(extent.packed, 0, dense)), Var(select(extent.packed, count, 1))
-        with repeat_while(lambda: left.get() > 1):
-            left.set(ptx.ceil_div(left.get(), 32))
-            tried = index.get() + ptx.lane_index() * left.get()
-            first = self._packed_first(tried, extent.origin(tried + 1)) + int(self.are_boundaries)
-            passed = ptx.population_count(ptx.ballot((tried < count) & (first <= slot)))
-            index.add(maximum(passed - 1, 0) * left.get())
-        span = Span.of(self.sequences, index.get())
-        span = Span(*map(ptx.uniform, span[:3]), span.is_packed)
-        return span, slot - self.first(span)
+from ..sequences import Slots, Span
 
 
 class Chunk(NamedTuple):

@@ -28,14 +28,14 @@ from ...common.pipeline import Pipeline, PipelineState, initialise_pipelines
 from ...common.register_tiles import PerColumn, PerRow, RegisterTile, where
 from ...common.roles import run_roles, specialised_launch
 from ...common.shared import Arena, Tile
+from .. import staging
 from ..sequences import sequence_map
-from . import staging
+from ..staging import Target, columns_of, sync_consumers
 from .channel_gate import ChannelGateBackward
 from .chunks import Chunk, Factors, Scalars, matrix_map
 from .gate import Item, StateTerms, Totals, pinned
 from .head_gate import HeadGateBackward
 from .precision import has_two_parts
-from .staging import Target, columns_of, sync_consumers
 from .sums import column_sums
 
 _STAGES, _WARPS, _VECTOR_BYTES = 2, 8, 4 * CHUNK

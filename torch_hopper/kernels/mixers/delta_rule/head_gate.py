@@ -13,9 +13,9 @@ from ...common.dsl import Float32, Value, select, when
 from ...common.mma import Accumulator, PackedTile, SharedMatrix
 from ...common.register_tiles import PerColumn, PerRow, RegisterTile, elementwise, where
 from ...common.shared import Arena, Tile
+from ..staging import sync_consumers
 from .gate import GateBackward, Item, StateTerms, Totals
 from .precision import in_parts, rounded, widened
-from .staging import sync_consumers
 from .sums import column_sums, running
 
 _RESET = -150.0

@@ -16,12 +16,13 @@ from ...common.pipeline import Pipeline, PipelineState, initialise_pipelines
 from ...common.register_tiles import PerColumn, PerRow, RegisterTile, elementwise, where
 from ...common.shared import Arena, Tile
 from ...common.wgmma import Registers
+from .. import staging
 from ..sequences import sequence_map
-from . import channel_gate, chunks, head_gate, staging
+from ..staging import Target
+from . import channel_gate, chunks, head_gate
 from .chunks import Chunk, Factors, matrix_map
 from .gate import Item
 from .precision import fp16_scales
-from .staging import Target
 
 _PITCH = 4 * CHUNK + 16
 """Of A's rows, so that neither its stores nor its loads have bank conflicts."""

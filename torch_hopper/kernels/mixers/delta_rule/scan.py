@@ -25,11 +25,12 @@ from ...common.pipeline import Pipeline, PipelineState, initialise_pipelines
 from ...common.register_tiles import PerColumn, PerRow, RegisterTile, elementwise, where
 from ...common.roles import run_roles, specialised_launch
 from ...common.shared import Arena, Tile
-from ..sequences import sequence_map
-from . import chunks, staging, steps
-from .chunks import Chunk, Factors, Segment, Slots, matrix_map
+from .. import staging
+from ..sequences import Slots, sequence_map
+from ..staging import Target, columns_of
+from . import chunks, steps
+from .chunks import Chunk, Factors, Segment, matrix_map
 from .precision import has_two_parts, remainder
-from .staging import Target, columns_of
 
 _MOST_STAGES = 4
 

@@ -12,9 +12,9 @@ from ...common import wgmma
 from ...common.dsl import Value
 from ...common.mma import Accumulator, PackedTile, SharedMatrix
 from ...common.register_tiles import RegisterTile
+from ..staging import columns_of
 from .chunks import Factors
 from .precision import ScaledProduct, in_parts, rounded
-from .staging import columns_of
 
 _WIDEST_PIECE = 128
 Result = Callable[..., None]

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...common import ptx, tma
-from ...common.dsl import TensorMap, Value, instruction, when
-from ...common.mma import SharedMatrix
-from ...common.register_tiles import RegisterTile
-from ...common.shared import Tile
+from ..common import ptx, tma
+from ..common.dsl import TensorMap, Value, instruction, when
+from ..common.mma import SharedMatrix
+from ..common.register_tiles import RegisterTile
+from ..common.shared import Tile
 
 
 def columns_of(matrix: SharedMatrix, index: Value, columns: int = 64) -> SharedMatrix:
