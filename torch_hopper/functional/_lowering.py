@@ -81,7 +81,7 @@ class _Lowering:
         tensors, numbers = (
             [self._dtype_of(x) for x in operands if _is_number(x) == side] for side in (False, True)
         )
-        dtype = reduce(torch.promote_types, tensors, torch.bool)
+        dtype = reduce(torch.promote_types, tensors or [torch.bool])
         dtype = max([dtype, *numbers], key=_category)
         return self._default if to_float and not dtype.is_floating_point else dtype
 
@@ -379,8 +379,10 @@ _ALIASES = {
 }
 OPERATIONS |= {alias: OPERATIONS[name] for alias, name in _ALIASES.items()}
 OPERATIONS |= {f"r{name}": _reflected(OPERATIONS[name]) for name in OPERATORS}
-# As `Tensor.__rtruediv__`, which rounds twice.
-OPERATIONS["rdiv"] = OPERATIONS["rtruediv"] = lambda self, x, n: self.mul(self.div(1, x), n)
+# PyTorch divides a Python number by a tensor with two roundings.
+OPERATIONS["rdiv"] = OPERATIONS["rtruediv"] = lambda self, x, y: (
+    self.mul(self.div(1, x), y) if _is_number(y) else self.div(y, x)
+)
 
 
 class Lowered(NamedTuple):
@@ -399,7 +401,7 @@ def lowered(calls: Sequence[Call], default_dtype: torch.dtype) -> Lowered:
     for call in calls:
         try:
             lowering._run(call)
-        except (TypeError, AttributeError, ValueError, OverflowError):
+        except (TypeError, AttributeError, ValueError, OverflowError, RuntimeError):
             return Lowered(error=_described(call, lowering))
     number, dtype, _ = lowering._values[-1]
     return Lowered(*lowering._graph.text_of(number), _name(dtype))

@@ -24,6 +24,7 @@ _WIDENED = {
     torch.uint32: torch.int64,
 }
 _POSITIONS: list[Call] = [("(leaf)", ((name,), (torch.int64,)), ()) for name in POSITIONS]
+_INTEGERS: tuple[type, ...] = int, torch.SymInt, Integral
 _CASTS = "to", "type", "type_as"
 
 
@@ -31,7 +32,7 @@ class Untraceable(ValueError):
     pass
 
 
-def _untraceable(what: str) -> Untraceable:
+def untraceable(what: str) -> Untraceable:
     return Untraceable(f"torch_hopper: score_mod uses {what}, which cannot be traced")
 
 
@@ -63,7 +64,7 @@ class Tape:
         calls = tuple(self._calls[: number + 1])
         text, slots, dtype, error = _lowered(calls, torch.get_default_dtype())
         if error:
-            raise _untraceable(error)
+            raise untraceable(error)
         return text, slots, dtype
 
     def add(self, name: str, tokens: tuple, keywords: tuple[str, ...] = ()) -> "Symbol":
@@ -76,7 +77,7 @@ class Tape:
             return value.number
         if isinstance(value, bool):
             return "True" if value else "False"
-        if isinstance(value, (int, torch.SymInt, Integral)):
+        if isinstance(value, _INTEGERS):
             has_room = len(self._tensors) < MAX_TENSORS // 2
             if has_room and _is_symbolic(value) and -(2**31) <= value < 2**31:
                 return self.load(self.like.new_full((), value, dtype=torch.int32), (), True).number
@@ -92,11 +93,11 @@ class Tape:
             return (value,)
         if isinstance(value, (tuple, list)) and all(type(x) is int and x == 1 for x in value):
             return (None,)  # the size of one element
-        raise _untraceable(f"a value of type {type(value).__name__}")
+        raise untraceable(f"a value of type {type(value).__name__}")
 
     def _whole(self, tensor: Tensor) -> "Symbol":
         if tensor.numel() != 1:
-            raise _untraceable(f"a whole tensor of shape {list(tensor.shape)}")
+            raise untraceable(f"a whole tensor of shape {list(tensor.shape)}")
         if tensor.device != self.like.device and tensor.is_cpu and not tensor.requires_grad:
             return self.add("to", (self.token(tensor.item()), (tensor.dtype,)))
         return self.load(tensor.reshape(()) if tensor.dim() else tensor, ())
@@ -107,9 +108,9 @@ class Tape:
         stored = _WIDENED.get(dtype, dtype)
         if not slots:
             if slot == MAX_TENSORS:
-                raise _untraceable(f"more than {MAX_TENSORS} tensors")
+                raise untraceable(f"more than {MAX_TENSORS} tensors")
             if stored not in _LOADED:
-                raise _untraceable(f"a tensor of {dtype}")
+                raise untraceable(f"a tensor of {dtype}")
             self._sources.append(tensor)
             self._tensors.append(tensor if stored == dtype else tensor.to(stored))
         return self.add("(load)", ((slot,), (stored,), (None if is_number else dtype,), *indices))
@@ -123,13 +124,14 @@ class Tape:
         named = {key: x for key, x in kwargs.items() if key not in ("device", "inplace")}
         operation = name.removesuffix("_")
         if operation not in OPERATIONS:
-            raise _untraceable(f"the operation `{name}`")
+            raise untraceable(f"the operation `{name}`")
         tokens = tuple([self.token(x) for x in (*args, *named.values())])
         result = self.add(operation, tokens, tuple(named))
-        if operation == name and not kwargs.get("inplace"):
+        is_in_place = operation != name or kwargs.get("inplace")
+        if not is_in_place or isinstance(args[0], (int, float)):
             return result
         if type(args[0]) is not Symbol:
-            raise _untraceable(f"`{name}` in place on a tensor that it captures")
+            raise untraceable(f"`{name}` in place on a tensor that it captures")
         args[0].number = self.add("(store)", (args[0].number, result.number)).number
         return args[0]
 
@@ -139,7 +141,7 @@ class Tape:
         if isinstance(value, Tensor):
             return value.to(dtypes[0])
         if not dtypes and any(isinstance(x, type) or "Tensor" in str(x) for x in targets):
-            raise _untraceable("the operation `type` without a dtype")
+            raise untraceable("the operation `type` without a dtype")
         return self.add("to", (self.token(value), (dtypes[0],))) if dtypes else value
 
 
@@ -156,12 +158,10 @@ def _is_symbolic(value: Any) -> bool:
 
 @constant_result
 def name_of(function: Any) -> str:
-    """`__iadd__` gives `add_`, and `__add__` gives `add`."""
-    name = function.__name__
-    if not name.startswith("__"):
-        return name.removeprefix("special_")
-    name = name.strip("_")
-    return f"{name[1:]}_" if name[0] == "i" and name[1:] in OPERATORS else name
+    """`__iadd__` and `operator.iadd` give `add_`. `__and__` and `operator.and_` give `and`."""
+    name = function.__name__.removeprefix("special_")
+    name = name.strip("_") if name.startswith("__") or name in ("and_", "or_") else name
+    return f"{name[1:]}_" if name[0] == "i" and name[1:] in (*OPERATORS, "div") else name
 
 
 class Traced:
@@ -202,16 +202,16 @@ class Traced:
         return self._where(self.tape, self, condition, other)
 
     def __bool__(self) -> bool:
-        raise _untraceable("a branch on a score or a position (torch.where can take its place)")
+        raise untraceable("a branch on a score or a position (torch.where can take its place)")
 
     def __index__(self) -> int:
-        raise _untraceable("a position as a Python number (a tensor can take a list's place)")
+        raise untraceable("a position as a Python number (a tensor can take a list's place)")
 
     def __float__(self) -> float:
-        raise _untraceable("a score or a position as a Python number, as in `math`")
+        raise untraceable("a score or a position as a Python number, as in `math`")
 
     def __hash__(self) -> int:
-        raise _untraceable("a position as a key (a tensor can take a dict's or a set's place)")
+        raise untraceable("a position as a key (a tensor can take a dict's or a set's place)")
 
     @property
     def device(self) -> torch.device:
@@ -244,7 +244,7 @@ class Indexed(Traced):
     def element(self) -> Symbol:
         rest = self.tensor.shape[len(self.indices) :]
         if any(size != 1 for size in rest):
-            raise _untraceable(f"a part of shape {list(rest)} of a tensor")
+            raise untraceable(f"a part of shape {list(rest)} of a tensor")
         return self.tape.load(self.tensor, self.indices + ("0",) * len(rest))
 
     def __getitem__(self, index: Any) -> Any:
@@ -253,7 +253,7 @@ class Indexed(Traced):
 
 def _index(tape: Tape, source: Any, index: Any) -> Any:
     if type(source) is Symbol:
-        raise _untraceable("an index into a score or a position")
+        raise untraceable("an index into a score or a position")
     tensor, indices = (
         (source, ()) if isinstance(source, Tensor) else (source.tensor, source.indices)
     )
@@ -261,7 +261,7 @@ def _index(tape: Tape, source: Any, index: Any) -> Any:
         [tape.token(x) for x in (index if isinstance(index, tuple | list) else [index])]
     )
     if len(indices) > tensor.dim():
-        raise _untraceable(f"an index too many for {list(tensor.shape)}")
+        raise untraceable(f"an index too many for {list(tensor.shape)}")
     return (
         tape.load(tensor, indices)
         if len(indices) == tensor.dim()

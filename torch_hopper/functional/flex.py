@@ -11,7 +11,7 @@ from ..runtime.checks import refuse, refuse_shape
 from ..specs.attention.bytecode import can_run
 from ..specs.attention.programs import scaled
 from ._tracing import Tape, Untraceable
-from ._tracing_compiled import call_on_stand_ins
+from ._tracing_compiled import call_on
 from .attention import fmha
 
 _ops = torch.ops.hopper
@@ -136,9 +136,7 @@ def _traced(
     function: Callable[..., Any], dtype: torch.dtype, query: Tensor
 ) -> tuple[str, list[Tensor]]:
     tape = Tape(query)
-    symbols, is_compiling = tape.arguments(dtype), torch.compiler.is_dynamo_compiling()
-    result = call_on_stand_ins(function, symbols) if is_compiling else function(*symbols)
-    return tape.program(result, dtype)
+    return tape.program(call_on(function, tape.arguments(dtype)), dtype)
 
 
 def _mask_program(

@@ -171,7 +171,10 @@ SCORE_FUNCTIONS = {
         ),
     ),
     "hiding": ([], lambda: lambda s, b, h, i, j: torch.where(j % 3 < 2, s.relu(), -math.inf)),
-    "waves": ([], lambda: lambda s, b, h, i, j: s.sin() + (s * s + 1).log() * 0.5 ** (h + 1)),
+    "logarithm": (
+        [],
+        lambda: lambda s, b, h, i, j: s * h.cos() + (s * s + 1).log() * 0.5 ** (h + 1),
+    ),
 }
 
 

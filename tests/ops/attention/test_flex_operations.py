@@ -7,7 +7,7 @@ the query alone. With one key, the log-sum-exp is the function's result.
 import itertools
 import math
 import operator
-from functools import partial, reduce
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from torch_hopper import flex_attention
 from torch_hopper.functional._tracing import Tape, Untraceable
+from torch_hopper.functional._tracing_compiled import call_on
 from torch_hopper.reference.programs import Evaluation
 from torch_hopper.specs.attention.bytecode import Layout, can_run, translated
 from torch_hopper.specs.attention.programs import parsed
@@ -161,17 +162,16 @@ def results_by_query(score_mod, queries, device):
     return flex_attention(q, k, k, score_mod, return_lse=True)[1].flatten()
 
 
-def cases_of(names, dtypes, device):
+def cases_of(names_by_dtype, device):
     """The name of each, and a function of an index that says whether its result there is right."""
+    dtypes = list(names_by_dtype)
     wide = torch.float64 if dtypes[0].is_floating_point else torch.int64
     inputs = [pairs(dtype, dtype) for dtype in dtypes]
     operands = torch.stack([torch.stack(pair).to(wide) for pair in inputs]).to(device)
     found = [
-        (name, place, *expectations)
+        (name, place, *expectation(name, *pair))
         for place, pair in enumerate(inputs)
-        for name in names
-        if (expectations := expectation(name, *pair))
-        and (expectations[0].is_floating_point() or name != "power")
+        for name in names_by_dtype[dtypes[place]]
     ]
     floats, integers = (
         torch.stack([case[2].to(dtype) for case in found]).to(device)
@@ -200,40 +200,29 @@ def first_failures(cases, queries, device):
 
 
 OF_INTEGERS = [*DIVISIONS, "add", "mul", "lshift", "rshift", "abs", "lt", "minimum", "truediv"]
-OF_INT64 = [
-    "sub",
-    "xor",
-    "and_",
-    "or_",
-    "power 11",
-    "power of 2",
-    "to torch.int16",
-    "to torch.float64",
-]
+OF_INT64 = ["sub", "xor", "and_", "or_", "power 11", "power of 2", "to torch.float64"]
 OF_FLOATS = [
     *(*INEXACT, *DIVISIONS, "add", "sub", "mul", "truediv", "power", "le", "minimum", "maximum"),
     *("abs", "sign", "trunc", "round", "relu", "clamp to numbers", "power 10"),
     *(f"to {dtype}" for dtype in (torch.int64, *FLOATS[1:])),
 ]
-OF_HALVES = ["add", "truediv", "exp"]
 
 
 @pytest.mark.parametrize(
-    "groups",
+    "names_by_dtype",
     [
-        [
-            (OF_INTEGERS, [torch.int32, torch.int64]),
-            (OF_INT64, [torch.int64]),
-            (["sub", "mul", "rshift"], [torch.uint8, torch.int8]),
-        ],
-        [(OF_FLOATS, [torch.float32]), (OF_HALVES, FLOATS[:2])],
-        [(OF_FLOATS, [torch.float64])],
+        {
+            torch.int64: OF_INTEGERS + OF_INT64,
+            torch.int32: OF_INTEGERS,
+            **{dtype: ["sub", "mul", "rshift"] for dtype in INTEGERS[:3]},
+        },
+        {torch.float32: OF_FLOATS, **{dtype: ["add", "truediv", "exp"] for dtype in FLOATS[:2]}},
+        {torch.float64: OF_FLOATS},
     ],
     ids=["integers", "float32", "float64"],
 )
-def test_a_score_function_is_exact_before_a_comparison(kernel_device, groups):
-    cases = reduce(operator.or_, (cases_of(*group, kernel_device) for group in groups))
-    assert not first_failures(cases, 256, kernel_device)
+def test_a_score_function_is_exact_before_a_comparison(kernel_device, names_by_dtype):
+    assert not first_failures(cases_of(names_by_dtype, kernel_device), 256, kernel_device)
 
 
 OF_POSITIONS = [
@@ -406,3 +395,33 @@ def test_usual_functions_keep_to_32_bits():
         _, text, tensors = traced(function, torch.bool)
         layouts = tuple(Layout(tensor.shape, tensor.stride()) for tensor in tensors)
         assert not parsed(text).long_nodes and not translated(text, layouts, None).is_long
+
+
+def test_the_compiler_traces_each_operator_in_each_order():
+    """It has ways of its own with Python's operators, which differ between releases."""
+    three, table = torch.tensor(3), torch.arange(5)
+    binary = named(operator, "add sub mul truediv floordiv mod and_ or_ xor lshift rshift")
+    binary |= named(operator, "lt le eq ne gt ge")
+    in_place = named(operator, "iadd isub imul ifloordiv imod iand ior ixor ilshift irshift")
+
+    cases = {
+        "builtins": lambda i, j: abs(-i + 6) + (+j) * ~i + table[j] * torch.ones(i.shape[:0]),
+        "powers": lambda i, j: i.float() ** j + 3 ** j.float() + i.float() ** three + j**3,
+    }
+    for name, f in binary.items():
+        cases[name] = lambda i, j, f=f: f(i, three) * 1.5 + f(three, j) * 2.5 + f(7, j) * 3.5
+    for name, f in in_place.items():
+        cases[name] = lambda i, j, f=f: f(7, j) * 1.5 + f(i * 1, three) + j
+
+    def programs():
+        found = {}
+        for name, f in cases.items():
+            tape = Tape(three)
+            result = call_on(lambda b, h, i, j, f=f: f(i + 5, j + 1), tape.arguments(torch.bool))
+            found[name] = tape.program(result, torch.float32)
+        return found
+
+    i, j = torch.meshgrid(torch.arange(5, 9), torch.arange(1, 5), indexing="ij")
+    found = torch.compile(programs, fullgraph=True, backend="eager")()
+    actual = {name: Evaluation(*found[name], torch.ones(1, 1, 4, 4)).result[0, 0] for name in cases}
+    assert not [name for name, f in cases.items() if not torch.allclose(actual[name], f(i, j))]
