@@ -24,7 +24,7 @@ _WIDENED = {
     torch.uint32: torch.int64,
 }
 _POSITIONS: list[Call] = [("(leaf)", ((name,), (torch.int64,)), ()) for name in POSITIONS]
-_INTEGERS: tuple[type, ...] = int, torch.SymInt, Integral
+_INTEGERS: Any = int, torch.SymInt, Integral
 _CASTS = "to", "type", "type_as"
 
 
