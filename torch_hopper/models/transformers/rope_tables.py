@@ -67,25 +67,27 @@ def repeated(angles: Tensor, repeats: str) -> Tensor:
     return angles.repeat_interleave(2, -1) if repeats == "pairs" else angles
 
 
+def _form(rotary: Any, **options: str) -> tuple[str, int]:
+    """How its tables repeat themselves, and their width."""
+    generator, tensors = torch.Generator().manual_seed(0), (*rotary.buffers(), *rotary.parameters())
+    # Made-up frequencies, so that nothing touches the device.
+    made_up = {id(x): 0.1 + torch.rand(x.shape, generator=generator) for x in tensors}
+    twin, x = copy.deepcopy(rotary, made_up), torch.zeros(1, 5, 1)
+    tables = torch.stack(
+        original_class(rotary).forward(twin, x, torch.arange(1, 6)[None], **options)
+    )
+    ropes = (Rope(False, repeats, tables.shape[-1]) for repeats in ("halves", "pairs", "once"))
+    return next(x[1:] for x in ropes if torch.equal(repeated(x.angles(tables), x.repeats), tables))
+
+
 def _forms(rotary: Any) -> dict[str | None, tuple[str, int]]:
-    """How its tables repeat themselves, and their width: for each type of layer, or for None."""
-    forward, forms = original_class(rotary).forward, {}
-    generator = torch.Generator().manual_seed(0)
-    with suppress(Exception):  # whatever another library's code raises
-        # Made-up frequencies, so that nothing touches the device.
-        tensors = *rotary.buffers(), *rotary.parameters()
-        made_up = {id(x): 0.1 + torch.rand(x.shape, generator=generator) for x in tensors}
-        twin = copy.deepcopy(rotary, made_up)
-        has_types = "layer_type" in inspect.signature(forward).parameters
-        for layer_type in set(rotary.config.layer_types) if has_types else [None]:
-            options = {"layer_type": layer_type} if has_types else {}
-            x, positions = torch.zeros(1, 5, 1), torch.arange(1, 6)
-            tables = torch.stack(forward(twin, x, positions[None], **options))
-            for repeats in ("halves", "pairs", "once"):
-                rope = Rope(False, repeats, tables.shape[-1])
-                if torch.equal(repeated(rope.angles(tables), repeats), tables):
-                    forms[layer_type] = repeats, rope.width
-                    break
+    """For each type of layer that has tables, or for None if it does not ask for the type."""
+    has_types = "layer_type" in inspect.signature(original_class(rotary).forward).parameters
+    kinds = getattr(getattr(rotary, "config", None), "layer_types", None) if has_types else [None]
+    forms = {}
+    for kind in dict.fromkeys(kinds or ()):
+        with suppress(Exception):  # whatever another library's code raises
+            forms[kind] = _form(rotary, layer_type=kind) if kind else _form(rotary)
     return forms
 
 
