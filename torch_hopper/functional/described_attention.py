@@ -44,9 +44,11 @@ def attend(call: AttentionCall, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     by_token = call.sinks if call.sinks is not None and call.sinks.dim() == 4 else None
     sinks, lengths = call.sinks if by_token is None else None, call.cache_seqlens
     if call.cu_seqlens is not None:
-        rows = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        packed: tuple = *rows, *call.cu_seqlens, rows[0].shape[0], rows[1].shape[0], sinks
-        out, lse = fmha_varlen(*packed, **options, **training)
+        queries, keys, values = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        (cu_q, cu_k), total_q, total_k = call.cu_seqlens, queries.shape[0], keys.shape[0]
+        out, lse = fmha_varlen(
+            queries, keys, values, cu_q, cu_k, total_q, total_k, sinks, **options, **training
+        )
         out, lse = out.unflatten(0, q.shape[:2]), lse.unflatten(1, q.shape[:2]).transpose(0, 1)
     elif lengths is not None and max(q.shape[3], v.shape[3]) <= MAX_HEAD_DIM:
         out, lse = fmha_kvcache(q, k, v, lengths, sinks, **options)
