@@ -218,7 +218,8 @@ def shorten_inductor_messages() -> None:
         errors.OperatorIssue.operator_str = staticmethod(lambda op, *_: f"  target: {op}")
 
 
-CHILDREN, TENSOR_TABLES = "_modules", ("_parameters", "_buffers")
+CHILDREN, PARAMETERS = "_modules", "_parameters"
+TENSOR_TABLES = PARAMETERS, "_buffers"
 """The keys in a module's `__dict__` under which its other attributes lie."""
 TENSOR_FUNCTION_MODULES = "torch._tensor", "torch.functional", "torch.nn.functional"
 """Their Python functions go straight to `__torch_function__`."""

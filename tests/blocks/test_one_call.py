@@ -39,7 +39,9 @@ def new_layer(device, dtype=torch.bfloat16, rank=0, dropout=0.0, is_unusual=Fals
     def norm(width=WIDTH):
         return Norm(weight(width, trains=not rank), None, False, 1e-6, 1.0)
 
-    layout = HeadLayout(2, 1, HEAD, "flat" if is_unusual else "tokens first", Rope(False, "halves"))
+    layout = HeadLayout(
+        2, 1, HEAD, "flat" if is_unusual else "tokens first", Rope(False, "halves", HEAD)
+    )
     norms = [norm(size if is_unusual else HEAD) for size in layout.widths()[:2]]
     heads = Heads(layout, tuple(linear(size, WIDTH) for size in layout.widths()), tuple(norms))
     blocks = (

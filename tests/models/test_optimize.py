@@ -18,9 +18,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support.accuracy import assert_accurate
 from tests.support.optimized_models import FAMILIES, assert_steps_alike, build, calls, pair, step
 from torch_hopper import optimize
+from torch_hopper.blocks import fp8_rule
 from torch_hopper.integrations import flops
 from torch_hopper.integrations.transformers import experts as _transformers_experts
-from torch_hopper.models import linears
 from torch_hopper.specs.experts.kernels import prefers_fp8
 
 transformers = pytest.importorskip("transformers")
@@ -360,9 +360,9 @@ def test_fp8_is_taken_only_where_it_is_faster(device, monkeypatch):
     assert list(optimize(ours, fp8=True).without_fp8) == ["lm_head"]
     assert not any("fp8" in name for name in calls(lambda: step(ours, ids)))
     wide, narrow = [(16384, 2048), (2048, 8192)], [(3072, 512), (512, 1536)]
-    assert linears.fp8_gain(8192, wide, 3) > 0 > linears.fp8_gain(8192, narrow, 3)
-    assert linears.fp8_gain(8192, [(3072, 2048)], 3) > 0 > linears.fp8_gain(1, wide, 1)
-    monkeypatch.setattr(linears, "fp8_gain", lambda *_: 1)
+    assert fp8_rule.fp8_gain(8192, wide, 3) > 0 > fp8_rule.fp8_gain(8192, narrow, 3)
+    assert fp8_rule.fp8_gain(8192, [(3072, 2048)], 3) > 0 > fp8_rule.fp8_gain(1, wide, 1)
+    monkeypatch.setattr(fp8_rule, "fp8_gain", lambda *_: 1)
     assert not calls(lambda: step(ours, ids)).keys() & {"_project", "_gated_mlp"}
     (_, actual), (_, expected) = step(ours, ids), step(plain, ids)
     assert 0.03 < (actual - expected).norm() / expected.norm() < 0.4
@@ -385,7 +385,7 @@ def test_a_graph_for_many_lengths_chooses_fp8_by_the_length(monkeypatch):
         are_fp8.append("fp8" in str(graph.graph))
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    monkeypatch.setattr(linears, "_SAVED", 10**8)  # so that some 12 rows pay at these widths
+    monkeypatch.setattr(fp8_rule, "_SAVED", 10**8)  # so that some 12 rows pay at these widths
     mlp, are_fp8 = build("llama", dtype=torch.bfloat16).model.layers[0].mlp, []
     model = nn.Sequential(mlp, nn.Linear(64, 128, dtype=torch.bfloat16))
     optimize(model, fp8=True)

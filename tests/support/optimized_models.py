@@ -1,12 +1,15 @@
 """Small transformers models, optimised and plain, and how their steps are compared."""
 
 import copy
+import os
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from torch_hopper import optimize
+from torch_hopper.runtime.plan_cache import forget_calls
 
 transformers = pytest.importorskip("transformers")
 
@@ -69,7 +72,12 @@ def assert_steps_alike(ours, plain, ids=None, **inputs):
 
 
 def calls(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    """The ops of a run without launch plans, which would hide a layer's."""
+    forget_calls()
+    with (
+        patch.dict(os.environ, TORCH_HOPPER_REPLAY="0"),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,
+    ):
         function()
     outermost = (e for e in profile.events() if "::" in e.name and not is_in_an_op(e.cpu_parent))
     return Counter(event.name.removeprefix("hopper::") for event in outermost)

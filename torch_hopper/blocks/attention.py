@@ -19,10 +19,12 @@ class Rope(NamedTuple):
     interleaved: bool
     repeats: str
     """How the tables hold each angle: in both "halves", in "pairs", or "once"."""
+    width: int
+    """Of the tables."""
 
     def angles(self, table: Tensor) -> Tensor:
         if self.repeats == "halves":
-            return table[..., : table.shape[-1] // 2]
+            return table[..., : self.width // 2]
         return table[..., ::2] if self.repeats == "pairs" else table
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .._torch_internals import is_capturing, version_of
+from ..blocks.linear import Linear, op_arguments
 from ..functional.gemm import gemm
 from ..specs.base import ceil_div
-from . import linears
 
 _ops = torch.ops.hopper
 
@@ -32,8 +32,8 @@ class Formula(NamedTuple):
     cap: float | None = None
 
     def _scaled(self, dtype: torch.dtype) -> Tensor:
-        slots = self.weight, self.bias, None, None, 1.0, *linears.EMPTY_SLOT * 2
-        z = _ops._project.default(self.hidden, None, None, *slots)[0].to(dtype)
+        arguments, _ = op_arguments([Linear(self.weight, self.bias), None, None], self.hidden)
+        z = _ops._project.default(self.hidden, None, None, *arguments)[0].to(dtype)
         return z if self.scale == 1 else z * self.scale
 
     def values(self, dtype: torch.dtype) -> Tensor:

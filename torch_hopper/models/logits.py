@@ -19,8 +19,8 @@ from .._torch_internals import (
     is_in_autograd_function,
     tree_map_only,
 )
+from ..blocks.linear import gemm_dtype, is_plain, narrowed
 from ..functional.loss import linear_cross_entropy
-from . import linears
 from .linears import FusedLinear
 from .logit_formula import Formula, unavailable
 from .logit_nodes import late_logits, late_logits_and_loss
@@ -218,9 +218,9 @@ class Head(FusedLinear):
         )
         if not (can_wait and torch.is_grad_enabled()):
             return super().forward(input)
-        weight, dtype = self.weight, linears.gemm_dtype(input)
-        if not (dtype and weight.dtype in (dtype, torch.float32) and linears.is_plain(weight)):
+        weight, dtype = self.weight, gemm_dtype(input)
+        if not (dtype and weight.dtype in (dtype, torch.float32) and is_plain(weight)):
             return super().forward(input)
-        hidden = linears.narrowed(input)
+        hidden = narrowed(input)
         shape = *hidden.shape[:-1], weight.shape[0]
         return Deferred(Formula(hidden, weight, self.bias), shape, hidden.dtype, hidden.device)

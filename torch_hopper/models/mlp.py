@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.gemm.fp8_mlp import fp8_mlp
+from ..blocks.linear import gemm_dtype
+from ..blocks.mlp import Mlp, feed_forward
 from ..recognition.binding import bound
 from ..recognition.guards import Guard
 from ..recognition.operations import ACTIVATION_FUNCTIONS
@@ -16,9 +17,8 @@ from ..recognition.verdicts import Unsuitable
 from ..reference.gemm import activate
 from ..specs.gemm.parts import GATED
 from . import linears
-from .linears import EMPTY_SLOT, Projection
-
-_ops = torch.ops.hopper
+from .linears import Projection
+from .parameters import Fetch
 
 
 class Plan(NamedTuple):
@@ -27,7 +27,7 @@ class Plan(NamedTuple):
     activation: str
 
 
-class Mlp(NamedTuple):
+class Description(NamedTuple):
     layers: tuple[Projection, ...]
     activation: str
 
@@ -65,35 +65,25 @@ def plan_of(module: nn.Module, guard: Guard, **assumed: Any) -> Plan:
     return recognise(module, _recognise, guard, **assumed)
 
 
-def describe(module: nn.Module, guard: Guard) -> Mlp | None:
+def describe(module: nn.Module, guard: Guard) -> Description | None:
     try:
         names, activation = plan_of(module, guard)
     except Unsuitable:
         return None
-    return Mlp(tuple(linears.describe(guard.read(module, x), guard) for x in names), activation)
+    return Description(
+        tuple(linears.describe(guard.read(module, x), guard) for x in names), activation
+    )
 
 
-def run(mlp: Mlp, x: Tensor, residual: Tensor | None) -> Tensor:
-    """For an `x` that has a `gemm_dtype`."""
-    (layers, activation), x = mlp, linears.narrowed(x)
-    group = linears.find_together(layers)
-    if group is None:
-        halves = [linears.apply(layer, x) for layer in layers[:-1]]
-        gate, up = halves if len(halves) == 2 else halves[0].chunk(2, -1)
-        return linears.apply(layers[-1], activate(GATED[activation], gate) * up, residual)
-    inner, outer = group[:-1], group[-1]
-    if recipe := linears.fp8_recipe(x, inner, [outer]):
-        (gate, *others), bias = linears.joined_parameters(inner)
-        tensors = gate, outer.slot[0], bias, outer.slot[1]
-        return linears.added(residual, fp8_mlp(x, *tensors, activation, recipe, *others))
-    if not linears.can_add(residual, x):
-        return linears.added(residual, run(mlp, x, None))
-    slots = *inner[0].slot, *(inner[1].slot if len(inner) == 2 else EMPTY_SLOT), *outer.slot
-    return _ops._gated_mlp.default(x, residual, activation, torch.is_grad_enabled(), *slots)[0]
+def block_of(mlp: Description, fetch: Fetch = getattr) -> Mlp:
+    *inner, outer = [linears.block_of(layer, fetch) for layer in mlp.layers]
+    return Mlp(tuple(inner), outer, mlp.activation)
 
 
 class FusedMlp(nn.Module):
     def forward(self, *args: Any, **keywords: Any) -> Tensor:
-        is_usual = len(args) == 1 and not keywords and linears.gemm_dtype(args[0]) is not None
+        is_usual = len(args) == 1 and not keywords and gemm_dtype(args[0]) is not None
         mlp = bound(self, describe) if is_usual else None
-        return super().forward(*args, **keywords) if mlp is None else run(mlp, args[0], None)
+        if mlp is None:
+            return super().forward(*args, **keywords)
+        return feed_forward(block_of(mlp), args[0])

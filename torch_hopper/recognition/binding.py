@@ -16,6 +16,7 @@ from .guards import Check, Guard
 from .recognise import isolated
 
 Description = TypeVar("Description")
+Derived = TypeVar("Derived")
 Describe = Callable[[Any, Guard], Description]
 _KEY = "_hopper_bindings"
 _KEPT = 4
@@ -28,6 +29,7 @@ class _Binding:
         guard.children(module)  # a shallow copy with other children must not match
         self.description, self.check = describe(module, guard), Check(guard, module)
         self.names = {x: name for name, x in module.named_modules() if x is not module}
+        self.derived: tuple = ()
         self.places = {*guard.places, *guard.attributes, *guard.entries}
         self.places |= {(container, None) for container in guard.contents}
 
@@ -57,6 +59,18 @@ def bound(module: nn.Module, describe: Describe[Description]) -> Description | N
         while_tracing()(_freeze)
         return _thawed(frozen, module)
     return _binding(module, describe).description
+
+
+def bound_with(
+    module: nn.Module, describe: Describe[Description], derive: Callable[[Description], Derived]
+) -> tuple[Description | None, Derived | None]:
+    """`bound`, and outside a graph what `derive` makes of that description, once."""
+    if torch.compiler.is_compiling():
+        return bound(module, describe), None
+    binding = _binding(module, describe)
+    if not binding.derived:
+        binding.derived = (derive(binding.description),)
+    return binding.description, binding.derived[0]
 
 
 @skipped_by_dynamo

@@ -1,7 +1,7 @@
 """Recognises transformers' self-attention."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ...blocks.attention import HeadLayout, Rope, normalised_heads
 from ...recognition.attributes import Opaque
 from ...recognition.guards import Guard
 from ...recognition.operations import BATCH
@@ -17,7 +18,7 @@ from ...recognition.recognise import recognise
 from ...recognition.trial import Trial
 from ...recognition.verdicts import Unsuitable
 from ...reference import rope as reference
-from .rope_tables import Rope, repeated
+from .rope_tables import repeated
 
 CACHE_NAMES = "cache", "past_key_values"
 ARGUMENTS = "position_embeddings", "attention_mask", "position_ids", "use_cache", *CACHE_NAMES
@@ -43,21 +44,8 @@ class Plan(NamedTuple):
     untried: tuple[str, ...] = ()
     """Keywords that the module's own forward might act on."""
 
-    def widths(self) -> list[int]:
-        return [count * self.head_dim for count in (self.heads, self.kv_heads, self.kv_heads)]
-
-
-def normalised_heads(
-    plan: Plan, norms: Sequence[Callable], flat: list[Tensor]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """From the projections' outputs, as [batch, length, heads, D]."""
-    q, k, v = flat if len(flat) == 3 else flat[0].split(plan.widths(), -1)
-    if plan.norm_layout == "flat":
-        q, k = norms[0](q), norms[1](k)
-    q, k, v = [tensor.unflatten(-1, (-1, plan.head_dim)) for tensor in (q, k, v)]
-    if plan.norm_layout == "heads first":
-        q, k = [norms[i](t.transpose(1, 2)).transpose(1, 2) for i, t in enumerate((q, k))]
-    return (norms[0](q), norms[1](k), v) if plan.norm_layout == "tokens first" else (q, k, v)
+    def head_layout(self) -> HeadLayout:
+        return HeadLayout(self.heads, self.kv_heads, self.head_dim, self.norm_layout, self.rope)
 
 
 def sample_keywords(names: Collection[str]) -> dict[str, Any]:
@@ -211,7 +199,7 @@ class _Samples:
 
     def _follows(self, plan: Plan, rope: Rope | None) -> bool:
         flat = [function(self.x) for function in self.maps[:-1]]
-        expected = list(normalised_heads(plan, self.norms, flat))
+        expected = list(normalised_heads(plan.head_layout(), self.norms, flat))
         if rope is not None:
             (cos, sin), settings = self.angles, reference.Settings(rope.interleaved, 0, 0)
             expected[:2] = (reference.forward(t, cos, sin, None, settings) for t in expected[:2])

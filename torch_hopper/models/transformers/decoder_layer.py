@@ -7,26 +7,31 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ...blocks.layer import Branch, Layer, add_branch, run_layer
+from ...blocks.layer_calls import LayerCalls
+from ...blocks.linear import gemm_dtype, is_plain
 from ...recognition.attributes import runs_as_recognised
-from ...recognition.binding import bound
+from ...recognition.binding import bound_with
 from ...recognition.guards import Guard
 from ...recognition.recognise import recognise
 from ...recognition.trial import Trial
 from ...recognition.verdicts import Unsuitable
-from .. import linears, mlp, norms
-from ..norms import Norm
+from .. import mlp, norms
+from ..parameters import Fetch, place_of
 from . import attention
 from .attention_plan import ARGUMENTS, sample_keywords, untried_keywords
 
 _WIDTH = 16
 
 
-class Branch(NamedTuple):
-    before: Norm | None
+class Child(NamedTuple):
+    """The attention or the MLP, with its norms."""
+
+    before: norms.Description | None
     module: Any
     fused: Any
-    """The description of `module`, an `Attention` or an `Mlp`. None if it must be called."""
-    after: Norm | None
+    """The description of `module`. None if it must be called."""
+    after: norms.Description | None
 
 
 class Plan(NamedTuple):
@@ -40,10 +45,10 @@ class Plan(NamedTuple):
     """Keywords that the layer's own forward might act on."""
 
 
-class DecoderLayer(NamedTuple):
+class Description(NamedTuple):
     plan: Plan
-    attention: Branch
-    mlp: Branch
+    attention: Child
+    mlp: Child
 
 
 def _plans(calls: list[str], multipliers: list[float]) -> Iterator[Plan]:
@@ -89,12 +94,10 @@ def _wiring(trial: Trial, keywords: dict[str, Any], with_tuples: list[str]) -> P
             trial.replace(child, partial(call, name))
     actual = trial.run(lambda x: trial.call_forward(x, **keywords), x)
     for plan in _plans([name for (name,) in trial.calls], trial.numbers("mul", "add")):
-        found = [Norm(maps[name], None) if name else None for name in plan.norms]
-        first = Branch(
-            found[0], lambda hidden_states: [maps["self_attn"](hidden_states)], None, found[1]
-        )
-        layer = DecoderLayer(plan, first, Branch(found[2], maps["mlp"], None, found[3]))
-        if trial.agree(actual, run(layer, x, {})):
+        found = [maps[name] if name else None for name in plan.norms]
+        first = Branch(found[0], maps["self_attn"], found[1], plan.multiplier)
+        second = Branch(found[2], maps["mlp"], found[3], plan.multiplier)
+        if trial.agree(actual, run_layer(Layer(first, second, plan.is_parallel), x)):
             return plan
     raise Unsuitable("it does more than add the branches of its attention and its MLP")
 
@@ -104,68 +107,76 @@ def plan_of(module: nn.Module, guard: Guard, **assumed: Any) -> Plan:
     return recognise(module, _recognise, guard, gradient_checkpointing=False, **assumed)
 
 
-def describe(module: nn.Module, guard: Guard) -> DecoderLayer | None:
+def describe(module: nn.Module, guard: Guard) -> Description | None:
     try:
         plan = plan_of(module, guard)
     except Unsuitable:
         return None
 
-    def branch(name: str, mixin: type, describe_block: Callable, *around: str | None) -> Branch:
+    def branch(name: str, mixin: type, describe_block: Callable, *around: str | None) -> Child:
         child = guard.read(module, name)
         is_ours = runs_as_recognised(child, guard) and isinstance(child, mixin)
         before, after = (
             norms.describe(guard.read(module, x), guard) if x else None for x in around
         )
-        return Branch(before, child, describe_block(child, guard) if is_ours else None, after)
+        return Child(before, child, describe_block(child, guard) if is_ours else None, after)
 
-    return DecoderLayer(
+    return Description(
         plan,
         branch("self_attn", attention.FusedAttention, attention.describe, *plan.norms[:2]),
         branch("mlp", mlp.FusedMlp, mlp.describe, *plan.norms[2:]),
     )
 
 
-def _start(branch: Branch, x: Tensor, is_fused: bool) -> tuple[Tensor, Tensor]:
-    """A fused branch would only narrow its input, so the norm does that."""
-    if branch.before is None:
-        return x, x
-    return norms.fork(branch.before, x, linears.gemm_dtype(x) if is_fused else None)
+def _branch(plan: Plan, child: Child, block: Any, fetch: Fetch = getattr) -> Branch:
+    before, after = [
+        x if x is None else norms.block_of(x, fetch) for x in (child.before, child.after)
+    ]
+    return Branch(before, block, after, plan.multiplier)
 
 
-def _finish(plan: Plan, branch: Branch, compute: Callable[[Any], Tensor], stream: Tensor) -> Tensor:
-    """`compute` adds the branch's output to its argument, if that is not None."""
-    if branch.after is None and plan.multiplier == 1:
-        return compute(stream)
-    update = compute(None) if branch.after is None else branch.after.module(compute(None))
-    return stream.add(update, alpha=plan.multiplier)
+def _mlp_branch(layer: Description, is_fused: bool, fetch: Fetch = getattr) -> Branch:
+    def call(x: Tensor) -> Tensor:
+        update = layer.mlp.module(x)
+        return update[0] if isinstance(update, tuple) else update
+
+    is_fused = is_fused and layer.mlp.fused is not None
+    return _branch(
+        layer.plan, layer.mlp, mlp.block_of(layer.mlp.fused, fetch) if is_fused else call, fetch
+    )
 
 
-def run(layer: DecoderLayer, x: Tensor, keywords: dict[str, Any]) -> Tensor:
-    plan, first, second = layer
-    fuses_attention = first.fused is not None and attention.takes(first.fused, x, keywords)
-    fuses_mlp = second.fused is not None and linears.gemm_dtype(x) is not None
+def _fused_layer(layer: Description, fetch: Fetch = getattr) -> Layer:
+    first = _branch(
+        layer.plan, layer.attention, attention.block_of(layer.attention.fused, fetch), fetch
+    )
+    return Layer(first, _mlp_branch(layer, True, fetch), layer.plan.is_parallel)
 
-    def attend(residual: Tensor | None) -> Tensor:
-        if fuses_attention:
-            return attention.run(first.module, first.fused, source, residual, **keywords)
-        return linears.added(residual, first.module(hidden_states=source, **keywords)[0])
 
-    def feed_forward(residual: Tensor | None) -> Tensor:
-        if fuses_mlp:
-            return mlp.run(second.fused, source, residual)
-        update = second.module(source)
-        return linears.added(residual, update[0] if isinstance(update, tuple) else update)
+def _calls_of(layer: Description | None) -> LayerCalls | None:
+    is_fused = layer is not None and layer.attention.fused is not None
+    return LayerCalls.of(_fused_layer(layer, place_of)) if layer and is_fused else None
 
-    source, x = _start(first, x, fuses_attention and (fuses_mlp or not plan.is_parallel))
-    x = _finish(plan, first, attend, x)
-    if not plan.is_parallel:
-        source, x = _start(second, x, fuses_mlp)
-    return _finish(plan, second, feed_forward, x)
+
+def run(layer: Description, calls: LayerCalls | None, x: Tensor, keywords: dict) -> Tensor:
+    plan, first, _ = layer
+    if first.fused is None or not attention.takes(first.fused, x, keywords):
+        called = _branch(plan, first, lambda y: first.module(hidden_states=y, **keywords)[0])
+        second = _mlp_branch(layer, gemm_dtype(x) is not None)
+        return run_layer(Layer(called, second, plan.is_parallel), x)
+    mixing, results = attention.Mixing(first.module, first.fused.plan, **keywords), None
+    if calls is not None:
+        call, tables = mixing.as_call(x), mixing.tables
+        results = calls.whole(x, tables, call) if call else calls.around(x, tables, mixing.mix)
+    if results is None:
+        return run_layer(_fused_layer(layer), x, mixing.tables, mixing.mix)
+    return results[0] if len(results) == 1 else add_branch(_mlp_branch(layer, True), *results)
 
 
 class FusedDecoderLayer(nn.Module):
     def forward(self, hidden_states: Tensor, *args: Any, **keywords: Any) -> Tensor:
-        layer = bound(self, describe) if not args and linears.is_plain(hidden_states) else None
+        is_usual = not args and is_plain(hidden_states)
+        layer, calls = bound_with(self, describe, _calls_of) if is_usual else (None, None)
         if layer is None or any(name in keywords for name in layer.plan.untried):
             return super().forward(hidden_states, *args, **keywords)
-        return run(layer, hidden_states, {"attention_mask": None, **keywords})
+        return run(layer, calls, hidden_states, {"attention_mask": None, **keywords})

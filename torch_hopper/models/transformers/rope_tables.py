@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...blocks.attention import Rope
 from ...nn.adoption import adopt, check_forward
 from ...recognition.attributes import original_class
 from ...recognition.binding import bound
@@ -31,27 +32,14 @@ class InPairs(NamedTuple):
     sin: Tensor
 
 
-class Rope(NamedTuple):
-    interleaved: bool
-    repeats: str
-    """How the tables hold each angle: in both "halves", in "pairs", or "once"."""
-    width: int
-    """Of the tables."""
-
-    def takes(self, tables: Any) -> bool:
-        kind = (
-            tuple if self.repeats == "once" else InHalves if self.repeats == "halves" else InPairs
-        )
-        if not (isinstance(tables, kind) or _are_marked(tables, self.repeats)):
-            return False
-        cos, sin = tables
-        is_constant = not (cos.requires_grad or sin.requires_grad)
-        return is_constant and cos.dim() == 3 and cos.shape[2] == self.width
-
-    def angles(self, table: Tensor) -> Tensor:
-        if self.repeats == "halves":
-            return table[..., : self.width // 2]
-        return table[..., ::2] if self.repeats == "pairs" else table
+def fits(rope: Rope, tables: Any) -> bool:
+    """Whether these are tables that it reads rightly."""
+    kind = tuple if rope.repeats == "once" else InHalves if rope.repeats == "halves" else InPairs
+    if not (isinstance(tables, kind) or _are_marked(tables, rope.repeats)):
+        return False
+    cos, sin = tables
+    is_constant = not (cos.requires_grad or sin.requires_grad)
+    return is_constant and cos.dim() == 3 and cos.shape[2] == rope.width
 
 
 def _are_marked(tables: Any, repeats: str) -> bool:
