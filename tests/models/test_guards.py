@@ -347,11 +347,12 @@ def adapted(models, **settings):
 
 def test_adapters_follow_later_changes(monkeypatch):
     peft = pytest.importorskip("peft")
-    models = list(adapted(small(), lora_dropout=0.1))
+    models = list(adapted(small(), lora_dropout=1.0))  # at other rates, the masks differ
     layers = [model.base_model.model.model.layers[0].mlp.up_proj for model in models]
     second = peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False)
     changes = [
-        lambda model, layer: setattr(layer.lora_dropout["default"], "p", 0.6),
+        lambda model, layer: setattr(layer.lora_dropout["default"], "p", 0.0),
+        lambda model, layer: setattr(layer.lora_dropout["default"], "p", 1.0),
         lambda model, layer: layer.lora_dropout.eval(),
         lambda model, layer: layer.set_scale("default", 5.0),
         lambda model, layer: (model.add_adapter("second", second), model.set_adapter("second")),

@@ -6,6 +6,7 @@ import math
 import pickle
 import runpy
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,9 +19,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support.accuracy import assert_accurate
 from tests.support.optimized_models import FAMILIES, assert_steps_alike, build, calls, pair, step
 from torch_hopper import optimize
-from torch_hopper.blocks import fp8_rule
+from torch_hopper.blocks import fp8_rule, linear
 from torch_hopper.integrations import flops
 from torch_hopper.integrations.transformers import experts as _transformers_experts
+from torch_hopper.reference.dropout import kept_of_matrices
 from torch_hopper.specs.experts.kernels import prefers_fp8
 
 transformers = pytest.importorskip("transformers")
@@ -105,6 +107,20 @@ def test_hooks_that_are_added_later_act(name):
     assert_steps_alike(*models)
 
 
+def share_dropout_masks(plain, p, monkeypatch):
+    """Ours draws from one seed, and PEFT's adapters get the masks that it gives."""
+    monkeypatch.setattr(linear, "new_seed", lambda x, _: torch.full((), 7))
+    streams = {"k_proj": 1, "v_proj": 2, "up_proj": 1, "down_proj": 3}
+
+    def drop(stream, x):
+        shape = 1, x[..., 0].numel(), x.shape[-1]
+        return x * kept_of_matrices(torch.tensor(7), p, shape, stream).view(x.shape) / (1 - p)
+
+    for name, module in plain.named_modules():
+        if name.endswith("lora_dropout.default"):
+            module.forward = partial(drop, streams.get(name.split(".")[-3], 0))
+
+
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize(
     "settings",
@@ -120,7 +136,7 @@ def test_hooks_that_are_added_later_act(name):
     ],
     ids=["all", "some", "dropout", "dora"],
 )
-def test_lora(settings, order):
+def test_lora(settings, order, monkeypatch):
     peft = pytest.importorskip("peft")
 
     def adapted(model):
@@ -131,6 +147,8 @@ def test_lora(settings, order):
     ours, plain, ids = adapted(ours), adapted(plain), tokens()
     if order == "before":
         optimize(ours)
+    if "lora_dropout" in settings:
+        share_dropout_masks(plain, settings["lora_dropout"], monkeypatch)
     assert_steps_alike(ours, plain)
     assert ("aten::linear" in calls(lambda: step(ours, ids))) == ("use_dora" in settings)
     with ours.disable_adapter(), plain.disable_adapter():

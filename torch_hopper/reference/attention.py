@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..specs.attention.kernels import COARSE_LSE
-from ..specs.attention.parts import keep_scale
+from ..specs.dropout import keep_scale
 from .dropout import kept
 from .programs import Evaluation
 

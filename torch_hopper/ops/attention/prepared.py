@@ -24,6 +24,7 @@ from ...specs.attention import kernels as specs
 from ...specs.attention import parts, rules
 from ...specs.attention.kernels import LISTED, Heads
 from ...specs.attention.parts import MAX_LENGTH, Problem
+from ...specs.dropout import drop_threshold, keep_scale
 from .inputs import AttentionInputs
 
 _SMALLEST_SCALE = 1e-30
@@ -116,8 +117,8 @@ class Prepared:
         if probability := inputs.options.dropout_p:
             self.dropout = parts.Dropout(
                 seed=address(inputs.dropout_seed),
-                threshold=parts.drop_threshold(probability),
-                keep_scale=parts.keep_scale(probability),
+                threshold=drop_threshold(probability),
+                keep_scale=keep_scale(probability),
             )
 
     def keep(self, tensor: Tensor) -> Tensor:

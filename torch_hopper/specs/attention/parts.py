@@ -14,9 +14,6 @@ from .ranges import POSITION_LIMIT
 MAX_LENGTH = POSITION_LIMIT
 """Keeps sums of positions and windows within 32 bits. As a window, it means no limit."""
 REPEATED_KEYS = 128
-PHILOX_MULTIPLIER = 0xD256D193
-PHILOX_WEYL = 0x9E3779B9
-PHILOX_ROUNDS = 7
 CELL = 128
 """A mask that is data divides the scores into cells of so many queries and keys."""
 CELL_BYTES = CELL * CELL // 8
@@ -338,15 +335,6 @@ class ScoreFunction(ScoreChange):
         self.require(program.nodes[program.result].kind == "float", "its result must be a float")
         entries = sum(2 + 2 * rank for rank in program.ranks)
         self.require(entries <= TENSOR_TABLE, "its tensors have too many dimensions")
-
-
-def drop_threshold(probability: float) -> int:
-    """A probability is dropped where its 16 random bits are below this."""
-    return min(round(probability * 2**16), 2**16 - 1)
-
-
-def keep_scale(probability: float) -> float:
-    return 1 / (1 - probability) if probability < 1 else 0.0
 
 
 @dataclass(frozen=True)
