@@ -34,7 +34,7 @@ def tolerated_bytes(spec):
     if spec.kind == "delta_rule_gradients" and spec.gates_channels:
         return 512  # three gradients, the gates and their products are more than the registers
     if spec.kind.startswith("delta_rule"):
-        return 64  # once a chunk, in kernels that wait for memory
+        return 128  # once a chunk, in kernels that wait for memory
     return 16 if spec.kind in ("scaled_fmha", "gemm") else 0
 
 

@@ -65,7 +65,7 @@ class _DeltaRule(Call):
         check_tensor("beta", beta, device, gate_dtypes, heads)
         self.state_shape = heads[-1], key_width, v.shape[-1]
         self.sequences.check_state("state", state, self.state_shape)
-        self.state_dtype = torch.promote_types(q.dtype, torch.float32)
+        self.state_dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
         if scale is not None:
             check_finite("scale", scale)
 

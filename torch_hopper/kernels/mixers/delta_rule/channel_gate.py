@@ -106,6 +106,7 @@ def add_decayed_pairs(
         return columns_of(matrix, panel).T.load(warp)
 
     for level in range(_LEVELS):
+        gates = elementwise(pinned, gates)
         decays = _decays(gates, level)
         with staging.filling(warp):
             k = load(item.k)

@@ -5,6 +5,7 @@ left operand as it lies in the registers, and warps exchange nothing.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from ....specs.mixers.delta_rule import CHUNK, Factor
@@ -14,9 +15,9 @@ from ...common.mma import Accumulator, PackedTile, SharedMatrix
 from ...common.register_tiles import RegisterTile
 from ..staging import columns_of
 from .chunks import Factors
-from .precision import ScaledProduct, in_parts, rounded
+from .precision import ScaledProduct, in_parts, rounded, widened
 
-_WIDEST_PIECE = 128
+_WIDEST_WHOLE = 128
 Result = Callable[..., None]
 """Takes tiles while the last MMAs of a step run."""
 
@@ -42,7 +43,7 @@ class State:
     """S^T or its gradient. A wide one comes in pieces, of which one at a time is packed."""
 
     def __init__(self, width: int, dtype: str) -> None:
-        self._width, self._dtype = min(width, _WIDEST_PIECE), dtype
+        self._width, self._dtype = width if width <= _WIDEST_WHOLE else 64, dtype
         self._pieces = [Accumulator(self._width) for _ in range(width // self._width)]
 
     @property
@@ -62,6 +63,14 @@ class State:
                 result.start(packed, columns_of(matrix, index, self._width).T, accumulate=index > 0)
             wgmma.finish(*results)
         return [result.tile for result in results]
+
+    def aside(self, tile: RegisterTile) -> Callable[[], RegisterTile]:
+        """Keeps it for later. Beside a wide state, only 16 bits leave the MMAs enough registers."""
+        if len(self._pieces) == 1:
+            return lambda: tile
+        packed = rounded(tile, self._dtype)
+        packed.pin()
+        return partial(widened, packed)
 
     def decay(self, factors: Factors) -> None:
         for index, piece in enumerate(self._pieces):
@@ -84,6 +93,7 @@ def forward(
     """`result` gets the output, or else the errors."""
     factors, dtype = stage.factors, stage.keys.dtype
     recalled, *answers = state.times(stage.keys, *[stage.queries] * has_output)
+    kept = [state.aside(tile * factors.columns(Factor.Q_SCALE)) for tile in answers]
     of_corrections, of_scores, *_ = factors.scalars()
     errors = stage.values.T.load(warp) - recalled * factors.columns(Factor.K_SCALE)
     beta = factors.columns(Factor.BETA)
@@ -98,7 +108,7 @@ def forward(
         products.append((parts[0], stage.end_remainder))
     pending = state.start_adding(*products)
     if within:
-        result(within.result(pending) + answers[0] * factors.columns(Factor.Q_SCALE))
+        result(within.result(pending) + kept[0]())
     else:
         result(errors)
     state.finish()
