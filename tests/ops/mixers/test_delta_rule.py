@@ -122,6 +122,14 @@ def test_repeated_keys(kernel_device, channels, distinct):
     assert_follows_recurrence(args)
 
 
+@pytest.mark.large
+def test_nearly_repeated_keys(kernel_device):
+    """Unlike equal ones, fp16 keys would each round to bf16 in their own way."""
+    args = inputs(kernel_device, (1, 192), dims=(64, 64), dtype=torch.float16)
+    args[1], args[5] = args[1][:, :1] + args[1] / 50, None
+    assert_follows_recurrence(args)
+
+
 @both_gates
 def test_strong_decay(kernel_device, channels):
     """The gate's gradient is then a billionth of the other ones."""

@@ -10,7 +10,7 @@ import operator
 from ....specs.mixers.delta_rule import CHUNK, Factor
 from ...common import ptx, wgmma
 from ...common.dsl import Float32, Value, select, when
-from ...common.mma import Accumulator, PackedTile, SharedMatrix
+from ...common.mma import Accumulator, SharedMatrix
 from ...common.register_tiles import PerColumn, PerRow, RegisterTile, elementwise, where
 from ...common.shared import Arena, Tile
 from ..staging import sync_consumers
@@ -51,7 +51,7 @@ def decayed_pairs(item: Item) -> RegisterTile:
 
 
 class HeadGateBackward(GateBackward):
-    """Its MMAs are in bf16, whose range a strong decay needs."""
+    """Its MMAs are in bf16, whose range a strong decay needs. fp16 keys come in two parts."""
 
     def __init__(self, arena: Arena) -> None:
         self._parts: list[Tile] = [arena.tiles(CHUNK, CHUNK, 2) for _ in range(2)]
@@ -66,13 +66,14 @@ class HeadGateBackward(GateBackward):
             matrix.store(part, item.warp & 3)
 
     def finish(self, item: Item, terms: StateTerms, totals: Totals) -> None:
-        q, k = (rounded(matrix.T.load(item.warp), "bfloat16") for matrix in (item.q, item.k))
+        q, keys = rounded(item.q.T.load(item.warp), "bfloat16"), item.k.T.load(item.warp)
+        k, *rest = in_parts(keys, "bfloat16")[: 1 if item.k.dtype == "bfloat16" else 2]
         scores, overlaps = self._pairs(0), self._pairs(1)
-        to_end = column_sums(terms.end_k * widened(k))
+        to_end = column_sums(terms.end_k * keys)
         totals.k.set(totals.k.tile + terms.end_k)
 
-        def start(total: Accumulator, *products: tuple[PackedTile, SharedMatrix]) -> None:
-            for left, right in products:
+        def add_keys(total: Accumulator, parts: list[SharedMatrix]) -> None:
+            for left, right in [*((k, part) for part in parts), *((x, parts[0]) for x in rest)]:
                 total.start(left, right, accumulate=True)
 
         as_query, as_later, as_earlier = (Accumulator(CHUNK) for _ in range(3))
@@ -80,13 +81,16 @@ class HeadGateBackward(GateBackward):
         as_later.set(terms.k)
         for total in (as_query, as_later, as_earlier):
             total.pin()
-        start(as_query, *((k, part.T) for part in scores))
-        start(as_later, *((k, part.T) for part in overlaps))
-        start(as_earlier, *((q, part) for part in scores), *((k, part) for part in overlaps))
+        add_keys(as_query, [part.T for part in scores])
+        add_keys(as_later, [part.T for part in overlaps])
+        add_keys(as_earlier, overlaps)
+        for part in scores:
+            as_earlier.start(q, part, accumulate=True)
         wgmma.finish(as_query, as_later, as_earlier)
         totals.q.set(totals.q.tile + as_query.tile)
         totals.k.set(totals.k.tile + as_later.tile + as_earlier.tile)
-        net = as_query.tile * widened(q) + (as_later.tile - as_earlier.tile) * widened(k)
+        net = as_query.tile * widened(q)
+        net += (as_later.tile - as_earlier.tile) * item.k.T.load(item.warp)
         from_start = column_sums(net)
 
         whole = (
