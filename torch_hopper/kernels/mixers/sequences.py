@@ -88,5 +88,5 @@ class Slots(NamedTuple):
             passed = ptx.population_count(ptx.ballot((tried < count) & (first <= slot)))
             index.add(maximum(passed - 1, 0) * left.get())
         span = Span.of(self.sequences, index.get())
-        span = Span(*map(ptx.uniform, span[:3]), span.is_packed)
+        span = Span._make([*map(ptx.uniform, span[:3]), span.is_packed])
         return span, slot - self.first(span)

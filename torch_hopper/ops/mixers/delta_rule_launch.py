@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,11 +26,8 @@ class Launcher:
 
     def __init__(self, sequences: Sequences, inputs: Sequence[Tensor], settings: Settings) -> None:
         q, k, v, g, beta = self._given = inputs
-        self._sequences, self._device, self._gates_channels = (
-            sequences,
-            q.device,
-            g.dim() == v.dim(),
-        )
+        self._sequences, self._device = sequences, q.device
+        self._gates_channels = g.dim() == v.dim()
         self._dtype, self._kept_alive = dtype_name(q.dtype, HALVES), list[Tensor]()
         self._keys, self._values = (round_up(x.shape[-1], _VECTOR) for x in (q, v))
         self._problem = specs.Problem(
@@ -50,7 +48,13 @@ class Launcher:
             beta[..., None],
         )
         self._inputs = specs.Inputs(*map(sequences.rows, self._padded))
-        self._key_tile = specs.key_tile_for(self._keys)
+        self._fields: dict[str, Any] = {
+            "dtype": self._dtype,
+            "gates_channels": self._gates_channels,
+            "key_tile": specs.key_tile_for(self._keys),
+            "problem": self._problem,
+            "inputs": self._inputs,
+        }
 
     def forward(self, state: Tensor | None) -> tuple[Tensor, Tensor]:
         v, (count, length, _) = self._padded[2], self._problem.sequences
@@ -58,11 +62,9 @@ class Launcher:
         states = specs.States(first=self._states_address(state), last=address(last))
         is_dense, rows = self._sequences.cu_seqlens is None, self._sequences.rows(out)
         if length <= (specs.DECODED_TOKENS if is_dense else count):
-            fields = self._dtype, self._key_tile, self._gates_channels
-            decode = specs.DeltaDecode(*fields, problem=self._problem, inputs=self._inputs)
-            launch(replace(decode, states=states, out=rows), self._device)
+            launch(specs.DeltaDecode(**self._fields, states=states, out=rows), self._device)
         else:
-            self._scan(replace(self._prepare(), task="outputs", states=states, out=rows), 1)
+            self._scan(replace(self._prepare(), states=states, out=rows), 1)
         self._sequences.zero_outside(out)
         return trimmed(out, self._given[2].shape[-1]), self._trimmed_states(last)
 
@@ -121,10 +123,8 @@ class Launcher:
 
     def _prepare(self) -> specs.DeltaScan:
         """Returns a scan of what has been prepared."""
-        slots, size = (
-            self._sequences.slots(CHUNK),
-            specs.factor_bytes(self._key_tile, self._gates_channels),
-        )
+        slots = self._sequences.slots(CHUNK)
+        size = specs.factor_bytes(self._fields["key_tile"], self._gates_channels)
         items = slots * self._problem.heads
         workspace = specs.Workspace(
             slots,
@@ -133,10 +133,9 @@ class Launcher:
             pairs=self._scratch(items, 2, CHUNK, CHUNK),
             decayed=self._scratch(items, 4, CHUNK, self._keys) if self._gates_channels else 0,
         )
-        fields = {"problem": self._problem, "inputs": self._inputs, "workspace": workspace}
-        prepare = specs.DeltaPrepare(self._dtype, self._key_tile, self._gates_channels, **fields)  # type: ignore[arg-type]
+        prepare = specs.DeltaPrepare(**self._fields, workspace=workspace)
         launch(prepare, self._device)
-        return replace(prepare.scan(), **fields)  # type: ignore[arg-type]
+        return prepare.scan()
 
     def _scan(self, scan: specs.DeltaScan, directions: int) -> None:
         problem, (count, length, _) = self._problem, self._problem.sequences

@@ -5,7 +5,7 @@ An *item* is one chunk of one value head. `kernels/mixers/delta_rule` opens with
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from itertools import product
 from types import MappingProxyType
@@ -109,13 +109,14 @@ class _DeltaRule(Spec):
         {"dtype": HALVES, "key_tile": KEY_TILES, "task": ("outputs", "states", "summaries")}
     )
 
+    dtype: str
+    gates_channels: bool = False
     problem: Problem = runtime(Problem())
+    inputs: Inputs = runtime(Inputs())
 
 
 @dataclass(frozen=True)
 class _Chunked(_DeltaRule):
-    dtype: str
-    inputs: Inputs = runtime(Inputs())
     workspace: Workspace = runtime(Workspace())
 
 
@@ -126,14 +127,16 @@ class DeltaPrepare(_Chunked):
     kind = "delta_rule_prepare"
     kernel = "delta_rule.prepare:Prepare"
 
-    key_tile: int
-    gates_channels: bool = False
+    key_tile: int = 128
 
     def variants(self) -> Sequence[Spec]:
-        return [self, DeltaDecode(self.dtype, self.key_tile, self.gates_channels), self.scan()]
+        decode = DeltaDecode(self.dtype, self.gates_channels, key_tile=self.key_tile)
+        return [self, decode, self.scan()]
 
     def scan(self, task: str = "outputs") -> "DeltaScan":
-        return DeltaScan(self.dtype, self.key_tile, task, self.gates_channels)
+        """Of what it has prepared."""
+        scan = DeltaScan(self.dtype, self.gates_channels, key_tile=self.key_tile, task=task)
+        return replace(scan, problem=self.problem, inputs=self.inputs, workspace=self.workspace)
 
 
 @dataclass(frozen=True)
@@ -143,9 +146,8 @@ class DeltaScan(_Chunked):
     kind = "delta_rule_scan"
     kernel = "delta_rule.scan:Scan"
 
-    key_tile: int
-    task: str
-    gates_channels: bool = False
+    key_tile: int = 128
+    task: str = "outputs"
     segments: Segments = runtime(Segments())
     states: States = runtime(States())
     out: Rows = runtime(Rows())
@@ -157,17 +159,18 @@ class DeltaScan(_Chunked):
         return 1 if self.key_tile == MAX_HEAD_DIM else 2
 
     def variants(self) -> Sequence[Spec]:
-        summaries = DeltaScan(self.dtype, self.key_tile, "summaries", self.gates_channels)
-        return [self, summaries, DeltaCombine()]
+        return [self, replace(self, task="summaries"), DeltaCombine()]
 
 
 @dataclass(frozen=True)
-class DeltaCombine(_DeltaRule):
+class DeltaCombine(Spec):
     """Turns the segments' summaries into the states at their boundaries."""
 
     kind = "delta_rule_combine"
+    family = "mixers"
     kernel = "delta_rule.combine:Combine"
 
+    problem: Problem = runtime(Problem())
     segments: Segments = runtime(Segments())
     states: States = runtime(States())
 
@@ -183,7 +186,6 @@ class DeltaGradients(_Chunked):
     kind = "delta_rule_gradients"
     kernel = "delta_rule.gradients:Gradients"
 
-    gates_channels: bool = False
     grads: Inputs = runtime(Inputs())
     grad_out: Rows = runtime(Rows())
     inverse_root_width: float = runtime(1.0)
@@ -197,15 +199,12 @@ class DeltaDecode(_DeltaRule):
     kind = "delta_rule_decode"
     kernel = "delta_rule.decode:Decode"
 
-    dtype: str
-    key_tile: int
-    gates_channels: bool = False
-    inputs: Inputs = runtime(Inputs())
+    key_tile: int = 128
     states: States = runtime(States())
     out: Rows = runtime(Rows())
 
     def variants(self) -> Sequence[Spec]:
-        return [self, DeltaPrepare(self.dtype, self.key_tile, self.gates_channels)]
+        return [self, DeltaPrepare(self.dtype, self.gates_channels, key_tile=self.key_tile)]
 
 
 def factor_bytes(key_tile: int, gates_channels: bool) -> int:
@@ -232,12 +231,12 @@ def _both_ways(prepare: DeltaPrepare) -> list[Spec]:
 
 def core() -> Iterator[Spec]:
     for gates_channels in (False, True):
-        yield from _both_ways(DeltaPrepare("bfloat16", 128, gates_channels))
+        yield from _both_ways(DeltaPrepare("bfloat16", gates_channels))
 
 
 def rest() -> Iterator[Spec]:
-    for fields in product(HALVES, KEY_TILES, (False, True)):
-        yield from _both_ways(DeltaPrepare(*fields))
+    for dtype, gates_channels, key_tile in product(HALVES, (False, True), KEY_TILES):
+        yield from _both_ways(DeltaPrepare(dtype, gates_channels, key_tile=key_tile))
 
 
 def forecast(spec: Spec) -> list[Spec]:

@@ -8,7 +8,7 @@ from ..base import Address, Long
 class Sequences(NamedTuple):
     """`count` sequences of `length` rows each; or, with `bounds`, packed into `length` rows."""
 
-    count: int = 0
+    count: int = 0  # type: ignore[assignment]
     length: int = 0
     bounds: Address = 0
 
