@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..ops.norm.gated import GatedRmsNorm, GatedRmsNormBackward
 from ..ops.norm.norm import (
     AddLayerNorm,
     AddRmsNorm,
@@ -56,8 +57,15 @@ def _backward(
     }
 
 
+def _gated_backward(ctx: Context, needs: Needs, grad_out: Tensor) -> Gradients:
+    grads = GatedRmsNormBackward.op(grad_out, *ctx.saved_tensors, **ctx.options)
+    return dict(zip(("x", "gate", "weight"), grads, strict=True))
+
+
 for _call in (RmsNorm, LayerNorm, AddRmsNorm, AddLayerNorm):
     register_gradient(
         _call, _save_with_residual if _call.has_residual else None, partial(_backward, _call)
     )
+register_gradient(GatedRmsNorm, None, _gated_backward)
 register_no_gradient(NormBackward)
+register_no_gradient(GatedRmsNormBackward)

@@ -128,3 +128,36 @@ def add_layer_norm(
     """
     options = _needed_options(1e-5, eps, weight_offset, out_dtype)
     return _ops.add_layer_norm.default(input, residual, weight, bias, **options)
+
+
+def gated_rms_norm(
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor,
+    *,
+    eps: float = 1e-6,
+    activation: str = "silu",
+    gate_first: bool = False,
+    groups: int = 1,
+) -> Tensor:
+    """`rms(x) * weight * act(gate)`, computed in fp32.
+
+    Args:
+        x: [..., W], fp16, bf16 or fp32.
+        gate: like `x`.
+        weight: [W].
+        activation: "silu" or "sigmoid".
+        gate_first: gives `rms(x * act(gate)) * weight`, as in Mamba-2.
+        groups: equal parts of the last dimension, each with its own norm.
+
+    Returns:
+        A contiguous tensor like `x`.
+
+    Example:
+        >>> x, gate = torch.randn(8, 128, dtype=torch.bfloat16, device=device).chunk(2, -1)
+        >>> torch_hopper.gated_rms_norm(x, gate, torch.ones(64, device=device), groups=2).shape
+        torch.Size([8, 64])
+    """
+    return _ops.gated_rms_norm.default(
+        x, gate, weight, eps=eps, activation=activation, gate_first=gate_first, groups=groups
+    )

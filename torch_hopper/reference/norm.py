@@ -48,3 +48,40 @@ def backward(
         terms.reshape(-1, source.shape[-1]).sum(0) for terms in (grad_out * normalised, grad_out)
     )
     return (gradient - normalised * projection) * scale, next(sums), next(sums)
+
+
+def _activated(gate: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """The activation, and its derivative."""
+    gate = gate.contiguous().to(torch.promote_types(gate.dtype, torch.float32))
+    sigmoid = gate.sigmoid()
+    slope = sigmoid * (-gate).sigmoid()
+    return (sigmoid, slope) if activation == "sigmoid" else (gate * sigmoid, sigmoid + gate * slope)
+
+
+def gated_forward(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str, gate_first: bool
+) -> Tensor:
+    """The last two dimensions are the groups and their elements."""
+    factor, _ = _activated(gate, activation)
+    out = forward(x * factor if gate_first else x, weight, None, False, eps, 0.0)
+    return out if gate_first else out * factor
+
+
+def gated_backward(
+    grad_out: Tensor,
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor,
+    eps: float,
+    activation: str,
+    gate_first: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of x, the gate and the weight."""
+    factor, slope = _activated(gate, activation)
+    source, incoming = (x * factor, grad_out) if gate_first else (x, grad_out * factor)
+    of_source = backward(incoming, source, weight, False, eps, 0.0)[0]
+    normalised = _normalised(source, False, eps)[0]
+    of_weight = (incoming * normalised).reshape(-1, *weight.shape).sum(0)
+    if gate_first:
+        return of_source * factor, of_source * x * slope, of_weight
+    return of_source, grad_out * _weighted(normalised, weight, 0.0) * slope, of_weight

@@ -9,16 +9,16 @@ traffic. A CTA ends by writing its sums, for `ParameterGradients` to add up. Tho
 bitwise only because each CTA's rows are fixed, so the schedule is static.
 """
 
+from typing import Any
+
 from ...specs.norm.kernels import MAX_THREADS, SUMS_BYTES, Geometry, NormBackward
-from ..common import cluster, ptx
+from ..common import ptx
 from ..common.dsl import (
     Boolean,
     Float32,
     Int32,
     Value,
     Var,
-    cta_count,
-    cta_index,
     instruction,
     loop,
     repeat_while,
@@ -35,60 +35,7 @@ from .slots import Elements, Slots
 from .weights import Weights
 
 
-class Backward(Kernel[NormBackward]):
-    def __init__(self, spec: NormBackward) -> None:
-        super().__init__(spec)
-        elements = MAX_THREADS * spec.tiling.elements
-        self.stage_bytes = elements * spec.staged_bytes
-        self.weight_bytes = elements * 4 * (spec.weight_home == "shared")
-        self.shared_bytes = spec.max_stages * self.stage_bytes + self.weight_bytes + SUMS_BYTES
-
-    def launch(self) -> Launch:
-        spec, geometry = self.spec, self.spec.geometry
-        return Launch(
-            grid=spec.clusters * geometry.cluster,
-            threads=(geometry.row_threads, geometry.cta_rows),
-            shared_bytes=self.shared_bytes,
-            cluster=geometry.cluster if spec.wide else None,
-            ctas_per_sm=1,
-            max_threads=MAX_THREADS,
-        )
-
-    def run(self, maps: Maps) -> None:
-        spec, part = self.spec, RowPart(self.spec)
-        problem, geometry, stages = spec.problem, spec.geometry, spec.stages
-        arena = Arena(clustered=spec.wide, size=self.shared_bytes)
-        memory = arena.take(spec.max_stages * self.stage_bytes)
-        slots = (Elements if spec.by_element else Slots)(spec, part, memory, self.stage_bytes)
-        row_sums = RowSums(arena, part)
-        cta, ctas = cta_index(), cta_count()
-        if spec.wide:
-            cta, ctas = cluster.index(), cluster.count()
-        first, step = cta * geometry.cta_rows, ctas * geometry.cta_rows
-        await_earlier_kernels()
-        for ahead in loop(0, stages):
-            slots.fetch(ahead, first + part.row_in_cta + ahead * step)
-        weights = Weights(part, spec.weight, spec.weight_home, arena.take(self.weight_bytes))
-        work, current = _Row(part, slots, row_sums, weights), Var(Int32(0))
-        for cta_row in loop(first, problem.rows, step):
-            row, stage = cta_row + part.row_in_cta, current.get()
-            slots.open(row)
-            # Memory serves neighbouring rows faster together. LayerNorm's meet when they vote.
-            with when(not spec.centred and part.has_neighbours):
-                ptx.sync_threads()
-            work.differentiate(stage, row, spec.grad_source, spec.grad_input)
-            slots.fetch(stage, row + stages * step)
-            current.set(select(stage + 1 == stages, 0, stage + 1))
-        instruction("cp.async.wait_all;")
-        with when(spec.sums != 0):
-            for index, totals in enumerate(work.totals):
-                target = part.output_address(
-                    spec.sums, cta * len(work.totals) + index, "float32", is_padded=True
-                )
-                _write_cta_sum(part, geometry, memory, totals.get(), target)
-
-
-class _Row:
+class Row:
     def __init__(self, part: RowPart, slots: Slots, sums: RowSums, weights: Weights) -> None:
         self._part, self._slots, self._sums, self._weighted = part, slots, sums, weights.times
         elements = part.spec.tiling.elements
@@ -101,8 +48,9 @@ class _Row:
             result.set(ptx.compute("bar.red.or.pred", Boolean, 0, condition, pure=False))
         return ptx.any_lane(result.get())  # shows the compiler that the warp stays together
 
-    def differentiate(self, stage: Value, row: Value, gradient: Value, copy: Value) -> None:
+    def differentiate(self, stage: Value, row: Value) -> None:
         part, spec, read = self._part, self._part.spec, self._slots.read
+        assert isinstance(spec, NormBackward)
         remaining = part.remaining(row)
         moments = Moments(
             part,
@@ -114,8 +62,8 @@ class _Row:
         )
         # With eps 0, a row past the end would add 0 * inf to the sums.
         moments.scale = select(row < part.problem.rows, moments.scale, 0.0)
-        targets = {spec.source_dtype: gradient}
-        targets.setdefault(spec.dtype, copy)  # stored first, it makes wide rows spill
+        targets = {spec.source_dtype: spec.grad_source}
+        targets.setdefault(spec.dtype, spec.grad_input)  # stored first, it makes wide rows spill
         totals = [registers.get() for registers in self.totals]
         for index in range(len(part.offsets)):
             normalised, incoming = moments.normalised(index), read(stage, 1, index)
@@ -144,6 +92,60 @@ class _Row:
                     totals[1][i] += grad
         for registers, values in zip(self.totals, totals, strict=True):
             registers.set(values)
+
+
+class Backward(Kernel[NormBackward]):
+    part_type: type[Any] = RowPart
+    row_type = Row
+
+    def __init__(self, spec: NormBackward) -> None:
+        super().__init__(spec)
+        elements = MAX_THREADS * spec.tiling.elements
+        self.stage_bytes = elements * spec.staged_bytes
+        self.weight_bytes = elements * 4 * (spec.weight_home == "shared")
+        self.shared_bytes = spec.max_stages * self.stage_bytes + self.weight_bytes + SUMS_BYTES
+
+    def launch(self) -> Launch:
+        spec, geometry = self.spec, self.spec.geometry
+        return Launch(
+            grid=spec.clusters * geometry.cluster,
+            threads=(geometry.row_threads, geometry.cta_rows),
+            shared_bytes=self.shared_bytes,
+            cluster=geometry.cluster if spec.wide else None,
+            ctas_per_sm=1,
+            max_threads=MAX_THREADS,
+        )
+
+    def run(self, maps: Maps) -> None:
+        spec, part = self.spec, self.part_type(self.spec)
+        problem, geometry, stages = spec.problem, spec.geometry, spec.stages
+        arena = Arena(clustered=spec.wide, size=self.shared_bytes)
+        memory = arena.take(spec.max_stages * self.stage_bytes)
+        slots = (Elements if spec.by_element else Slots)(spec, part, memory, self.stage_bytes)
+        row_sums = RowSums(arena, part)
+        cta, ctas = part.cta(), part.ctas()
+        first, step = cta * geometry.cta_rows, ctas * geometry.cta_rows
+        await_earlier_kernels()
+        for ahead in loop(0, stages):
+            slots.fetch(ahead, first + part.row_in_cta + ahead * step)
+        weights = Weights(part, spec.weight, spec.weight_home, arena.take(self.weight_bytes))
+        work, current = self.row_type(part, slots, row_sums, weights), Var(Int32(0))
+        for cta_row in loop(first, problem.rows, step):
+            row, stage = cta_row + part.row_in_cta, current.get()
+            slots.open(row)
+            # Memory serves neighbouring rows faster together. LayerNorm's meet when they vote.
+            with when(not spec.centred and part.has_neighbours):
+                ptx.sync_threads()
+            work.differentiate(stage, row)
+            slots.fetch(stage, row + stages * step)
+            current.set(select(stage + 1 == stages, 0, stage + 1))
+        instruction("cp.async.wait_all;")
+        with when(spec.sums != 0):
+            for index, totals in enumerate(work.totals):
+                target = part.output_address(
+                    spec.sums, cta * len(work.totals) + index, "float32", is_padded=True
+                )
+                _write_cta_sum(part, geometry, memory, totals.get(), target)
 
 
 def _write_cta_sum(

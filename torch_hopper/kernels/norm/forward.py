@@ -10,15 +10,13 @@ which keeps the memory busy while all of them sum.
 """
 
 from ...specs.norm.kernels import MAX_THREADS, SUMS_BYTES, NormForward
-from ..common import cluster, ptx
-from ..common.dsl import Value, cta_index, when
+from ..common import ptx
+from ..common.dsl import Value, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.shared import Arena
 from .moments import Moments
 from .row_sums import RowSums
-from .rows import RowPart
-
-_PREFETCHED_WIDTH = 128
+from .rows import PREFETCHED_WIDTH, RowPart
 
 
 class Forward(Kernel[NormForward]):
@@ -37,8 +35,7 @@ class Forward(Kernel[NormForward]):
         spec, dtypes, part = self.spec, self.spec.input_dtypes, RowPart(self.spec)
         problem, geometry, inputs = spec.problem, spec.geometry, (spec.source, spec.addend)
         sums = RowSums(Arena(clustered=spec.wide, size=SUMS_BYTES), part)
-        cta = cluster.index() if spec.wide else cta_index()
-        row = cta * geometry.cta_rows + part.row_in_cta
+        row = part.cta() * geometry.cta_rows + part.row_in_cta
         addresses = part.addresses(row, inputs, dtypes)
         remaining, indices = part.remaining(row), range(len(part.offsets))
         await_earlier_kernels()
@@ -46,7 +43,7 @@ class Forward(Kernel[NormForward]):
             [part.load(address, remaining, index, dtype) for index in indices]
             for address, dtype in zip(addresses, dtypes, strict=True)
         )
-        with when(problem.width >= _PREFETCHED_WIDTH):
+        with when(problem.width >= PREFETCHED_WIDTH):
             part.prefetch(row + spec.rows_ahead, inputs, dtypes)
         if others:
             vectors = [self.add(part, *pair) for pair in zip(vectors, *others, strict=True)]

@@ -12,6 +12,8 @@ from ..common.dsl import (
     Uint32,
     Value,
     Var,
+    cta_count,
+    cta_index,
     either,
     instruction,
     minimum,
@@ -20,6 +22,8 @@ from ..common.dsl import (
     thread_index,
     when,
 )
+
+PREFETCHED_WIDTH = 128
 
 
 class RowPart:
@@ -42,6 +46,13 @@ class RowPart:
         ) * self.vector
         self.offsets = range(0, lanes * tiling.elements, lanes * self.vector)
         """Of each vector from the first, in columns."""
+
+    def cta(self) -> Value:
+        """Its index among those that have other rows. A cluster counts as one."""
+        return cluster.index() if self.spec.wide else cta_index()
+
+    def ctas(self) -> Value:
+        return cluster.count() if self.spec.wide else cta_count()
 
     def words(self, dtype: str) -> int:
         return self.vector * ITEM_BYTES[dtype] // 4

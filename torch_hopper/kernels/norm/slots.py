@@ -13,7 +13,7 @@ class Slots:
     def __init__(self, spec: NormBackward, part: RowPart, memory: Value, stage_bytes: int) -> None:
         self._part, self._memory, self._stage_bytes = part, memory, stage_bytes
         self._spec, self._dtypes = spec, spec.staged_dtypes
-        self._tensors = (spec.source, spec.grad_out, spec.grad_residual_out)[: len(self._dtypes)]
+        self._tensors = spec.staged_tensors
 
     def _place(self, stage: Value, tensor: int, vector: int) -> tuple[Value, int]:
         sizes = [4 * self._part.words(dtype) for dtype in self._dtypes]

@@ -20,7 +20,7 @@ class Settings(NamedTuple):
     weight_offset: float
 
 
-class _Inputs:
+class Inputs:
     """Tensors of one shape, and parameters, as kernels take them. It keeps the copies alive."""
 
     def __init__(self, tensors: Sequence[Tensor | None], dtype: torch.dtype) -> None:
@@ -79,7 +79,7 @@ def _variant(
     return dtype_name(dtype), dtype_name(out_dtype), centred, residual_dtype
 
 
-def _check_cluster(spec: Spec, device: torch.device, geometry: specs.Geometry, width: int) -> None:
+def check_cluster(spec: Spec, device: torch.device, geometry: specs.Geometry, width: int) -> None:
     if not fits_cluster(spec, device, geometry.cluster):
         accepted = f"smaller: it takes a cluster of {geometry.cluster} SMs, which this GPU lacks"
         refuse("the width of input", width, accepted)
@@ -93,10 +93,10 @@ def forward(
     settings: Settings,
     out_dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor | None]:
-    inputs = _Inputs((source, residual), source.dtype)
+    inputs = Inputs((source, residual), source.dtype)
     variant = _variant(source.dtype, out_dtype, settings.centred, residual)
     spec, geometry = specs.plan(specs.NormForward, variant, inputs.width)
-    _check_cluster(spec, source.device, geometry, inputs.width)
+    check_cluster(spec, source.device, geometry, inputs.width)
     out = inputs.new_output(source, out_dtype)
     total = None if residual is None else inputs.new_output(source, residual.dtype)
     parameters = inputs.parameters(weight, bias)
@@ -129,10 +129,10 @@ def backward(
     """
     source, grad_out, _ = staged
     dtype = input_dtype or source.dtype
-    inputs = _Inputs(staged, dtype)
+    inputs = Inputs(staged, dtype)
     variant = _variant(dtype, grad_out.dtype, settings.centred, source if input_dtype else None)
     spec, geometry = specs.plan(specs.NormBackward, variant, inputs.width)
-    _check_cluster(spec, source.device, geometry, inputs.width)
+    check_cluster(spec, source.device, geometry, inputs.width)
     gpu = gpu_of(source.device)
     clusters, stages = specs.pipeline(spec, geometry, inputs.rows, inputs.width, *gpu)
     gradient = inputs.new_output(source, source.dtype)
@@ -159,17 +159,22 @@ def backward(
     )
     launch(spec, source.device)
     if sums is not None:
-        grad_weight, grad_bias = (
-            specs.Target(address(t), 0 if t is None else FLOATS.index(dtype_name(t.dtype)))
-            for t in parameter_gradients
-        )
-        total = specs.NormParameterGradients(
-            sums=address(sums),
-            clusters=clusters,
-            parameters=sums.shape[1],
-            width=inputs.width,
-            grad_weight=grad_weight,
-            grad_bias=grad_bias,
-        )
-        launch(total, source.device)
+        add_up(sums, inputs.width, parameter_gradients)
     return trimmed(gradient, inputs.width), None if copy is None else trimmed(copy, inputs.width)
+
+
+def add_up(sums: Tensor, width: int, targets: Sequence[Tensor | None]) -> None:
+    """fp32 [parts, 1 or 2, width padded to 8] into two vectors, in a fixed order."""
+    grad_weight, grad_bias = (
+        specs.Target(address(t), 0 if t is None else FLOATS.index(dtype_name(t.dtype)))
+        for t in targets
+    )
+    spec = specs.NormParameterGradients(
+        sums=address(sums),
+        clusters=sums.shape[0],
+        parameters=sums.shape[1],
+        width=width,
+        grad_weight=grad_weight,
+        grad_bias=grad_bias,
+    )
+    launch(spec, sums.device)

@@ -5,7 +5,7 @@ from itertools import product
 
 from ..base import FLOATS, HALVES, Spec
 from ..family import Family
-from . import kernels
+from . import gated, kernels
 from .kernels import NormBackward, NormForward
 
 
@@ -21,15 +21,19 @@ def _core() -> Iterator[Spec]:
         yield from _norms((half, half, residual) for residual in ("none", half, "float32"))
     yield from _norms(("float32", out_dtype, "none") for out_dtype in ("float32", "bfloat16"))
     yield NormBackward("float32", "bfloat16", False, "float32")
+    yield from gated.core()
 
 
 def _rest() -> Iterator[Spec]:
-    return _norms(product(FLOATS, FLOATS, ("none", *FLOATS)))
+    yield from _norms(product(FLOATS, FLOATS, ("none", *FLOATS)))
+    yield from gated.rest()
 
 
 def _forecast(spec: Spec) -> Iterator[Spec]:
     if isinstance(spec, NormForward):
         yield NormBackward(spec.dtype, spec.out_dtype, spec.centred, spec.residual)
+    if isinstance(spec, gated.GatedNormForward):
+        yield from gated.both_ways(spec.dtype, spec.activation, spec.gate_first)
 
 
-FAMILY = Family([kernels], _core, _rest, _forecast)
+FAMILY = Family([kernels, gated], _core, _rest, _forecast)

@@ -84,6 +84,10 @@ class Norm(Spec):
     weight: Address = runtime(0)
 
     @property
+    def input_dtypes(self) -> list[str]:
+        return [self.dtype, self.residual][: 1 + (self.residual != "none")]
+
+    @property
     def source_dtype(self) -> str:
         """Of the values that are normalised."""
         return self.dtype if self.residual == "none" else self.residual
@@ -121,10 +125,6 @@ class NormForward(Norm):
     rows_ahead: int = runtime(0)
 
     @property
-    def input_dtypes(self) -> list[str]:
-        return [self.dtype, self.residual][: 1 + (self.residual != "none")]
-
-    @property
     def tiling(self) -> Tiling:
         if self.wide or self.by_element:
             return Tiling(32 if self.wide else 16, 256, lanes=32)
@@ -152,6 +152,10 @@ class NormBackward(Norm):
     def staged_dtypes(self) -> list[str]:
         """Of the normalised values, the output's gradient, and the residual output's gradient."""
         return [self.source_dtype, self.out_dtype, *[self.residual] * (self.residual != "none")]
+
+    @property
+    def staged_tensors(self) -> tuple[Rows, ...]:
+        return (self.source, self.grad_out, self.grad_residual_out)[: len(self.staged_dtypes)]
 
     @property
     def tiling(self) -> Tiling:
@@ -228,7 +232,7 @@ def geometry(tiling: Tiling, width: int) -> Geometry:
     return Geometry(threads, 1 if cluster > 1 else rows, cluster)
 
 
-def rows_ahead(spec: NormForward, width: int, memory_rate: float) -> int:
+def rows_ahead(spec: Norm, width: int, memory_rate: float) -> int:
     """How far the forward prefetches. Much further ahead, the L2 would evict lines unread."""
     row_bytes = width * sum(ITEM_BYTES[dtype] for dtype in spec.input_dtypes)
     return math.ceil(_PREFETCHED_SECONDS * memory_rate / row_bytes)
