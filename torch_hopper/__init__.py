@@ -17,9 +17,10 @@ from .functional.gemm import (
 )
 from .functional.loss import linear_cross_entropy, linear_log_probs
 from .functional.muon import newton_schulz, symmetric_gemm
-from .functional.norm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from .functional.norm import add_layer_norm, add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from .functional.rope import rope
 from .functional.sdpa import scaled_dot_product_attention
+from .functional.state_space import causal_conv1d, mamba2_scan
 from .migrations import pickles as _pickles
 from .models import optimize
 from .nn import convert
@@ -30,6 +31,7 @@ __version__ = "0.2.0"
 __all__ = [
     "add_layer_norm",
     "add_rms_norm",
+    "causal_conv1d",
     "convert",
     "flex_attention",
     "fmha",
@@ -37,6 +39,7 @@ __all__ = [
     "fmha_varlen",
     "fp8_linear",
     "gated_delta_rule",
+    "gated_rms_norm",
     "gemm",
     "gemm_accumulate_",
     "gemm_list",
@@ -46,6 +49,7 @@ __all__ = [
     "linear_act",
     "linear_cross_entropy",
     "linear_log_probs",
+    "mamba2_scan",
     "mlp",
     "moe",
     "newton_schulz",

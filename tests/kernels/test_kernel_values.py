@@ -11,7 +11,7 @@ from tests.ops.test_every_op import KERNELS, assert_follows_reference
 from tests.support import random_calls
 from tests.support.accuracy import randn, run_with_gradients
 from tests.support.attention_cases import qkv
-from tests.support.samples import SAMPLES, gated_delta_rule, leaves
+from tests.support.samples import SAMPLES, gated_delta_rule, leaves, mamba2_scan
 from torch_hopper.aot import kernel_list
 from torch_hopper.specs.families import PART_TYPES, SPEC_TYPES
 
@@ -99,8 +99,14 @@ def decoding_delta_rule(device, dtype, size):
     return op, [x.detach() for x in args], options
 
 
+def mamba2_decoding(device, dtype, size):
+    op, args, options = mamba2_scan(device, dtype, 1)
+    return op, [tensor.detach() for tensor in args], options
+
+
 CASES = [
     *SAMPLES,
+    mamba2_decoding,
     long_attention,
     long_gemm,
     few_rows,

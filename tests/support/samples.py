@@ -259,9 +259,28 @@ def packed_kimi_delta_rule(device, dtype, size):
     return hopper.gated_delta_rule, args, {"qk_l2norm": True, "scale": 0.5}
 
 
+def gated_rms_norm(device, dtype, size):
+    args = leaves(device, dtype, *[(size, 20)] * 2) + leaves(device, wide(dtype), (20,))
+    return hopper.gated_rms_norm, args, {"gate_first": True, "groups": 2}
+
+
+def causal_conv1d(device, dtype, size):
+    args = leaves(device, dtype, (size + 1, 12), (12, 4), (12,), (3, 12, 3))
+    bounds = torch.tensor([0, size // 3, size // 3, size], dtype=torch.int32, device=device)
+    return hopper.causal_conv1d, [*args, bounds], {"activation": "silu"}
+
+
+def mamba2_scan(device, dtype, size):
+    x, b, c = leaves(device, dtype, (1, size, 2, 12), *[(1, size, 1, 68)] * 2)
+    dt, a, d, state = leaves(device, wide(dtype), (1, size, 2), (2,), (2,), (1, 2, 12, 68))
+    dt, a = (t.detach().requires_grad_() for t in (dt.sigmoid(), -a.sigmoid()))
+    return hopper.mamba2_scan, [x, dt, a, b, c, d, state], {}
+
+
 SMOOTH = [
     *(fmha, fmha_with_options, fmha_with_learned_bias, fmha_varlen, flex_attention),
     *(rms_norm, layer_norm, add_rms_norm, add_layer_norm),
+    *(gated_rms_norm, causal_conv1d, mamba2_scan),
     normalised_rope,
     *(gemm, linear, linear_act, linear_act_recomputed, grouped_rows, grouped_depth, gemm_list),
     *(linear_cross_entropy, smoothed_losses, linear_log_probs),

@@ -1,15 +1,15 @@
 """The gradients of the ops, in a file for each family. Importing registers them."""
 
-from . import attention, blocks, delta_rule, experts, fp8_linear, gemm, loss, muon, norm, rope
+from . import attention, blocks, experts, fp8_linear, gemm, loss, mixers, muon, norm, rope
 
 __all__ = [
     "attention",
     "blocks",
-    "delta_rule",
     "experts",
     "fp8_linear",
     "gemm",
     "loss",
+    "mixers",
     "muon",
     "norm",
     "rope",

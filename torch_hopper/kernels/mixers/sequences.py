@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ...specs.mixers.tensors import Rows, Sequences
 from ..common import ptx, tma
-from ..common.dsl import Int64, TensorMap, Value, Var, maximum, repeat_while, select
+from ..common.dsl import Int32, Int64, TensorMap, Value, Var, maximum, repeat_while, select
 from ..common.segments import FAR, WRAP, Extent
 
 
@@ -66,11 +66,11 @@ class Slots(NamedTuple):
 
     sequences: Sequences
     rows: Value
-    are_boundaries: bool = False
+    are_boundaries: Value = False
     """Then a sequence's first piece has no slot, and so neither has a short sequence."""
 
     def _packed_first(self, index: Value, origin: Value) -> Value:
-        return ptx.unsigned_divmod(origin, self.rows)[0] + (0 if self.are_boundaries else index)
+        return ptx.unsigned_divmod(origin, self.rows)[0] + index * (1 - self.are_boundaries)
 
     def first(self, span: Span) -> Value:
         dense = span.index * ptx.ceil_div(self.sequences.length, self.rows)
@@ -84,7 +84,7 @@ class Slots(NamedTuple):
         with repeat_while(lambda: left.get() > 1):
             left.set(ptx.ceil_div(left.get(), 32))
             tried = index.get() + ptx.lane_index() * left.get()
-            first = self._packed_first(tried, extent.origin(tried + 1)) + int(self.are_boundaries)
+            first = self._packed_first(tried, extent.origin(tried + 1)) + Int32(self.are_boundaries)
             passed = ptx.population_count(ptx.ballot((tried < count) & (first <= slot)))
             index.add(maximum(passed - 1, 0) * left.get())
         span = Span.of(self.sequences, index.get())

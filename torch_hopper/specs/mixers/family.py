@@ -1,11 +1,19 @@
 """The mixers' kernels that are built ahead."""
 
 from ..family import Family
-from . import delta_rule, outside
+from . import convolution, delta_rule, mamba2, outside
+
+_OPS = convolution, delta_rule, mamba2
 
 FAMILY = Family(
-    [delta_rule, outside],
-    core=lambda: [*delta_rule.core(), outside.ZeroOutside()],
-    rest=lambda: [*delta_rule.rest()],
-    forecast=delta_rule.forecast,
+    [*_OPS, outside],
+    core=lambda: [spec for op in _OPS for spec in op.core()],
+    rest=lambda: [spec for op in _OPS for spec in op.rest()],
+    forecast=lambda spec: [other for op in _OPS for other in op.forecast(spec)],
+    borrowed=[
+        "specs/norm/kernels",
+        "specs/gemm/parts",
+        "specs/gemm/tilings",
+        "kernels/gemm/activations",
+    ],
 )

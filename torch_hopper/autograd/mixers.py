@@ -1,0 +1,42 @@
+"""Gradients of the token mixers."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._torch_internals import positional_names
+from ..ops.mixers.convolution import CausalConv1d, CausalConv1dBackward
+from ..ops.mixers.delta_rule import GatedDeltaRule, GatedDeltaRuleBackward
+from ..ops.mixers.mamba2 import Mamba2Scan, Mamba2ScanBackward
+from ..runtime.op import Call
+from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
+
+
+def _save(ctx: Context, outputs: tuple, *inputs: Tensor | None) -> tuple:
+    ctx.set_materialize_grads(False)
+    return inputs
+
+
+def _backward(
+    call: type[Call],
+    names: list[str],
+    like_out: str,
+    ctx: Context,
+    needs: Needs,
+    grad_out: Tensor | None,
+    grad_state: Tensor | None,
+) -> Gradients:
+    inputs = ctx.saved_tensors
+    grad_out = torch.zeros_like(inputs[names.index(like_out)]) if grad_out is None else grad_out
+    return dict(zip(names, call.op(grad_out, grad_state, *inputs, **ctx.options), strict=True))
+
+
+for _forward, _call, _like_out in (
+    (CausalConv1d, CausalConv1dBackward, "x"),
+    (GatedDeltaRule, GatedDeltaRuleBackward, "v"),
+    (Mamba2Scan, Mamba2ScanBackward, "x"),
+):
+    *_floats, _cu_seqlens = positional_names(_forward.op)
+    register_gradient(_forward, _save, partial(_backward, _call, _floats, _like_out))
+    register_no_gradient(_call)

@@ -1,0 +1,97 @@
+"""The gradient of dt, and a chunk's parts of those of a and d. A warp takes a chunk of a head.
+
+The gradient of a token's log decay is the sum of all pairs of tokens that it separates:
+
+    those of tokens from it on with earlier ones, less those that lie wholly from it on,
+    those of tokens before it with later chunks, and those of earlier chunks with later ones.
+"""
+
+import operator
+
+from ....specs.mixers.mamba2 import AS_EARLIER, AS_LATER, CHUNK, OF_STATES, Mamba2StepGradients
+from ...common import ptx
+from ...common.dsl import Float32, Value, Var, cta_index, loop, select, when
+from ...common.kernel import Kernel, Launch, Maps, await_earlier_kernels
+from ...common.wgmma import Registers
+from ..sequences import Slots, Span
+from . import work
+from .factors import RESET, load_steps, log2_rate, running_sums
+
+_WARPS, _TOKENS = 8, CHUNK // 32
+
+
+def _sums_from(values: list[Value]) -> list[Value]:
+    """Over a warp's tokens, from each one on."""
+
+    def mirrored(values: list[Value]) -> list[Value]:
+        return [ptx.shuffle(value, 31, "bfly") for value in reversed(values)]
+
+    return mirrored(running_sums(mirrored(values))[1:])
+
+
+class StepGradients(Kernel[Mamba2StepGradients]):
+    @property
+    def _chunk_ctas(self) -> Value:
+        return ptx.ceil_div(self.spec.problem.heads, _WARPS)
+
+    def launch(self) -> Launch:
+        return Launch(self.spec.chunk_slots * self._chunk_ctas, 32 * _WARPS)
+
+    def run(self, maps: Maps) -> None:
+        spec, problem = self.spec, self.spec.problem
+        slot, part = ptx.unsigned_divmod(cta_index(), self._chunk_ctas)
+        head, sums = _WARPS * part + ptx.warp_index(), Registers(2, Float32(0))
+        await_earlier_kernels()
+        span, index = Slots(problem.sequences, CHUNK).locate(slot)
+        with when(
+            (index >= 0) & (index < ptx.ceil_div(span.length, CHUNK)) & (head < problem.heads)
+        ):
+            of_lane = self._differentiate(span, CHUNK * index, slot, head)
+            sums.set(ptx.lanes_reduce(operator.add, value, 32) for value in of_lane)
+        for row, value in enumerate(sums.get()):
+            steps = (2 * slot + row, 4 * _WARPS * self._chunk_ctas), (head, 4)
+            ptx.store("global", ptx.advanced(spec.sums, *steps), [value], ptx.lane_index() == 0)
+
+    def _terms(self, slot: Value, head: Value) -> tuple[list[Value], list[list[Value]], Value]:
+        """Summed over the head's strips and the parts of their states."""
+        problem, lane = self.spec.problem, ptx.lane_index()
+        strips, parts = work.head_strips(problem), work.state_parts(problem)
+        as_later, *as_earlier = (Registers(4, Float32(0)) for _ in range(1 + _TOKENS))
+        of_states = Var(Float32(0))
+        for strip in loop(head * strips, (head + 1) * strips):
+            for part in loop(0, parts):
+                first = work.terms_address(problem, self.spec.terms, slot, strip, part)
+                of_lane = ptx.advanced(first, (lane, 16))
+                terms = ptx.load("global", of_lane, Float32, 4, offset=AS_LATER)
+                as_later.set(list(map(operator.add, as_later.get(), terms)))
+                for token, totals in enumerate(as_earlier):
+                    of_token = ptx.advanced(first, (_TOKENS * lane + token, 16))
+                    terms = ptx.load("global", of_token, Float32, 4, offset=AS_EARLIER)
+                    terms[3] = select(part == 0, terms[3], 0.0)  # x . dY is the same in each part
+                    totals.set(list(map(operator.add, totals.get(), terms)))
+                of_warp = ptx.advanced(first, (lane, 4))
+                of_states.add(ptx.load("global", of_warp, Float32, 1, lane < 8, OF_STATES)[0])
+        whole = ptx.lanes_reduce(operator.add, of_states.get(), 32)
+        return as_later.get(), [totals.get() for totals in as_earlier], whole
+
+    def _differentiate(self, span: Span, position: Value, slot: Value, head: Value) -> list[Value]:
+        """Writes the gradient of dt. Returns this lane's parts of those of a and d."""
+        problem = self.spec.problem
+        steps, rate = load_steps(problem, span, position, head, CHUNK), log2_rate(problem, head)
+        as_later, as_earlier, of_states = self._terms(slot, head)
+        through_state, of_pairs, diagonal, of_skip = zip(*as_earlier, strict=True)
+        from_here = _sums_from([as_later[i] - of_pairs[i] * steps[i] for i in range(_TOKENS)])
+        before = running_sums(list(map(operator.mul, through_state, steps)))
+        of_rate = []
+        for i, step in enumerate(steps):
+            # A reset separates only pairs that are 0, and its size would magnify their rounding.
+            of_log = select(step * rate <= RESET, 0.0, from_here[i] + before[i] + of_states)
+            of_rate.append(of_log * step)
+            gradient = (
+                of_log * (rate * (1 / ptx.LOG2_E)) + through_state[i] + of_pairs[i] + diagonal[i]
+            )
+            token = position + _TOKENS * ptx.lane_index() + i
+            with when(token < span.length):
+                address = span.address(self.spec.grad_dt, token, head)
+                ptx.store_rounded(address, 0, gradient, problem.dt_dtype)
+        return [ptx.tree_reduce(operator.add, values) for values in (of_rate, of_skip)]
