@@ -190,14 +190,18 @@ def measure(flops, ours, peers, others):
     return rates | {f"{name}_gib": peak_gib(contenders[name]) for name in ("hopper", *peers)}
 
 
-FAMILIES = {family.__name__: family for family in (loss, moe, masks, scores, newton_schulz)}
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=FAMILIES, default=list(FAMILIES))
+def main(families, description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=families, default=list(families))
     parser.add_argument("--no-peers", action="store_true", help="spares Inductor's compiles")
     arguments = parser.parse_args()
     for family in arguments.only:
-        for case, *contest in FAMILIES[family](not arguments.no_peers):
+        for case, *contest in families[family](not arguments.no_peers):
             rates = measure(*contest)
             print(family, case, *(f"{name}={rate:.4g}" for name, rate in rates.items()), flush=True)
+
+
+FAMILIES = {family.__name__: family for family in (loss, moe, masks, scores, newton_schulz)}
+
+if __name__ == "__main__":
+    main(FAMILIES, __doc__)
