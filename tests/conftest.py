@@ -12,7 +12,7 @@ HAS_GPU = torch.cuda.is_available()
 
 def pytest_addoption(parser):
     parser.addoption("--emulate", action="store_true", help="all tests on the CPU run the kernels")
-    parser.addoption("--replay", action="store_true", help="every call of a kernel is a replay")
+    parser.addoption("--replay", action="store_true", help="every op runs from a launch plan")
 
 
 def pytest_configure(config):

@@ -79,8 +79,7 @@ class _Builder:
         if (slot := self._slot(value)) is not None:
             return itemgetter(slot)
         if isinstance(value, View):
-            root, view_of = self._slots[value.buffer], value.of
-            return lambda slots: view_of(slots[root])
+            return self._view_getter(value)
         if not leaves(value, View):
             return lambda _: value
         places: list[Any] = list(map(self._slot, value))
@@ -88,6 +87,13 @@ class _Builder:
             return itemgetter(*places)
         kind, getters = type(value), list(map(self.getter, value))
         return lambda slots: kind([get(slots) for get in getters])
+
+    def _view_getter(self, view: View) -> Callable[[Slots], Tensor]:
+        root, (shape, strides, dtype) = self._slots[view.buffer], view.layout
+        if view.buffer.is_empty and dtype == self._layout(view.buffer).dtype:
+            offset = view.offset // dtype.itemsize
+            return lambda slots: slots[root].as_strided(shape, strides, offset)
+        return lambda slots: view.of(slots[root])
 
     def launches(self, launches: list[KernelLaunch], checked: Sequence[Buffer] = ()) -> tuple:
         """The launcher's program, what finds its tensors, and the number of its tile counters."""

@@ -1,1 +1,1 @@
-"""Private ops that each run a whole block of a model, so that one replay launches it all."""
+"""Private ops that run linear layers side by side, or a whole MLP, with their adapters."""

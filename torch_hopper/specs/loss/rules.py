@@ -42,7 +42,7 @@ def _splits(rows: int, width: int, columns: int, sms: int) -> int:
 
 
 def for_statistics(tokens: int, width: int, vocabulary: int) -> Chunks:
-    """Little, as a replay holds this memory while a backward of the same op runs."""
+    """Little, as a backward of the same op may run while this memory is held."""
     most = WORKSPACE_BYTES // 24 // (_summary_bytes(vocabulary) + 2 * width)
     return Chunks(_even_part(tokens, most, _ROW_MULTIPLE), vocabulary)
 
