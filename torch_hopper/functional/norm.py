@@ -144,7 +144,7 @@ def gated_rms_norm(
 
     Args:
         x: [..., W], fp16, bf16 or fp32.
-        gate: like `x`.
+        gate: [..., W]. In another dtype than `x`, both are copied to fp32.
         weight: [W].
         activation: "silu" or "sigmoid".
         gate_first: gives `rms(x * act(gate)) * weight`, as in Mamba-2.

@@ -11,6 +11,7 @@ from tests.support.accuracy import assert_follows, randn
 
 
 def plain(x, gate, weight, eps=1e-6, activation="silu", gate_first=False, groups=1):
+    gate = gate.to(x.dtype)
     factor = F.silu(gate) if activation == "silu" else gate.sigmoid()
     rows = (x * factor if gate_first else x).unflatten(-1, (groups, -1))
     out = F.rms_norm(rows, rows.shape[-1:], eps=eps).flatten(-2) * weight.to(x.dtype)
@@ -70,6 +71,13 @@ def test_the_sizes_of_models(shape, options):
     check("cuda", shape, **options)
 
 
+def test_a_gate_in_another_dtype(kernel_device):
+    x, weight = (randn(*shape, device=kernel_device, grad=True) for shape in ((3, 16), (16,)))
+    gate = randn(3, 16, device=kernel_device, dtype=torch.float32, grad=True)
+    assert torch_hopper.gated_rms_norm(x, gate, weight).dtype == x.dtype
+    assert_follows(torch_hopper.gated_rms_norm, plain, x, gate, weight)
+
+
 def test_saturated_gates(kernel_device):
     x, weight = (randn(*shape, device=kernel_device, grad=True) for shape in ((2, 8), (8,)))
     gate = torch.tensor([-1e4, -100, -20, 0, 1, 20, 100, 1e4]).repeat(2, 1).to(x).requires_grad_()
@@ -83,7 +91,7 @@ def test_saturated_gates(kernel_device):
         ({"groups": 0}, "groups is 0"),
         ({"activation": "gelu"}, "activation is 'gelu'"),
         ({"gate": torch.ones(2, 4)}, "the shape of gate"),
-        ({"gate": torch.ones(2, 8).half()}, "the dtype of gate"),
+        ({"gate": torch.ones(2, 8).int()}, "the dtype of gate"),
         ({"weight": torch.ones(4)}, "the shape of weight"),
         ({"eps": -1.0}, "eps is -1"),
     ],

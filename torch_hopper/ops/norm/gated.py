@@ -61,11 +61,13 @@ class _GatedNorm(Call):
             refuse("groups", groups, accepted)
         if x.numel() * groups > MAX_ROWS * width:
             refuse("the number of rows", x.numel() // width, f"at most {MAX_ROWS // groups}")
-        check_tensor("gate", gate, self.device, (x.dtype,), x.shape)
+        check_tensor("gate", gate, self.device, dtypes, x.shape)
         check_tensor("weight", weight, self.device, dtypes, (width,))
         check_choice("activation", activation, specs.ACTIVATIONS)
         check_finite("eps", eps, at_least=0)
         self.group_width = width // groups
+        self.dtype = x.dtype if gate.dtype == x.dtype else torch.float32
+        """In which the kernels read and write."""
 
     def by_group(self, tensor: Tensor) -> Tensor:
         return tensor.unflatten(-1, (self.groups, tensor.shape[-1] // self.groups))
@@ -79,17 +81,17 @@ class _GatedNorm(Call):
         more = -self.group_width % 8
         return F.pad(self.by_group(tensor), (0, more)).flatten(-2) if more else tensor
 
-    def unpadded(self, tensor: Tensor) -> Tensor:
-        if self.group_width % 8 == 0:
-            return tensor
-        return trimmed(self.by_group(tensor), self.group_width).flatten(-2)
+    def unpadded(self, tensor: Tensor, like: Tensor) -> Tensor:
+        if self.group_width % 8:
+            tensor = trimmed(self.by_group(tensor), self.group_width).flatten(-2)
+        return tensor.to(like.dtype)
 
     def described(self, way: type[_Spec], *others: Tensor) -> tuple[_Spec, Inputs]:
         """This call keeps the copies alive."""
-        width, dtype = round_up(self.group_width, 8), self.x.dtype
+        width, dtype = round_up(self.group_width, 8), self.dtype
         spec, geometry = specs.plan(way, dtype_name(dtype), self.activation, self.gate_first, width)
         check_cluster(spec, self.device, geometry, width)
-        tensors = list(map(self.padded, (self.x, self.gate, *others)))
+        tensors = [self.padded(tensor.to(dtype)) for tensor in (self.x, self.gate, *others)]
         inputs = Inputs(tensors, dtype)
         (weight,) = inputs.parameters(self.padded(self.weight))
         self._kept_alive = tensors, weight
@@ -125,10 +127,10 @@ class GatedRmsNorm(_GatedNorm, schema=f"gated_rms_norm({_ARGUMENTS}) -> Tensor")
         if self.x.numel() == 0:
             return self.allocate()
         spec, inputs = self.described(specs.GatedNormForward)
-        out = inputs.new_output(self.x, self.x.dtype)
+        out = inputs.new_output(self.x, self.dtype)
         ahead = rows_ahead(spec, inputs.width, gpu_of(self.device).memory_rate)
         launch(replace(spec, out=address(out), rows_ahead=ahead), self.device)
-        return self.unpadded(out)
+        return self.unpadded(out, self.x)
 
 
 class GatedRmsNormBackward(
@@ -161,7 +163,7 @@ class GatedRmsNormBackward(
         sizes = inputs.rows * self.groups, spec.problem.width
         clusters, stages = pipeline(spec, spec.geometry, *sizes, *gpu_of(self.device))
         parts = max(clusters // self.groups, 1)
-        grads = [inputs.new_output(self.x, self.x.dtype) for _ in range(2)]
+        grads = [inputs.new_output(self.x, self.dtype) for _ in range(2)]
         sums = self.x.new_empty(parts, 1, inputs.width, dtype=torch.float32)
         spec = replace(
             spec,
@@ -175,4 +177,4 @@ class GatedRmsNormBackward(
         launch(spec, self.device)
         of_weight = self.weight.new_empty(inputs.width)
         add_up(sums, inputs.width, [of_weight, None])
-        return tuple(map(self.unpadded, (*grads, of_weight)))
+        return tuple(map(self.unpadded, (*grads, of_weight), (self.x, self.gate, self.weight)))
