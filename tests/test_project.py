@@ -122,7 +122,10 @@ def test_the_example_runs_under_torchrun():
     "page",
     [
         "README.md",
-        *(f"docs/{x}.md" for x in ("operators", "integrations", "muon", "optimize", "masks")),
+        *(
+            f"docs/{x}.md"
+            for x in ("operators", "integrations", "muon", "optimize", "masks", "mixers")
+        ),
     ],
 )
 def test_the_manuals_code_runs(page):
