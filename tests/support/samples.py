@@ -251,10 +251,11 @@ def gated_delta_rule(device, dtype, size):
 
 
 def packed_kimi_delta_rule(device, dtype, size):
-    """The widths fill no vector, and the last row belongs to no sequence."""
-    q, k, v = leaves(device, dtype, *[(size + 3, 1, 68)] * 2, (size + 3, 1, 5))
-    g, beta = (torch.rand(size + 3, 1, *rest).to(device, wide(dtype)) for rest in ([68], []))
-    cu_seqlens = torch.tensor([0, 2, size + 2], dtype=torch.int32, device=device)
+    """The widths fill no vector, a sequence is empty, and three rows belong to none."""
+    rows = size // 2 + 3
+    q, k, v = leaves(device, dtype, *[(rows, 1, 68)] * 2, (rows, 1, 5))
+    g, beta = (torch.rand(rows, 1, *rest).to(device, wide(dtype)) for rest in ([68], []))
+    cu_seqlens = torch.tensor([2, 2, rows - 1], dtype=torch.int32, device=device)
     args = [q, k, v, (-g / 8).requires_grad_(), beta.requires_grad_(), None, cu_seqlens]
     return hopper.gated_delta_rule, args, {"qk_l2norm": True, "scale": 0.5}
 

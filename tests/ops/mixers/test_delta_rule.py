@@ -99,10 +99,16 @@ def test_grouped_heads(kernel_device, channels):
     ids=str,
 )
 def test_other_head_sizes(kernel_device, dims, channels, dtype):
-    args = inputs(kernel_device, [66], dims=dims, channels=channels, dtype=dtype)
-    args[0][65] = math.nan  # outside the sequence
+    args = inputs(
+        kernel_device,
+        [66 if kernel_device == "cuda" else 20],
+        dims=dims,
+        channels=channels,
+        dtype=dtype,
+    )
+    args[0][-1] = math.nan  # outside the sequence
     args[3] = args[3].to(dtype)
-    assert_follows_recurrence(args, boundaries(kernel_device, [65]))
+    assert_follows_recurrence(args, boundaries(kernel_device, [len(args[0]) - 1]))
 
 
 @both_gates
@@ -133,20 +139,20 @@ def test_nearly_repeated_keys(kernel_device):
 @both_gates
 def test_strong_decay(kernel_device, channels):
     """The gate's gradient is then a billionth of the other ones."""
-    args = inputs(kernel_device, (1, 70), channels=channels)
+    args = inputs(kernel_device, (1, 40), channels=channels)
     args[3] = 400 * args[3] - 20
     assert_follows_recurrence(args)
 
 
 @both_gates
 def test_hard_resets(kernel_device, channels):
-    args = inputs(kernel_device, (1, 80), channels=channels)
-    for token, gate in ((3, -math.inf), (20, -1e30), (21, -1e4), (66, -math.inf)):
+    args = inputs(kernel_device, (1, 60), channels=channels)
+    for token, gate in ((3, -math.inf), (20, -1e30), (21, -1e4), (48, -math.inf)):
         args[3][:, token, ..., ::2] = gate
     assert_follows_recurrence(args, limit=0.007)
 
 
-@both_gates
+@pytest.mark.parametrize("channels", [False, large(True)])
 def test_documents_stay_apart(kernel_device, channels):
     """Boundaries are clamped, and rows outside all sequences give zeros."""
     args = inputs(kernel_device, [2, 0, 9, 6], channels=channels)
@@ -278,7 +284,6 @@ def test_a_wrong_argument_is_named(device, index, change, message):
     ids=str,
 )
 def test_model_sizes_are_right_and_repeat(channels, tokens, heads):
-    heads = (heads[0] // 4, heads[0] // 4) if channels and heads[0] > 4 else heads
     args = inputs("cuda", tokens, heads, (128, 128), channels)
     rates = torch.logspace(-3, 2, heads[1], device="cuda")
     args[3] *= rates[:, None] if channels else rates

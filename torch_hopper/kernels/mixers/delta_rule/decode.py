@@ -36,11 +36,8 @@ class Decode(Kernel[DeltaDecode]):
 
     def run(self, maps: Maps) -> None:
         spec, problem, size = self.spec, self.spec.problem, self._warps * _WARP_BYTES
-        self._shared, self._warp, lane = (
-            Arena(size=size).take(size),
-            ptx.warp_index(),
-            ptx.lane_index(),
-        )
+        self._shared, self._warp = Arena(size=size).take(size), ptx.warp_index()
+        lane = ptx.lane_index()
         rest, part = ptx.unsigned_divmod(cta_index(), self._parts)
         sequence, self._head = ptx.unsigned_divmod(rest, problem.heads)
         self._key = 32 * self._warp + _KEYS * (lane >> 3)

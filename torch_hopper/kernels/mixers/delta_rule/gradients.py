@@ -54,11 +54,8 @@ class Work(NamedTuple):
 class Gradients(Kernel[DeltaGradients]):
     def tensor_maps(self) -> Maps:
         spec, problem, workspace = self.spec, self.spec.problem, self.spec.workspace
-        items, keys, values = (
-            workspace.slots * problem.heads,
-            problem.key_width,
-            problem.value_width,
-        )
+        items = workspace.slots * problem.heads
+        keys, values = problem.key_width, problem.value_width
         maps = {"grad_out": sequence_map(spec.grad_out, problem.sequences, problem.heads, 64, 64)}
         tensors = *spec.inputs[:2], *spec.grads[:2]
         for name, tensor in zip(("q", "k", "grad_q", "grad_k"), tensors, strict=True):
@@ -211,10 +208,8 @@ class Gradients(Kernel[DeltaGradients]):
 
     def _share(self, item: Item, pairs: RegisterTile, part: Value) -> None:
         factors, warp, is_of_scores = item.factors, item.warp & 3, item.warp < 4
-        tokens, (q_norm, k_norm, beta) = (
-            PerRow.indices(warp),
-            (factors.rows(factor, warp) for factor in (Factor.Q_NORM, Factor.K_NORM, Factor.BETA)),
-        )
+        q_norm, k_norm = (factors.rows(norm, warp) for norm in (Factor.Q_NORM, Factor.K_NORM))
+        tokens, beta = PerRow.indices(warp), factors.rows(Factor.BETA, warp)
         of_rows = where(is_of_scores, q_norm * item.problem.scale, -(k_norm * beta))
         diagonal = where(tokens == PerColumn.indices(CHUNK), pairs, 0.0).reduce_rows()
         with when(is_of_scores):

@@ -93,9 +93,8 @@ class HeadGateBackward(GateBackward):
         net += (as_later.tile - as_earlier.tile) * item.k.T.load(item.warp)
         from_start = column_sums(net)
 
-        whole = (
-            ptx.lanes_reduce(operator.add, sum(terms.decay), 32, 4) * item.factors.scalars().decay
-        )
+        whole = ptx.lanes_reduce(operator.add, sum(terms.decay), 32, 4)
+        whole *= item.factors.scalars().decay
         from_start[1] += select(ptx.lane_index() == 31, whole, 0.0)
         address = self._sums + 16 * ptx.lane_index()
         ptx.store("shared", address + item.warp * (2 * _VECTOR_BYTES), [*from_start, *to_end])

@@ -18,7 +18,18 @@ from typing import NamedTuple
 
 from ....specs.mixers.delta_rule import CHUNK, DeltaScan, Factor, factor_bytes
 from ...common import ptx, tma
-from ...common.dsl import Float32, Int32, Int64, Value, cta_index, either, loop, select, when
+from ...common.dsl import (
+    Float32,
+    Int32,
+    Int64,
+    Value,
+    cta_index,
+    either,
+    loop,
+    minimum,
+    select,
+    when,
+)
 from ...common.kernel import Kernel, Launch, Maps
 from ...common.mma import SharedMatrix
 from ...common.pipeline import Pipeline, PipelineState, initialise_pipelines
@@ -52,11 +63,8 @@ class Job(NamedTuple):
 class Scan(Kernel[DeltaScan]):
     def tensor_maps(self) -> Maps:
         spec, problem, workspace = self.spec, self.spec.problem, self.spec.workspace
-        items, keys, values = (
-            workspace.slots * problem.heads,
-            problem.key_width,
-            problem.value_width,
-        )
+        items = workspace.slots * problem.heads
+        keys, values = problem.key_width, problem.value_width
         rows = {"v": spec.inputs.v}
         maps = {"pairs": matrix_map(workspace.pairs, 2 * items, CHUNK, CHUNK)}
         if spec.gates_channels:
@@ -95,15 +103,19 @@ class Scan(Kernel[DeltaScan]):
         return specialised_launch(ctas, self.spec.warpgroups)
 
     def run(self, maps: Maps) -> None:
-        self.maps, arena = maps, Arena()
+        self.maps, arena, warpgroups = maps, Arena(), self.spec.warpgroups
+        self._job_index, part = ptx.unsigned_divmod(cta_index(), self._grid[0])
+        self._first_value = part * (64 * warpgroups)
+        channels = self._value_channels - self._first_value
+        self._busy_warps = 4 * minimum(ptx.ceil_div(channels, 64), warpgroups)
         self._allocate(arena)
         initialise_pipelines(arena)
-        run_roles(
-            [partial(self._on_job, self._produce)],
-            lambda warp: self._on_job(partial(self._consume, warp)),
-            self.spec.warpgroups,
-            busy_producers=True,
-        )
+
+        def consume(warp: Value) -> None:
+            with when(warp < self._busy_warps):
+                self._on_job(partial(self._consume, warp))
+
+        run_roles([partial(self._on_job, self._produce)], consume, warpgroups, busy_producers=True)
 
     def _allocate(self, arena: Arena) -> None:
         spec, values = self.spec, 64 * self.spec.warpgroups
@@ -122,7 +134,7 @@ class Scan(Kernel[DeltaScan]):
         stages = min(arena.free // stage_bytes, _MOST_STAGES)
         self._tiles = [arena.tiles(CHUNK, width, stages) for width in widths]
         self._factors = arena.take(stages * self._factor_bytes)
-        self._pipeline = Pipeline(arena, stages).add_producers().add_consumers(4 * spec.warpgroups)
+        self._pipeline = Pipeline(arena, stages).add_producers().add_consumers(self._busy_warps)
 
     def _stage(self, index: Value) -> steps.Stage:
         spec = self.spec
@@ -142,9 +154,8 @@ class Scan(Kernel[DeltaScan]):
     def _on_job(self, work: Callable[[Job], None]) -> None:
         """A summary's slot is the boundary at which its scan leaves the segment."""
         spec, problem, segments = self.spec, self.spec.problem, self.spec.segments
-        (parts, heads, slots), summarises = self._grid, spec.task == "summaries"
-        rest, part = ptx.unsigned_divmod(cta_index(), parts)
-        rest, head = ptx.unsigned_divmod(rest, heads)
+        (_, heads, slots), summarises = self._grid, spec.task == "summaries"
+        rest, head = ptx.unsigned_divmod(self._job_index, heads)
         direction, slot = ptx.unsigned_divmod(rest, slots)
         span, index = Slots(problem.sequences, CHUNK * segments.chunks, summarises).locate(slot)
 
@@ -152,7 +163,7 @@ class Scan(Kernel[DeltaScan]):
             segment = Segment.of(span, index - int(summarises and not is_reversed), segments)
             first_slot = Slots(problem.sequences, CHUNK).first(span) + segment.first_chunk
             with when((index >= int(summarises)) & (index < segment.count)):
-                work(Job(segment, head, part * (64 * spec.warpgroups), first_slot, is_reversed))
+                work(Job(segment, head, self._first_value, first_slot, is_reversed))
 
         if spec.task == "outputs":
             run(False)
@@ -164,12 +175,10 @@ class Scan(Kernel[DeltaScan]):
         position, key_head = PipelineState(self._pipeline), chunks.key_head_of(problem, job.head)
         for step in loop(0, job.segment.chunks):
             chunk, stage = job.chunk(step), self._stage(position.wait_empty())
-            item, name = (
-                chunk.slot * problem.heads + job.head,
-                "grad_out" if job.is_reversed else "v",
-            )
+            item = chunk.slot * problem.heads + job.head
+            values = maps["grad_out" if job.is_reversed else "v"]
             sources = {
-                "values": Target(maps[name], chunk.coordinates(job.head), job.first_value),
+                "values": Target(values, chunk.coordinates(job.head), job.first_value),
                 "corrections": Target(maps["pairs"], [0, 2 * item]),
                 "scores": Target(maps["pairs"], [0, 2 * item + 1]),
             }
