@@ -126,13 +126,9 @@ def forward(settings: Settings, *tensors: Tensor) -> tuple[Tensor, Tensor]:
     return out, state
 
 
-def backward(settings: Settings, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-    """Takes q, k, v, g, beta, the output's gradient, and the state stacked with the last one's.
-
-    Gives the five gradients, flattened and joined for each token, and the state's.
-    """
-    *inputs, grad_out, states = tensors
-    state, grad_state = states.unbind(1)
+def backward(settings: Settings, *tensors: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Takes what `forward` takes, and its results' gradients. Gives the inputs' and the state's."""
+    *inputs, state, grad_out, grad_state = tensors
     grads = list(map(torch.empty_like, inputs))
     for rows, chunk in reversed(list(_chunks(settings, *inputs, state))):
         *of_chunk, grad_state = chunk.gradients(grad_out[:, rows].transpose(1, 2), grad_state)
@@ -144,4 +140,4 @@ def backward(settings: Settings, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         for grad, x in zip(grads[:2], inputs, strict=False):
             norm = _inverse_norm(x)
             grad.copy_(norm * (grad - x * norm.square() * (x * grad).sum(-1, keepdim=True)))
-    return torch.cat([grad.flatten(2) for grad in grads], -1), grad_state
+    return grads, grad_state

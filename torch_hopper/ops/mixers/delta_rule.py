@@ -1,7 +1,6 @@
 """`gated_delta_rule` and its backward op."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...reference import delta_rule as reference
-from ...reference.sequences import over_sequences
+from ...reference.sequences import dense_parts, over_sequences
 from ...runtime.autocast import Autocast
 from ...runtime.checks import (
     FLOATS,
@@ -89,10 +88,8 @@ class _DeltaRule(Call):
         zeros = self.new_states(self.state_dtype).zero_()
         return zeros if states is None else zeros.copy_(states)
 
-    def run_densely(self, function: Callable, tensors: Sequence[Tensor], states: Tensor) -> tuple:
-        wide = [tensor.to(self.state_dtype).contiguous() for tensor in tensors]
-        cu_seqlens = self.sequences.cu_seqlens
-        return over_sequences(partial(function, self.settings), wide, states, cu_seqlens)
+    def widened(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor.to(self.state_dtype).contiguous() for tensor in tensors]
 
 
 class GatedDeltaRule(
@@ -105,7 +102,8 @@ class GatedDeltaRule(
         return self.inputs[2].new_empty(self.inputs[2].shape), self.new_states(self.state_dtype)
 
     def reference(self) -> tuple[Tensor, ...]:
-        results = self.run_densely(reference.forward, self.inputs, self.or_zeros(self.state))
+        dense, state = partial(reference.forward, self.settings), self.or_zeros(self.state)
+        results = over_sequences(dense, self.widened(self.inputs), state, self.sequences.cu_seqlens)
         return tuple(map(Tensor.copy_, self.allocate(), results))
 
     def launch(self) -> tuple[Tensor, Tensor]:
@@ -134,15 +132,20 @@ class GatedDeltaRuleBackward(
         return *(tensor.new_empty(tensor.shape) for tensor in self.inputs), grad_state
 
     def reference(self) -> tuple:
-        states = torch.stack([self.or_zeros(self.state), self.or_zeros(self.grad_last)], 1)
-        joined, of_state = self.run_densely(
-            reference.backward, [*self.inputs, self.grad_out], states
-        )
-        *grads, grad_state = self.allocate()
-        parts = joined.split([math.prod(x.shape[joined.dim() - 1 :]) for x in grads], -1)
-        for grad, part in zip(grads, parts, strict=True):
-            grad.copy_(part.reshape(grad.shape))
-        return *grads, None if grad_state is None else grad_state.copy_(of_state)
+        *inputs, grad_out = self.widened([*self.inputs, self.grad_out])
+        state, grad_state = self.or_zeros(self.state), self.or_zeros(self.grad_last)
+        grads = [tensor.new_zeros(tensor.shape) for tensor in self.inputs]
+        for rows, entries in dense_parts(grad_out, self.sequences.cu_seqlens):
+            tensors = (
+                *(x[rows] for x in inputs),
+                state[entries],
+                grad_out[rows],
+                grad_state[entries],
+            )
+            parts, grad_state[entries] = reference.backward(self.settings, *tensors)
+            for grad, part in zip(grads, parts, strict=True):
+                grad[rows] = part
+        return *grads, None if self.state is None else grad_state.to(self.state.dtype)
 
     def launch(self) -> tuple:
         if not self.has_tokens:

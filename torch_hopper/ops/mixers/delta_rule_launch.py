@@ -11,11 +11,11 @@ from ...reference.delta_rule import Settings
 from ...runtime.checks import HALVES
 from ...runtime.hardware import gpu_of
 from ...runtime.launching import address, aligned, dtype_name, launch, round_up, trimmed
-from ...runtime.recorder import ALIGNMENT
 from ...specs.base import FLOATS, ceil_div
 from ...specs.mixers import delta_rule as specs
 from ...specs.mixers.delta_rule import CHUNK
 from ..norm.norm import NormBackward
+from .padding import padded, unpadded
 from .sequences import Sequences
 
 _VECTOR = 8
@@ -28,7 +28,7 @@ class Launcher:
         q, k, v, g, beta = self._given = inputs
         self._sequences, self._device = sequences, q.device
         self._gates_channels = g.dim() == v.dim()
-        self._dtype, self._kept_alive = dtype_name(q.dtype, HALVES), list[Tensor]()
+        self._dtype, self._kept_alive = dtype_name(q.dtype, HALVES), list[Tensor | None]()
         self._keys, self._values = (round_up(x.shape[-1], _VECTOR) for x in (q, v))
         self._problem = specs.Problem(
             sequences.described(),
@@ -162,25 +162,17 @@ class Launcher:
         self._kept_alive.append(self._padded[0].new_empty(sizes))
         return address(self._kept_alive[-1])
 
+    @property
+    def _states_shape(self) -> tuple[int, ...]:
+        return self._sequences.count, self._problem.heads, self._keys, self._values
+
     def _new_states(self) -> Tensor:
-        sizes = self._sequences.count, self._problem.heads, self._keys, self._values
-        return self._padded[0].new_empty(sizes, dtype=torch.float32)
+        return self._padded[0].new_empty(self._states_shape, dtype=torch.float32)
 
     def _states_address(self, states: Tensor | None) -> int:
-        if states is None:
-            return 0
-        dtype_name(states.dtype, (torch.float32,))
-        *_, keys, values = states.shape
-        is_whole = (keys, values) == (self._keys, self._values)
-        if not (is_whole and states.is_contiguous() and states.data_ptr() % ALIGNMENT == 0):
-            padded = self._new_states() if is_whole else self._new_states().zero_()
-            padded[..., :keys, :values] = states
-            states = padded
-        self._kept_alive.append(states)
-        return address(states)
+        self._kept_alive.append(padded(states, self._states_shape, torch.float32))
+        return address(self._kept_alive[-1])
 
     def _trimmed_states(self, states: Tensor) -> Tensor:
-        keys, values = (self._given[index].shape[-1] for index in (0, 2))
-        if (keys, values) == (self._keys, self._values):
-            return states
-        return states[..., :keys, :values].clone(memory_format=torch.contiguous_format)
+        q, _, v, *_ = self._given
+        return unpadded(states, (*states.shape[:2], q.shape[-1], v.shape[-1]))
