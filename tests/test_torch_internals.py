@@ -362,6 +362,21 @@ def test_every_hook_of_a_call_is_noticed():
     assert len({name for name in call.co_names if name.endswith("_hooks")}) == 2 * len(kinds)
 
 
+def test_hooks_are_removed_without_their_handles():
+    layer = torch.nn.Identity()
+    layer.register_forward_pre_hook(print, with_kwargs=True)
+    layer.register_forward_hook(print, with_kwargs=True, always_call=True)
+    layer.register_forward_hook(max)
+    internals.remove_forward_hooks(layer, lambda hook: hook is print)
+    assert [list(x.values()) for x in vars(layer).values() if isinstance(x, dict) and x] == [[max]]
+
+
+def test_a_wrapped_call_is_no_hook():
+    layer = torch.nn.Identity()
+    internals.wrap_calls(layer, lambda call: lambda x: 2 * call(x))
+    assert layer(1) == 2 and not internals.has_hooks(layer)
+
+
 def test_the_strategies_of_dtensor_are_built_as_we_build_them():
     """`sharded_checks.py` runs them."""
     parts = internals.dtensor()

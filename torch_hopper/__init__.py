@@ -22,7 +22,7 @@ from .functional.rope import rope
 from .functional.sdpa import scaled_dot_product_attention
 from .functional.state_space import causal_conv1d, mamba2_scan
 from .migrations import pickles as _pickles
-from .models import optimize
+from .models import compare, optimize, restore
 from .nn import convert
 
 _pickles.install()
@@ -32,6 +32,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "causal_conv1d",
+    "compare",
     "convert",
     "flex_attention",
     "fmha",
@@ -57,6 +58,7 @@ __all__ = [
     "optim",
     "optimize",
     "quantize",
+    "restore",
     "rms_norm",
     "rope",
     "scaled_dot_product_attention",

@@ -1,5 +1,6 @@
 """Every private name of PyTorch that the package uses. A new release of it can break only these."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -306,6 +307,20 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or _modules._global_backward_hooks
         or _modules._global_backward_pre_hooks
     )
+
+
+def remove_forward_hooks(module: torch.nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
+    """Their handles do not survive a copy of the module."""
+    hooks = {**module._forward_pre_hooks, **module._forward_hooks}
+    tables = [value for name, value in vars(module).items() if re.match("_forward_.*hooks", name)]
+    for key in [key for key, hook in hooks.items() if is_unwanted(hook)]:
+        for table in tables:
+            table.pop(key, None)
+
+
+def wrap_calls(module: torch.nn.Module, wrap: Callable[[Callable], Callable]) -> None:
+    """As `Module.compile` does. Unlike a hook, it costs no block its fusion."""
+    module._compiled_call_impl = wrap(module._call_impl)
 
 
 def ignore_in_ddp(model: torch.nn.Module, names: list[str]) -> None:

@@ -1,9 +1,11 @@
-"""`optimize`.
+"""`optimize`, `restore` and `compare`.
 
-    walk.py                 finds the blocks of a model, and writes the report
+    walk.py, report.py      finds the blocks of a model, and says what became of them
     linears.py, lora.py     linear layers and their adapters
     norms.py, mlp.py, logits.py
     transformers/           attention, decoder layers, and models as wholes
+    restoration.py          undoes it all
+    comparison.py           runs a step both ways, with snapshot.py and time_left.py
 
 A block's file has four things. `plan_of` tries the module's own `forward`, and says how it is
 wired. `describe` joins that plan with the children as they are now. `block_of` turns that into a
@@ -11,7 +13,9 @@ block on named weights, which a mixin's `forward` runs for as long as the descri
 A child that is not plain is simply called.
 """
 
+from .comparison import Comparison, compare
 from .optimization import optimize
-from .walk import OptimizationReport
+from .report import OptimizationReport
+from .restoration import restore
 
-__all__ = ["OptimizationReport", "optimize"]
+__all__ = ["Comparison", "OptimizationReport", "compare", "optimize", "restore"]

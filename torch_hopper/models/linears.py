@@ -65,6 +65,10 @@ def _describe_lora(module: Any, guard: Guard) -> tuple:
     return base, adapter, *_settings(base, guard)
 
 
+def adapters_are_fused(module: Any) -> bool:
+    return bool(_describe_lora(module, Guard()))
+
+
 def block_of(projection: Projection, fetch: Fetch = getattr) -> AnyLinear:
     """The module itself, if it must be called."""
     module, base, adapter, recipe, is_training = projection

@@ -75,6 +75,18 @@ def describe(module: nn.Module, guard: Guard) -> Description | None:
     )
 
 
+def why_not_one_op(module: nn.Module) -> str | None:
+    """As it is now, for a module that has a plan."""
+    mlp = describe(module, Guard())
+    if mlp is None:
+        return "a part of it has hooks"
+    names = {child: name for name, child in module.named_children()}
+    if called := [names[layer.module] for layer in mlp.layers if layer.base is None]:
+        return f"it has to call {', '.join(called)}"
+    rates = {layer.adapter.dropout for layer in mlp.layers if layer.adapter is not None}
+    return "its adapters differ in their dropout" if len(rates) > 1 else None
+
+
 def block_of(mlp: Description, fetch: Fetch = getattr) -> Mlp:
     *inner, outer = [linears.block_of(layer, fetch) for layer in mlp.layers]
     return Mlp(tuple(inner), outer, mlp.activation)

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from torch import nn
 
 from ..runtime.checks import refuse
-from .walk import OptimizationReport, Walk
+from .report import OptimizationReport, largest_costs
+from .restoration import is_optimized, undo
+from .walk import Walk
 
 
 def optimize(
@@ -16,14 +18,15 @@ def optimize(
 
     Every module stays the same object, with the same parameters, hooks and state dict. A block is
     tried first, and left alone if it computes anything unexpected. It is tried again whenever
-    something changes that it relies on.
+    something changes that it relies on. A second call sets the model to its own arguments.
 
     Args:
         model: is changed in place. It may be on the meta device. On a GPU, fp32
             attention needs autocast.
         fp8: makes linear layers and experts multiply in fp8 in the calls where that is faster. The
             output head, routers and layers with adapters never do.
-        skip: glob patterns of module names. These modules, and all in them, are left alone.
+        skip: glob patterns of module names. These modules, and all in them, are left alone. Each
+            pattern must match a module.
 
     Returns:
         What was fused, and what was left and why.
@@ -40,10 +43,13 @@ def optimize(
     if not all(isinstance(pattern, str) for pattern in patterns):
         refuse("skip", patterns, "glob patterns of module names")
     walk = Walk(model, patterns)
+    if is_optimized(model):
+        undo(model, may_stay=set(walk.modules.values()))
     walk.fuse_leaves(fp8)
     walk.fuse_mlps()
     if "transformers" in sys.modules:
         from .transformers.walk import fuse_models
 
         fuse_models(walk, fp8)
+    walk.report.largest_costs = largest_costs(model, walk.report)
     return walk.report

@@ -1,61 +1,35 @@
 """Finds what can be fused in a model."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 
 from ..nn import conversion
-from ..nn.adoption import adopt, adopted, change_class, check_forward
+from ..nn.adoption import add_attribute, adopt, adopted, change_class, check_forward
 from ..nn.modules import Linear
 from ..recognition.attributes import IS_BARE
 from ..recognition.guards import Guard
 from ..recognition.verdicts import Unsuitable
-from . import lora, mlp
+from ..runtime.checks import refuse
+from . import linears, lora, mlp
 from .linears import FusedLinear, FusedLora
 from .logits import Head
+from .report import OptimizationReport
 
 _MLP_NAME = re.compile(r"(?i)mlp|feed_?forward|ffn|swiglu")
-
-
-@dataclass
-class OptimizationReport:
-    """What `optimize` did, by module name. `print(report)` says it in words."""
-
-    fused: dict[str, str] = field(default_factory=dict)
-    """The modules that now run our kernels, and as what."""
-    skipped: dict[str, str] = field(default_factory=dict)
-    """Those that keep their own forward, and why. Their children may still be fused."""
-    without_fp8: dict[str, str] = field(default_factory=dict)
-    """The linear layers that stay in 16 bits at any size although fp8 was asked for, and why."""
-
-    def __str__(self) -> str:
-        lines = [f"Fused {names}: {kind}." for names, kind in _folded(self.fused)]
-        lines += [f"Kept {names} in 16 bits: {why}." for names, why in _folded(self.without_fp8)]
-        lines += [f"Left {names} alone: {why}." for names, why in _folded(self.skipped)]
-        return "\n".join(lines) or "Found nothing to fuse."
-
-
-def _folded(entries: dict[str, str]) -> list[tuple[str, str]]:
-    """Names that differ only in their numbers become one pattern."""
-    groups = defaultdict(list)
-    for name, text in entries.items():
-        groups[re.sub(r"\b\d+\b", "*", name), text].append(name or "the model")
-    return [
-        (names[0] if len(names) == 1 else f"{pattern} ({len(names)})", text)
-        for (pattern, text), names in groups.items()
-    ]
 
 
 class Walk:
     def __init__(self, model: nn.Module, patterns: list[str]) -> None:
         self.model, self.report = model, OptimizationReport()
+        named = dict(model.named_modules(remove_duplicate=False))
+        for pattern in patterns:
+            _check_pattern(pattern, list(named))
         left: set[nn.Module] = set()
-        for name, module in model.named_modules(remove_duplicate=False):
+        for name, module in named.items():
             if module not in left and any(fnmatchcase(name, pattern) for pattern in patterns):
                 self.report.skipped[name] = "it is in skip"
                 left.update(module.modules())
@@ -89,8 +63,12 @@ class Walk:
             return
         self.fuse(name, kind, mixin, check_forward)
         if reasons and name in self.report.fused:
-            del self.report.fused[name]
-            self.report.skipped[name] = "in {}, {}".format(*reasons.popitem())
+            self._retract(name, "in {}, {}".format(*reasons.popitem()))
+
+    def _retract(self, name: str, reason: str) -> None:
+        """It keeps the mixin, which serves as soon as the reason is gone."""
+        del self.report.fused[name]
+        self.report.skipped[name] = reason
 
     def fuse_leaves(self, fp8: bool) -> None:
         heads, leaves = conversion.output_heads(self.model), []
@@ -99,6 +77,8 @@ class Walk:
                 self.fuse(name, "linear layer with adapters", FusedLora, check_forward)
             elif self._is_router(name, module):
                 self.report.skipped[name] = "it is a router"
+            elif isinstance(self._parent(name), nn.MultiheadAttention):
+                self.report.skipped[name] = "its parent reads its weight, and never calls it"
             elif not conversion.is_adapter(name):
                 leaves.append((name, module))
         for name, leaf in conversion.convert_each(self.model, leaves, self.report.skipped):
@@ -110,13 +90,18 @@ class Walk:
                 self.report.without_fp8[name] = "it is the output head"
             elif fp8 and name.endswith(".base_layer"):
                 self.report.without_fp8[name] = "it has adapters, beside which fp8 is slower"
-            elif fp8:
-                leaf.fp8_recipe = leaf.fp8_recipe or "tile"
+            elif fp8 and leaf.fp8_recipe is None:
+                add_attribute(leaf, "fp8_recipe", "tile")
+        for name in [x for x in self.report.fused if isinstance(self.modules[x], FusedLora)]:
+            if not linears.adapters_are_fused(self.modules[name]):
+                self._retract(name, "it is more than one plain adapter on a layer of ours")
+
+    def _parent(self, name: str) -> nn.Module | None:
+        return self.model.get_submodule(name.rpartition(".")[0]) if name else None
 
     def _is_router(self, name: str, module: nn.Module) -> bool:
-        parent, _, child = name.rpartition(".")
-        has_experts = hasattr(self.model.get_submodule(parent), "experts")
-        is_named = "router" in name or (has_experts and "gate" in child)
+        has_experts = hasattr(self._parent(name), "experts")
+        is_named = "router" in name or (has_experts and "gate" in name.rpartition(".")[2])
         return is_named and isinstance(module, nn.Linear)
 
     def fuse_mlps(self) -> None:
@@ -124,6 +109,16 @@ class Walk:
             has_layers = any(map(mlp.is_linear, module.children()))
             if has_layers and _MLP_NAME.search(type(module).__name__):
                 self.fuse_block(name, "gated MLP", mlp.FusedMlp, mlp.plan_of)
+                if name in self.report.fused and (reason := mlp.why_not_one_op(module)):
+                    self._retract(name, reason)
+
+
+def _check_pattern(pattern: str, names: list[str]) -> None:
+    if not any(fnmatchcase(name, pattern) for name in names):
+        is_suffix = any(fnmatchcase(name, f"*.{pattern}") for name in names)
+        hint = f", such as '*.{pattern}'" if is_suffix else ""
+        accepted = f"one that matches a whole name in model.named_modules(){hint}"
+        refuse("a pattern in skip", repr(pattern), accepted)
 
 
 def _specialise(layer: Any, kind: type) -> None:

@@ -13,7 +13,7 @@ from ..recognition.recognise import recognise
 from ..recognition.trial import Trial
 from ..recognition.verdicts import Unsuitable
 from ..specs.norm.kernels import MAX_WIDTH
-from .adoption import adopted, change_class
+from .adoption import add_attribute, adopted, change_class
 from .modules import LayerNorm, RMSNorm
 
 _ROOTS = "rsqrt", "sqrt", "pow", "rms_norm", "layer_norm"
@@ -81,7 +81,7 @@ def _configure(module: Any) -> NormSettings:
     usual |= {"normalized_shape": tuple(module.weight.shape), "elementwise_affine": True}
     for name, value in (usual | {"bias": None} if settings.is_centred else usual).items():
         if name not in vars(module) and not isinstance(getattr(module, name, None), Tensor):
-            setattr(module, name, value)
+            add_attribute(module, name, value)
     return settings
 
 

@@ -24,13 +24,16 @@ def adopted(original: Any, mixin: Any) -> Any:
 
     members = {"__module__": original.__module__, "_original": original, "__reduce__": reduce}
     if getattr(mixin, "keeps_signature", False):
-        members["forward"] = _with_signature_of(original.forward, mixin.forward)
+        members["forward"] = _with_signature_of(original, mixin)
     return type(original.__name__, (mixin, original), members)
 
 
-def _with_signature_of(model: Callable, function: Callable) -> Callable:
-    @wraps(model)
+def _with_signature_of(original: Any, mixin: Any) -> Callable:
+    """It may outlive `restore`, inside a wrapper such as accelerate's for mixed precision."""
+
+    @wraps(original.forward)
     def forward(self: nn.Module, *args: Any, **keywords: Any) -> Any:
+        function = mixin.forward if isinstance(self, mixin) else original.forward
         return function(self, *args, **keywords)
 
     return forward
@@ -60,3 +63,10 @@ def change_class(module: Any, kind: Any) -> None:
 def adopt(module: Any, mixin: type) -> None:
     if not isinstance(module, mixin):
         change_class(module, adopted(module.__class__, mixin))
+
+
+def add_attribute(module: nn.Module, name: str, value: Any) -> None:
+    """`restore` removes it. Names that start with `hopper_` need no such note."""
+    vars(module).update(
+        {name: value, "hopper_added": (*vars(module).get("hopper_added", ()), name)}
+    )

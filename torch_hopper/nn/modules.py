@@ -1,4 +1,8 @@
-"""Subclasses of PyTorch's modules, with the same arguments, parameters and state-dict keys."""
+"""Subclasses of PyTorch's modules, with the same arguments, parameters and state-dict keys.
+
+`convert` gives a module one of these classes without running `__init__`. So `__init__` sets
+`is_converted` to False, and `restore` leaves such a module its class.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -71,7 +75,7 @@ class Linear(torch.nn.Linear):
     ) -> None:
         check_choice("fp8_recipe", fp8_recipe, (None, *RECIPES))
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.fp8_recipe = fp8_recipe
+        self.fp8_recipe, self.is_converted = fp8_recipe, False
 
     def is_patched(self) -> bool:
         """Whether PyTorch's linear layer has been made to compute something else."""
@@ -117,7 +121,7 @@ class RMSNorm(torch.nn.RMSNorm):
         weight_offset: float = 0.0,
     ) -> None:
         super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
-        self.weight_offset = weight_offset
+        self.weight_offset, self.is_converted = weight_offset, False
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -151,6 +155,18 @@ class LayerNorm(torch.nn.LayerNorm):
     """
 
     _original: Any = torch.nn.LayerNorm
+
+    def __init__(
+        self,
+        normalized_shape: int | list[int] | torch.Size,
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, bias, device, dtype)
+        self.is_converted = False
 
     def forward(self, input: Tensor) -> Tensor:
         if self._original.forward is not _LAYER_NORM[0] or F.layer_norm is not _LAYER_NORM[1]:

@@ -11,6 +11,7 @@ from ..._torch_internals import assert_async
 from ...functional.described_attention import AttentionCall, attend, filled_slots
 from ...runtime.checks import refuse
 from . import documents
+from .continuous_batching import allow_continuous_batching
 from .experts import register_experts
 from .hopper_mask import HopperMask, Sizes
 from .layer_masks import mask_of_layer
@@ -40,6 +41,7 @@ def register(max_documents: int = 256) -> None:
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, create_mask)
     register_experts(NAME)
+    allow_continuous_batching(NAME)
 
 
 def attention_forward(
@@ -98,18 +100,27 @@ def resolve(
         bias = None
     if lengths is not None and (has_more or dropout != 0 or torch.is_grad_enabled()):
         bias, lengths = filled_slots(lengths, mask.keys), None
+    has_terms, apart = position_bias is not None or indices is not None, None
+    if cu_seq_lens_q is not None:
+        if cu_seq_lens_k is None:
+            refuse("cu_seq_lens_k", None, "given beside cu_seq_lens_q")
+        if bias is not None and mask.yields_under:
+            _check_no_padding(mask, bias)
+            bias = None
+        if bias is None and not has_terms:
+            cu_seqlens = cu_seq_lens_q.int(), cu_seq_lens_k.int()
+        else:
+            apart = documents.bias_of_bounds(mask, sizes, cu_seq_lens_q, cu_seq_lens_k)
+    elif mask.may_be_packed:
+        has_bias = has_terms or bias is not None
+        bounds, apart = documents.find_documents(mask, sizes, position_ids, has_bias)
+        cu_seqlens = None if bounds is None else (bounds, bounds)
+    if apart is not None:
+        bias = documents.in_chunks(mask, apart) if mask.chunk else _both(bias, apart)
     if position_bias is not None:
         bias = _both(bias, position_bias[..., : mask.keys])
     if indices is not None:
         bias = _both(bias, _selected(indices, mask.keys))
-    if cu_seq_lens_q is not None:
-        _check_packed(mask, bias)
-        if cu_seq_lens_k is None:
-            refuse("cu_seq_lens_k", None, "given beside cu_seq_lens_q")
-        bias, cu_seqlens = None, (cu_seq_lens_q.int(), cu_seq_lens_k.int())
-    elif mask.may_be_packed:
-        bounds, apart = documents.find_documents(mask, sizes, position_ids, bias is not None)
-        bias, cu_seqlens = _both(bias, apart), None if bounds is None else (bounds, bounds)
     return AttentionCall(
         keys=mask.keys,
         causal=mask.causal,
@@ -125,11 +136,9 @@ def resolve(
     )
 
 
-def _check_packed(mask: HopperMask, bias: Tensor | None) -> None:
-    if bias is None:
-        return
-    if bias is not mask.bias or mask.has_only_ones() is False:
-        refuse("a packed batch", "given", "without padding, a custom mask or a position bias")
+def _check_no_padding(mask: HopperMask, bias: Tensor) -> None:
+    if mask.has_only_ones() is False:
+        refuse("a packed batch", "given with padding", "one whose attention_mask hides nothing")
     assert_async(bias.all(), "torch_hopper: a batch with cu_seq_lens_q must have no padding")
 
 

@@ -1,10 +1,12 @@
-"""Finds the documents that `position_ids` pack into a batch."""
+"""Finds the documents that are packed into a batch, and keeps them apart."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._torch_internals import assert_async
+from ...runtime.checks import refuse
 from .hopper_mask import HopperMask, Sizes, bounds_of, can_read, same_document
 
 max_documents = 256
@@ -40,6 +42,25 @@ def find_documents(
     if not _is_packed(bounds, sizes):
         return Documents()
     return Documents(bias=same_document(starts)) if has_bias else Documents(bounds)
+
+
+def bias_of_bounds(mask: HopperMask, sizes: Sizes, of_queries: Tensor, of_keys: Tensor) -> Tensor:
+    """[batch, 1, queries, keys], for a layer whose own bias keeps it from `fmha_varlen`."""
+    if mask.causal and sizes.queries != mask.keys:
+        refuse("a packed batch", "given beside a filled cache", "without one, in this model")
+
+    def numbers(bounds: Tensor, length: int) -> Tensor:
+        tokens = torch.arange(sizes.batch * length, device=sizes.device).view(sizes.batch, 1, -1)
+        return torch.searchsorted(bounds.to(tokens), tokens, right=True)
+
+    return numbers(of_queries, sizes.queries)[..., None] == numbers(of_keys, mask.keys)[:, :, None]
+
+
+def in_chunks(mask: Any, apart: Tensor) -> Tensor:
+    """A chunked mask anew, with each document's chunks counted from its own first token."""
+    offsets = torch.arange(mask.keys, device=apart.device) - apart.byte().argmax(3)
+    chunks, is_token = offsets // mask.chunk, mask.bias.diagonal(0, 2, 3)
+    return apart.tril() & (chunks[..., None] == chunks[:, :, None]) & is_token[:, :, None]
 
 
 def _is_packed(bounds: Tensor, sizes: Sizes) -> bool:

@@ -52,6 +52,7 @@ class HopperMask:
         starts: Tensor | None = None,
         filled: Tensor | None = None,
         yields_under: tuple[str, ...] = (),
+        chunk: int = 0,
     ) -> None:
         self.shape = sizes.batch, 1, sizes.queries, sizes.keys
         self.dtype, self.device = sizes.dtype, sizes.device
@@ -67,6 +68,8 @@ class HopperMask:
         self.yields_under = yields_under
         """The implementations under which a layer's `is_causal` may overrule `causal`. Only a mask
         whose bias is mere padding has any."""
+        self.chunk = chunk
+        """If not 0, the bias is causal within chunks of this many tokens, and no more."""
         self.bounds: Tensor | None = None
         """The documents as `cu_seqlens`, once a layer has needed them."""
         self._has_only_ones: bool | None = None if yields_under and bias is not None else False

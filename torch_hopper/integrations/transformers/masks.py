@@ -55,7 +55,8 @@ def create_mask(*, attention_mask: Any = None, **request: Any) -> HopperMask | N
                 mask.count_documents(mask.starts)  # which a compiled layer could not
             return mask
     request.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-    return HopperMask(sizes, bias=sdpa_mask(attention_mask=attention_mask, **request))
+    bias = sdpa_mask(attention_mask=attention_mask, **request)
+    return HopperMask(sizes, bias=bias, chunk=_chunk_size(sizes, request))
 
 
 def _as_band(
@@ -114,6 +115,13 @@ def _as_band(
 
 def _is_chunked(local_size: int | None, config: Any) -> bool:
     return bool(local_size) and local_size == getattr(config, "attention_chunk_size", None)
+
+
+def _chunk_size(sizes: Sizes, request: dict[str, Any]) -> int:
+    """Documents that only a layer learns of move the chunks, so the layer needs their size."""
+    is_usual = not request.get("use_vmap") and request["mask_function"].__name__ == "and_mask"
+    is_chunked = _is_chunked(request.get("local_size"), request.get("config"))
+    return request["local_size"] if is_chunked and is_usual and sizes.queries == sizes.keys else 0
 
 
 def _as_filled_slots(

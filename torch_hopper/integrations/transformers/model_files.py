@@ -21,6 +21,11 @@ def first_supported_attention(model_file: str) -> str:
     return _first_supported(model_file)
 
 
+def default_attention(module: torch.nn.Module) -> str:
+    """What transformers runs unless it is told otherwise."""
+    return "sdpa" if _first_supported(type(module).__module__) == "sdpa" else "eager"
+
+
 # Dynamo would trace through a cache on the functions above.
 @cache
 def _parameters(function: Any) -> tuple[str, ...]:

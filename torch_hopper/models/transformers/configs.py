@@ -2,18 +2,34 @@
 
 Models that were built from one configuration share it, and it names their implementations of
 attention and experts. So an optimised model gets a view: an object with the very same `__dict__`,
-which keeps only those two settings apart.
+which keeps only those two settings apart. A copy of the model has plain configurations again, so
+each module also notes what its configurations named before.
 """
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig
 
+from ...integrations.transformers import NAME
+from ...integrations.transformers.model_files import default_attention
 from ...recognition.guards import Guard
 
 _IMPLEMENTATIONS = "_attn_implementation_internal", "_experts_implementation_internal"
+_NOTE = "hopper_implementations"
+
+
+def configs_in(owner: Any) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Those of a module and the nested ones, each with the names that lead to it."""
+    for name in [name for name, x in vars(owner).items() if isinstance(x, PreTrainedConfig)]:
+        yield (name,), (config := getattr(owner, name))
+        yield from (((name, *path), nested) for path, nested in configs_in(config))
+
+
+def _implementations(config: Any) -> list[str | None]:
+    return [getattr(config, name, None) for name in _IMPLEMENTATIONS]
 
 
 def separate_implementations(model: nn.Module) -> None:
@@ -22,6 +38,34 @@ def separate_implementations(model: nn.Module) -> None:
         for name, value in vars(module).items():
             if isinstance(value, PreTrainedConfig):
                 vars(module)[name] = view_of(value, views)
+        if before := {path: _implementations(config) for path, config in configs_in(module)}:
+            vars(module)[_NOTE] = before
+
+
+def join_implementations(model: nn.Module) -> bool:
+    """Undoes `separate_implementations`, and tells whether it found that function's notes."""
+    for module in model.modules():
+        before = vars(module).get(_NOTE, {})
+        for path, config in configs_in(module):
+            plain = getattr(config, "_plain", config)
+            for name, old in zip(_IMPLEMENTATIONS, before.get(path, ()), strict=False):
+                if (chosen := getattr(config, name, None)) not in (NAME, old):  # by the user
+                    setattr(plain, name, chosen)
+                elif getattr(plain, name, None) == NAME:
+                    setattr(plain, name, old)
+            if len(path) == 1:
+                vars(module)[path[0]] = plain
+    return any(_NOTE in vars(module) for module in model.modules())
+
+
+def choose_defaults(model: nn.Module) -> None:
+    """Wherever a configuration names us. Inner modules know best what they support."""
+    for module in reversed(list(model.modules())):
+        for _, config in configs_in(module):
+            defaults = default_attention(module), "grouped_mm"
+            for name, default in zip(_IMPLEMENTATIONS, defaults, strict=True):
+                if getattr(config, name, None) == NAME:
+                    setattr(config, name, default)
 
 
 def view_of(config: Any, views: dict[int, Any]) -> Any:
@@ -34,6 +78,7 @@ def view_of(config: Any, views: dict[int, Any]) -> Any:
         apart = {name: getattr(config, name, None) for name in _IMPLEMENTATIONS}
         apart |= {name: view_of(getattr(config, name), views) for name in nested}
         object.__setattr__(view, "_apart", apart)
+        object.__setattr__(view, "_plain", getattr(config, "_plain", config))
         object.__setattr__(view, "__dict__", vars(config))
     return views[id(config)][1]
 
@@ -71,7 +116,7 @@ def _view_class(kind: Any, nested: tuple[str, ...]) -> type:
     def reduce(view: Any, protocol: int) -> tuple:
         return object.__new__, (kind,), vars(view) | view._apart
 
-    members = {"__module__": kind.__module__, "__slots__": ("_apart",), "_viewed": kind}
+    members = {"__module__": kind.__module__, "__slots__": ("_apart", "_plain"), "_viewed": kind}
     metaclass = type(type(kind).__name__, (_ViewType, type(kind)), {})
     view_class: Any = metaclass(kind.__name__, (kind,), members)
     # Only now, as transformers makes a dataclass of every subclass.
