@@ -1,15 +1,16 @@
-"""Gated MLPs."""
+"""MLPs, with a gate and without."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..functional import gemm
 from ..ops.gemm.fp8_mlp import fp8_mlp
 from ..reference.gemm import activate
 from ..specs.gemm.parts import GATED
 from . import linear
-from .linear import AnyLinear
+from .linear import AnyLinear, Linear
 
 _ops = torch.ops.hopper
 
@@ -39,3 +40,10 @@ def feed_forward(mlp: Mlp, x: Tensor, residual: Tensor | None = None) -> Tensor:
     arguments, options = linear.op_arguments([*[*inner, None][:2], outer], x)
     saves = torch.is_grad_enabled()
     return _ops._gated_mlp.default(x, residual, activation, saves, *arguments, **options)[0]
+
+
+def feed_forward_ungated(inner: Linear, outer: Linear, activation: str, x: Tensor) -> Tensor:
+    """For layers without adapters, and an `x` that has a `gemm_dtype`."""
+    x, recipe = linear.narrowed(x), linear.fp8_recipe(x, [inner], [outer])
+    tensors = inner.weight, outer.weight, inner.bias, outer.bias
+    return gemm.mlp(x, *tensors, activation=activation, fp8_recipe=recipe)

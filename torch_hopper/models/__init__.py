@@ -2,7 +2,7 @@
 
     walk.py, report.py      finds the blocks of a model, and says what became of them
     linears.py, lora.py     linear layers and their adapters
-    norms.py, mlp.py, logits.py
+    transposed_linears.py, norms.py, mlp.py, ungated_mlp.py, logits.py
     transformers/           attention, decoder layers, and models as wholes
     restoration.py          undoes it all
     comparison.py           runs a step both ways, with snapshot.py and time_left.py

@@ -46,6 +46,7 @@ def optimize(
     if is_optimized(model):
         undo(model, may_stay=set(walk.modules.values()))
     walk.fuse_leaves(fp8)
+    walk.fuse_transposed_linears(fp8)
     walk.fuse_mlps()
     if "transformers" in sys.modules:
         from .transformers.walk import fuse_models

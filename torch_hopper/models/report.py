@@ -79,7 +79,8 @@ def _ancestors(name: str) -> Iterator[str]:
 
 def largest_costs(model: nn.Module, report: OptimizationReport) -> tuple[str, ...]:
     """By the structure of the model. Products with under 1% of all weights are not worth a word."""
-    left, sizes = {}, Counter[str]()
+    left: dict[str, str] = {}
+    sizes: Counter[str] = Counter()
     for name, module in model.named_modules():
         size = _size_of_matrices(module)
         sizes["all"] += size

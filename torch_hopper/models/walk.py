@@ -14,7 +14,7 @@ from ..recognition.attributes import IS_BARE
 from ..recognition.guards import Guard
 from ..recognition.verdicts import Unsuitable
 from ..runtime.checks import refuse
-from . import linears, lora, mlp
+from . import linears, lora, mlp, transposed_linears, ungated_mlp
 from .linears import FusedLinear, FusedLora
 from .logits import Head
 from .report import OptimizationReport
@@ -104,13 +104,33 @@ class Walk:
         is_named = "router" in name or (has_experts and "gate" in name.rpartition(".")[2])
         return is_named and isinstance(module, nn.Linear)
 
-    def fuse_mlps(self) -> None:
+    def fuse_transposed_linears(self, fp8: bool) -> None:
+        mixin, plan_of = transposed_linears.FusedTransposedLinear, transposed_linears.plan_of
         for name, module in self.modules.items():
-            has_layers = any(map(mlp.is_linear, module.children()))
-            if has_layers and _MLP_NAME.search(type(module).__name__):
-                self.fuse_block(name, "gated MLP", mlp.FusedMlp, mlp.plan_of)
-                if name in self.report.fused and (reason := mlp.why_not_one_op(module)):
-                    self._retract(name, reason)
+            if transposed_linears.is_candidate(module):
+                self.report.skipped.pop(name, None)
+                self.fuse_block(name, "linear layer", mixin, plan_of)
+                if fp8 and name in self.report.fused:
+                    self.report.without_fp8[name] = "its weight is transposed"
+
+    def fuse_mlps(self) -> None:
+        """Any module is tried. Its name only says whether a refusal is worth reporting."""
+        for name, module in self.modules.items():
+            layers = sum(map(mlp.is_linear, module.children()))
+            is_named = _MLP_NAME.search(type(module).__name__) is not None
+            if layers in (2, 3) or (layers and is_named):
+                self._fuse_mlp(name, "gated MLP", mlp.FusedMlp, mlp, is_named)
+            if ungated_mlp.is_candidate(module) and not isinstance(module, mlp.FusedMlp):
+                self._fuse_mlp(name, "MLP", ungated_mlp.FusedUngatedMlp, ungated_mlp, is_named)
+
+    def _fuse_mlp(self, name: str, kind: str, mixin: type, block: Any, is_named: bool) -> None:
+        module = self.modules[name]
+        self.report.skipped.pop(name, None)
+        self.fuse_block(name, kind, mixin, block.plan_of)
+        if name in self.report.fused and (reason := block.why_not_one_op(module)):
+            self._retract(name, reason)
+        if not (is_named or isinstance(module, mixin)):
+            del self.report.skipped[name]
 
 
 def _check_pattern(pattern: str, names: list[str]) -> None:
