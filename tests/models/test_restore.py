@@ -108,6 +108,18 @@ def test_sharding_stays(order):
     torch.testing.assert_close(step(ours, ids), step(plain, ids), rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("one_rank")
+def test_compare_keeps_gradients_that_lie_in_the_buckets_of_ddp():
+    layer, x = nn.Linear(8, 8), torch.randn(2, 8)
+    optimize(layer)
+    model = nn.parallel.DistributedDataParallel(layer, gradient_as_bucket_view=True)
+    for _ in range(3):
+        model(x).sum().backward()
+    before = layer.weight.grad.clone()
+    torch_hopper.compare(model, lambda: model(x).sum())
+    assert torch.equal(layer.weight.grad, before)
+
+
 def test_modules_that_were_built_as_ours_stay_ours():
     ours = torch_hopper.nn
     built = [ours.Linear(8, 8, fp8_recipe="row"), ours.Linear(8, 8), ours.LayerNorm(8)]

@@ -52,12 +52,14 @@ class Comparison:
 
     @property
     def worst_gradient(self) -> str:
-        """The furthest above rounding. A gradient that should be zero is all rounding."""
+        """The one furthest above rounding."""
         usual = statistics.median(error.rounding for error in self.gradients.values())
 
         def excess(name: str) -> float:
             ours, rounding = self.gradients[name]
-            return math.inf if math.isnan(ours) else ours / (rounding + usual + 1e-30)
+            # One that should be zero, as a key's bias has, is all rounding, and says little.
+            allowed = 10 * rounding if rounding > 0.3 else max(rounding, usual, 1e-30)
+            return math.inf if math.isnan(ours) else ours / allowed
 
         return max(self.gradients, key=excess)
 
@@ -190,13 +192,13 @@ class _Runs:
                 yield name, gradient.full_tensor() if is_sharded else gradient.to_dense()
 
     def _errors(self, expected: dict[str, Tensor]) -> dict[str, float]:
-        """A gradient that is absent counts as zero."""
-        errors = {name: float(x.any()) for name, x in expected.items()}
+        """An absent gradient counts as zero. Beside a zero, the usual norm is the measure."""
+        sizes = {name: _norm(gradient) for name, gradient in expected.items()}
+        usual, differences = statistics.median([x for x in sizes.values() if x] or [1.0]), {**sizes}
         for name, actual in self._gradients():
-            wanted = expected[name].to(actual.device) if name in expected else 0 * actual
-            difference, size = (x.float().norm().item() for x in (actual - wanted, wanted))
-            errors[name] = difference / size if size else float(difference != 0)
-        return errors
+            wanted = expected[name].to(actual.device) if name in expected else 0
+            differences[name] = _norm(actual - wanted)
+        return {name: x / (sizes.get(name) or usual) for name, x in differences.items()}
 
     def _run(self) -> float:
         """Its time."""
@@ -218,6 +220,10 @@ class _Runs:
             torch.cuda.reset_peak_memory_stats(gpu)
         seconds = statistics.median(self._run() for _ in range(_TIMED_RUNS))
         return seconds, sum(map(torch.cuda.max_memory_allocated, self.gpus)) if self.gpus else None
+
+
+def _norm(x: Tensor) -> float:
+    return (x if x.itemsize > 2 else x.float()).norm().item()
 
 
 def _switch_dropout_off(model: nn.Module) -> bool:

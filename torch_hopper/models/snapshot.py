@@ -40,6 +40,8 @@ class Snapshot:
         containers = tables + [x for x in held if type(x) in _CONTAINERS]
         self._containers = [(x, copy(x)) for x in containers]
         tensors = {*model.parameters(), *model.buffers(), *filter(torch.is_tensor, held)}
+        # DDP may reduce into the very memory of the gradients that are there now.
+        tensors |= {x.grad for x in model.parameters() if x.grad is not None}
         self._values = [(x, x.to("cpu", copy=True)) for x in map(_memory, tensors) if x is not None]
         self._gradients: dict[Tensor, Tensor | None] = {x: x.grad for x in model.parameters()}
         self._generators = [partial(set_state, get()) for get, set_state in _generators(held)]
