@@ -35,6 +35,8 @@ class HeadLayout(NamedTuple):
     norm_input: str | None = None
     """All heads "flat", or each head, with "tokens first" or "heads first"."""
     rope: Rope | None = None
+    is_gated: bool = False
+    """Whether each head's query is followed by a gate for its output, in a layer of their own."""
 
     def widths(self) -> list[int]:
         return [count * self.head_dim for count in (self.heads, self.kv_heads, self.kv_heads)]
@@ -119,8 +121,37 @@ def _projected(layers: Sequence[Any], widths: list[int], x: Tensor) -> list[Tens
     return [linear.apply(layer, x) for layer in layers]
 
 
-def make_heads(heads: Heads, x: Tensor, tables: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v, as [batch, length, heads, D]. `tables` is RoPE's cosines and sines."""
+def queries_and_gates(layout: HeadLayout, both: Tensor) -> tuple[Tensor, ...]:
+    return both.unflatten(-1, (-1, 2, layout.head_dim)).unbind(-2)
+
+
+def gated(attended: Tensor, gate: Tensor) -> Tensor:
+    return attended * gate.sigmoid()
+
+
+def _gated_heads(heads: Heads, x: Tensor, tables: Any) -> tuple[Tensor, ...]:
+    """RoPE's kernel reads the queries between their gates."""
+    layout, x = heads.layout, linear.narrowed(x)
+    q, gate = queries_and_gates(layout, linear.apply(heads.projections[0], x))
+    others = _projected(heads.projections[1:], layout.widths()[1:], x)
+    k, v = others if len(others) == 2 else others[0].chunk(2, -1)
+    if layout.rope is None or (options := _norm_options(heads)) is None:
+        q, k, v = normalised_heads(layout, heads.norms, [q.flatten(2), k, v])
+        weights, options = [None, None], {}
+    else:
+        k, v = [tensor.unflatten(-1, (-1, layout.head_dim)) for tensor in (k, v)]
+        weights = [norm.weight for norm in heads.norms] or [None, None]  # type: ignore[union-attr, misc]
+    if layout.rope is not None:
+        cos, sin = layout.rope.angles(tables[0]), layout.rope.angles(tables[1])
+        q = rope(q, cos, sin, weights[0], interleaved=layout.rope.interleaved, **options)
+        k = rope(k, cos, sin, weights[1], interleaved=layout.rope.interleaved, **options)
+    return q, k, v, gate
+
+
+def make_heads(heads: Heads, x: Tensor, tables: Any) -> tuple[Tensor, ...]:
+    """q, k, v and any gate, as [batch, length, heads, D]. `tables` is RoPE's cosines and sines."""
+    if heads.layout.is_gated:
+        return _gated_heads(heads, x, tables)
     layout, widths = heads.layout, heads.layout.widths()
     flat, options = _projected(heads.projections, widths, x), _norm_options(heads)
     if layout.rope is None:

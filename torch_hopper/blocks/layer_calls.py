@@ -6,9 +6,23 @@ from typing import Any
 from torch import Tensor
 
 from ..functional.described_attention import AttentionCall
-from .layer import Layer, halves_of, run_back, run_front, run_whole
+from .layer import Layer, halves_of, run_back, run_front, run_mixer_layer, run_whole
 from .mlp import Mlp
 from .one_call import OneCall, has_functions
+
+
+def _without_called_mlp(layer: Layer) -> Layer:
+    branch = layer.mlp
+    if branch is None or (isinstance(branch.block, Mlp) and not has_functions(branch[1:])):
+        return layer
+    return layer._replace(mlp=branch._replace(block=None, after=None))
+
+
+def mixer_layer_call(layer: Layer) -> OneCall | None:
+    """As `LayerCalls.of`, for a layer that has a `Mixer`."""
+    layer = _without_called_mlp(layer)
+    is_known = layer.attention.block is not None and not has_functions(layer)
+    return OneCall(run_mixer_layer, layer) if is_known else None
 
 
 class LayerCalls:
@@ -25,8 +39,7 @@ class LayerCalls:
     def of(layer: Layer) -> "LayerCalls | None":
         """For a layer of `Place`s, unless a part other than its MLP is a function."""
         front, back = halves_of(layer)
-        if not isinstance(layer.mlp.block, Mlp) or has_functions(layer.mlp[1:]):
-            back = back._replace(mlp=back.mlp._replace(block=None, after=None))
+        back = back._replace(mlp=_without_called_mlp(layer).mlp)
         return None if has_functions((front, back)) else LayerCalls((front, back))
 
     def whole(self, x: Tensor, tables: Any, call: AttentionCall) -> tuple[Tensor, ...] | None:

@@ -16,8 +16,8 @@ from ..specs.norm.kernels import MAX_WIDTH
 from .adoption import add_attribute, adopted, change_class
 from .modules import LayerNorm, RMSNorm
 
-_ROOTS = "rsqrt", "sqrt", "pow", "rms_norm", "layer_norm"
-_ROW_SIZES = 1.0, 1e-9, 100.0, 1e-6, 1e-3, 3e3, 0.05
+ROOTS = "rsqrt", "sqrt", "pow", "rms_norm", "layer_norm"
+ROW_SIZES = 1.0, 1e-9, 100.0, 1e-6, 1e-3, 3e3, 0.05
 """Rows far below the root of the epsilon show it."""
 
 
@@ -45,10 +45,10 @@ def _recognise(trial: Trial) -> NormSettings:
     weight, bias = (trial.sample(trial.randn(width)) for _ in range(2))
     trial.replace_tensor(module, "weight", by=weight)
     trial.replace_tensor(module, "bias", by=bias)
-    x = trial.rows(width, sizes=_ROW_SIZES)
-    actual = trial.run(trial.call_forward, x, functions=(*_ROOTS, "div", "rdiv"))
+    x = trial.rows(width, sizes=ROW_SIZES)
+    actual = trial.run(trial.call_forward, x, functions=(*ROOTS, "div", "rdiv"))
     names = [operation.name for operation in trial.functions()]
-    if sum(name in _ROOTS for name in names) == 1 and len(names) <= 2:
+    if sum(name in ROOTS for name in names) == 1 and len(names) <= 2:
         for eps in (*trial.numbers("add", "rms_norm", "layer_norm"), 0.0):
             for is_centred, has_option in product((False, True), repeat=2):
                 if is_centred:

@@ -5,6 +5,7 @@
     attributes.py   watches what it reads from the module
     code.py         watches the Python that it runs: functions, globals, side effects
     operations.py   watches what it does to tensors
+    substitution.py copies a function so that it calls others
     guards.py       all that was read, as one cheap comparison
     binding.py      keeps a module's description for as long as its guard holds, also in a graph
 

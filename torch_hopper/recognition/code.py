@@ -172,8 +172,11 @@ class CodeWatcher:
         package = source.partition(".")[0]
         if package == "torch_hopper" or package in _PURE_MODULES or source == "torch.compiler":
             return False
-        if source in TENSOR_FUNCTION_MODULES or id(_first_argument(frame)) in self._trusted:
+        first = _first_argument(frame)
+        if source in TENSOR_FUNCTION_MODULES or id(first) in self._trusted:
             return False
+        if issubclass(type(first), nn.Module) and not vars(first):
+            return False  # it is being built, as an activation that is looked up by its name
         is_layer = source.startswith("torch.nn.modules")
         if package in sys.stdlib_module_names or (package == "torch" and not is_layer):
             raise Unsuitable(f"it calls {source}.{code.co_name}")

@@ -20,7 +20,7 @@ from .verdicts import Unsuitable
 BATCH = 2
 ACTIVATION_FUNCTIONS = "silu", "sigmoid", "gelu", "tanh", "erf", "relu"
 """However one of our activations is spelled, it takes one of these, once."""
-_RESHAPES = {"view", "reshape", "expand", "unflatten"}
+_RESHAPES = {"view", "reshape", "expand", "unflatten", "new_zeros"}
 _SPLITS = {"split", "chunk", "tensor_split", "unbind"}
 _CASTS = {"to", "type", "type_as", "float", "double"}
 _MOVES = {
@@ -49,7 +49,10 @@ def _refuse_extent(*_: Any) -> NoReturn:
 
 
 class Extent:
-    """A size that differs from call to call. It is good only for making a shape."""
+    """A size that differs from call to call. It is good only for making a shape.
+
+    It is known to be positive, so the forward may compare it with 0, and take 0 from it.
+    """
 
     def __init__(self, value: int, leaks: set[int]) -> None:
         self.value, self.leaks = value, leaks
@@ -67,9 +70,21 @@ class Extent:
     def __eq__(self, other: Any) -> bool:
         return self.value == other.value if isinstance(other, Extent) else _refuse_extent()
 
+    def __gt__(self, other: Any) -> bool:
+        return (type(other) is int and other == 0 and self.value > 0) or _refuse_extent()
+
+    def __neg__(self) -> "Extent":
+        return Extent(-self.value, self.leaks)
+
+    def __lt__(self, other: Any) -> bool:
+        return not self > other
+
+    def __sub__(self, other: Any) -> "Extent":
+        return self if self > other else _refuse_extent()
+
     __rmul__ = __mul__
-    __bool__ = __int__ = __float__ = __hash__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse_extent
-    __add__ = __radd__ = __sub__ = __rsub__ = __pow__ = __mod__ = __neg__ = _refuse_extent
+    __bool__ = __int__ = __float__ = __hash__ = __le__ = __ge__ = _refuse_extent
+    __add__ = __radd__ = __rsub__ = __pow__ = __mod__ = _refuse_extent
     __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = _refuse_extent
 
 
@@ -119,7 +134,12 @@ class Operations(TorchFunctionMode):
             shape = tuple(self._extent(args[0], dim) for dim in range(args[0].dim()))
             dim = keywords.get("dim", *args[1:] or [None])
             return shape if dim is None else shape[dim]
+        if name == "getitem" and _takes_last_of_all(*args):
+            return args[0]
         if extents := {id(x) for x in given if isinstance(x, Extent)}:
+            if name == "tensor_split" and _cuts_at_end(*args, **keywords):
+                self.leaks -= extents
+                return self.admit(function(*_plain(args), **keywords))
             if name not in _RESHAPES:
                 _refuse_extent()
             args, keywords = _plain(args), {key: _plain(x) for key, x in keywords.items()}
@@ -173,6 +193,20 @@ class Operations(TorchFunctionMode):
 def dropped(x: Tensor) -> Tensor:
     """What a trial takes for dropout."""
     return x * torch.linspace(0, 2, x.shape[-1], dtype=x.dtype)
+
+
+def _cuts_at_end(tensor: Tensor, places: Any, dim: int = 0) -> bool:
+    """Whether the first part is the whole."""
+    return _plain(places) == (tensor.shape[dim],)
+
+
+def _takes_last_of_all(tensor: Tensor, index: Any) -> bool:
+    """As `x[:, :, -length:]` does."""
+    *others, last = index if isinstance(index, tuple) and index else (index,)
+    if not (isinstance(last, slice) and isinstance(last.start, Extent)):
+        return False
+    is_open = last.stop is last.step is None and all(x == slice(None) for x in others)
+    return is_open and last.start.value == -tensor.shape[len(others)]
 
 
 def _name_of(function: Any) -> str:

@@ -35,10 +35,7 @@ def find_documents(
     elif has_bias or not mask.causal:
         return Documents(bias=same_document(starts))
     else:
-        # Room for every token would be right, but the backward keeps a tile for each document.
-        message = "torch_hopper: the batch packs more documents than max_documents"
-        assert_async(starts.sum() <= max_documents, message)
-        bounds = bounds_of(starts, max_documents)
+        bounds = bounds_within_limit(starts)
     if not _is_packed(bounds, sizes):
         return Documents()
     return Documents(bias=same_document(starts)) if has_bias else Documents(bounds)
@@ -65,6 +62,16 @@ def in_chunks(mask: Any, apart: Tensor) -> Tensor:
 
 def _is_packed(bounds: Tensor, sizes: Sizes) -> bool:
     return bounds.shape[0] > sizes.batch + 1
+
+
+def bounds_within_limit(starts: Tensor) -> Tensor:
+    """`cu_seqlens` of the flattened batch. A graph cannot count, and leaves room for more."""
+    if can_read(starts):
+        return bounds_of(starts, int(starts.sum()))
+    # Room for every token would be right, but the backward keeps a tile for each document.
+    message = "torch_hopper: the batch packs more documents than max_documents"
+    assert_async(starts.sum() <= max_documents, message)
+    return bounds_of(starts, max_documents)
 
 
 def _restarts(positions: Tensor | None, sizes: Sizes) -> Tensor | None:

@@ -23,7 +23,7 @@ def mask_of_ones(batch: int, length: int, device: torch.device) -> Tensor:
     return ones
 
 
-def _is_mask_of_ones(attention_mask: Tensor) -> bool:
+def is_mask_of_ones(attention_mask: Tensor) -> bool:
     """A graph knows a tensor's strides, but not its attributes."""
     if torch.compiler.is_compiling():
         return attention_mask.stride() == (0, 0)
@@ -158,7 +158,7 @@ def _padding(attention_mask: Tensor | None, first: int, keys: int) -> Tensor | N
     """Its values stay unread, as that would wait for the device. The kernels skip what it hides."""
     if attention_mask is None:
         return None
-    if _is_mask_of_ones(attention_mask) and attention_mask.shape[1] >= first + keys:
+    if is_mask_of_ones(attention_mask) and attention_mask.shape[1] >= first + keys:
         return None
     whole: Any = prepare_padding_mask(attention_mask, keys, first)
     return whole[:, None, None, first : first + keys]

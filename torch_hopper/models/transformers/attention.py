@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ...blocks import linear
-from ...blocks.attention import Attention, Heads, make_heads
+from ...blocks.attention import Attention, Heads, gated, make_heads
 from ...functional.described_attention import AttentionCall
 from ...integrations.transformers.attention import NAME, attention_forward, resolve
 from ...integrations.transformers.hopper_mask import Sizes
@@ -104,5 +104,6 @@ class FusedAttention(nn.Module):
         if attention is None or not takes(attention, hidden_states, keywords):
             return super().forward(hidden_states, *args, **keywords)
         (heads, output), mixing = block_of(attention), Mixing(self, attention.plan, **keywords)
-        attended = mixing.mix(*make_heads(heads, hidden_states, mixing.tables))
+        q, k, v, *gate = make_heads(heads, hidden_states, mixing.tables)
+        attended = gated(mixing.mix(q, k, v), *gate) if gate else mixing.mix(q, k, v)
         return linear.apply(output, attended.flatten(2)), None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ...blocks.attention import HeadLayout, Rope, normalised_heads
+from ...blocks.attention import HeadLayout, Rope, gated, normalised_heads, queries_and_gates
 from ...recognition.attributes import Opaque
 from ...recognition.guards import Guard
 from ...recognition.operations import BATCH
@@ -22,6 +22,7 @@ from .rope_tables import repeated
 
 CACHE_NAMES = "cache", "past_key_values"
 ARGUMENTS = "position_embeddings", "attention_mask", "position_ids", "use_cache", *CACHE_NAMES
+_NORMS = ("q_norm", "k_norm"), ("q_layernorm", "k_layernorm")
 _TRIAL = "hopper_trial"
 _ANY_INDEX = Opaque("the layer's index")
 
@@ -34,6 +35,7 @@ class Plan(NamedTuple):
     head_dim: int
     norms: tuple[str, ...]
     """The names of those of q and k, if there are any."""
+    is_gated: bool = False
     norm_layout: str | None = None
     """What they take: all heads "flat", or each head, with "tokens first" or "heads first"."""
     rope: Rope | None = None
@@ -45,7 +47,8 @@ class Plan(NamedTuple):
     """Keywords that the module's own forward might act on."""
 
     def head_layout(self) -> HeadLayout:
-        return HeadLayout(self.heads, self.kv_heads, self.head_dim, self.norm_layout, self.rope)
+        sizes = self.heads, self.kv_heads, self.head_dim
+        return HeadLayout(*sizes, self.norm_layout, self.rope, self.is_gated)
 
 
 def sample_keywords(names: Collection[str]) -> dict[str, Any]:
@@ -83,13 +86,16 @@ def plan_of(module: nn.Module, guard: Guard, **assumed: Any) -> Plan:
 def _layout(trial: Trial) -> Plan:
     children = trial.children()
     inputs = ("qkv_proj",) if "qkv_proj" in children else ("q_proj", "k_proj", "v_proj")
-    norms = ("q_norm", "k_norm") if "q_norm" in children else ()
-    if not children.keys() >= {*inputs, "o_proj", *norms}:
+    output = "o_proj" if "o_proj" in children else "out_proj"
+    norms = next((names for names in _NORMS if names[0] in children), ())
+    if not children.keys() >= {*inputs, output, *norms}:
         raise Unsuitable(f"it consists of {', '.join(children)}")
     head_dim = trial.module.head_dim
-    heads = children["o_proj"].in_features // head_dim
-    all_heads = sum(children[name].out_features for name in inputs) // head_dim
-    return Plan((*inputs, "o_proj"), heads, (all_heads - heads) // 2, head_dim, norms)
+    heads = children[output].in_features // head_dim
+    counts = [children[name].out_features // head_dim for name in inputs]
+    is_gated = len(inputs) == 3 and counts[0] == 2 * heads
+    kv_heads = (sum(counts) - (1 + is_gated) * heads) // 2
+    return Plan((*inputs, output), heads, kv_heads, head_dim, norms, is_gated)
 
 
 def _recognise(trial: Trial) -> Plan:
@@ -166,10 +172,14 @@ class _Samples:
         out, weights = trial.run(
             lambda x, tables: trial.call_forward(x, position_embeddings=tables, **given),
             *(self.x, tables),
+            functions=["sigmoid"] * self.layout.is_gated,
         )
         is_handed_on = self.module is trial.module and self.mask is given["attention_mask"]
-        expected = self.maps[-1](self.attended.flatten(2))
-        if not (is_handed_on and weights is None and trial.agree(out, expected)):
+        attended = self.attended
+        if self.layout.is_gated:
+            attended = gated(attended, self._queries_and_gates()[1])
+        expected, is_usual = self.maps[-1](attended.flatten(2)), len(trial.functions()) <= 1
+        if not (is_handed_on and is_usual and weights is None and trial.agree(out, expected)):
             raise Unsuitable("it changes the mask or the output of its attention")
         plan = self._with_options(self.layout, given)
         if given.keys() & {*CACHE_NAMES}:
@@ -197,8 +207,13 @@ class _Samples:
                 raise Unsuitable(f"its attention also gets {name}, a {type(value).__name__}")
         return plan._replace(options=tuple(constants.items()), has_sinks=has_sinks)
 
+    def _queries_and_gates(self) -> tuple[Tensor, ...]:
+        return queries_and_gates(self.layout.head_layout(), self.maps[0](self.x))
+
     def _follows(self, plan: Plan, rope: Rope | None) -> bool:
         flat = [function(self.x) for function in self.maps[:-1]]
+        if plan.is_gated:
+            flat[0] = self._queries_and_gates()[0].flatten(2)
         expected = list(normalised_heads(plan.head_layout(), self.norms, flat))
         if rope is not None:
             (cos, sin), settings = self.angles, reference.Settings(rope.interleaved, 0, 0)

@@ -61,9 +61,12 @@ def _form(rotary: Any, **options: str) -> tuple[str, int]:
     # Made-up frequencies, so that nothing touches the device.
     made_up = {id(x): 0.1 + torch.rand(x.shape, generator=generator) for x in tensors}
     twin, x = copy.deepcopy(rotary, made_up), torch.zeros(1, 5, 1)
-    tables = torch.stack(
-        original_class(rotary).forward(twin, x, torch.arange(1, 6)[None], **options)
-    )
+    found = []
+    # Some take a position on each of three axes, and then give the same shape as for one.
+    for positions in (torch.arange(1, 16).view(3, 1, 5), torch.arange(1, 6)[None]):
+        with suppress(Exception):  # whatever another library's code raises
+            found.append(torch.stack(original_class(rotary).forward(twin, x, positions, **options)))
+    tables = found[0] if found[0].shape[:-1] == (2, 1, 5) else found[-1]
     ropes = (Rope(False, repeats, tables.shape[-1]) for repeats in ("halves", "pairs", "once"))
     return next(x[1:] for x in ropes if torch.equal(repeated(x.angles(tables), x.repeats), tables))
 

@@ -13,10 +13,11 @@ from ...runtime.checks import FLOATS
 from ...specs.attention.kernels import MAX_FORWARD_HEAD_DIM
 from ..logits import Head
 from ..walk import Walk
-from . import attention_plan, decoder_layer, language_model, rope_tables
+from . import attention_plan, language_model, layer_plan, rope_tables
 from .attention import FusedAttention
 from .configs import separate_implementations, view_of
 from .decoder_layer import FusedDecoderLayer
+from .mixers.walk import fuse_mixers, keep_documents_apart
 from .whole_rows import mark_whole_rows
 
 
@@ -25,6 +26,7 @@ def fuse_models(walk: Walk, fp8: bool) -> None:
     if not found:
         return
     separate_implementations(walk.model)
+    mixers = fuse_mixers(walk)
     for name, model in found.items():
         if not any(_is_within(name, other) for other in found):
             _set_attention(walk, name, model)
@@ -38,7 +40,8 @@ def fuse_models(walk: Walk, fp8: bool) -> None:
             )
         for child, layers in model.named_children():
             if isinstance(layers, nn.ModuleList):
-                _fuse_layers(walk, model, _joined(name, child))
+                _fuse_layers(walk, model, _joined(name, child), mixers)
+                keep_documents_apart(walk, name, layers)
 
 
 def _joined(*names: str) -> str:
@@ -88,18 +91,21 @@ def _why_not(experts: nn.Module) -> str | None:
     return describe_activation(experts, Guard()).objection
 
 
-def _fuse_layers(walk: Walk, model: Any, name: str) -> None:
+def _fuse_layers(walk: Walk, model: Any, name: str, mixers: set[nn.Module]) -> None:
     children = walk.model.get_submodule(name).named_children()
     layers = {_joined(name, child): layer for child, layer in children}
     if model.config._attn_implementation == NAME:
         names = [f"{path}.self_attn" for path in layers if f"{path}.self_attn" in walk.modules]
+        names = [path for path in names if walk.modules[path] not in mixers]
         if getattr(model, "rotary_emb", None) in walk.modules.values():
             rope_tables.describe_tables(model.rotary_emb, [walk.modules[path] for path in names])
         for path in names:
             walk.fuse_block(path, "attention", FusedAttention, attention_plan.plan_of)
+    is_hybrid = any(child in mixers for layer in layers.values() for child in layer.children())
     for path, layer in layers.items():
-        if path in walk.modules and hasattr(layer, "self_attn") and hasattr(layer, "mlp"):
-            walk.fuse_block(path, "decoder layer", FusedDecoderLayer, decoder_layer.plan_of)
+        has_both = hasattr(layer, "self_attn") and hasattr(layer, "mlp")
+        if path in walk.modules and (has_both or is_hybrid):
+            walk.fuse_block(path, "decoder layer", FusedDecoderLayer, layer_plan.plan_of)
     is_usual = all(isinstance(layer, FusedDecoderLayer) for layer in layers.values())
     if layers and is_usual and not hasattr(model, "marks_whole_rows"):
         model.register_forward_pre_hook(mark_whole_rows, with_kwargs=True)

@@ -1,0 +1,203 @@
+"""Token mixers: the gated delta rule, Mamba-2, and the short convolution between two gates.
+
+    x --sources--> mixed --convolution--> --scan--> --gated norm--> --output-->
+              `--> the scan's rates ---------'           |
+              `--> gate ---------------------------------'
+
+The kernels read their operands where the projections have left them.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import linear
+from .linear import AnyLinear, Linear
+
+_ops = torch.ops.hopper
+Operands = dict[str, Tensor]
+"""By their role."""
+
+
+class DeltaRule(NamedTuple):
+    """Its operands are "mixed", "gate", "beta" and "decay"."""
+
+    key_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    qk_l2norm: bool
+    beta_scale: float = 1.0
+
+    def arguments(self, mixed: Tensor, operands: Operands, vectors: tuple) -> tuple:
+        """`vectors` is the rates' logarithm and the bias of "decay". Without, that is the gate."""
+        keys = self.key_heads * self.key_dim
+        q, k, v = mixed.split([keys, keys, self.heads * self.value_dim], -1)
+        q, k = [x.unflatten(-1, (self.key_heads, self.key_dim)) for x in (q, k)]
+        g, beta = operands["decay"], operands["beta"].sigmoid()
+        if vectors:
+            g = -vectors[0].float().exp() * F.softplus(g.float() + vectors[1])
+        beta = beta if self.beta_scale == 1 else beta * self.beta_scale
+        return q, k, v.unflatten(-1, (self.heads, self.value_dim)), g, beta
+
+    def run(self, arguments: tuple, cu_seqlens: Tensor | None) -> Tensor:
+        op = _ops.gated_delta_rule.default
+        return op(*arguments, None, cu_seqlens, qk_l2norm=self.qk_l2norm)[0]
+
+
+class Mamba2(NamedTuple):
+    """Its operands are "mixed", "gate" and "step"."""
+
+    heads: int
+    head_dim: int
+    groups: int
+    state_dim: int
+    step_limits: tuple[float, float]
+
+    def arguments(self, mixed: Tensor, operands: Operands, vectors: tuple) -> tuple:
+        """`vectors` is the rates' logarithm, the bias of "step", and the weight of the skip."""
+        states = self.groups * self.state_dim
+        x, b, c = mixed.split([self.heads * self.head_dim, states, states], -1)
+        b, c = [t.unflatten(-1, (self.groups, self.state_dim)) for t in (b, c)]
+        dt = limited(F.softplus(operands["step"].float() + vectors[1]), self.step_limits)
+        x = x.unflatten(-1, (self.heads, self.head_dim))
+        return x, dt, -vectors[0].float().exp(), b, c, vectors[2]
+
+    def run(self, arguments: tuple, cu_seqlens: Tensor | None) -> Tensor:
+        return _ops.mamba2_scan.default(*arguments, None, cu_seqlens)[0]
+
+
+def limited(positive: Tensor, limits: Any) -> Tensor:
+    low, high = limits
+    return positive if low <= 0 and high == math.inf else positive.clamp(low, high)
+
+
+class Source(NamedTuple):
+    """Layers on the mixer's input. Their outputs, side by side, hold some of its operands."""
+
+    layers: tuple[AnyLinear, ...]
+    operands: tuple[tuple[str, int], ...]
+    """Their roles and widths."""
+    then: tuple[AnyLinear, ...] = ()
+    """What their output goes through, as the second half of a low-rank projection."""
+    head_parts: tuple[int, ...] = ()
+    """Of one layer that gives head after head: the widths of the parts of each."""
+
+
+class Convolution(NamedTuple):
+    weight: Tensor
+    """[channels, 1, taps]."""
+    bias: Tensor | None
+    activation: str
+    is_masked: bool
+    """Whether padding is zeroed in its output, as it is in the mixer's input."""
+
+
+class GatedNorm(NamedTuple):
+    weight: Tensor
+    eps: float
+    activation: str
+    gate_first: bool
+    groups: int
+
+
+class Mixer(NamedTuple):
+    sources: tuple[Source, ...]
+    convolution: Convolution
+    scan: DeltaRule | Mamba2 | None
+    """Without one, "before" multiplies the convolution's input, and "gate" its output."""
+    vectors: tuple[Tensor, ...]
+    """The scan's parameters."""
+    norm: GatedNorm | None
+    output: AnyLinear
+
+
+def masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else (x * mask.unsqueeze(-1)).to(x.dtype)
+
+
+def _part_after_part(tensor: Tensor, head_parts: tuple[int, ...], dim: int) -> Tensor:
+    parts = tensor.unflatten(dim, (-1, sum(head_parts))).split(list(head_parts), dim + 1)
+    return torch.cat([part.flatten(dim, dim + 1) for part in parts], dim)
+
+
+def _reordered(layer: AnyLinear, head_parts: tuple[int, ...], x: Tensor) -> Tensor:
+    """A weight's rows are fewer to move than its output's columns."""
+    if not isinstance(layer, Linear):
+        return _part_after_part(layer(x), head_parts, 2)
+    weight, bias, adapter, *settings = layer
+    weight = _part_after_part(weight, head_parts, 0)
+    bias = None if bias is None else _part_after_part(bias, head_parts, 0)
+    if adapter is not None:
+        up = _part_after_part(adapter.up, head_parts, 0)
+        adapter = linear.Adapter(adapter.down, up, adapter.scale, adapter.dropout)
+    return linear.apply(Linear(weight, bias, adapter, *settings), x)  # type: ignore[arg-type]
+
+
+def _projected(source: Source, x: Tensor) -> Tensor:
+    layers: Any = source.layers
+    if source.head_parts:
+        return _reordered(layers[0], source.head_parts, x)
+    if len(layers) == 1:
+        return linear.apply(layers[0], x)
+    if linear.fit_one_op(layers):
+        return linear.project(layers, x)
+    return torch.cat([linear.apply(layer, x) for layer in layers], -1)
+
+
+def operands_of(sources: tuple[Source, ...], x: Tensor) -> Operands:
+    operands = {}
+    for source in sources:
+        joined = _projected(source, x)
+        for layer in source.then:
+            joined = linear.apply(layer, joined)
+        widths = [width for _, width in source.operands]
+        parts = joined.split(widths, -1) if len(widths) > 1 else [joined]
+        for (role, _), part in zip(source.operands, parts, strict=True):
+            operands[role] = part
+    return operands
+
+
+def convolution_input(operands: Operands) -> Tensor:
+    return operands["before"] * operands["mixed"] if "before" in operands else operands["mixed"]
+
+
+def gated_norm(norm: GatedNorm, x: Tensor, gate: Tensor) -> Tensor:
+    weight, eps, activation, gate_first, groups = norm
+    return _ops.gated_rms_norm.default(
+        x, gate, weight, eps=eps, activation=activation, gate_first=gate_first, groups=groups
+    )
+
+
+def mix(mixer: Mixer, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
+    """The input of the output's layer.
+
+    Args:
+        x: [batch, length, width].
+        mask: [batch, length], zero for padding.
+        cu_seqlens: of the documents in the flattened batch.
+    """
+    sources, (weight, bias, activation, is_masked), scan, vectors, norm, _ = mixer
+    operands = operands_of(sources, masked(linear.narrowed(x), mask))
+    if cu_seqlens is not None:
+        operands = {role: tensor.flatten(0, 1) for role, tensor in operands.items()}
+        mask = None if mask is None else mask.flatten()
+    tensors = convolution_input(operands), weight.squeeze(1), bias, None, cu_seqlens
+    mixed = _ops.causal_conv1d.default(*tensors, activation=activation)[0]
+    mixed, gate = masked(mixed, mask if is_masked else None), operands["gate"]
+    if scan is None or norm is None:
+        out = gate * mixed
+    else:
+        scanned = scan.run(scan.arguments(mixed, operands, vectors), cu_seqlens)
+        rows = *gate.shape[:-1], gate.shape[-1] // norm.weight.shape[0], norm.weight.shape[0]
+        out = gated_norm(norm, scanned.view(rows), gate.view(rows)).flatten(-2)
+    return out if cu_seqlens is None else out.unflatten(0, x.shape[:2])
+
+
+def run_mixer(
+    mixer: Mixer, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None
+) -> tuple[Tensor]:
+    return (linear.apply(mixer.output, mix(mixer, x, mask, cu_seqlens)),)
