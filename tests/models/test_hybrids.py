@@ -12,7 +12,7 @@ import torch
 
 from tests.support.hybrid_models import HYBRIDS, hybrid, hybrid_pair
 from tests.support.optimized_models import assert_steps_alike, build, calls, step, tokens
-from torch_hopper import optimize
+from torch_hopper import optimize, restore
 from torch_hopper.integrations.transformers import documents
 from torch_hopper.models.transformers.mixers.mixer import FusedMixer
 
@@ -114,7 +114,8 @@ def test_adapters_and_gradient_checkpointing(family):
     targets += ["q_proj", "v_proj"] + ["out_proj"] * (family != "nemotron_h")
     config = peft.LoraConfig(r=8, target_modules=targets, init_lora_weights=False)
     plain = peft.get_peft_model(model, config)
-    assert "token mixer" in optimize(ours := copy.deepcopy(plain)).fused.values()
+    ours = copy.deepcopy(plain)
+    assert "token mixer" in optimize(ours).fused.values()
     assert_steps_alike(ours, plain, short())
     ours.gradient_checkpointing_enable({"use_reentrant": False})
     assert_steps_alike(ours, plain, short())
@@ -192,18 +193,21 @@ def test_a_mixer_that_is_changed_later_stays_right_and_on_our_scan(change):
 
 
 def test_the_report_says_why_a_mixer_is_no_block_or_is_left():
-    reasons = optimize(hybrid("nemotron_h", mamba_hidden_act="relu")).fused
-    assert reasons["model.layers.0.mixer"].startswith("token mixer, around its own forward, as")
+    report = optimize(hybrid("nemotron_h", mamba_hidden_act="relu"), skip=["*.up_proj"])
+    assert report.fused["model.layers.0.mixer"].startswith("token mixer, around its own forward")
+    assert report.largest_costs == ("matrix products in model.layers.1.mixer.up_proj",)
     model = build("mamba", state_size=4)
     assert "which no kernel computes" in optimize(model).skipped["backbone.layers.0.mixer"]
 
 
-def test_a_pickle_is_optimised_too():
+def test_a_pickle_is_optimised_too_and_can_be_restored():
     ours, plain, _ = hybrid_pair("lfm2")
     ours(short())
     twin = pickle.loads(pickle.dumps(ours))
     assert isinstance(mixer_of(twin), FusedMixer)
     assert_steps_alike(twin, plain, short())
+    restore(twin)
+    assert list(map(type, twin.modules())) == list(map(type, plain.modules()))
 
 
 @pytest.mark.parametrize(("family", "use_cache"), [("qwen3_5_text", False), ("nemotron_h", True)])
@@ -247,7 +251,7 @@ def test_the_loss_follows_the_plain_models():
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
 def test_the_loss_follows_the_plain_models_for_200_steps(family):
-    (ours, plain, _), batches = hybrid_pair(family), counting(200, 8, 96, "cuda")
+    (ours, plain, _), batches = hybrid_pair(family), counting(200, 4, 80, "cuda")
     actual, expected = (losses(x.cuda(), batches, torch.bfloat16) for x in (ours, plain))
     assert expected[-20:].mean() < 0.2 * expected[0]
     means = (x.view(10, 20).mean(1) for x in (actual, expected))

@@ -3,7 +3,7 @@
     walk.py, report.py      finds the blocks of a model, and says what became of them
     linears.py, lora.py     linear layers and their adapters
     transposed_linears.py, norms.py, mlp.py, ungated_mlp.py, logits.py
-    transformers/           attention, decoder layers, and models as wholes
+    transformers/           attention, token mixers, decoder layers, and models as wholes
     restoration.py          undoes it all
     comparison.py           runs a step both ways, with snapshot.py and time_left.py
 

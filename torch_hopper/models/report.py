@@ -11,7 +11,8 @@ from torch import nn
 from ..recognition.attributes import original_class
 
 _LEAVES = "linear layer", "linear layer with adapters", "norm"
-_WHOLES = "decoder layer", "loss without logits"
+_MODELS = "hybrid decoder", "loss without logits"
+_WHOLES = "decoder layer", *_MODELS
 """They call whichever of their parts are not fused."""
 _NAMES_IN_A_LINE = 3
 _ATTENTION_NAME = re.compile(r"(Attention|Attn)(Block)?$")
@@ -47,7 +48,7 @@ class OptimizationReport:
     def _is_a_part(self, name: str) -> bool:
         """Whether it is a leaf for which the line of a block around it speaks."""
         around = {self.fused.get(outer) for outer in _ancestors(name)}
-        return self.fused[name] in _LEAVES and bool(around - {None, "loss without logits"})
+        return self.fused[name] in _LEAVES and bool(around - {None, *_MODELS})
 
 
 def pattern_of(name: str) -> str:
