@@ -324,6 +324,19 @@ def test_blocks_that_differ_are_left_alone():
     assert_steps_alike(ours, plain)
 
 
+def test_t5_with_its_last_layers_kept_in_fp32():
+    """As transformers loads it in fp16. The stream is then fp32, and each norm narrows it."""
+    sizes = {"vocab_size": 256, "d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 2}
+    config = transformers.T5Config(**sizes, num_heads=2, dropout_rate=0.0, decoder_start_token_id=0)
+    exact = transformers.T5ForConditionalGeneration(config).half().float()
+    plain, ids = copy.deepcopy(exact).half(), tokens()
+    for name, module in plain.named_modules():
+        module.to(torch.float32 if name.endswith(".wo") else None)
+    report = optimize(ours := copy.deepcopy(plain))
+    assert report.fused["encoder.block.0.layer.0.layer_norm"] == "norm"
+    assert_accurate(*(step(model, ids)[1] for model in (ours, exact, plain)), 3)
+
+
 def test_flops_are_counted_as_for_the_plain_model():
     flops.register()
     counts = []

@@ -3,6 +3,7 @@
 from itertools import product
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from ..recognition.guards import Guard
 from ..recognition.recognise import recognise
 from ..recognition.trial import Trial
 from ..recognition.verdicts import Unsuitable
+from ..runtime.checks import HALVES
 from ..specs.norm.kernels import MAX_WIDTH
 from .adoption import add_attribute, adopted, change_class
 from .modules import LayerNorm, RMSNorm
@@ -85,6 +87,11 @@ def _configure(module: Any) -> NormSettings:
     return settings
 
 
+def _may_narrow(x: Tensor, weight: Tensor) -> bool:
+    """T5's norm gives its weight's dtype, on which the next layer relies. No trial mixes dtypes."""
+    return weight.dtype in HALVES and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+
+
 class AdoptedNorm:
     """Its old class builds it, and that class's `forward` says what it computes."""
 
@@ -96,7 +103,9 @@ class AdoptedNorm:
 
     def forward(self: Any, *args: Any, **keywords: Any) -> Tensor:
         settings = bound(self, norm_settings) if len(args) == 1 and not keywords else None
-        if settings is None:
+        if settings is None or (
+            args[0].dtype is torch.float32 and _may_narrow(args[0], self.weight)
+        ):
             return self._original.forward(self, *args, **keywords)
         is_centred, eps, offset, has_bias = settings
         if is_centred:
