@@ -25,7 +25,7 @@ for _opcode, _signature, _function in [
     (r"fma\.rn\.f32", "f:f", lambda a, b, c: (np.multiply(a, b, dtype=_F64) + c).astype(_F32)),
     (r"add\.rn\.f(?:32|64)", "*:*", np.add),
     (r"sub\.rn\.f(?:32|64)", "*:*", np.subtract),
-    (r"mul\.rn\.f(?:32|64)", "*:*", np.multiply),
+    (r"mul\.(?:rn\.f|lo\.s)(?:32|64)", "*:*", np.multiply),
     (r"div\.rn\.f(?:32|64)", "*:*", np.divide),
     (r"div\.full\.f32", "f:f", np.divide),
     (r"sqrt\.(?:rn|approx)\.f(?:32|64)", "*:*", np.sqrt),

@@ -98,7 +98,7 @@ def test_transformers_experts_equal_their_eager_selves(device, family):
 def test_an_activation_that_moe_lacks_is_refused():
     experts = model_of("mixtral", "hopper").model.layers[0].mlp.experts
     experts.act_fn = torch.nn.Tanh()
-    with pytest.raises(ValueError, match="MixtralExperts, but must be one whose activation"):
+    with pytest.raises(ValueError, match=r"MixtralExperts .*, but must be one whose activation"):
         experts(torch.ones(1, 32), torch.zeros(1, 2, dtype=torch.long), torch.ones(1, 2))
 
 

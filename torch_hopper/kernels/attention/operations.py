@@ -54,6 +54,11 @@ def _shift_right(x: Value, places: Value) -> Value:
     return x >> select((places >= 0) & (places < _bits(x)), places, _bits(x) - 1)
 
 
+def wrapping_abs(x: Value) -> Value:
+    """The least integer is its own `abs`, but ptxas takes what `abs` gives for non-negative."""
+    return ptx.compute(f"mul.lo.s{_bits(x)}", type(x), x, x >> _bits(x) - 1 | 1)
+
+
 def narrowed(x: Value, dtype: str) -> Value:
     if dtype not in INTEGERS:
         return ptx.unpack(ptx.pack([x, x], dtype), dtype)[0]

@@ -21,7 +21,14 @@ from ....specs.attention.ranges import POSITIONS, wrapped
 from ...common import ptx
 from ...common.dsl import Boolean, Float32, Float64, Int32, Int64, Value, select
 from ...common.wgmma import column_of, row_of
-from ..operations import ELEMENT_BYTES, index_into, load_element, narrowed, operation_of
+from ..operations import (
+    ELEMENT_BYTES,
+    index_into,
+    load_element,
+    narrowed,
+    operation_of,
+    wrapping_abs,
+)
 from ..work import Block
 from .learning import add_gradient
 from .score_change import ScoreChange
@@ -174,6 +181,8 @@ class ScoreFunction(ScoreChange[parts.ScoreFunction]):
                 return select(*values)
             if node.operation == "narrow":
                 return narrowed(next(values), node.dtype)
+            if (node.kind, node.operation) == ("int", "abs") and not program.is_short(number):
+                return wrapping_abs(next(values))
             return operation_of(kinds[0], node.operation, number in program.exact_nodes)(*values)
 
         return self._once((number, *terms), compute)
