@@ -89,7 +89,21 @@ def test_what_a_backward_knows_of_itself():
     assert seen_in_backward(internals.is_last_backward)
     assert not seen_in_backward(internals.is_last_backward, retain_graph=True)
     assert not seen_in_backward(internals.is_last_backward, create_graph=True, retain_graph=False)
-    assert not seen_in_backward(internals.is_plain_tensor, grad=torch.eye(2), is_grads_batched=True)
+    assert not seen_in_backward(
+        internals.is_last_backward, grad=torch.eye(2), is_grads_batched=True
+    )
+
+
+def test_which_gradients_have_their_values_in_memory():
+    x = torch.ones(2, dtype=torch.complex64)
+    assert internals.are_dense([x.imag, None])
+    assert not internals.are_dense([x.conj().imag]) and not internals.are_dense([x.to_sparse()])
+
+
+def test_a_running_profiler_is_known():
+    with torch.profiler.profile():
+        assert internals.is_profiled()
+    assert not internals.is_profiled()
 
 
 def test_what_watches_each_op():

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -115,8 +115,15 @@ def is_in_autograd_function() -> bool:
     return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
-def is_plain_tensor(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and not _C._functorch.is_legacy_batchedtensor(tensor)
+def are_dense(grads: Sequence[Tensor | None]) -> bool:
+    """Whether each has its values in memory: it is not batched, sparse, or negated lazily."""
+    for grad in grads:
+        if grad is not None and (grad.is_neg() or not _C._has_storage(grad)):
+            return False
+    return True
+
+
+is_profiled: Callable[[], bool] = _C._autograd._profiler_enabled
 
 
 def is_watched() -> bool:
@@ -127,8 +134,9 @@ def is_watched() -> bool:
 
 def is_last_backward(*tensors: Tensor) -> bool:
     """Whether the running backward frees its graph, and nothing traces or batches these."""
+    is_plain = all(type(tensor) is Tensor for tensor in tensors) and are_dense(tensors)
     is_kept = torch.is_grad_enabled() or backward_keeps_graph()
-    return all(map(is_plain_tensor, tensors)) and not (is_kept or is_watched())
+    return is_plain and not (is_kept or is_watched())
 
 
 def in_dual_level() -> bool:

@@ -16,9 +16,9 @@ from unittest.mock import patch
 
 from torch_hopper import _torch_internals
 from torch_hopper.aot import loader
-from torch_hopper.autograd import one_node
+from torch_hopper.autograd import one_node, planned_backward
 from torch_hopper.ops.experts.private import Moe
-from torch_hopper.runtime import hardware, tile_counters
+from torch_hopper.runtime import function_plans, hardware, tile_counters
 from torch_hopper.runtime import op as registry
 from torch_hopper.runtime.plan_cache import forget_calls
 from torch_hopper.runtime.recorder import Recorder
@@ -50,6 +50,18 @@ def emulating(**options):
         with machine.memory.watching():
             return run_planned(*arguments)
 
+    def launch_of(op):
+        """As `run`, for an op inside a recorded function."""
+        (call,) = [call for call in registry.Call.registered if call.op is op] or [None]
+
+        def launch(*args, **options):
+            try:
+                return call(*args, **options).launch()
+            except registry.NoKernel:
+                return call(*args, **options).reference()
+
+        return registry.launch_of(op) and launch
+
     def address(recorder, tensor, address=Recorder.address):
         """No function mode sees into a dispatch mode."""
         if tensor.numel():
@@ -71,6 +83,8 @@ def emulating(**options):
         patch.object(registry.Call, "run_reference", classmethod(run)),
         patch.object(registry.Call, "has_kernels_for", staticmethod(lambda _: True)),
         patch.object(one_node, "run_planned", run_node),
+        patch.object(planned_backward, "run_planned", run_node),
+        patch.object(function_plans, "launch_of", launch_of),
         patch.object(Recorder, "address", address),
         patch.object(loader, "load", machine.load),
         patch.multiple(

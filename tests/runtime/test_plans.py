@@ -10,6 +10,7 @@ import pytest
 import torch
 import tvm_ffi
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 import torch_hopper
 from tests.emulator import emulating
@@ -212,6 +213,22 @@ def test_every_op_gives_the_same_both_ways(kernel_device, monkeypatch, sample):
         actual = run_with_gradients(partial(op, **options), args, grads)[:2]
     assert CACHE.plans
     assert all(map(torch.equal, tree_leaves(actual), tree_leaves(expected)))
+
+
+@pytest.mark.parametrize("wrap", [lambda f, *a: f(*a), partial(checkpoint, use_reentrant=False)])
+def test_a_planned_backward_follows_its_tensors_needs_and_options(kernel_device, wrap):
+    def gradients(function, seed, alpha, trains):
+        torch.manual_seed(seed)
+        a, b, grad = torch.randint(-2, 3, (3, 16, 16)).to(kernel_device, torch.bfloat16)
+        leaves = [x.requires_grad_() for x in (a, b)[:trains]]
+        return torch.autograd.grad(wrap(partial(function, alpha=alpha), a, b), leaves, grad)
+
+    for seed, case in enumerate(sorted([(1, 2), (2, 2), (2, 1)] * 3)):
+        expected = gradients(lambda a, b, alpha: alpha * a @ b, seed, *case)
+        torch.testing.assert_close(
+            gradients(torch_hopper.gemm, seed, *case), expected, rtol=0, atol=0
+        )
+    assert sum(isinstance(key[0], type) for key in CACHE.plans) == 3
 
 
 @pytest.mark.gpu

@@ -132,10 +132,10 @@ def _flex_backward(
     return gradients
 
 
-register_gradient(Flex, _save_flex, _flex_backward)
+register_gradient(Flex, _save_flex, _flex_backward, is_pure=True)
 register_no_gradient(FlexBackward)
-register_gradient(Fmha, _save_dense, _backward)
-register_gradient(FmhaVarlen, _save_packed, _backward)
+register_gradient(Fmha, _save_dense, _backward, is_pure=True)
+register_gradient(FmhaVarlen, _save_packed, _backward, is_pure=True)
 register_no_gradient(FmhaKvcache)
 register_no_gradient(FmhaBackward)
 register_no_gradient(FmhaVarlenBackward)

@@ -128,7 +128,7 @@ def _mlp_backward(ctx: Context, needs: Needs, grad: Tensor | None, *others: Any)
     }
 
 
-register_gradient(Project, _save_project, _project_backward)
-register_gradient(GatedMlp, _save_mlp, _mlp_backward)
+register_gradient(Project, _save_project, _project_backward, is_pure=True)
+register_gradient(GatedMlp, _save_mlp, _mlp_backward, is_pure=True)
 register_no_gradient(ProjectBackward)
 register_no_gradient(GatedMlpBackward)

@@ -149,10 +149,12 @@ def _list_backward(ctx: Context, needs: Needs, *grads: Tensor) -> Gradients:
     }
 
 
-register_gradient(Gemm, save_operands, _gemm_backward)
-register_gradient(Linear, save_operands, _linear_backward)
-register_gradient(LinearAct, _save_linear_act, _linear_act_backward)
-register_gradient(LinearOfActivation, _save_linear_of_activation, _linear_of_activation_backward)
+register_gradient(Gemm, save_operands, _gemm_backward, is_pure=True)
+register_gradient(Linear, save_operands, _linear_backward, is_pure=True)
+register_gradient(LinearAct, _save_linear_act, _linear_act_backward, is_pure=True)
+register_gradient(
+    LinearOfActivation, _save_linear_of_activation, _linear_of_activation_backward, is_pure=True
+)
 register_gradient(GroupedGemm, _save_grouped, _grouped_backward)
 register_gradient(GemmList, None, _list_backward)
 register_mutation(GemmAccumulate)

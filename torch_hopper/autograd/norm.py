@@ -64,7 +64,10 @@ def _gated_backward(ctx: Context, needs: Needs, grad_out: Tensor) -> Gradients:
 
 for _call in (RmsNorm, LayerNorm, AddRmsNorm, AddLayerNorm):
     register_gradient(
-        _call, _save_with_residual if _call.has_residual else None, partial(_backward, _call)
+        _call,
+        _save_with_residual if _call.has_residual else None,
+        partial(_backward, _call),
+        is_pure=True,
     )
 register_gradient(GatedRmsNorm, None, _gated_backward)
 register_no_gradient(NormBackward)

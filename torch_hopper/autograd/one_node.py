@@ -16,49 +16,15 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from .. import _torch_internals as internals
-from ..runtime import plan_cache
-from ..runtime.op import Call, launch_of, prepare_device
-from ..runtime.plan_cache import CACHE, STATE, run_planned
+from ..runtime import function_plans as plans
+from ..runtime.plan_cache import CACHE, run_planned
 from ..runtime.recorder import Recorder
 from .registry import Context, WithoutGradient
 
 Function = Callable[..., tuple[Tensor, ...]]
 """Takes its settings and its tensors. Beside those, only autocast and the gradient mode may affect
 it. It has no side effect but random draws, and its ops keep tensors only by `save_for_backward`."""
-_PLAIN = frozenset((Tensor, torch.nn.Parameter))
-_layout, _requires_grad = attrgetter("shape", "dtype"), attrgetter("requires_grad")
-_stride, _device = Tensor.stride, Tensor.get_device
-_thread, _is_deterministic, _carveout = STATE
-
-
-def are_plain(tensors: Sequence[Any]) -> bool:
-    return _PLAIN.issuperset(map(type, tensors))
-
-
-def _signature(tensors: Sequence[Tensor]) -> tuple:
-    """The nodes of a template run on the stream on which they were made."""
-    gpu = internals.current_gpu() if tensors[0].is_cuda else None
-    device = "cpu" if gpu is None else "cuda"
-    return (
-        *(_thread(), _is_deterministic(), _carveout(), gpu),
-        gpu is not None and internals.current_stream_handle(gpu),
-        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-        *map(_layout, tensors),
-        *map(_stride, tensors),
-        *map(_device, tensors),
-    )
-
-
-def _can_record(tensors: Sequence[Tensor]) -> bool:
-    device = tensors[0].device
-    is_one_device = all(tensor.device == device for tensor in tensors)
-    is_taken = device.type == "cpu" or prepare_device(device)
-    return is_one_device and is_taken and plan_cache.is_enabled()
-
-
-def _record(key: tuple, tensors: Sequence[Tensor], work: Callable[[Recorder], Any]) -> Any:
-    inlined = launch_of if Call.has_kernels_for(tensors[0].device) else lambda _: None
-    return CACHE.record(key, Recorder(tensors, tensors[0].device, inlined), work)
+_requires_grad = attrgetter("requires_grad")
 
 
 class _Sources(torch.autograd.Function):
@@ -128,7 +94,7 @@ def _forward(ctx: Context, call: tuple[Any, tuple], *tensors: Tensor) -> tuple:
     def record(key: tuple) -> Any:
         function, settings, needs = key[:3]
         work = partial(_Template().forward, partial(function, settings), needs)
-        return _record(key, tensors, work)
+        return plans.record(key, tensors, work)
 
     outputs, ctx.to_save, template = run_planned(*call, tensors, record)
     ctx.template = template
@@ -142,15 +108,15 @@ def _backward(ctx: Context, *grads: Tensor) -> tuple:
     if torch.is_grad_enabled():
         compute = partial(template.backward, tensors)
         return None, *WithoutGradient.apply("the backward of a fused block", compute, *tensors)
-    if internals.is_watched() or not all(map(internals.is_plain_tensor, grads)):
+    if internals.is_watched() or not (plans.are_plain(tensors) and internals.are_dense(grads)):
         return None, *template.backward(tensors)
 
     def record(key: tuple) -> Any:
-        if _can_record(tensors):
-            return _record(key, tensors, template.recorded_backward)
+        if plans.can_record(tensors):
+            return plans.record(key, tensors, template.recorded_backward)
         return template.backward(tensors)
 
-    key = template, *_signature(tensors)
+    key = template, *plans.signature(tensors)
     return None, *run_planned(CACHE.plans.get(key), key, tensors, record)
 
 
@@ -162,11 +128,11 @@ def run_as_one_node(
 ) -> tuple[Tensor, ...]:
     """`function(settings, *tensors)`. Whatever watches, traces or transforms ops gets its ops."""
     is_eager = not (torch.compiler.is_compiling() or internals.is_watched())
-    if not (is_eager and are_plain(tensors)):
+    if not (is_eager and plans.are_plain(tensors)):
         return function(settings, *tensors)
     needs = tuple(map(_requires_grad, tensors)) if torch.is_grad_enabled() else ()
-    key = function, settings, needs, *_signature(tensors)
-    if not ((plan := CACHE.plans.get(key)) or _can_record(tensors)):
+    key = function, settings, needs, *plans.signature(tensors)
+    if not ((plan := CACHE.plans.get(key)) or plans.can_record(tensors)):
         return function(settings, *tensors)
     if any(needs):
         return _apply((plan, key), *tensors)
@@ -175,4 +141,4 @@ def run_as_one_node(
         with recorder:
             return function(settings, *recorder.inputs)
 
-    return run_planned(plan, key, tensors, lambda key: _record(key, tensors, work))
+    return run_planned(plan, key, tensors, lambda key: plans.record(key, tensors, work))

@@ -17,6 +17,7 @@ from .. import _torch_internals as internals
 from .._torch_internals import any_requires_grad, are_transforms_active, in_dual_level
 from ..runtime.declarations import LIBRARY
 from ..runtime.op import Call
+from .planned_backward import planned
 
 Context = Any
 Needs = Any
@@ -65,7 +66,10 @@ def _in_order(names: list[str], backward: Callable[..., Gradients], lists: bool)
 
 
 def register_gradient(
-    call: type[Call], save: Callable[..., tuple] | None, backward: Callable[..., Gradients]
+    call: type[Call],
+    save: Callable[..., tuple] | None,
+    backward: Callable[..., Gradients],
+    is_pure: bool = False,
 ) -> None:
     """`save(ctx, outputs, *args)` returns the tensors to keep. Without it, the given ones are kept.
 
@@ -73,11 +77,13 @@ def register_gradient(
     what it can to `backward(ctx, needs, *grads)`. Both find the options in `ctx.options`.
 
     An op may take two lists and return one, all as long. Then its needs and gradients are lists.
+    A backward that `is_pure` runs from one plan: see `planned_backward.py`.
     """
     arguments, run_kernels = internals.schema_of(call.op).arguments, call.run_kernels
     lists = isinstance(arguments[0].type, torch.ListType)
     sequences = [a.name for a in arguments if a.kwarg_only and isinstance(a.type, torch.ListType)]
     ordered_backward = _in_order(internals.positional_names(call.op), backward, lists)
+    ordered_backward = planned(ordered_backward) if is_pure else ordered_backward
 
     def forward(ctx: Context, *inputs: Any) -> Any:
         keys, args, ctx.options, has_master = inputs[-1]

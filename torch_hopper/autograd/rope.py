@@ -44,7 +44,7 @@ def _split_backward(ctx: Context, needs: Needs, *grads: Tensor) -> Gradients:
     return {"qkv": of_qkv, "q_weight": of_q, "k_weight": of_k}
 
 
-register_gradient(Rope, _save, _backward)
-register_gradient(SplitHeads, _save_split, _split_backward)
+register_gradient(Rope, _save, _backward, is_pure=True)
+register_gradient(SplitHeads, _save_split, _split_backward, is_pure=True)
 register_no_gradient(RopeBackward)
 register_no_gradient(SplitHeadsBackward)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..autograd.one_node import are_plain, run_as_one_node
+from ..autograd.one_node import run_as_one_node
+from ..runtime.function_plans import are_plain
 
 _TENSOR = object()
 

@@ -275,7 +275,7 @@ def flash_attn_combine(
 
 
 def get_scheduler_metadata(*arguments: Any, **options: Any) -> None:
-    """Our kernels deal their tiles as they run, so nothing is planned ahead."""
+    """Our kernels have a dynamic tile scheduler, so nothing is planned ahead."""
 
 
 def _options(
@@ -293,8 +293,8 @@ def _options(
 def _scales(q: Tensor, *descales: Tensor | None) -> list[Tensor]:
     """None for 16-bit inputs."""
     if q.dtype == E4M3:
-        return [q.new_ones((), dtype=torch.float32) if own is None else own for own in descales]
-    if any(own is not None for own in descales):
+        return [q.new_ones((), dtype=torch.float32) if x is None else x for x in descales]
+    if any(x is not None for x in descales):
         refuse("the dtype of q", q.dtype, f"{E4M3} beside q_descale, k_descale or v_descale")
     return []
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._torch_internals import is_plain_tensor
 from .restoration import has_transformers_models
 
 _CONTAINERS = dict, OrderedDict, defaultdict, Counter, list, set
@@ -86,7 +85,7 @@ class Snapshot:
 def _memory(tensor: Any) -> Tensor | None:
     """A write to it raises no version, so graphs that wait for their backward stay valid."""
     data = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).data
-    has_values = is_plain_tensor(data) and data.layout == torch.strided and not data.is_meta
+    has_values = type(data) is Tensor and data.layout == torch.strided and not data.is_meta
     return data if has_values else None
 
 

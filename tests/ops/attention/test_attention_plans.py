@@ -40,7 +40,7 @@ def test_split_query_heads_with_parts_and_packed(kernel_device, force):
 
 
 def test_long_and_short_tiles_in_pairs(kernel_device, force):
-    """Enough heads that an emulated GPU pairs some, and deals the last ones singly."""
+    """Enough heads that an emulated GPU pairs some, and leaves the last ones single."""
     force(prefers_tall=False, prefers_one_pass=False)
     check(*qkv(kernel_device, 140, 140, (11, 11), (32, 32), (1,)), causal=True)
 

@@ -16,8 +16,8 @@ def plain(x, cos, sin, weight=None, interleaved=False, eps=1e-3, weight_offset=0
     """As models write it."""
     if weight is not None:
         x = rms_norm(x, x.shape[-1:], (weight + weight_offset).to(x.dtype), eps)
-    turning, rest = x.tensor_split([2 * cos.shape[-1]], -1)
-    a, b = (turning[..., ::2], turning[..., 1::2]) if interleaved else turning.tensor_split(2, -1)
+    rotary, rest = x.tensor_split([2 * cos.shape[-1]], -1)
+    a, b = (rotary[..., ::2], rotary[..., 1::2]) if interleaved else rotary.tensor_split(2, -1)
     cos, sin = cos.unsqueeze(-2), sin.unsqueeze(-2)
     halves = a * cos - b * sin, b * cos + a * sin
     turned = torch.stack(halves, -1 if interleaved else -2).flatten(-2)

@@ -127,5 +127,5 @@ def _readable(cache: Cache, table: Tensor | None) -> tuple[Tensor, Tensor, Tenso
     if cache.k.shape[1] % PAGE_MULTIPLE == 0 and (cache.leftpad is None or table.shape[1] == 1):
         return cache.k, cache.v, table
     pages = table.clamp(0, len(cache.k) - 1)
-    k, v = (as_bytes(own)[pages].flatten(1, 2).view(own.dtype) for own in (cache.k, cache.v))
+    k, v = (as_bytes(x)[pages].flatten(1, 2).view(x.dtype) for x in (cache.k, cache.v))
     return k, v, None

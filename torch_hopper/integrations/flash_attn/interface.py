@@ -139,7 +139,7 @@ def flash_attn_varlen_func(
             cache = k, v, cu_seqlens_k.diff(), block_table
             out, lse = paged_attention(q, cu_seqlens_q, max_seqlen_q, *cache, 0, options)
             return (out, lse, out.new_empty(0)) if return_attn_probs else out
-        k, v = (packed_pages(own, block_table, cu_seqlens_k, max_seqlen_k) for own in (k, v))
+        k, v = (packed_pages(x, block_table, cu_seqlens_k, max_seqlen_k) for x in (k, v))
     options |= {"dropout_p": dropout_p, "dropout_seed": seed, "deterministic": deterministic}
     out, lse = fmha_varlen(q, k, v, *bounds, *longest, return_lse=True, **options)
     if not (return_attn_probs and seed is not None):

@@ -37,7 +37,7 @@ def signed_probabilities(
     logits = gemm(q, k.mT, alpha=options.scale(dim), out_dtype=wide).unflatten(0, (batches, heads))
     if options.softcap:
         logits = options.softcap * torch.tanh(logits / options.softcap)
-    sizes = [own.view(-1, 1, 1, 1) for own in lengths] if lengths else [queries, keys]
+    sizes = [length.view(-1, 1, 1, 1) for length in lengths] if lengths else [queries, keys]
     logits = positioned(logits, sizes[0], sizes[1], slopes, options)
     block = 128 if dim <= 32 else 32 if 96 < dim <= 128 else 64
     blocks = torch.nn.functional.pad(logits, (0, -keys % block), value=-math.inf)
