@@ -19,6 +19,7 @@ from torch_hopper.models.transformers.mixers.mixer import FusedMixer
 SCANS = dict.fromkeys(["qwen3_5_text", "qwen3_next", "kimi_linear"], "gated_delta_rule")
 SCANS |= dict.fromkeys(["nemotron_h", "granitemoehybrid"], "mamba2_scan")
 SCANS |= {"lfm2": "causal_conv1d"}
+TAME = {"rms_norm_eps": 1e-2}  # a new delta rule's output is tiny, and its norm magnifies rounding
 each_family = pytest.mark.parametrize("family", HYBRIDS)
 
 
@@ -124,14 +125,14 @@ def test_adapters_and_gradient_checkpointing(family):
 def test_each_layer_of_qwen3_5_is_one_node():
     ours, _, report = hybrid_pair("qwen3_5_text")
     assert report.fused["model.layers.1.self_attn"] == "attention" and not report.skipped
-    nodes = []
+    ends = []
     for layer in ours.model.layers:
-        layer.register_forward_hook(lambda _, args, out: nodes.append((args[0], out.grad_fn)))
+        layer.register_forward_hook(lambda _, args, out: ends.append((args[0], out)))
     ours(short())
-    for x, node in nodes:
-        assert type(node).__name__ == "HopperBlockBackward" and x.grad_fn in dict(
-            node.next_functions
-        )
+    assert len(ends) == 2
+    for x, out in ends:
+        assert type(out.grad_fn).__name__ == "HopperBlockBackward"
+        assert x.grad_fn in dict(out.grad_fn.next_functions)
 
 
 def test_attention_with_a_gate_reads_positions_on_three_axes():
@@ -260,7 +261,8 @@ def test_the_loss_follows_the_plain_models_for_200_steps(family):
 
 def errors_in_bf16(family, device, length, **inputs):
     """Of our gradients and the plain model's. Ours come from a launch plan."""
-    exact, ids = hybrid(family).bfloat16().float().to(device), counting(1, 2, length, device)[0]
+    exact, ids = hybrid(family, **TAME).bfloat16().float(), counting(1, 2, length, device)[0]
+    exact.to(device)
     ours, plain = (copy.deepcopy(exact).bfloat16() for _ in range(2))
     optimize(ours)
     first, actual, rounded, expected = (
@@ -281,7 +283,7 @@ def test_the_kernels_are_as_accurate_as_the_plain_model(family, use_cache):
 @each_family
 @torch.no_grad()
 def test_the_kernels_decode_and_keep_documents_apart(family):
-    ours, ids = hybrid_pair(family)[0].to("cuda", torch.bfloat16).eval(), tokens("cuda")
+    ours, ids = hybrid_pair(family, **TAME)[0].to("cuda", torch.bfloat16).eval(), tokens("cuda")
     expected = logits(ours, ids).float()
     positions = torch.arange(ids.shape[1], device="cuda").repeat(2)[None]
     packed = logits(ours, ids.view(1, -1), position_ids=positions).view_as(expected)
