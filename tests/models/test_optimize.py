@@ -12,7 +12,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from packaging.version import Version
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.flop_counter import FlopCounterMode
@@ -284,9 +283,7 @@ def test_generate(device, family, cache):
 
     generate(padding("left", device))
     made = calls(lambda: generate(torch.ones_like(ids)))
-    # Only later versions of transformers drop a mask of ones. `fmha` skips what a mask hides.
-    drops_mask = cache == "static" and Version(transformers.__version__) >= Version("5.27")
-    assert (made["fmha"], made["fmha_kvcache"]) == ((2, 6) if drops_mask else (8, 0))
+    assert (made["fmha"], made["fmha_kvcache"]) == ((2, 6) if cache == "static" else (8, 0))
 
 
 def test_compiled_layers_get_exactly_the_documents_of_the_batch():

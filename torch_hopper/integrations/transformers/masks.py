@@ -47,8 +47,8 @@ def create_mask(*, attention_mask: Any = None, **request: Any) -> HopperMask | N
             may_skip = request.get("allow_is_bidirectional_skip")
             return None if may_skip and (padding is None or mask.has_only_ones()) else mask
         band = _as_band(name, attention_mask, **request)
-        if band is None and sizes.queries == 1 and attention_mask is None:
-            band = _as_filled_slots(name, **request)
+        if band is None and sizes.queries == 1:
+            band = _as_filled_slots(name, attention_mask, **request)
         if band is not None:
             mask = HopperMask(sizes, **band)
             if mask.starts is not None and can_read(mask.starts):
@@ -126,6 +126,7 @@ def _chunk_size(sizes: Sizes, request: dict[str, Any]) -> int:
 
 def _as_filled_slots(
     name: str,
+    attention_mask: Tensor | None,
     *,
     batch_size: int,
     kv_length: int,
@@ -136,13 +137,21 @@ def _as_filled_slots(
     config: Any = None,
     **others: Any,
 ) -> dict[str, Any] | None:
-    """One step with a static cache, which is passed whole."""
+    """One step with a static cache, which is passed whole, unless there is padding."""
     is_within_window = local_size is not None and kv_length <= local_size
     is_causal = name == ("and_mask" if is_within_window else "causal_mask_function")
     if not is_causal or _is_chunked(local_size, config) or "allow_is_bidirectional_skip" in others:
         return None
     ones = torch.ones(batch_size, dtype=torch.int32, device=device)
-    return {"filled": (ones + (q_offset - kv_offset)).int()}
+    filled = (ones + (q_offset - kv_offset)).int()
+    if attention_mask is not None:
+        if not can_read(attention_mask):  # `generate` waits for the GPU at each step anyway
+            return None
+        whole: Any = prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        is_empty = torch.arange(kv_length, device=device) >= filled[:, None]
+        if not (whole[:, kv_offset : kv_offset + kv_length] | is_empty).all():
+            return None
+    return {"filled": filled}
 
 
 def _any(sees_ahead: Tensor) -> bool:
