@@ -6,8 +6,9 @@ and the arguments. Consecutive kernels are one call of `aot/launcher.c`.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import pairwise, starmap
-from operator import itemgetter
+from operator import itemgetter, or_
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from .. import _torch_internals as internals
 from ..aot import launcher
+from .recorder import ALIGNMENT
 from .recording import Buffer, KernelLaunch, Layout, Recording, TorchOp, View, leaves
 from .stages import Schedule, Stage
 from .tile_counters import next_counters
@@ -23,7 +25,6 @@ from .tile_counters import next_counters
 Plan = Callable[[Sequence[Any]], Any]
 Slots = list[Any]
 _address_of = Tensor.data_ptr
-_NO_LAUNCHES = tvm_ffi.convert([])
 
 
 class Misaligned(Exception):
@@ -118,6 +119,13 @@ class _Builder:
 
     def kernels(self, launches: list[KernelLaunch], checked: Sequence[Buffer] = ()) -> Callable:
         """The result says whether one of `checked` is misaligned, and so nothing has run."""
+        checked_of = _tuple_getter([self._slots[buffer] for buffer in checked])
+
+        def is_misaligned(slots: Slots) -> bool:
+            return reduce(or_, map(_address_of, checked_of(slots)), 0) % ALIGNMENT != 0
+
+        if not launches:  # so a model on the CPU needs no launcher
+            return is_misaligned
         program, tensors_of, counters = self.launches(launches, checked)
         run, gpu, stream_of, count = launcher.load(), self._gpu, self._stream_of, len(checked)
 
@@ -125,10 +133,10 @@ class _Builder:
             return run(program, gpu, stream_of(gpu), count, *map(_address_of, tensors_of(slots)))
 
         def with_counters(slots: Slots) -> bool:
-            stream, addresses = stream_of(gpu), list(map(_address_of, tensors_of(slots)))
             # Counters that were taken and not used could bring the ring round to the last one.
-            if run(_NO_LAUNCHES, gpu, stream, count, *addresses):
+            if is_misaligned(slots):
                 return True
+            stream, addresses = stream_of(gpu), map(_address_of, tensors_of(slots))
             return run(program, gpu, stream, 0, *addresses, *next_counters(gpu, stream, counters))
 
         return with_counters if counters else without_counters
