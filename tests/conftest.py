@@ -1,3 +1,4 @@
+import gc
 from contextlib import nullcontext
 
 import pytest
@@ -22,6 +23,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "compiler: needs the CuTe DSL")
     config.addinivalue_line("markers", "emulated: runs kernels on the CPU")
     config.addinivalue_line("markers", "counts_calls: would be misled by --replay's extra call")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would spend half a second on the libraries' objects
 
 
 def pytest_runtest_setup(item):

@@ -3,9 +3,13 @@
 import doctest
 import inspect
 import re
+import runpy
 import subprocess
 import sys
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -90,10 +94,15 @@ def test_importing_starts_neither_cuda_nor_the_compiler():
 
 
 def losses(*arguments, launcher=()):
-    options = ["--size", "tiny", "--device", "cpu", "--steps", "20", *arguments]
-    output = subprocess.check_output(
-        [sys.executable, *launcher, ROOT / "examples/train.py", *options], text=True
-    )
+    script = str(ROOT / "examples/train.py")
+    command = [script, "--size", "tiny", "--device", "cpu", "--steps", "20", *arguments]
+    if launcher:
+        output = subprocess.check_output([sys.executable, *launcher, *command], text=True)
+    else:
+        path = [str(ROOT / "examples"), *sys.path]
+        with patch.multiple(sys, argv=command, path=path), redirect_stdout(StringIO()) as printed:
+            runpy.run_path(script, run_name="__main__")
+        output = printed.getvalue()
     return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
 
@@ -118,20 +127,15 @@ def test_the_example_runs_under_torchrun():
     assert second < first
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        *(
-            f"docs/{x}.md"
-            for x in ("operators", "integrations", "muon", "optimize", "masks", "mixers")
-        ),
-    ],
-)
-def test_the_manuals_code_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    subprocess.run([sys.executable, "-c", "\n".join(blocks)], check=True)
+def test_the_manuals_code_runs():
+    """Each page has its own names. They share a process, as starting one takes longest."""
+    topics = "operators", "mixers", "muon", "masks", "optimize", "integrations"
+    program = ""
+    for page in ("README.md", *(f"docs/{topic}.md" for topic in topics)):
+        blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+        assert blocks
+        program += f"exec(compile({''.join(blocks)!r}, {page!r}, 'exec'), {{}})\n"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_ci_finds_the_readmes_commands():

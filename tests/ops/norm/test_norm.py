@@ -158,7 +158,7 @@ def test_residual(device, kind, residual_dtype, width):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("width", [520, 20_000])
+@pytest.mark.parametrize("width", [520, pytest.param(20_000, marks=pytest.mark.large)])
 def test_a_residual_form_in_fp32(device, kind, width):
     x, residual = (randn(300, width, device=device, dtype=torch.float32, grad=True) for _ in "xr")
     assert_follows(
