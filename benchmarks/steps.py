@@ -20,6 +20,7 @@ import traceback
 from collections import Counter
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton.testing
@@ -79,6 +80,9 @@ def kernel_times(step):
 
 
 def captured(step):
+    # transformers makes other masks during a capture, and Inductor cannot compile in one.
+    with mock.patch("torch.cuda.is_current_stream_capturing", return_value=True):
+        step()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         step()
