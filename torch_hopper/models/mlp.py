@@ -1,6 +1,7 @@
 """Gated MLPs."""
 
 import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from ..recognition.binding import bound
 from ..recognition.guards import Guard
 from ..recognition.operations import ACTIVATION_FUNCTIONS
 from ..recognition.recognise import recognise
-from ..recognition.trial import Trial
+from ..recognition.trial import Map, Trial
 from ..recognition.verdicts import Unsuitable
 from ..reference.gemm import activate
 from ..specs.gemm.parts import GATED
@@ -37,16 +38,22 @@ def is_linear(module: nn.Module) -> bool:
     return hasattr(module, "in_features") and hasattr(module, "out_features")
 
 
+def replace_layers(trial: Trial, shapes: Mapping[str, Sequence[int]]) -> dict[str, Map]:
+    """The cheap maps that now stand for the children of these names."""
+    trial.choose_length(itertools.chain(*shapes.values()))
+    maps = {name: trial.linear_map(*shape) for name, shape in shapes.items()}
+    for name, function in maps.items():
+        trial.replace(getattr(trial.module, name), function)
+    return maps
+
+
 def _recognise(trial: Trial) -> Plan:
     trial.check_arguments()
     children = trial.children().items()
     shapes = {name: (x.in_features, x.out_features) for name, x in children if is_linear(x)}
     if len(shapes) not in (2, 3):
         raise Unsuitable("it does not consist of two or three linear layers and an activation")
-    trial.choose_length(itertools.chain(*shapes.values()))
-    maps = {name: trial.linear_map(*shape) for name, shape in shapes.items()}
-    for name, function in maps.items():
-        trial.replace(getattr(trial.module, name), function)
+    maps = replace_layers(trial, shapes)
     for *inner, outer in itertools.permutations(shapes):
         widths = {shapes[name][0] for name in inner}
         halves = {shapes[name][1] * len(inner) for name in inner}

@@ -18,7 +18,7 @@ from ..reference.gemm import activate
 from ..specs.gemm.parts import UNGATED
 from . import linears, transposed_linears
 from .linears import Projection
-from .mlp import is_linear
+from .mlp import is_linear, replace_layers
 
 
 class Plan(NamedTuple):
@@ -56,10 +56,7 @@ def _recognise(trial: Trial) -> Plan:
             shapes[name] = trial.peek(child, "weight").shape
         elif is_linear(child):
             shapes[name] = child.in_features, child.out_features
-    trial.choose_length(itertools.chain(*shapes.values()))
-    maps = {name: trial.linear_map(*shape) for name, shape in shapes.items()}
-    for name, function in maps.items():
-        trial.replace(getattr(trial.module, name), function)
+    maps = replace_layers(trial, shapes)
     objection = Unsuitable("it computes something other than two layers around a usual activation")
     for inner, outer in itertools.permutations(shapes) if len(shapes) == 2 else ():
         if shapes[inner][1] != shapes[outer][0]:

@@ -77,7 +77,7 @@ def _set_experts(walk: Walk, name: str, model: Any, fp8: bool) -> None:
         if path in walk.modules and not (reason := _why_not(experts)):
             configs.append(experts.config)
             walk.report.fused[path] = "experts"
-            experts.hopper_fp8 = fp8 or getattr(experts, "hopper_fp8", False)
+            experts.hopper_fp8 = fp8
             continue
         experts.config = view_of(experts.config, {})
         walk.report.skipped |= {path: reason} if path in walk.modules else {}
