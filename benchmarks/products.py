@@ -1,4 +1,4 @@
-"""Contests of matrix products."""
+"""Contests of matrix products, and of the passes around them."""
 
 import random
 from functools import partial
@@ -12,6 +12,7 @@ from replay import Peer
 import torch_hopper
 
 L2_BYTES = 60e6
+WEIGHTS = 16 * ([(2048, 2048), (512, 2048), (2048,)] * 2 + [(8192, 2048)] * 3)  # 973M parameters
 
 
 def operands(case, dtype=torch.bfloat16):
@@ -142,3 +143,27 @@ def quantize(_peers):
     for recipe in ("tensor", "row", "1x128", "128x128"):
         ours = partial(torch_hopper.quantize, x, dtype=torch.float8_e4m3fn, recipe=recipe)
         yield Contest("e4m3", recipe, 1.5 * x.nbytes, {"copy": [x[:12288].clone]}, [ours])
+
+
+def stepping(kind, dtype, clip=lambda weights: None, **options):
+    """A step on its own weights. It returns a first moment, which shows the clipping."""
+    torch.manual_seed(0)
+    weights = [randn(*shape, dtype=dtype).mul_(0.02) for shape in WEIGHTS]
+    for weight in weights:
+        weight.grad = randn(*weight.shape, dtype=dtype).mul_(1e-3)
+    optimizer = kind(weights, lr=1e-4, **options)
+    return lambda: (clip(weights), optimizer.step(), optimizer.state[weights[0]]["exp_avg"])[-1]
+
+
+def adamw(_peers):
+    """The gradient is read twice. The weight and both moments are read and written."""
+    count = sum(torch.Size(shape).numel() for shape in WEIGHTS)
+    clip = partial(torch.nn.utils.clip_grad_norm_, max_norm=1.0)
+    for dtype in (torch.bfloat16, torch.float32):
+        pair = torch.ones(2, count, device="cuda", dtype=dtype)
+        calls = {
+            "fused": [stepping(torch.optim.AdamW, dtype, clip, fused=True, capturable=True)],
+            "copy": [lambda pair=pair: [torch.Tensor.copy_(*pair) for _ in range(4)]],
+        }
+        ours = stepping(torch_hopper.optim.AdamW, dtype, max_grad_norm=1.0)
+        yield Contest("clipping", str(dtype).removeprefix("torch."), 4 * pair.nbytes, calls, [ours])

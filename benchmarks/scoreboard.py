@@ -26,6 +26,7 @@ FAMILIES = {
         *(products.gemm, products.grouped, products.linear_act, products.gemm_list),
         *(products.gemm_8bit, products.fp8_linear, products.quantize, norms.norm, norms.add_norm),
         *(rough.crowded, rough.attention, rough.sizes),
+        products.adamw,
     )
 }
 

@@ -88,6 +88,15 @@ def muon_step(device, dtype, size):
     return step, [randn(size, 24, device=device) / 8 for _ in range(2)], {}
 
 
+def adamw_step(device, dtype, size):
+    def step(weight, grad):
+        weight.grad = grad
+        torch_hopper.optim.AdamW([weight], lr=0.1, max_grad_norm=1.0).step()
+        return weight
+
+    return step, muon_step(device, dtype, size)[1], {}
+
+
 def long_delta_rule(device, dtype, size):
     """The rules split it."""
     op, args, options = gated_delta_rule(device, dtype, 780)
@@ -119,6 +128,7 @@ CASES = [
     fp8_linear_by_blocks,
     fast_scaled_gemm,
     muon_step,
+    adamw_step,
     gated_mlp_of_few_rows,
     long_delta_rule,
     decoding_delta_rule,

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from tests.optim import sharded_muon
+from tests.optim import sharded_steps
 from tests.support.accuracy import randn
 from tests.test_project import losses
 from torch_hopper.optim import Muon, muon
@@ -164,7 +164,7 @@ def test_a_graph_of_a_step_follows_its_learning_rate():
 
 
 def test_sharded_steps_equal_those_of_one_process(tmp_path):
-    command = [sys.executable, "-m", sharded_muon.__name__, str(tmp_path)]
+    command = [sys.executable, "-m", sharded_steps.__name__, str(tmp_path)]
     subprocess.run(command, check=True, timeout=300, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
 
 

@@ -1,5 +1,6 @@
 """Optimizers."""
 
+from .adamw import AdamW
 from .muon import Muon
 
-__all__ = ["Muon"]
+__all__ = ["AdamW", "Muon"]

@@ -1,4 +1,4 @@
-"""Muon on four gloo ranks, against one process. As a script, it takes a folder for their store."""
+"""The optimizers on four gloo ranks, against one process. It takes a folder for their store."""
 
 import copy
 import os
@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from torch_hopper.optim import Muon, muon
+from torch_hopper.optim import AdamW, Muon, muon
 
 RANKS = 4
 
@@ -58,6 +58,22 @@ def check_placements(mesh, shape, placements, is_partial=False):
     assert_same([sharded], [whole])
 
 
+def check_adamw(shard, *widths):
+    """Its norm counts each element once, also beside a weight that is no DTensor."""
+    whole = layers(*widths)
+    model, x, norms = copy.deepcopy(whole), torch.randn(32, widths[0], dtype=torch.float64), []
+    shard(model)
+    for each in (whole, model):
+        scale = torch.ones((), requires_grad=True)
+        optimizer = AdamW([*each.parameters(), scale], lr=0.1, eps=0.1, max_grad_norm=1.0)
+        for _ in range(2):
+            (each(x) * scale).sin().sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+        norms.append(optimizer.grad_norm)
+    torch.testing.assert_close(*norms)
+    assert_same(model.parameters(), whole.parameters())
+
+
 def run_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), RANKS, rank)
     torch.manual_seed(0)
@@ -82,6 +98,9 @@ def run_rank(rank, folder):
     check_placements(square, (3, 10, 13), [Shard(1), Shard(0)])
     check_placements(square, (3, 11, 13), [Shard(1), Shard(2)])
     check_placements(line, (10, 13), [Replicate()], is_partial=True)
+    check_adamw(lambda model: fully_shard(model, mesh=line), *widths)
+    check_adamw(lambda model: fully_shard(model, mesh=square), *widths)
+    check_adamw(with_tensor_parallelism, 12, 16, 12)
     dist.destroy_process_group()
 
 

@@ -1,0 +1,1 @@
+"""The passes of AdamW over batches of weights."""
