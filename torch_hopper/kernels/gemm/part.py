@@ -25,7 +25,7 @@ class Cta:
         self.arena, self.warps = Arena(clustered=True), 4 * spec.tiling.warpgroups
         self.stages = Stages(self.arena, spec)
         self.queue = WorkQueue(self.arena, Work, slots=4)
-        lead = ceil_div(_FETCH_CYCLES, max(spec.tiling.block_cycles, 256))
+        lead = ceil_div(_FETCH_CYCLES, max(spec.block_cycles, 256))
         self.dynamic_scheduler = DynamicScheduler(
             self.arena, spec.scheduler.tile_counter, lead, self.stages.cluster_ctas
         )

@@ -1,19 +1,20 @@
 """The pipeline of stages. A stage holds one block of K of both operands."""
 
-from ...specs.gemm.kernels import BLOCK_BYTES, Gemm
+from ...specs.gemm.kernels import Gemm
+from ...specs.gemm.parts import Loader
 from ..common.dsl import Int32, Value, loop, select
 from ..common.pipeline import Pipeline, PipelineState
 from ..common.shared import Arena, Tile
 
 
-def operand_tile(address: Value, size: int, transposed: bool) -> Tile:
-    return Tile(address, 64, size) if transposed else Tile(address, size, 64)
+def operand_tile(address: Value, lines: int, loader: Loader, spec: Gemm) -> Tile:
+    units = spec.line_bytes(loader) // 2
+    return Tile(address, units, lines) if loader.transposed else Tile(address, lines, units)
 
 
 class Stages:
     def __init__(self, arena: Arena, spec: Gemm) -> None:
-        self._spec, tiling = spec, spec.tiling
-        self.size = BLOCK_BYTES * (tiling.rows + tiling.columns)
+        self._spec, self.size = spec, sum(spec.operand_bytes)
         self.cluster_ctas = spec.raster.cluster_rows * spec.raster.cluster_columns
         self.memory = arena.take(spec.stages * self.size, 1024)
         self._unranked = arena.unranked(self.memory)
@@ -22,8 +23,8 @@ class Stages:
     def operands(self, stage: Value, for_wgmma: bool = False) -> tuple[Tile, Tile]:
         spec = self._spec
         address = (self._unranked if for_wgmma else self.memory) + stage * self.size
-        a = operand_tile(address, spec.tiling.rows, spec.a.transposed)
-        return a, operand_tile(address + a.size, spec.tiling.columns, spec.b.transposed)
+        a = operand_tile(address, spec.tiling.rows, spec.a, spec)
+        return a, operand_tile(address + spec.operand_bytes[0], spec.tiling.columns, spec.b, spec)
 
     def release(self, state: PipelineState, guard: Value = True) -> None:
         """To every CTA of the cluster, as each may write this one's stage."""

@@ -124,6 +124,8 @@ class Operands:
         )
         if raster.splits == 1:
             return launch(spec, device)
+        if spec.output.is_transposed:
+            problem = problem._replace(m=problem.n, n=problem.m)
         sizes = problem.batches, raster.splits, problem.m
         memory = new_output(self._like, sizes, problem.n, torch.float32)
         partials = rows_of(memory, problem.m)

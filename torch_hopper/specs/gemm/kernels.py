@@ -138,13 +138,28 @@ class Gemm(Spec):
 
     @property
     def block_k(self) -> int:
-        return BLOCK_BYTES // ITEM_BYTES[self.a.dtype]
+        return self.main_loop.depth * BLOCK_BYTES // ITEM_BYTES[self.a.dtype]
+
+    @property
+    def block_cycles(self) -> int:
+        return self.main_loop.block_cycles(self.tiling)
+
+    def line_bytes(self, loader: Loader) -> int:
+        """Of one block of K, in a row of A or a column of B."""
+        return self.main_loop.depth * BLOCK_BYTES // loader.compression
+
+    @property
+    def operand_bytes(self) -> tuple[int, int]:
+        """Of A and of B in a stage."""
+        sides = (self.a, self.tiling.rows), (self.b, self.tiling.columns)
+        a, b = (lines * self.line_bytes(x) + x.extra_bytes(lines) for x, lines in sides)
+        return a, b
 
     @property
     def stages(self) -> int:
         """The output gets all its staging slots if enough stages remain, and else its minimum."""
         tiling = self.tiling
-        stage = BLOCK_BYTES * (tiling.rows + tiling.columns) + self.main_loop.stage_bytes(tiling)
+        stage = sum(self.operand_bytes) + self.main_loop.stage_bytes(tiling)
         room = SHARED_BYTES - 1024 - sum(part.shared_bytes for part in self.parts())
         most, fewest = ((room - n * 8192 * tiling.warpgroups) // stage for n in self.output.slots)
         enough = self.scheduler.ping_pong_stages if tiling.ping_pong else 4
@@ -192,13 +207,15 @@ class Gemm(Spec):
     def has_few_rows_form(self) -> bool:
         """Whether `FewRows` can take its place."""
         is_dense_in_k = not (self.a.transposed or self.b.transposed or self.a.dtype in INT8)
-        return is_dense_in_k and self.is_plain and not self.main_loop.has_scales
+        is_usual_loop = self.main_loop.depth == 1 and not self.main_loop.has_scales
+        return is_dense_in_k and self.is_plain and is_usual_loop
 
     @property
     def has_unfused_form(self) -> bool:
         """Whether a plain GEMM and `Activate` can take its place, if it has an activation."""
         is_dense_in_k = not (self.a.transposed or self.b.transposed)
-        return is_dense_in_k and self.a.dtype in HALVES and self.scheduler == Batched()
+        is_stored = self.scheduler == Batched() and isinstance(self.output, Store)
+        return is_dense_in_k and self.a.dtype in HALVES and is_stored
 
     def variants(self) -> list[Spec]:
         forms, others = [self], list[Spec]()

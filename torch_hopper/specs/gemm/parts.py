@@ -95,11 +95,17 @@ class Loader(GemmPart):
     halves: ClassVar[int] = 1
     uses_tma: ClassVar[bool] = True
     """Only with TMA can the CTAs of a cluster share an operand."""
+    compression: ClassVar[int] = 1
+    """One of so many elements along K is stored."""
 
     dtype: str
     transposed: bool = False
     """Its dense dimension is M or N, and not K."""
     matrix: Matrix = runtime(Matrix())
+
+    def extra_bytes(self, lines: int) -> int:
+        """What follows its tile of so many rows or columns in a stage. A multiple of 1024."""
+        return 0
 
     def check(self, gemm: Composition) -> None:
         gemm.require(self.dtype in HALVES or not self.transposed, "8-bit operands are dense in K")
@@ -260,6 +266,12 @@ class MainLoop(GemmPart):
     """Accumulates all of K in the tensor cores, which keep about 14 bits of an fp8 sum."""
 
     has_scales: ClassVar[bool] = False
+    depth: ClassVar[int] = 1
+    """Its blocks of K are so many times the usual length."""
+
+    def block_cycles(self, tiling: Tiling) -> int:
+        """What the tensor cores take for one block."""
+        return tiling.rows * tiling.columns // 32
 
     def tiles(self, dtype: str) -> tuple[str, ...]:
         if dtype not in HALVES:
@@ -495,6 +507,10 @@ class Output(Step):
     is_abstract = True
     slots: ClassVar[tuple[int, int]] = 1, 2
     """How many panels each warp must be able to stage, and how many it would like to."""
+    is_transposed: ClassVar[bool] = False
+    """Whether the rows of its matrix are the product's columns."""
+    takes_whole_rows: ClassVar[bool] = False
+    """Whether one tile must span the product's width."""
 
     dtype: str
     _: KW_ONLY

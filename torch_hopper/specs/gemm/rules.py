@@ -70,8 +70,9 @@ class _Form:
         self.ctas, self.tiling = cluster[0] * cluster[1], tiling
         self._rows, self._columns = tiling.rows * cluster[0], spec.tile_width * cluster[1]
         self._divides, self._block_k = spec.scheduler.divides, spec.block_k
-        self._tile_rows, self.mma_cycles = tiling.rows, tiling.block_cycles
-        self._staged = BLOCK_BYTES * (tiling.rows + tiling.columns) * costs.staged_byte
+        self._tile_rows, self.mma_cycles = tiling.rows, spec.block_cycles
+        self._staged = sum(spec.operand_bytes) * costs.staged_byte
+        self._line_bytes = spec.line_bytes(spec.a), spec.line_bytes(spec.b)
         self._gathering = 0 if spec.a.uses_tma else tiling.rows * _GATHERED_ROW_CYCLES
         self._sharing = _SHARING if ITEM_BYTES[spec.a.dtype] == 2 and not self._divides else 1
         activation = (not spec.is_linear) * costs.activation
@@ -107,9 +108,11 @@ class _Form:
         ctas, epilogue = min(clusters, work_count) * self.ctas, self._epilogues[is_split]
         # Rows past the end are zeros that TMA does not load.
         a, b = min(self._tile_rows, m) / self.cluster[1], self.tiling.columns / self.cluster[0]
-        (intake_a, share_a), (intake_b, share_b), loaded = *straddling, BLOCK_BYTES * (a + b)
+        (intake_a, share_a), (intake_b, share_b) = straddling
         intake = self._staged + a * intake_a + b * intake_b
-        l2 = (loaded + BLOCK_BYTES * (a * share_a + b * share_b)) * ctas * costs.l2_byte
+        a, b = a * self._line_bytes[0], b * self._line_bytes[1]
+        loaded = a + b
+        l2 = (loaded + a * share_a + b * share_b) * ctas * costs.l2_byte
         # A soft maximum: a second limit that is near costs time too.
         limit = (self.mma_cycles**6 + intake**6 + l2**6) ** (1 / 6)
         main_loop = blocks * (limit + loaded * costs.loaded_byte + self._gathering)
@@ -131,7 +134,7 @@ class _Form:
         flipped = rows * sides[0] > columns * sides[1]
         across, side = (columns, sides[1]) if flipped else (rows, sides[0])
         square = (clusters * sides[0] * sides[1]) ** 0.5 / side
-        widest = max(square, _BAND_BYTES / (side * blocks * BLOCK_BYTES))
+        widest = max(square, _BAND_BYTES / (side * blocks * self._line_bytes[flipped]))
         band = ceil_div(across, max(round(across / widest), 1))
         if self._divides == "m":
             band = band if flipped else max(band, round(square))
@@ -149,7 +152,8 @@ class _Form:
 
 @cache
 def _forms(spec: Gemm) -> list[_Form]:
-    shares_a = spec.a.uses_tma and not isinstance(spec.scheduler, Triangular)
+    is_one_column = isinstance(spec.scheduler, Triangular) or spec.output.takes_whole_rows
+    shares_a = spec.a.uses_tma and not is_one_column
     # Beside gathered rows, a shared B saves less than the taller tiles waste at a group's end.
     shares_b = spec.b.uses_tma and (spec.a.uses_tma or spec.a.transposed)
     clusters = [(1, 1), *[(2, 1)] * shares_b, *[(1, 2)] * shares_a]

@@ -20,11 +20,6 @@ class Tiling(NamedTuple):
     def rows(self) -> int:
         return 64 * self.strips * self.sharing_warpgroups
 
-    @property
-    def block_cycles(self) -> int:
-        """What the tensor cores take for one block of K."""
-        return self.rows * self.columns // 32
-
 
 TILINGS = {
     "128x256": Tiling(2, 1, 256),

@@ -31,7 +31,7 @@ class Loader(GemmPart[Declared]):
                 "b": (spec.problem.n, spec.tiling.columns),
             }[name],
         )
-        self._shape = operand_tile(0, extent, part.transposed)
+        self._shape = operand_tile(0, extent, part, spec)
 
     def position(self, work: Work) -> Value:
         """Of a tile, along M or N."""
