@@ -70,6 +70,17 @@ def gated_mlp_of_few_rows(device, dtype, size):
     return gated_mlp(device, dtype, 3)
 
 
+def mlp_with_biases(device, dtype, size):
+    x, *tensors = leaves(device, dtype, (size, 16), (24, 16), (24,), (16, 24), (16,))
+    layers = [*tensors[:2], None, None, 1.0, *[None] * 4, 1.0, *tensors[2:], None, None, 1.0]
+    return lambda *args: hopper._gated_mlp(*args)[0], [x, None, "gelu", True, *layers], {}
+
+
+def norm_then_add(device, dtype, size):
+    args = [*leaves(device, dtype, (size, 16), (size, 16), (16,)), None]
+    return hopper._norm_then_add, args, {"centred": False, "eps": 1e-6, "weight_offset": 0.0}
+
+
 def fp8_linear_by_blocks(device, dtype, size):
     return hopper.fp8_linear, leaves(device, dtype, (size, 144), (40, 144)), {"recipe": "block"}
 
@@ -125,6 +136,8 @@ CASES = [
     gated_mlp,
     gated_mlp_with_adapters,
     gated_mlp_with_dropout,
+    mlp_with_biases,
+    norm_then_add,
     fp8_linear_by_blocks,
     fast_scaled_gemm,
     muon_step,

@@ -316,7 +316,7 @@ def test_blocks_that_differ_are_left_alone():
     assert "with clamp" in report.skipped["model.layers.0.self_attn"]
     assert_steps_alike(ours, plain)
 
-    plain = build("llama", hidden_act="gelu")
+    plain = build("llama", hidden_act="mish")
     plain.model.layers[0].__class__ = Doubling
     report = optimize(ours := copy.deepcopy(plain))
     assert report.skipped.keys() == {"model.layers.0", "model.layers.0.mlp", "model.layers.1.mlp"}

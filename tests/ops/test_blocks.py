@@ -13,10 +13,24 @@ from torch_hopper.ops.blocks import steps
 from torch_hopper.ops.blocks.projections import Projections
 from torch_hopper.reference.dropout import kept_of_matrices
 from torch_hopper.runtime.plan_cache import CACHE
+from torch_hopper.specs.gemm.parts import GATED
 
 hopper = torch.ops.hopper
 SEED = 2**40 + 12345
 EMPTY = None, None, None, None, 1.0
+
+
+def gated(function, **options):
+    return lambda both: function(both.chunk(2, -1)[0], **options) * both.chunk(2, -1)[1]
+
+
+ACTIVATIONS = {
+    "swiglu": gated(silu),
+    "geglu": gated(gelu, approximate="tanh"),
+    "geglu_exact": gated(gelu),
+    "gelu": gelu,
+    "relu2": lambda x: x.relu().square(),
+}
 
 
 def layer(device, width, in_features, bias=False, rank=0, trains=True, dtype=torch.bfloat16):
@@ -41,9 +55,8 @@ def plain_project(x, residual, dropped, *layers, drop=None):
 
 
 def plain_mlp(x, residual, activation, _, *layers, drops=(None, None)):
-    gate, up = plain_project(x, None, None, *layers[:10], drop=drops[0]).chunk(2, -1)
-    gate = silu(gate) if activation == "swiglu" else gelu(gate, approximate="tanh")
-    return plain_project(gate * up, residual, None, *layers[10:], drop=drops[1])
+    hidden = ACTIVATIONS[activation](plain_project(x, None, None, *layers[:10], drop=drops[0]))
+    return plain_project(hidden, residual, None, *layers[10:], drop=drops[1])
 
 
 def project(*args):
@@ -65,7 +78,8 @@ def side_by_side(device, rows, dtype=torch.bfloat16):
 
 def mlp_arguments(device, rows, halves=2, activation="swiglu", hidden=40, **options):
     x, residual = (randn(rows, 32, device=device, grad=True) for _ in range(2))
-    inner = [layer(device, 2 * hidden // halves, 32, **options) for _ in range(halves)]
+    width = hidden * (1 + (activation in GATED))
+    inner = [layer(device, width // halves, 32, **options) for _ in range(halves)]
     outer = layer(device, 32, hidden, **options)
     return x, residual, activation, True, *inner[0], *[*inner, EMPTY][1], *outer
 
@@ -98,10 +112,36 @@ def test_an_adapter_with_its_own_input_and_a_residual(kernel_device, stream):
         (3, {"rank": 8}),
         (70, {"halves": 1, "rank": 8}),
         (20, {"halves": 1, "rank": 3, "hidden": 21}),
+        (20, {"halves": 1, "activation": "geglu_exact"}),
+        (20, {"halves": 1, "activation": "gelu", "bias": True, "dtype": torch.float32}),
+        (20, {"halves": 1, "activation": "relu2", "rank": 8}),
+        (2, {"halves": 1, "activation": "gelu", "hidden": 21}),
     ],
 )
 def test_a_gated_mlp(kernel_device, rows, options):
     assert_follows(gated_mlp, plain_mlp, *mlp_arguments(kernel_device, rows, **options))
+
+
+def test_every_plan_sums_the_gradient_of_a_bias(kernel_device, monkeypatch):
+    rows, width, in_features = (3000, 1001, 1160) if kernel_device == "cuda" else (150, 75, 136)
+    grad, x = (randn(rows, size, device=kernel_device) for size in (width, in_features))
+
+    slot = x.new_empty(width, in_features), x.new_empty(width).float(), None, None, 1.0
+
+    def gradients():
+        return hopper._project_backward(grad, x, None, None, [0, 1, 1, 0], *slot, *EMPTY * 2)[2:4]
+
+    for of_weight, of_bias in every_plan(monkeypatch, gradients):
+        torch.testing.assert_close(of_bias, grad.float().sum(0), atol=1e-3, rtol=0)
+        assert_accurate(of_weight, grad.double().T @ x.double(), grad.T @ x)
+
+
+def test_a_transposed_weight_gets_its_gradient_as_it_lies(kernel_device):
+    weight, *rest = layer(kernel_device, 24, 32, bias=True)
+    weight = weight.detach().T.contiguous().T.requires_grad_()
+    args = randn(20, 32, device=kernel_device), None, None, weight, *rest, *EMPTY * 2
+    assert_follows(project, plain_project, *args)
+    assert torch.autograd.grad(project(*args).sum(), weight)[0].stride() == weight.stride()
 
 
 def dropping(p, first_stream):

@@ -260,6 +260,22 @@ def packed_kimi_delta_rule(device, dtype, size):
     return hopper.gated_delta_rule, args, {"qk_l2norm": True, "scale": 0.5}
 
 
+def modulated_norm(device, dtype, size):
+    args = leaves(device, dtype, (2, size, 16), (2, 16), (2, 16))
+    return hopper._modulated_norm, args, {"centred": True, "eps": 1e-6, "weight_offset": 1.0}
+
+
+def gated_sum(device, dtype, size):
+    return hopper._gated_sum, leaves(device, dtype, (2, size, 16), (2, size, 16), (2, 16)), {}
+
+
+def joined_heads(device, dtype, size):
+    *streams, first, second = leaves(device, dtype, (2, 3, 80), (2, size, 80), (16,), (16,))
+    tables = [randn(size + 3, 8, device=device, dtype=wide(dtype)) for _ in range(2)]
+    weights = first, None, None, None, second, None
+    return hopper._joined_heads, [*streams, *tables, *weights, [3, 1, 1], True], {}
+
+
 def gated_rms_norm(device, dtype, size):
     args = leaves(device, dtype, *[(size, 20)] * 2) + leaves(device, wide(dtype), (20,))
     return hopper.gated_rms_norm, args, {"gate_first": True, "groups": 2}
@@ -282,7 +298,7 @@ SMOOTH = [
     *(fmha, fmha_with_options, fmha_with_learned_bias, fmha_varlen, flex_attention),
     *(rms_norm, layer_norm, add_rms_norm, add_layer_norm),
     *(gated_rms_norm, causal_conv1d, mamba2_scan),
-    normalised_rope,
+    *(normalised_rope, joined_heads, modulated_norm, gated_sum),
     *(gemm, linear, linear_act, linear_act_recomputed, grouped_rows, grouped_depth, gemm_list),
     *(linear_cross_entropy, smoothed_losses, linear_log_probs),
     *(moe, moe_of_gpt_oss),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._torch_internals import any_requires_grad
 from ..ops.blocks.blocks import GatedMlp, GatedMlpBackward, Project, ProjectBackward
+from ..ops.blocks.gated_sum import GatedSum, GatedSumBackward
 from ..ops.blocks.projections import FIELDS, SLOTS, Layer
 from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
 
@@ -52,10 +53,13 @@ def _of_each_layer(group: _Names, layers: Sequence[Any], joined: Sequence[Any]) 
     gradients = {names.up: up for names, up in zip(group, ups, strict=False)}
     for field, whole in enumerate((weights, biases, downs)):
         if whole is not None:
-            pairs = zip(group, layers[field::FIELDS], strict=False)
+            pairs = zip(group, layers[0 if whole is biases else field :: FIELDS], strict=False)
             rows = {names[field]: x.shape[0] for names, x in pairs if x is not None}
             pieces = whole.split_with_sizes(list(rows.values())) if len(rows) > 1 else [whole]
             gradients.update(zip(rows, pieces, strict=True))
+    for names, bias in zip(group, layers[1::FIELDS], strict=False):
+        if bias is None:
+            gradients.pop(names.bias, None)
     return gradients
 
 
@@ -128,6 +132,20 @@ def _mlp_backward(ctx: Context, needs: Needs, grad: Tensor | None, *others: Any)
     }
 
 
+def _save_gated_sum(
+    ctx: Context, out: Tensor, residual: Tensor, update: Tensor, gate: Tensor
+) -> tuple:
+    ctx.dtype = update.dtype
+    return update if gate.requires_grad else None, gate
+
+
+def _gated_sum_backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
+    of_update, of_gate = GatedSumBackward.op(grad, *ctx.saved_tensors, ctx.dtype)
+    return {"residual": grad, "update": of_update, "gate": of_gate}
+
+
+register_gradient(GatedSum, _save_gated_sum, _gated_sum_backward, is_pure=True)
+register_no_gradient(GatedSumBackward)
 register_gradient(Project, _save_project, _project_backward, is_pure=True)
 register_gradient(GatedMlp, _save_mlp, _mlp_backward, is_pure=True)
 register_no_gradient(ProjectBackward)

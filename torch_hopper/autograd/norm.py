@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from ..ops.norm.gated import GatedRmsNorm, GatedRmsNormBackward
+from ..ops.norm.modulated import ModulatedNorm, ModulatedNormBackward
 from ..ops.norm.norm import (
     AddLayerNorm,
     AddRmsNorm,
     LayerNorm,
     Norm,
     NormBackward,
+    NormThenAdd,
     RmsNorm,
     settings_of,
 )
@@ -57,6 +59,28 @@ def _backward(
     }
 
 
+def _save_without_residual(
+    ctx: Context, out: Tensor, source: Tensor, residual: Tensor, *parameters: Tensor | None
+) -> tuple:
+    return source, *parameters
+
+
+def _then_add_backward(ctx: Context, needs: Needs, grad_out: Tensor) -> Gradients:
+    source, weight, bias = ctx.saved_tensors
+    dtypes = weight.dtype if needs.weight else None, bias.dtype if needs.bias else None
+    gradient, _, of_weight, of_bias = NormBackward.op(
+        grad_out, None, source, weight, *settings_of(**ctx.options), None, *dtypes
+    )
+    return {"input": gradient, "residual": grad_out, "weight": of_weight, "bias": of_bias}
+
+
+def _modulated_backward(ctx: Context, needs: Needs, grad_out: Tensor) -> Gradients:
+    source, weight, bias = ctx.saved_tensors
+    bias_dtype, settings = bias.dtype if needs.bias else None, settings_of(**ctx.options)
+    grads = ModulatedNormBackward.op(grad_out, None, source, weight, bias_dtype, *settings)
+    return dict(zip(("input", "weight", "bias"), grads, strict=True))
+
+
 def _gated_backward(ctx: Context, needs: Needs, grad_out: Tensor) -> Gradients:
     grads = GatedRmsNormBackward.op(grad_out, *ctx.saved_tensors, **ctx.options)
     return dict(zip(("x", "gate", "weight"), grads, strict=True))
@@ -70,5 +94,8 @@ for _call in (RmsNorm, LayerNorm, AddRmsNorm, AddLayerNorm):
         is_pure=True,
     )
 register_gradient(GatedRmsNorm, None, _gated_backward)
+register_gradient(NormThenAdd, _save_without_residual, _then_add_backward, is_pure=True)
+register_gradient(ModulatedNorm, None, _modulated_backward, is_pure=True)
 register_no_gradient(NormBackward)
+register_no_gradient(ModulatedNormBackward)
 register_no_gradient(GatedRmsNormBackward)

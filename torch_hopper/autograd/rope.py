@@ -1,7 +1,10 @@
 """Gradients of RoPE."""
 
+from typing import Any
+
 from torch import Tensor
 
+from ..ops.rope.joined import WEIGHTS, JoinedHeads, JoinedHeadsBackward
 from ..ops.rope.rope import Rope, RopeBackward, SplitHeads, SplitHeadsBackward
 from ..runtime.checks import refuse
 from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
@@ -44,6 +47,23 @@ def _split_backward(ctx: Context, needs: Needs, *grads: Tensor) -> Gradients:
     return {"qkv": of_qkv, "q_weight": of_q, "k_weight": of_k}
 
 
+def _save_joined(ctx: Context, outputs: tuple, *args: Any) -> tuple:
+    streams, (cos, sin, *weights, _heads, copies_values) = args[:2], args[2:]
+    _check_tables(cos, sin)
+    if not copies_values:
+        refuse("copies_values", False, "True, if the op itself is differentiated")
+    ctx.lengths = [stream.shape[1] for stream in streams if stream is not None]
+    has_norm = any(weight is not None for weight in weights)
+    return *(streams if has_norm else (None, None)), cos, sin, *weights
+
+
+def _joined_backward(ctx: Context, needs: Needs, *grads: Tensor) -> Gradients:
+    found = JoinedHeadsBackward.op(*grads, *ctx.saved_tensors, ctx.lengths, **ctx.options)
+    return dict(zip(("first", "second", *WEIGHTS), found, strict=True))
+
+
+register_gradient(JoinedHeads, _save_joined, _joined_backward, is_pure=True)
+register_no_gradient(JoinedHeadsBackward)
 register_gradient(Rope, _save, _backward, is_pure=True)
 register_gradient(SplitHeads, _save_split, _split_backward, is_pure=True)
 register_no_gradient(RopeBackward)

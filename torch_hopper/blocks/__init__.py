@@ -2,6 +2,8 @@
 
     linear.py, norm.py, mlp.py,         each block, as a function of our ops
     attention.py, mixer.py, layer.py
+    residual.py                         modulated norms, gated sums, and norms beside a sum
+    heads.py                            from projections to attention's heads
     fp8_rule.py                         where fp8 is faster
     one_call.py                         such a function as one autograd node
 

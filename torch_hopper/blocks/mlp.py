@@ -17,7 +17,7 @@ _ops = torch.ops.hopper
 
 class Mlp(NamedTuple):
     inner: tuple[AnyLinear, ...]
-    """The gate and the other half, or one layer for both."""
+    """One layer. A gate and its other half may also be two."""
     outer: AnyLinear
     activation: str
 
@@ -29,8 +29,9 @@ def feed_forward(mlp: Mlp, x: Tensor, residual: Tensor | None = None) -> Tensor:
     (inner, outer, activation), x = mlp, linear.narrowed(x)
     if not linear.fit_one_op([*inner, outer]):
         halves = [linear.apply(layer, x) for layer in inner]
-        gate, up = halves if len(halves) == 2 else halves[0].chunk(2, -1)
-        return linear.apply(outer, activate(GATED[activation], gate) * up, residual)
+        if len(halves) == 1:
+            return linear.apply(outer, activate(activation, halves[0]), residual)
+        return linear.apply(outer, activate(GATED[activation], halves[0]) * halves[1], residual)
     if recipe := linear.fp8_recipe(x, inner, [outer]):
         (gate, *others), bias = linear.joined_parameters(inner)
         tensors = gate, outer.weight, bias, outer.bias

@@ -12,7 +12,7 @@ _ops = torch.ops.hopper
 
 
 class Norm(NamedTuple):
-    weight: Tensor
+    weight: Tensor | None
     bias: Tensor | None
     is_centred: bool
     eps: float
@@ -36,7 +36,7 @@ class _Fork(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, settings: tuple, dtype: Any
+        ctx: Any, x: Tensor, weight: Any, bias: Tensor | None, settings: tuple, dtype: Any
     ) -> Any:
         ctx.save_for_backward(x, weight)
         ctx.settings = settings

@@ -98,7 +98,8 @@ def linear_act(
         input: [..., K].
         weight: [N, K]. The gate of a gated activation is the first half of its rows.
         bias: [N].
-        activation: "relu", "relu2", "gelu", "gelu_tanh" or "silu"; or, gated, "swiglu" or "geglu".
+        activation: "relu", "relu2", "gelu", "gelu_tanh" or "silu"; or, gated, "swiglu", "geglu"
+            or "geglu_exact".
 
     Returns:
         [..., N], or [..., N / 2] under a gate.

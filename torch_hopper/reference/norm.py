@@ -50,6 +50,15 @@ def backward(
     return (gradient - normalised * projection) * scale, next(sums), next(sums)
 
 
+def modulated_backward(
+    grad_out: Tensor, source: Tensor, weight: Tensor, centred: bool, eps: float, offset: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`backward` for [samples, rows, width], where each sample has a row of the weight."""
+    gradient = backward(grad_out, source, weight[:, None], centred, eps, offset)[0]
+    grad_out = grad_out.contiguous().to(gradient.dtype)
+    return gradient, (grad_out * _normalised(source, centred, eps)[0]).sum(1), grad_out.sum(1)
+
+
 def _activated(gate: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """The activation, and its derivative."""
     gate = gate.contiguous().to(torch.promote_types(gate.dtype, torch.float32))

@@ -39,7 +39,7 @@ class Row:
     def __init__(self, part: RowPart, slots: Slots, sums: RowSums, weights: Weights) -> None:
         self._part, self._slots, self._sums, self._weighted = part, slots, sums, weights.times
         elements = part.spec.tiling.elements
-        self.totals = [Registers(elements, Float32(0)) for _ in range(1 + part.spec.centred)]
+        self.totals = [Registers(elements, Float32(0)) for _ in range(1 + part.spec.has_bias)]
 
     def _any_row(self, condition: Value) -> Value:
         """Of the CTA. Racecheck objects where rows pass different numbers of barriers."""
@@ -88,7 +88,7 @@ class Row:
                 zip(normalised, incoming, strict=True), index * part.vector
             ):
                 totals[0][i] = ptx.fma(x, grad, totals[0][i])
-                if spec.centred:
+                if spec.has_bias:
                     totals[1][i] += grad
         for registers, values in zip(self.totals, totals, strict=True):
             registers.set(values)

@@ -9,6 +9,8 @@ that one's sums hide behind the others' traffic. Each also brings a later CTA's 
 which keeps the memory busy while all of them sum.
 """
 
+from typing import Any
+
 from ...specs.norm.kernels import MAX_THREADS, SUMS_BYTES, NormForward
 from ..common import ptx
 from ..common.dsl import Value, when
@@ -20,6 +22,8 @@ from .rows import PREFETCHED_WIDTH, RowPart
 
 
 class Forward(Kernel[NormForward]):
+    part_type: type[Any] = RowPart
+
     def launch(self) -> Launch:
         spec, geometry = self.spec, self.spec.geometry
         return Launch(
@@ -32,7 +36,7 @@ class Forward(Kernel[NormForward]):
         )
 
     def run(self, maps: Maps) -> None:
-        spec, dtypes, part = self.spec, self.spec.input_dtypes, RowPart(self.spec)
+        spec, dtypes, part = self.spec, self.spec.input_dtypes, self.part_type(self.spec)
         problem, geometry, inputs = spec.problem, spec.geometry, (spec.source, spec.addend)
         sums = RowSums(Arena(clustered=spec.wide, size=SUMS_BYTES), part)
         row = part.cta() * geometry.cta_rows + part.row_in_cta
@@ -45,7 +49,7 @@ class Forward(Kernel[NormForward]):
         )
         with when(problem.width >= PREFETCHED_WIDTH):
             part.prefetch(row + spec.rows_ahead, inputs, dtypes)
-        if others:
+        if others and not spec.adds_last:
             vectors = [self.add(part, *pair) for pair in zip(vectors, *others, strict=True)]
             target = part.output_address(spec.residual_out, row, spec.residual)
             for index, words in enumerate(vectors):
@@ -60,12 +64,15 @@ class Forward(Kernel[NormForward]):
             for index in indices:
                 weights, *biases = (
                     part.parameter(base, dtype, remaining, index)
-                    for base in (spec.weight, spec.bias)[: 1 + spec.centred]
+                    for base in (spec.weight, spec.bias)[: 1 + spec.has_bias]
                 )
                 pairs = zip(moments.normalised(index), weights, strict=True)
                 results = [x * (w + problem.weight_offset) for x, w in pairs]
                 if biases:
                     results = [y + b for y, b in zip(results, *biases, strict=True)]
+                if spec.adds_last:
+                    residual = part.unpack(others[0][index], spec.residual)
+                    results = [y + r for y, r in zip(results, residual, strict=True)]
                 words = part.pack(results, spec.out_dtype)
                 part.store(target, remaining, index, words, spec.out_dtype)
 

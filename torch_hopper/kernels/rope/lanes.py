@@ -65,11 +65,12 @@ class Lane:
             Int32(THREADS) >> problem.log_lanes,
             thread_index() >> problem.log_lanes,
         )
-        self._index = thread_index() & (self.lanes - 1)
-        first = self._index * LANE_ELEMENTS
-        self._rotates, self.columns = first < self.group.rotary_dim, [first, first + VECTOR]
+        first = (thread_index() & (self.lanes - 1)) * LANE_ELEMENTS
+        self._pair, self.columns = (first - problem.start) >> 1, [first, first + VECTOR]
+        self._rotates = (self._pair >= 0) & (2 * self._pair < self.group.rotary_dim)
         if not spec.interleaved:
-            halves = first >> 1, (first + self.group.rotary_dim) >> 1
+            column = problem.start + self._pair
+            halves = column, column + (self.group.rotary_dim >> 1)
             self.columns = [
                 select(self._rotates, *p) for p in zip(halves, self.columns, strict=True)
             ]
@@ -115,7 +116,7 @@ class Lane:
 
     def rotated(self, head: Head, values: Sequence[Value], direction: Value) -> list[Value]:
         spec, guard = self.spec, head.exists & self._rotates
-        places = [(head.address(t), self._index * VECTOR, guard) for t in (spec.cos, spec.sin)]
+        places = [(head.address(t), self._pair, guard) for t in (spec.cos, spec.sin)]
         angles, out = self._load_either_dtype(spec.problem.has_float32_angles, places), list(values)
         for pair in range(VECTOR):
             i, j = (2 * pair, 2 * pair + 1) if spec.interleaved else (pair, pair + VECTOR)

@@ -12,7 +12,7 @@ from ...runtime.declarations import Checkpoint
 from ...runtime.launching import as_matrix
 from ...runtime.op import Composed
 from ...specs.gemm.kernels import FEW_ROWS
-from ...specs.gemm.parts import GATED
+from ...specs.gemm.parts import GATED, UNGATED
 from ..gemm.linear import ActivationBackward
 from ..gemm.mlp import BackwardThroughActivation
 from .passes import Joined
@@ -27,7 +27,7 @@ from .projections import (
     gradients_schema,
     without_dropout,
 )
-from .steps import GatedActivation, PairedLinearAct
+from .steps import Activate, PairedLinearAct
 
 
 def _matrices(*tensors: Tensor | None) -> list[Any]:
@@ -139,20 +139,22 @@ class ProjectBackward(
 
 
 class _Mlp(_Block):
-    """The gate and the other half are the first layer, or the first two. The third follows them."""
+    """The first layer, or a gate's first two, make the activation's input. The third follows it."""
 
     def __init__(
         self, rows: Tensor, activation: str, rest: Sequence[Any], dropout_p: float
     ) -> None:
         super().__init__(rows)
         layers, dropout = without_dropout(rest, dropout_p)
-        check_choice("activation", activation, GATED)
-        self.activation = activation
+        check_choice("activation", activation, (*UNGATED, *GATED))
+        self.activation, halves = activation, 1 + (activation in GATED)
         self.inner = Projections(layers[: 2 * FIELDS], rows, layers[0].shape[-1], dropout)
         dropout = dropout and dropout._replace(first_stream=SLOTS)
-        self.outer = Projections(layers[2 * FIELDS :], rows, self.inner.width // 2, dropout)
+        self.outer = Projections(layers[2 * FIELDS :], rows, self.inner.width // halves, dropout)
         gate, *others = (layer.weight for layer in self.inner.layers)
-        if self.inner.width % 2 or any(other.shape != gate.shape for other in others):
+        if others and halves == 1:
+            refuse("weight1", "given", f"None, as {activation} has no gate")
+        if self.inner.width % halves or any(other.shape != gate.shape for other in others):
             refuse_shape("the gate's weight", gate, "that of one of two equal halves, or of both")
 
 
@@ -209,7 +211,7 @@ class GatedMlp(
             hidden, preact = run(step)
         else:
             preact, inner_low = self.inner.forward(run, x)
-            hidden = run(GatedActivation(preact, self.activation))
+            hidden = run(Activate(preact, self.activation))
         out, outer_low = self.outer.forward(run, hidden, residual=residual)
         return self.shaped(out), preact if self.saves else None, inner_low, outer_low
 
@@ -258,10 +260,10 @@ class GatedMlpBackward(
             outer.input_gradient(run, grad_hidden, grad, grad_low)
             grad_preact = run(ActivationBackward(grad_hidden, preact, self.activation))
             del grad_hidden
-            return grad_preact, run(GatedActivation(preact, self.activation))
+            return grad_preact, run(Activate(preact, self.activation))
         weight, term = outer.weight(run, 0), outer.term(run, grad_low, 0, is_backward=True)
         parts = run(BackwardThroughActivation(grad, weight, preact, self.activation, term))
-        return parts[:, :2].flatten(1), parts[:, 2]
+        return parts[:, :-1].flatten(1), parts[:, -1]
 
     def composed(self, run: Run) -> tuple:
         grad, x = _matrices(self.grad, self.source)

@@ -17,8 +17,9 @@ from ...runtime.checks import FLOATS, HALVES, check_tensor, floats_on, refuse_sh
 from ...runtime.op import Call
 from ...specs.dropout import keep_scale
 from ..gemm.gemm import Gemm
+from ..gemm.matrices import is_column_major
 from .passes import Dropout, Dropped, DroppedBackward, Joined
-from .steps import AdapterGradients, GemmInto
+from .steps import AdapterGradients, GemmInto, WeightGradient
 
 SLOTS = 3
 LAYERS = ", ".join(
@@ -53,7 +54,7 @@ class Needs(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """The first three hold those of all the layers that have such a parameter, joined."""
+    """The first three hold those of the layers, joined. `biases` has room for absent ones too."""
 
     weights: Tensor | None = None
     biases: Tensor | None = None
@@ -244,7 +245,12 @@ class Projections:
             return self._like.new_empty(shape, dtype=self._gradient_dtype(present[0]))
 
         weights, biases, downs, ups, _ = zip(*self.layers, strict=True)
-        whole = new(needs.weights, weights), new(needs.biases, biases), new(needs.adapters, downs)
+        of_weights, of_biases = new(needs.weights, weights), None
+        if of_weights is not None and len(weights) == 1 and is_column_major(weights[0]):
+            of_weights = of_weights.new_empty(of_weights.shape[::-1]).T
+        if needs.biases and (present := [bias for bias in biases if bias is not None]):
+            of_biases = self._like.new_empty(self.width, dtype=self._gradient_dtype(present[0]))
+        whole = of_weights, of_biases, new(needs.adapters, downs)
         return Gradients(*whole, *(new(needs.adapters, [up]) for up in ups))
 
     def gradients(
@@ -253,7 +259,9 @@ class Projections:
         """`inputs` is the layers' input, the adapters' input, and `low`."""
         (x, dropped, low), out = inputs, self.new_gradients(needs)
         if out.weights is not None:
-            run(GemmInto(out.weights, grad.T, x))
+            run(WeightGradient(out.weights, grad, x, out.biases))
+        elif out.biases is not None:
+            torch.sum(grad, 0, dtype=out.biases.dtype, out=out.biases)
         if out.downs is not None:
             steps = [GemmInto(out.downs, grad_low.T, dropped)]
             if self.dropout:
@@ -265,9 +273,4 @@ class Projections:
                 factors = self._columns_of(grad, index).T, self._ranks_of(low, index)
                 steps.append(GemmInto(out.ups[index], *factors))
             run(AdapterGradients(steps))
-        if out.biases is not None:
-            biased = [i for i, layer in enumerate(self.layers) if layer.bias is not None]
-            if len(biased) < len(self.layers):
-                grad = torch.cat([self._columns_of(grad, index) for index in biased], 1)
-            torch.sum(grad, 0, dtype=out.biases.dtype, out=out.biases)
         return out

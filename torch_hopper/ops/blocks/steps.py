@@ -15,6 +15,7 @@ from ..gemm.gemm import Gemm
 from ..gemm.launch import Operands
 from ..gemm.linear import LinearAct
 from ..gemm.matrices import describe, is_column_major, padded_width
+from ..norm.launch import add_up
 
 _UNSPLIT_ROWS = 4096
 """Up to here, one launch for several thin GEMMs gains more than splitting their K would."""
@@ -66,6 +67,43 @@ class GemmInto(Call):
             out.copy_(self._gemm(a, b, addend).launch())
 
 
+class WeightGradient(GemmInto):
+    """Writes `grad.T @ x + addend` to `out`, and the bias's gradient to `of_bias`."""
+
+    def __init__(
+        self,
+        out: Tensor,
+        grad: Tensor,
+        x: Tensor,
+        of_bias: Tensor | None = None,
+        addend: Tensor | None = None,
+    ) -> None:
+        self.grad, self.of_bias = grad, of_bias
+        if is_column_major(out):
+            super().__init__(out.T, x.T, grad, addend=None if addend is None else addend.T)
+        else:
+            super().__init__(out, grad.T, x, addend=addend)
+        self._has_grad_as_a = not is_column_major(out)
+
+    def _sum_rows(self) -> None:
+        if self.of_bias is not None:
+            torch.sum(self.grad, 0, dtype=self.of_bias.dtype, out=self.of_bias)
+
+    def reference(self) -> None:
+        super().reference()
+        self._sum_rows()
+
+    def launch(self) -> None:
+        can_sum = self._has_grad_as_a and all(map(Tensor.numel, self.factors))
+        if self.of_bias is None or not (can_sum and (target := _as_target(self.out))):
+            super().launch()
+            return self._sum_rows()
+        operands = Operands(*self.factors, transposed=(True, True))
+        store = parts.Store(dtype_name(self.out.dtype), matrix=target)
+        sums = operands.run_and_sum_rows(*operands.linear_steps(None, self.addend), store)
+        return add_up(sums, len(self.of_bias), [self.of_bias, None])
+
+
 def _as_target(out: Tensor) -> parts.Matrix | None:
     return describe(out) if out.shape[1] == padded_width(out.shape[1], out.dtype) else None
 
@@ -90,7 +128,7 @@ class AdapterGradients(Call):
 
 
 class PairedLinearAct(Call):
-    """`linear_act` with a gate whose weight is one tensor, or one for each half."""
+    """`linear_act` whose weight is one tensor, or one for each half of a gate."""
 
     def __init__(
         self,
@@ -115,15 +153,15 @@ class PairedLinearAct(Call):
         if self.x.numel() == 0 or gate.numel() == 0:
             return self.reference()
         second = others[0] if others else None
-        if term and second is None:
+        if term and second is None and self.activation in parts.GATED:
             term = term[0], term[1].unflatten(0, (2, -1))
         return activation_launch.linear_act(
             self.x, gate, self.bias, self.activation, self.saves, second, term
         )
 
 
-class GatedActivation(Call):
-    """[rows, 2 hidden] -> [rows, hidden]."""
+class Activate(Call):
+    """[rows, hidden, or twice that under a gate] -> [rows, hidden]."""
 
     def __init__(self, preact: Tensor, activation: str) -> None:
         self.preact, self.activation = preact, activation

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ...runtime.checks import FLOAT8, HALVES
 from ...runtime.hardware import gpu_of
-from ...runtime.launching import address, dtype_name, launch, trimmed
+from ...runtime.launching import address, dtype_name, launch, round_up, trimmed
 from ...runtime.tile_counters import tile_counter_for
+from ...specs.base import ceil_div
 from ...specs.gemm import parts, rules
 from ...specs.gemm.kernels import Gemm, Problem, SplitSum
 from ...specs.gemm.parts import Matrix, Scales, Step
@@ -99,6 +100,16 @@ class Operands:
         """Into a contiguous tensor whose rows are whole vectors."""
         self.run(*steps, parts.Store(dtype_name(out.dtype), matrix=rows_of(out, self.problem.m)))
         return out
+
+    def run_and_sum_rows(self, *epilogue: Step) -> Tensor:
+        """`run`, for a transposed A. Returns parts of its rows' sums, as [parts, 1, padded M]."""
+        self.main_loop, (m, n, _, _) = parts.SummingLoop(), self.problem
+        spec, raster, _ = self._plan(self._composed(*epilogue))
+        count = raster.splits * ceil_div(n, spec.tile_width)
+        sums = self._like.new_empty((count, 1, round_up(m, 8)), dtype=torch.float32)
+        self.main_loop = parts.SummingLoop(sums=address(sums))
+        self.run(*epilogue)
+        return sums
 
     def _composed(self, *epilogue: Step) -> Gemm:
         return Gemm(self.a, self.b, epilogue, self.scheduler, self.main_loop)

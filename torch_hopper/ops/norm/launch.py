@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,8 +10,11 @@ from torch import Tensor
 from ...runtime.checks import refuse
 from ...runtime.hardware import fits_cluster, gpu_of
 from ...runtime.launching import ALIGNMENT, address, aligned, dtype_name, launch, round_up, trimmed
-from ...specs.base import FLOATS, Spec
+from ...specs.base import FLOATS, Spec, ceil_div
 from ...specs.norm import kernels as specs
+from ...specs.norm import modulated
+
+_Norm = TypeVar("_Norm", bound=specs.Norm)
 
 
 class Settings(NamedTuple):
@@ -56,9 +59,14 @@ class Inputs:
     def parameters(self, *tensors: Tensor | None) -> list[Tensor | None]:
         """All in the input's dtype, or else all in fp32."""
         has_input_dtype = all(t is None or t.dtype == self._dtype for t in tensors)
-        return [
+        alike = [
             t if t is None else self._readable(t if has_input_dtype else t.float()) for t in tensors
         ]
+        if len({t.stride(0) for t in alike if t is not None}) > 1:  # from sample to sample
+            return [
+                t if t is None else t.clone(memory_format=torch.contiguous_format) for t in alike
+            ]
+        return alike
 
     def problem(self, settings: Settings, parameters: Sequence[Tensor | None]) -> specs.Problem:
         offset = 1.0 if parameters[0] is None else settings.weight_offset
@@ -85,6 +93,15 @@ def check_cluster(spec: Spec, device: torch.device, geometry: specs.Geometry, wi
         refuse("the width of input", width, accepted)
 
 
+def _by_sample(spec: _Norm, parameters: Sequence[Tensor | None], samples: int) -> _Norm:
+    """For a spec of all rows, if it is modulated."""
+    if not isinstance(spec, modulated.ModulatedNorm):
+        return spec
+    stride = next((t.stride(0) * t.itemsize for t in parameters if t is not None), 0)
+    problem = spec.problem._replace(rows=spec.problem.rows // samples)
+    return replace(spec, problem=problem, samples=samples, sample_stride=stride)
+
+
 def forward(
     source: Tensor,
     residual: Tensor | None,
@@ -92,13 +109,17 @@ def forward(
     bias: Tensor | None,
     settings: Settings,
     out_dtype: torch.dtype,
+    kind: type[specs.NormForward] = specs.NormForward,
+    samples: int = 1,
 ) -> tuple[Tensor, Tensor | None]:
     inputs = Inputs((source, residual), source.dtype)
     variant = _variant(source.dtype, out_dtype, settings.centred, residual)
-    spec, geometry = specs.plan(specs.NormForward, variant, inputs.width)
+    spec, geometry = specs.plan(kind, variant, inputs.width)
     check_cluster(spec, source.device, geometry, inputs.width)
     out = inputs.new_output(source, out_dtype)
-    total = None if residual is None else inputs.new_output(source, residual.dtype)
+    total = None
+    if residual is not None and not spec.adds_last:
+        total = inputs.new_output(source, residual.dtype)
     parameters = inputs.parameters(weight, bias)
     spec = replace(
         spec,
@@ -112,7 +133,7 @@ def forward(
         residual_out=address(total),
         rows_ahead=specs.rows_ahead(spec, inputs.width, gpu_of(source.device).memory_rate),
     )
-    launch(spec, source.device)
+    launch(_by_sample(spec, parameters, samples), source.device)
     return trimmed(out, inputs.width), None if total is None else trimmed(total, inputs.width)
 
 
@@ -122,26 +143,31 @@ def backward(
     settings: Settings,
     input_dtype: torch.dtype | None,
     parameter_gradients: Sequence[Tensor | None],
+    samples: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`staged` is the source and both incoming gradients; `input_dtype` marks a residual form.
 
     Fills `parameter_gradients`. Returns the source's gradient, also in an input's other dtype.
+    With `samples`, each has a row of the weight and of those gradients.
     """
     source, grad_out, _ = staged
     dtype = input_dtype or source.dtype
     inputs = Inputs(staged, dtype)
     variant = _variant(dtype, grad_out.dtype, settings.centred, source if input_dtype else None)
-    spec, geometry = specs.plan(specs.NormBackward, variant, inputs.width)
+    kind = specs.NormBackward if samples is None else modulated.ModulatedNormBackward
+    (spec, geometry), samples = specs.plan(kind, variant, inputs.width), samples or 1
     check_cluster(spec, source.device, geometry, inputs.width)
     gpu = gpu_of(source.device)
     clusters, stages = specs.pipeline(spec, geometry, inputs.rows, inputs.width, *gpu)
+    if samples > 1:
+        row_groups = ceil_div(inputs.rows // samples, geometry.cta_rows)
+        clusters = modulated.ctas_per_sample(samples, clusters, row_groups)
     gradient = inputs.new_output(source, source.dtype)
     copy = None if dtype == source.dtype else inputs.new_output(source, dtype)
     sums = None
     if any(target is not None for target in parameter_gradients):
-        sums = source.new_empty(
-            (clusters, 1 + settings.centred, round_up(inputs.width, 8)), dtype=torch.float32
-        )
+        shape = clusters, 1 + spec.has_bias, samples * round_up(inputs.width, 8)
+        sums = source.new_empty(shape, dtype=torch.float32)
     (weight,) = inputs.parameters(weight)
     spec = replace(
         spec,
@@ -154,12 +180,12 @@ def backward(
         grad_source=address(gradient),
         grad_input=address(copy),
         sums=address(sums),
-        clusters=clusters,
+        clusters=clusters * samples,
         stages=stages,
     )
-    launch(spec, source.device)
+    launch(_by_sample(spec, [weight], samples), source.device)
     if sums is not None:
-        add_up(sums, inputs.width, parameter_gradients)
+        add_up(sums, samples * inputs.width, parameter_gradients)
     return trimmed(gradient, inputs.width), None if copy is None else trimmed(copy, inputs.width)
 
 

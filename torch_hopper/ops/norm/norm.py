@@ -17,6 +17,7 @@ from ...runtime.checks import (
 )
 from ...runtime.op import Call
 from ...runtime.sharding import Sharding, row_letters
+from ...specs.norm import kernels as specs
 from ...specs.norm.kernels import MAX_ROWS, MAX_WIDTH
 from . import launch as norm_launch
 from .launch import Settings
@@ -112,6 +113,32 @@ class AddLayerNorm(
     Norm, schema=f"add_layer_norm(Tensor input, Tensor residual, {_LAYER}) -> {_PAIR}"
 ):
     centred = has_residual = True
+
+
+class NormThenAdd(
+    Norm,
+    schema="_norm_then_add(Tensor input, Tensor residual, Tensor? weight, Tensor? bias,"
+    " *, bool centred, float eps, float weight_offset) -> Tensor",
+):
+    """`residual + norm(input)`. The residual has the input's dtype, or is fp32."""
+
+    def __init__(self, source: Tensor, residual: Tensor, *rest: Any, **options: Any) -> None:
+        self.centred = options.pop("centred")
+        super().__init__(source, residual, *rest, out_dtype=residual.dtype, **options)
+        check_choice("the dtype of residual", residual.dtype, {source.dtype, torch.float32})
+
+    def allocate(self) -> Tensor:
+        return self.source.new_empty(self.source.shape, dtype=self.out_dtype)
+
+    def reference(self) -> Tensor:
+        update = reference.forward(self.source, self.weight, self.bias, *self.settings)
+        return self.allocate().copy_(update + self.residual)
+
+    def launch(self) -> Tensor:
+        if self.source.numel() == 0:
+            return self.allocate()
+        tensors = self.source, self.residual, self.weight, self.bias
+        return norm_launch.forward(*tensors, self.settings, self.out_dtype, specs.NormThenAdd)[0]
 
 
 class NormBackward(

@@ -99,6 +99,7 @@ class _Launch:
             how.weight_offset,
             has_float32_weights,
             has_float32_angles,
+            how.start,
         )
         self._fields: dict[str, Any] = {
             "dtype": dtype_name(self._like.dtype),

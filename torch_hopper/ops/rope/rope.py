@@ -29,7 +29,7 @@ _OPTIONS = "bool interleaved=False, float? eps=None, float weight_offset=0.0"
 _WEIGHTS = "Tensor? q_weight, Tensor? k_weight"
 
 
-class _RopeCall(Call):
+class RopeCall(Call):
     """Its outputs are written group by group, as `groups` pairs them with the inputs."""
 
     is_backward = False
@@ -44,11 +44,12 @@ class _RopeCall(Call):
         interleaved: bool = False,
         eps: float | None = None,
         weight_offset: float = 0.0,
+        start: int = 0,
     ) -> None:
         self.x, self.cos, self.sin, self.weights, self.device = x, cos, sin, weights, x.device
         eps = torch.finfo(torch.float32).eps if eps is None else eps
         self.settings, dtypes = (
-            Settings(interleaved, eps, weight_offset),
+            Settings(interleaved, eps, weight_offset, start),
             floats_on(x.device, FLOATS),
         )
         check_tensor("x", x, self.device, dtypes)
@@ -72,6 +73,10 @@ class _RopeCall(Call):
     def groups(self, outputs: Any) -> list[Heads]:
         raise NotImplementedError
 
+    def launches(self, outputs: Any) -> list[tuple[list[Heads], Tensor, Tensor]]:
+        """The groups of each, with their tables."""
+        return [(self.groups(outputs), self.cos, self.sin)]
+
     def new_weight_gradients(self) -> list[Tensor | None]:
         return [
             None if weight is None else weight.new_empty(weight.shape) for weight in self.weights
@@ -79,24 +84,29 @@ class _RopeCall(Call):
 
     def reference(self) -> Any:
         outputs = self.allocate()
-        for group in self.groups(outputs):
-            angles = (t if group.rotates else t[..., :0] for t in (self.cos, self.sin))
-            arguments: tuple = *angles, group.weight, self.settings
-            if not self.is_backward:
-                group.out.copy_(reference.forward(group.source, *arguments))
-                continue
-            gradient, total = reference.backward(group.source, group.unnormalised, *arguments)
-            group.out.copy_(gradient)
-            if group.grad_weight is not None and total is not None:
-                group.grad_weight.copy_(total)
+        for groups, *tables in self.launches(outputs):
+            for group in groups:
+                self._compute(group, *(t if group.rotates else t[..., :0] for t in tables))
         return outputs
 
+    def _compute(self, group: Heads, cos: Tensor, sin: Tensor) -> None:
+        arguments = cos, sin, group.weight, self.settings
+        if not self.is_backward:
+            group.out.copy_(reference.forward(group.source, *arguments))
+            return
+        gradient, total = reference.backward(group.source, group.unnormalised, *arguments)
+        group.out.copy_(gradient)
+        if group.grad_weight is not None and total is not None:
+            group.grad_weight.copy_(total)
+
     def launch(self) -> Any:
-        if self.x.numel() == 0:
-            return self.reference()
         outputs = self.allocate()
-        groups = [group for group in self.groups(outputs) if group.source.numel()]
-        rope_launch.run(groups, self.cos, self.sin, self.settings, self.is_backward)
+        for groups, cos, sin in self.launches(outputs):
+            for group in groups:
+                if group.grad_weight is not None and not group.source.numel():
+                    group.grad_weight.zero_()
+            if groups := [group for group in groups if group.source.numel()]:
+                rope_launch.run(groups, cos, sin, self.settings, self.is_backward)
         return outputs
 
 
@@ -108,7 +118,7 @@ def _letters(x: Any, cos: Any) -> dict[str, str]:
 
 
 class Rope(
-    _RopeCall,
+    RopeCall,
     schema=f"rope(Tensor x, {_ANGLES}, Tensor? norm_weight=None, *, {_OPTIONS}) -> Tensor",
 ):
     batched_as_rows = ("x",)
@@ -131,7 +141,7 @@ class Rope(
 
 
 class RopeBackward(
-    _RopeCall,
+    RopeCall,
     schema=f"_rope_backward(Tensor grad_out, Tensor? x, {_ANGLES}, Tensor? norm_weight,"
     f" *, {_OPTIONS}) -> (Tensor grad_x, Tensor? grad_weight)",
 ):
@@ -157,12 +167,12 @@ class RopeBackward(
         return [Heads(self.x, outputs[0], self.weights[0], self.unnormalised, outputs[1])]
 
 
-def _heads_of(qkv: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
+def heads_of(qkv: Tensor, counts: Sequence[int]) -> Sequence[Tensor]:
     return qkv.unflatten(-1, (sum(counts), qkv.shape[-1] // sum(counts))).split(list(counts), -2)
 
 
 class SplitHeads(
-    _RopeCall,
+    RopeCall,
     schema=f"_split_heads(Tensor qkv, {_ANGLES}, {_WEIGHTS}, int[] heads,"
     f" *, {_OPTIONS}) -> (Tensor q, Tensor k, Tensor v)",
 ):
@@ -178,7 +188,7 @@ class SplitHeads(
         heads: Sequence[int],
         **options: Any,
     ) -> None:
-        self.sources = _heads_of(qkv, heads)
+        self.sources = heads_of(qkv, heads)
         super().__init__(self.sources[0], cos, sin, (q_weight, k_weight), **options)
 
     def allocate(self) -> tuple:
@@ -190,7 +200,7 @@ class SplitHeads(
 
 
 class SplitHeadsBackward(
-    _RopeCall,
+    RopeCall,
     schema="_split_heads_backward(Tensor grad_q, Tensor grad_k, Tensor grad_v, Tensor? qkv,"
     f" {_ANGLES}, {_WEIGHTS}, *, {_OPTIONS})"
     " -> (Tensor grad_qkv, Tensor? grad_q_weight, Tensor? grad_k_weight)",
@@ -207,7 +217,7 @@ class SplitHeadsBackward(
         return self.x.new_empty(*sizes, sum(self.counts) * width), *self.new_weight_gradients()
 
     def groups(self, outputs: tuple) -> list[Heads]:
-        targets = _heads_of(outputs[0], self.counts)
-        sources = [None] * 2 if self.qkv is None else _heads_of(self.qkv, self.counts)
+        targets = heads_of(outputs[0], self.counts)
+        sources = [None] * 2 if self.qkv is None else heads_of(self.qkv, self.counts)
         values = Heads(self.grads[2], targets[2], rotates=False)
         return [*map(Heads, self.grads, targets, self.weights, sources, outputs[1:]), values]

@@ -50,10 +50,16 @@ def _activations(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
             yield replace(forward, b=parts.PairedLoader(dtype))
 
 
-def _adapters(dtype: str) -> Iterator[Spec]:
+def _with_bias_gradients(dtype: str) -> Iterator[Spec]:
+    for out_dtype in (dtype, "float32"):
+        spec = dense(dtype, out_dtype, WEIGHT_GRADIENT)
+        yield tiled(spec.a, spec.b, spec.epilogue, spec.scheduler, parts.SummingLoop())
+
+
+def _adapters(dtype: str, activations: Iterable[str]) -> Iterator[Spec]:
     """For the blocks of `optimize` under LoRA."""
     layers = (dense(dtype, dtype, layout) for layout in (FORWARD, INPUT_GRADIENT))
-    for spec in (*layers, *_activations(dtype, GATED)):
+    for spec in (*layers, *_activations(dtype, activations)):
         if isinstance(spec, Gemm):
             yield tiled(spec.a, spec.b, (parts.LowRank(), *spec.epilogue))
     for out_dtype in (dtype, "float32"):
@@ -65,7 +71,8 @@ def _core() -> Iterator[Spec]:
         yield from _products(half, half, LINEAR_LAYOUTS)
         yield grouped(half, "float32", WEIGHT_GRADIENT)
     yield from _activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu"))
-    yield from _adapters("bfloat16")
+    yield from _adapters("bfloat16", ("swiglu", "geglu"))
+    yield from _with_bias_gradients("bfloat16")
     yield from (scaled((_E4M3, _E4M3), "bfloat16", loop) for loop in SCALED_LOOPS)
     yield scaled((_E5M2, _E4M3), "bfloat16", parts.PromotingLoop())
     yield _integers("int8", "int8")
@@ -79,7 +86,8 @@ def _rest() -> Iterator[Spec]:
         yield from _products(half, half, LAYOUTS)
         yield from _products(half, "float32", LAYOUTS)
         yield from _activations(half, _ACTIVATIONS)
-        yield from _adapters(half)
+        yield from _adapters(half, _ACTIVATIONS)
+        yield from _with_bias_gradients(half)
         for layout, name in product(LAYOUTS, _ACTIVATIONS):
             if not (layout[1] and name in GATED):  # such a gate's weight is copied
                 yield activated(half, name, layout)

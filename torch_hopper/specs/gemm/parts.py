@@ -9,7 +9,7 @@ from ..tile_counter import TileCounter
 from .tilings import Tiling
 
 UNGATED = ("relu", "relu2", "gelu", "gelu_tanh", "silu")
-GATED = {"swiglu": "silu", "geglu": "gelu_tanh"}
+GATED = {"swiglu": "silu", "geglu": "gelu_tanh", "geglu_exact": "gelu"}
 """Each gated activation, and the function of its gate."""
 LIST_ENTRY_WORDS = 8
 """In 64 bits each: the address and stride of A, of B and of the output; m + (n << 32); k."""
@@ -281,6 +281,23 @@ class MainLoop(GemmPart):
     def stage_bytes(self, tiling: Tiling) -> int:
         """What a stage holds beside the operands."""
         return 0
+
+
+@dataclass(frozen=True)
+class SummingLoop(MainLoop):
+    """Also sums each row of A. Beside a weight's gradient, that is the bias's.
+
+    The tiles of a row take turns at the blocks of K. So `sums` is fp32 [splits, tiles of a row, M
+    padded to 8], and is yet to be added up.
+    """
+
+    only_tiles = "128x256", "128x192p", "128x128p", "64x64p"
+
+    sums: Address = runtime(0)
+
+    def check(self, gemm: Composition) -> None:
+        is_dense = gemm.scheduler == Batched() and gemm.b.halves == 1
+        gemm.require(is_dense and gemm.a.transposed, "it sums the transposed A of one GEMM")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, replace
 from functools import cache
 from types import MappingProxyType
-from typing import NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 from ..base import FLOATS, ITEM_BYTES, SHARED_BYTES, Address, Long, Spec, runtime
 
@@ -88,6 +88,10 @@ class Norm(Spec):
         return [self.dtype, self.residual][: 1 + (self.residual != "none")]
 
     @property
+    def has_bias(self) -> bool:
+        return self.centred
+
+    @property
     def source_dtype(self) -> str:
         """Of the values that are normalised."""
         return self.dtype if self.residual == "none" else self.residual
@@ -116,6 +120,8 @@ class Norm(Spec):
 class NormForward(Norm):
     kind = "norm_forward"
     kernel = "forward:Forward"
+    adds_last: ClassVar[bool] = False
+    """Whether the residual is added to the result, and not to the input."""
 
     addend: Rows = runtime(Rows())
     """The residual."""
@@ -131,6 +137,21 @@ class NormForward(Norm):
         if self.residual != "none":
             return Tiling(16, 256)
         return Tiling(32, 256, lanes=4 if self.vector == 8 else 8)
+
+
+@dataclass(frozen=True)
+class NormThenAdd(NormForward):
+    """`residual + norm(input)`. Its backward is that of a norm without a residual."""
+
+    kind, adds_last = "norm_then_add", True
+
+    @property
+    def source_dtype(self) -> str:
+        return self.dtype
+
+    def validate(self) -> None:
+        super().validate()
+        self.require(self.residual == self.out_dtype, "the result has the residual's dtype")
 
 
 @dataclass(frozen=True)
@@ -174,7 +195,7 @@ class NormBackward(Norm):
     @property
     def weight_home(self) -> str:
         """Global memory comes last: its loads would queue behind those of the next rows."""
-        if not (self.wide and self.centred):
+        if not (self.wide and self.has_bias):
             return "registers"
         return "shared" if self.staged_bytes + 4 <= self._room else "global"
 

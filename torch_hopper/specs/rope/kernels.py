@@ -54,6 +54,8 @@ class Problem(NamedTuple):
     weight_offset: float = 0.0
     has_float32_weights: int = 0
     has_float32_angles: int = 0
+    start: int = 0
+    """The first element of a head that rotates. It starts a lane."""
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,9 @@ class MainLoop(GemmPart[Declared]):
     def begin(self, work: Work) -> None:
         """Before each tile."""
 
+    def overlap(self, stage: Value) -> None:
+        """While the stage's MMAs run."""
+
     def new_accumulator(self) -> Registers:
         zero = Int32(0) if self.spec.a.dtype in INT8 else Float32(0)
         return Registers(self.spec.tiling.columns // 2, zero)
@@ -55,6 +58,7 @@ class MainLoop(GemmPart[Declared]):
                 if accumulate and strip == 0:  # starting the next strip would delay the release
                     wgmma.finish(pending=1)
                     self.cta.stages.release(consumer.released)
+            self.overlap(stage)
 
         def steps(first: Value, stop: Value) -> None:
             for _ in loop(first, stop):
