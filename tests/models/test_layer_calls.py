@@ -68,6 +68,36 @@ def test_all_layers_share_the_plans_of_a_length():
     assert counts == [2, 4, 4]
 
 
+def ragged_inputs(kind, length):
+    if kind == "padded":
+        return {"attention_mask": (torch.arange(length) < length - 5).long()[None]}
+    return {"position_ids": (torch.arange(length) % 13)[None]}
+
+
+@pytest.mark.parametrize("kind", ["padded", "packed"])
+@pytest.mark.parametrize("family", ["qwen2", "mistral"])
+def test_small_batches_of_nearby_lengths_share_their_plans(family, kind):
+    ours, plain = pair(family, use_cache=False)
+    for length in (33, 39, 37):
+        ids = torch.randint(100, (1, length))
+        assert_steps_alike(ours, plain, ids, **ragged_inputs(kind, length))
+    assert len(CACHE.plans) == 2
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_rounded_length_changes_nothing_that_a_user_sees(device, is_reentrant):
+    plain = build("llama", device, torch.bfloat16, use_cache=False)
+    optimize(ours := copy.deepcopy(plain))
+    ours.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    ids = torch.randint(100, (2, 35), device=device)
+    mask = (torch.arange(35) >= torch.tensor([[0], [4]])).long().to(device)
+    labels = ids.where(mask.roll(1, 1) * mask > 0, -100)
+    actual, expected = (step(x, ids, attention_mask=mask, labels=labels) for x in (ours, plain))
+    assert (actual[1] - expected[1]).norm() < 0.03 * expected[1].norm()
+    states = ours(ids, attention_mask=mask, output_hidden_states=True).hidden_states
+    assert all(x.shape[:2] == ids.shape and x.is_contiguous() for x in states)
+
+
 def test_a_call_takes_the_parameters_that_are_there_now():
     models = pair("qwen2", use_cache=False)
     assert_steps_alike(*models)

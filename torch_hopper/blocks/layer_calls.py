@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..functional.described_attention import AttentionCall
 from .layer import Layer, halves_of, run_back, run_front, run_mixer_layer, run_whole
+from .length_buckets import Lengthening, shortened, takes_zeros
 from .mlp import Mlp
 from .one_call import OneCall, has_functions
 
@@ -34,6 +35,7 @@ class LayerCalls:
     def __init__(self, halves: tuple) -> None:
         self._whole = OneCall(run_whole, halves)
         self._front, self._back = OneCall(run_front, halves[0]), OneCall(run_back, halves[1])
+        self._takes_zeros, self._parameters = takes_zeros(halves), 0
 
     @staticmethod
     def of(layer: Layer) -> "LayerCalls | None":
@@ -42,9 +44,16 @@ class LayerCalls:
         back = back._replace(mlp=_without_called_mlp(layer).mlp)
         return None if has_functions((front, back)) else LayerCalls((front, back))
 
-    def whole(self, x: Tensor, tables: Any, call: AttentionCall) -> tuple[Tensor, ...] | None:
-        weights = self._whole.weights()
-        return None if weights is None else self._whole.run(weights, x, tables, call)
+    def whole(
+        self, x: Tensor, tables: Any, call: AttentionCall, lengthening: Lengthening | None
+    ) -> tuple[Tensor, ...] | None:
+        if (weights := self._whole.weights()) is None:
+            return None
+        if lengthening is None or not self._takes_zeros:
+            return self._whole.run(weights, x, tables, call)
+        self._parameters = self._parameters or sum(map(Tensor.numel, weights))
+        arguments = lengthening.apply(x, tables, call, self._parameters)
+        return shortened(self._whole.run(weights, *arguments), x.shape[1])
 
     def around(self, x: Tensor, tables: Any, mix: Callable) -> tuple[Tensor, ...] | None:
         """`mix(q, k, v)` attends."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._torch_internals import tree_map_only
+from ...blocks.length_buckets import Lengthening
 from ...functional.described_attention import filled_slots
 
 
@@ -72,6 +73,7 @@ class HopperMask:
         """If not 0, the bias is causal within chunks of this many tokens, and no more."""
         self.bounds: Tensor | None = None
         """The documents as `cu_seqlens`, once a layer has needed them."""
+        self.lengthening: Lengthening | None = None
         self._has_only_ones: bool | None = None if yields_under and bias is not None else False
         self._opposite: HopperMask | None = None
         self._moved: dict[torch.device, HopperMask] = {}

@@ -7,8 +7,11 @@ from torch import Tensor, nn
 
 from ...blocks.layer import Branch, Layer, add_branch, run_layer, run_mixer_layer
 from ...blocks.layer_calls import LayerCalls, mixer_layer_call
+from ...blocks.length_buckets import Lengthening
 from ...blocks.linear import gemm_dtype, is_plain
 from ...blocks.one_call import OneCall
+from ...functional.described_attention import AttentionCall
+from ...integrations.transformers.hopper_mask import HopperMask
 from ...recognition.attributes import runs_as_recognised
 from ...recognition.binding import bound_with
 from ...recognition.guards import Guard
@@ -114,6 +117,14 @@ def _finished(layer: Description, results: tuple[Tensor, ...]) -> Tensor:
     return results[0] if len(results) == 1 else add_branch(_mlp_branch(layer, True), *results)
 
 
+def _lengthening(mask: Any, call: AttentionCall) -> Lengthening | None:
+    if not isinstance(mask, HopperMask) or (call.bias is None and call.cu_seqlens is None):
+        return None
+    if mask.lengthening is None:
+        mask.lengthening = Lengthening()
+    return mask.lengthening
+
+
 def _run_attention(
     layer: Description, calls: LayerCalls | None, x: Tensor, keywords: dict
 ) -> Tensor:
@@ -123,7 +134,10 @@ def _run_attention(
     mixing, results = attention.Mixing(first.module, first.fused.plan, **keywords), None
     if calls is not None:
         call, tables = mixing.as_call(x), mixing.tables
-        results = calls.whole(x, tables, call) if call else calls.around(x, tables, mixing.mix)
+        if call is None:
+            results = calls.around(x, tables, mixing.mix)
+        else:
+            results = calls.whole(x, tables, call, _lengthening(mixing.mask, call))
     if results is None:
         return run_layer(_fused_layer(layer), x, mixing.tables, mixing.mix)
     return _finished(layer, results)
