@@ -61,6 +61,24 @@ def allocator(device: torch.device) -> Callable[..., Tensor]:
     return lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2], device=device)
 
 
+def tensor_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells whether as many others have these types, layouts, devices and `requires_grad`."""
+    guards = _C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def only_accumulates(node: Any) -> bool:
+    """Whether the running backward gives a leaf's gradient to its node, and to no Python hook."""
+    try:
+        if node.variable._backward_hooks or not will_run(node):
+            return False
+    except RuntimeError:  # `torch.autograd.grad` wants it
+        return False
+    # A node shows its hooks only to the handle of a further one.
+    with node.register_prehook(print) as before, node.register_hook(print) as after:
+        return len(before.hooks_dict_ref()) == len(after.hooks_dict_ref()) == 1
+
+
 without_autocast: Callable[[], AbstractContextManager] = _C._DisableAutocast
 
 

@@ -46,9 +46,14 @@ def emulating(**options):
             raise Fault("a kernel has left its tile counter above zero")
         return outputs
 
-    def run_node(*arguments, run_planned=one_node.run_planned):
-        with machine.memory.watching():
-            return run_planned(*arguments)
+    def watched(module, name):
+        run = getattr(module, name)
+
+        def run_node(*arguments, **options):
+            with machine.memory.watching():
+                return run(*arguments, **options)
+
+        return patch.object(module, name, run_node)
 
     def launch_of(op):
         """As `run`, for an op inside a recorded function."""
@@ -82,8 +87,9 @@ def emulating(**options):
     with (
         patch.object(registry.Call, "run_reference", classmethod(run)),
         patch.object(registry.Call, "has_kernels_for", staticmethod(lambda _: True)),
-        patch.object(one_node, "run_planned", run_node),
-        patch.object(planned_backward, "run_planned", run_node),
+        watched(one_node, "run_planned"),
+        watched(one_node, "run_backward"),
+        watched(planned_backward, "run_backward"),
         patch.object(function_plans, "launch_of", launch_of),
         patch.object(Recorder, "address", address),
         patch.object(loader, "load", machine.load),

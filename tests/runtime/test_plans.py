@@ -53,7 +53,7 @@ def recorded(launch, args):
 
 
 def run_kernel(kernel, *addresses):
-    active_recorder().run_kernel(kernel, [torch.empty(0), *addresses, ()])
+    active_recorder().run_kernel(None, kernel, [torch.empty(0), *addresses, ()])
 
 
 def moved(tensor):

@@ -1,6 +1,6 @@
 // Runs the kernel launches of a plan, on TVM-FFI's ABI alone.
 //
-//   run(launches, gpu, stream, inputs, address...) -> whether an input is misaligned
+//   run(launches, gpu, inputs, stream, address...) -> whether an input is misaligned
 //
 // A launch is [kernel, arguments, relocations]. A relocation is four numbers: an argument, its
 // entry if it is a table or else -1, one of the addresses, and an offset from that. The arguments
@@ -29,12 +29,12 @@ TVM_FFI_DLL_EXPORT int __tvm_ffi_run(void *self, const TVMFFIAny *args, int32_t 
                                      TVMFFIAny *result) {
   const TVMFFIAny *launches = items(&args[0]), *addresses = &args[4];
   int64_t gpu = args[1].v_int64, bits = 0;
-  for (int64_t i = 0; i < args[3].v_int64; i++) bits |= addresses[i].v_int64;
+  for (int64_t i = 0; i < args[2].v_int64; i++) bits |= addresses[i].v_int64;
   *result = (TVMFFIAny){.type_index = kTVMFFIBool, .v_int64 = bits % ALIGNMENT != 0};
   if (result->v_int64) return 0;
 
   TVMFFIStreamHandle earlier;
-  if (TVMFFIEnvSetStream(kDLCUDA, gpu, (TVMFFIStreamHandle)args[2].v_int64, &earlier)) return -1;
+  if (TVMFFIEnvSetStream(kDLCUDA, gpu, (TVMFFIStreamHandle)args[3].v_int64, &earlier)) return -1;
   int status = 0;
   for (int64_t i = 0; i < array(&args[0])->size && !status; i++)
     status = launch(items(&launches[i]), addresses);

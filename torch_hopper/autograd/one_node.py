@@ -17,8 +17,10 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from .. import _torch_internals as internals
 from ..runtime import function_plans as plans
-from ..runtime.plan_cache import CACHE, run_planned
+from ..runtime.accumulation import plan_with_accumulation
+from ..runtime.plan_cache import run_planned
 from ..runtime.recorder import Recorder
+from .accumulation import run_backward
 from .registry import Context, WithoutGradient
 
 Function = Callable[..., tuple[Tensor, ...]]
@@ -92,7 +94,8 @@ class _Template:
 
 def _forward(ctx: Context, call: tuple[Any, tuple], *tensors: Tensor) -> tuple:
     def record(key: tuple) -> Any:
-        function, settings, needs = key[:3]
+        function, settings, _ = key[0]
+        needs = list(map(_requires_grad, tensors))
         work = partial(_Template().forward, partial(function, settings), needs)
         return plans.record(key, tensors, work)
 
@@ -108,37 +111,35 @@ def _backward(ctx: Context, *grads: Tensor) -> tuple:
     if torch.is_grad_enabled():
         compute = partial(template.backward, tensors)
         return None, *WithoutGradient.apply("the backward of a fused block", compute, *tensors)
-    if internals.is_watched() or not (plans.are_plain(tensors) and internals.are_dense(grads)):
+    is_usual = not internals.is_watched() and internals.are_dense(grads)
+    if not (found := is_usual and plans.find((template,), tensors)):
         return None, *template.backward(tensors)
 
     def record(key: tuple) -> Any:
         if plans.can_record(tensors):
-            return plans.record(key, tensors, template.recorded_backward)
+            return plans.record(key, tensors, template.recorded_backward, plan_with_accumulation)
         return template.backward(tensors)
 
-    key = template, *plans.signature(tensors)
-    return None, *run_planned(CACHE.plans.get(key), key, tensors, record)
+    return None, *run_backward(ctx, found, tensors, record, skipped=1)
 
 
-_apply = internals.bare_apply("HopperBlock", _forward, _backward)
+_apply = internals.bare_apply("HopperBlock", _forward, _backward, apply=_backward)
 
 
 def run_as_one_node(
     function: Function, settings: Hashable, tensors: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
     """`function(settings, *tensors)`. Whatever watches, traces or transforms ops gets its ops."""
-    is_eager = not (torch.compiler.is_compiling() or internals.is_watched())
-    if not (is_eager and plans.are_plain(tensors)):
+    if torch.compiler.is_compiling() or internals.is_watched():
         return function(settings, *tensors)
-    needs = tuple(map(_requires_grad, tensors)) if torch.is_grad_enabled() else ()
-    key = function, settings, needs, *plans.signature(tensors)
-    if not ((plan := CACHE.plans.get(key)) or plans.can_record(tensors)):
+    found = plans.find((function, settings, torch.is_grad_enabled()), tensors)
+    if not (found and (found[0] or plans.can_record(tensors))):
         return function(settings, *tensors)
-    if any(needs):
-        return _apply((plan, key), *tensors)
+    if torch.is_grad_enabled() and internals.any_requires_grad(*tensors):
+        return _apply(found, *tensors)
 
     def work(recorder: Recorder) -> tuple:
         with recorder:
             return function(settings, *recorder.inputs)
 
-    return run_planned(plan, key, tensors, lambda key: plans.record(key, tensors, work))
+    return run_planned(*found, tensors, lambda key: plans.record(key, tensors, work))

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from .. import _torch_internals as internals
 from ..runtime import function_plans as plans
+from ..runtime.accumulation import plan_with_accumulation
 from ..runtime.op import Call
-from ..runtime.plan_cache import CACHE, run_planned
+from ..runtime.plan_cache import CACHE
 from ..runtime.recorder import Recorder
+from .accumulation import run_backward
 
 
 class _Unpacked:
@@ -44,7 +46,7 @@ def planned(backward: Callable[..., tuple]) -> Callable[..., tuple]:
         def otherwise(key: tuple) -> tuple:
             is_due = Call.has_kernels_for(tensors[0].device) and CACHE.is_second_call(key)
             return (
-                plans.record(key, tensors, work)
+                plans.record(key, tensors, work, plan_with_accumulation)
                 if is_due and plans.can_record(tensors)
                 else on(given)
             )
@@ -53,6 +55,6 @@ def planned(backward: Callable[..., tuple]) -> Callable[..., tuple]:
             return on(given)
         state = type(ctx), ctx.needs_input_grad, repr(vars(ctx)), tuple(map(type, given))
         key = state + plans.signature(tensors)
-        return run_planned(CACHE.plans.get(key), key, tensors, otherwise)
+        return run_backward(ctx, (CACHE.plans.get(key), key), tensors, otherwise)
 
     return run

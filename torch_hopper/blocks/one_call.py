@@ -14,6 +14,8 @@ from ..autograd.one_node import run_as_one_node
 from ..runtime.function_plans import are_plain
 
 _TENSOR = object()
+_CONSTANTS = frozenset((type(None), bool, int, float))
+"""To ask whether one of these is a tensor takes longer."""
 
 
 class Place(NamedTuple):
@@ -23,14 +25,18 @@ class Place(NamedTuple):
     name: str
 
 
-def _structure(value: Any, kind: type, found: list) -> Any:
+def _structure(values: tuple, kind: type, found: list) -> tuple:
     """What is left of nested tuples, once each instance of `kind` has gone to `found`."""
-    if isinstance(value, kind):
-        found.append(value)
-        return _TENSOR
-    if isinstance(value, tuple):
-        return type(value), *[_structure(item, kind, found) for item in value]
-    return value
+    items: list[Any] = [type(values)]
+    for value in values:
+        if type(value) in _CONSTANTS:
+            items.append(value)
+        elif isinstance(value, kind):
+            found.append(value)
+            items.append(_TENSOR)
+        else:
+            items.append(_structure(value, kind, found) if isinstance(value, tuple) else value)
+    return tuple(items)
 
 
 def _filled(structure: Any, tensors: Iterator[Tensor]) -> Any:

@@ -27,7 +27,7 @@ def launch(spec: Spec, device: torch.device) -> None:
     if device.type == "meta":
         kernel_list.record(spec)
     elif recorder := active_recorder():
-        recorder.run_kernel(loader.load(spec), [_anchor(device), *packer(spec)(spec)])
+        recorder.run_kernel(spec, loader.load(spec), [_anchor(device), *packer(spec)(spec)])
     else:
         loader.load(spec)(_anchor(device), *packer(spec)(spec))
 

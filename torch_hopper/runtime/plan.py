@@ -6,7 +6,7 @@ and the arguments. Consecutive kernels are one call of `aot/launcher.c`.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise, starmap
 from operator import itemgetter, or_
 from typing import Any
@@ -24,6 +24,9 @@ from .tile_counters import next_counters
 
 Plan = Callable[[Sequence[Any]], Any]
 Slots = list[Any]
+_Kernels = tuple[Callable[..., bool], Callable[[Slots], Sequence[Tensor]]]
+"""What launches some kernels, and what finds their tensors. The former takes the stream and those
+tensors' addresses. Its result says whether one is misaligned, and so nothing has run."""
 _address_of = Tensor.data_ptr
 
 
@@ -49,8 +52,8 @@ class _Builder:
     def __init__(self, recording: Recording) -> None:
         self._recording, self._schedule = recording, Schedule(recording)
         schedule, device = self._schedule, recording.device
-        self._gpu = device.index or 0
-        self._stream_of = internals.current_stream_handle if device.type == "cuda" else int
+        self.gpu = device.index or 0
+        self.stream_of = internals.current_stream_handle if device.type == "cuda" else int
         self.allocate = internals.allocator(device)
         # A buffer is allocated in the layout in which it is first wanted, which spares a view.
         wanted = (v for v in reversed(schedule.views) if v.buffer.is_empty and _fills(v))
@@ -103,7 +106,7 @@ class _Builder:
             if buffer := relocation.buffer:
                 bases[self._workspace if buffer in offsets else buffer] = None
         places, counters, program = {buffer: at for at, buffer in enumerate(bases)}, 0, []
-        for kernel, arguments, relocations in launches:
+        for _, kernel, arguments, relocations in launches:
             numbers: list[int] = []
             for argument, entry, buffer, offset in relocations:
                 if buffer is None:
@@ -117,29 +120,28 @@ class _Builder:
         tensors_of = _tuple_getter([self._slots[buffer] for buffer in bases])
         return tvm_ffi.convert(program), tensors_of, counters
 
-    def kernels(self, launches: list[KernelLaunch], checked: Sequence[Buffer] = ()) -> Callable:
-        """The result says whether one of `checked` is misaligned, and so nothing has run."""
+    def kernels(self, launches: list[KernelLaunch], checked: Sequence[Buffer] = ()) -> _Kernels:
         checked_of = _tuple_getter([self._slots[buffer] for buffer in checked])
 
-        def is_misaligned(slots: Slots) -> bool:
-            return reduce(or_, map(_address_of, checked_of(slots)), 0) % ALIGNMENT != 0
+        def is_misaligned(*addresses: int) -> bool:
+            return reduce(or_, addresses[: len(checked)], 0) % ALIGNMENT != 0
 
         if not launches:  # so a model on the CPU needs no launcher
-            return is_misaligned
+            return lambda _, *addresses: is_misaligned(*addresses), checked_of
         program, tensors_of, counters = self.launches(launches, checked)
-        run, gpu, stream_of, count = launcher.load(), self._gpu, self._stream_of, len(checked)
+        run, gpu = partial(launcher.load(), program, self.gpu, len(checked)), self.gpu
 
-        def without_counters(slots: Slots) -> bool:
-            return run(program, gpu, stream_of(gpu), count, *map(_address_of, tensors_of(slots)))
-
-        def with_counters(slots: Slots) -> bool:
+        def with_counters(stream: int, *addresses: int) -> bool:
             # Counters that were taken and not used could bring the ring round to the last one.
-            if is_misaligned(slots):
-                return True
-            stream, addresses = stream_of(gpu), map(_address_of, tensors_of(slots))
-            return run(program, gpu, stream, 0, *addresses, *next_counters(gpu, stream, counters))
+            return is_misaligned(*addresses) or run(
+                stream, *addresses, *next_counters(gpu, stream, counters)
+            )
 
-        return with_counters if counters else without_counters
+        return with_counters if counters else run, tensors_of
+
+    def later_kernels(self, launches: list[KernelLaunch]) -> Callable[[Slots], Any]:
+        (run, tensors_of), gpu, stream_of = self.kernels(launches), self.gpu, self.stream_of
+        return lambda slots: run(stream_of(gpu), *map(_address_of, tensors_of(slots)))
 
     def torch_op(self, event: TorchOp) -> Callable[[Slots], None]:
         op, names = event.op, list(event.options)
@@ -160,7 +162,11 @@ class _Builder:
             dead = [self._slots[buffer] for buffer in before.freed]
             new = [(self._slots[buffer], self._layout(buffer)) for buffer in stage.allocated]
             steps.append(
-                (dead, new, self.torch_op(stage.op) if stage.op else self.kernels(stage.launches))
+                (
+                    dead,
+                    new,
+                    self.torch_op(stage.op) if stage.op else self.later_kernels(stage.launches),
+                )
             )
 
         def run(slots: Slots) -> None:
@@ -174,7 +180,7 @@ class _Builder:
 
         return run if steps else None
 
-    def first_stage(self, is_aligned: bool) -> Callable[[Slots], bool]:
+    def first_stage(self, is_aligned: bool) -> _Kernels:
         checked = list(self._recording.inputs) if is_aligned else []
         return self.kernels(self._schedule.stages[0].launches, checked)
 
@@ -187,12 +193,12 @@ def plan_of(recording: Recording, is_aligned: bool) -> Plan:
     """It takes the arguments, without lists. If those recorded were aligned, so must they be."""
     builder = _Builder(recording)
     allocate, layouts, blanks = builder.allocate, builder.first_layouts, builder.blanks
-    first, later = builder.first_stage(is_aligned), builder.later_stages()
-    outputs_of = builder.getter(recording.outputs)
+    (first, tensors_of), later = builder.first_stage(is_aligned), builder.later_stages()
+    outputs_of, gpu, stream_of = builder.getter(recording.outputs), builder.gpu, builder.stream_of
 
     def run(args: Sequence[Any]) -> Any:
         slots = [*starmap(allocate, layouts), *blanks, *args]
-        if first(slots):
+        if first(stream_of(gpu), *map(_address_of, tensors_of(slots))):
             raise Misaligned
         if later:
             later(slots)

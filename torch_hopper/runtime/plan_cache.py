@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,20 @@ from torch import Tensor
 from .. import _torch_internals as internals
 from .plan import Misaligned, Plan, plan_of
 from .recorder import ALIGNMENT, Recorder
+from .recording import Recording
 
+Make = Callable[[Recording, bool], Plan]
 _CAPACITY = 2**14
 """In signatures and their recorded events. Each takes about 2 KB."""
-STATE = threading.current_thread, internals.is_deterministic, internals.sm_carveout
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.token = object()
+        """Unlike the thread's number, no later thread has it again."""
+
+
+STATE = partial(getattr, _Thread(), "token"), internals.is_deterministic, internals.sm_carveout
 """What a launch depends on beside its arguments and the current GPU. A thread has plans of its
 own, as its first calls give it a CUDA context, and as the launcher patches them in place."""
 
@@ -26,6 +37,8 @@ def is_enabled() -> bool:
 class PlanCache:
     def __init__(self) -> None:
         self.plans: dict[tuple, Plan] = {}
+        self.latest: dict[tuple, tuple[Callable[..., bool], tuple[Plan, tuple]]] = {}
+        """See `function_plans.find`."""
         self._weights: dict[tuple, int] = {}
         """Oldest first. A signature that has come once, and has no plan, weighs 1."""
         self._total, self._lock = 0, threading.Lock()
@@ -45,13 +58,16 @@ class PlanCache:
                 oldest = next(iter(self._weights))
                 self._total -= self._weights.pop(oldest)
                 self.plans.pop(oldest, None)
+                self.latest.clear()
 
-    def record(self, key: tuple, recorder: Recorder, work: Callable[[Recorder], Any]) -> Any:
+    def record(
+        self, key: tuple, recorder: Recorder, work: Callable[[Recorder], Any], make: Make = plan_of
+    ) -> Any:
         """Gives the work's outputs, and keeps its plan if it has one."""
         is_aligned = not misalignments(tensors_in(recorder.inputs))
         outputs, recording = recorder.finish(work(recorder))
         if recording:
-            self._add(key, plan_of(recording, is_aligned), 2 + len(recording.events))
+            self._add(key, make(recording, is_aligned), 2 + len(recording.events))
         else:
             self._add(key, None, 2)
         return outputs
@@ -59,6 +75,7 @@ class PlanCache:
     def clear(self) -> None:
         with self._lock:
             self.plans.clear()
+            self.latest.clear()
             self._weights.clear()
             self._total = 0
 

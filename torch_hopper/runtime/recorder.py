@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._torch_internals import LightDispatchMode, schema_of
+from ..specs.base import Spec
 from .recording import (
     Buffer,
     KernelLaunch,
@@ -89,6 +90,24 @@ def give_up() -> None:
         recorder.is_opaque = True
 
 
+def relocated(spec: Spec, kernel: Callable[..., None], arguments: list[Any]) -> KernelLaunch:
+    """All but the last of the arguments may be addresses, or tables that hold some."""
+    relocations = []
+
+    def number(value: Any, argument: int, entry: int) -> Any:
+        if type(value) is not Address:
+            return value
+        relocations.append(Relocation(argument, entry, value.buffer, value.offset))
+        return value.value
+
+    for index in range(1, len(arguments) - 1):
+        if isinstance(value := arguments[index], tuple):
+            arguments[index] = tuple([number(x, index, i) for i, x in enumerate(value)])
+        else:
+            arguments[index] = number(value, index, -1)
+    return KernelLaunch(spec, kernel, arguments, relocations)
+
+
 def _start(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.itemsize
 
@@ -155,24 +174,10 @@ class Recorder(LightDispatchMode):
         finally:
             _launching.reset(token)
 
-    def run_kernel(self, kernel: Callable[..., None], arguments: list[Any]) -> None:
-        """All but the last of its arguments may be addresses, or tables that hold some."""
-        relocations = []
-
-        def relocated(value: Any, argument: int, entry: int) -> Any:
-            if type(value) is not Address:
-                return value
-            relocations.append(Relocation(argument, entry, value.buffer, value.offset))
-            return value.value
-
-        for index in range(1, len(arguments) - 1):
-            if isinstance(value := arguments[index], tuple):
-                arguments[index] = tuple([relocated(x, index, i) for i, x in enumerate(value)])
-            else:
-                self.is_opaque |= type(value) is int and value != 0
-                arguments[index] = relocated(value, index, -1)
-        self._recording.events.append(KernelLaunch(kernel, arguments, relocations))
-        kernel(*arguments)
+    def run_kernel(self, spec: Spec, kernel: Callable[..., None], arguments: list[Any]) -> None:
+        self.is_opaque |= any(type(value) is int and value for value in arguments)
+        self._recording.events.append(launch := relocated(spec, kernel, arguments))
+        kernel(*launch.arguments)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         options = kwargs or {}

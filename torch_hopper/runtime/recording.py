@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..specs.base import Spec
+
 
 class Layout(NamedTuple):
     shape: tuple[int, ...]
@@ -61,6 +63,7 @@ class Relocation(NamedTuple):
 
 
 class KernelLaunch(NamedTuple):
+    spec: Spec
     kernel: Callable[..., None]
     arguments: list[Any]
     relocations: list[Relocation]

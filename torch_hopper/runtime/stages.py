@@ -29,7 +29,7 @@ class Schedule:
         self.views: list[View] = leaves(recording.outputs, View)
         """All that must exist as tensors."""
         outputs = {view.buffer for view in self.views}
-        uses = list(map(_buffers_of, events))
+        uses = list(map(buffers_of, events))
         last = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
         self.views += [
             view for event in events if isinstance(event, TorchOp) for view in event.views
@@ -39,7 +39,7 @@ class Schedule:
         """Of the buffers in the workspace."""
         self.workspace_bytes, self.stages = 0, [Stage()]
         self._live: list[tuple[int, int, int]] = []
-        seen: set[Buffer] = set()
+        seen = set(recording.inputs)
         for time, (event, buffers) in enumerate(zip(events, uses, strict=True)):
             new = [buffer for buffer in buffers if buffer.is_empty and buffer not in seen]
             seen.update(new)
@@ -81,7 +81,7 @@ class Schedule:
         self.offsets[buffer], self.workspace_bytes = start, max(self.workspace_bytes, start + size)
 
 
-def _buffers_of(event: KernelLaunch | TorchOp) -> list[Buffer]:
+def buffers_of(event: KernelLaunch | TorchOp) -> list[Buffer]:
     if isinstance(event, TorchOp):
         buffers = [*(view.buffer for view in event.views), *event.results]
     else:
