@@ -206,14 +206,13 @@ def set_register_limit(count, rises):
     pass
 
 
-def tensor_map(address, extents, strides, box):
+def tensor_map(address, extents, strides, box, steps=None):
     def listed(values):
         return f"[{', '.join(f'int({Int64(value).name})' for value in values)}]"
 
     encode = Program.current.name_of(tma.encode)
-    return _define(
-        TensorMap, f"{encode}(*{listed([address])}, {listed(extents)}, {listed(strides)}, {box})"
-    )
+    lists = map(listed, ([address], extents, strides, box, steps or [1] * len(box)))
+    return _define(TensorMap, f"{encode}(*{', '.join(lists)})")
 
 
 def map_address(descriptor):

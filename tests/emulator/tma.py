@@ -9,24 +9,31 @@ from .values import require_converged, require_one_lane, uniform
 MAP_BYTES = 128
 _MAP = np.dtype(
     {
-        "names": ["address", "strides", "extents", "box", "rank"],
-        "formats": ["u8", "4u8", "5u8", "2u4", "u4"],
+        "names": ["address", "strides", "extents", "box", "steps", "rank"],
+        "formats": ["u8", "4u8", "5u8", "5u2", "5u2", "u4"],
         "itemsize": MAP_BYTES,
     }
 )
 
 
-def encode(address, extents, strides, box):
+def encode(address, extents, strides, box, steps):
     """Refuses what the driver refuses."""
     is_aligned = all(value % 16 == 0 for value in (address, *strides)) and address
-    in_range = all(0 <= stride < 2**40 for stride in strides) and all(
-        0 < n <= 2**32 for n in extents
-    )
-    if not (is_aligned and in_range and max(box) <= 256 and len(extents) == len(strides) + 1 <= 5):
-        raise Fault(f"no TMA descriptor has {address=:#x}, {extents=}, {strides=} and {box=}")
+    ranges = (strides, 0, 2**40 - 1), (extents, 1, 2**32), (box, 1, 256), (steps, 1, 8)
+    in_range = all(low <= value <= high for values, low, high in ranges for value in values)
+    if not (is_aligned and in_range and len(extents) == len(strides) + 1 <= 5):
+        raise Fault(
+            f"no TMA descriptor has {address=:#x}, {extents=}, {strides=}, {steps=} and {box=}"
+        )
     record = np.zeros((), _MAP)
-    record["address"], record["box"], record["rank"] = address, box[:2], len(extents)
-    record["extents"][: len(extents)], record["strides"][: len(strides)] = extents, strides
+    record["address"], record["rank"] = address, len(extents)
+    for name, values in {
+        "extents": extents,
+        "strides": strides,
+        "box": box,
+        "steps": steps,
+    }.items():
+        record[name][: len(values)] = values
     return record.tobytes()
 
 
@@ -36,34 +43,35 @@ def _global_bytes(warp, address, size):
 
 
 class _Box:
-    """The part of a box that lies inside its tensor."""
+    """A row for each run of its innermost dimension. `inside` indexes what lies in the tensor."""
 
     def __init__(self, warp, mask, operand):
         require_one_lane(mask)
         allocation, span = _global_bytes(warp, uniform(operand[0], mask), MAP_BYTES)
         record, place = allocation.bytes[span].view(_MAP)[0], [uniform(x, mask) for x in operand[1]]
-        extents, strides = record["extents"].tolist(), [2, *record["strides"].tolist()]
         if len(place) != record["rank"] or place[0] % 8:
             raise Fault(f"a descriptor of rank {record['rank']} takes no coordinates {place}")
-        columns, rows = box = record["box"].tolist()
-        self.data = np.zeros((rows, 2 * columns), np.uint8)
-        sizes = [*box, 1, 1, 1][: len(place)]
-        starts = [max(start, 0) for start in place]
-        counts = [
-            min(p + n, e) - s for p, n, e, s in zip(place, sizes, extents, starts, strict=False)
-        ]
-        self.allocation = None
-        if min(counts) > 0:
-            first = (int(record["address"]) + sum(map(int.__mul__, starts, strides))) % 2**64
-            self.allocation = warp.memory.find(
-                warp, first, first + (counts[1] - 1) * strides[1] + 2 * counts[0]
-            )
+        extents, box, steps = (record[name].tolist() for name in ("extents", "box", "steps"))
+        left, right = max(place[0], 0), min(place[0] + box[0], extents[0])
+        first, is_empty = int(record["address"]) + 2 * left, right <= left
+        count, rows, row_offsets = 1, np.zeros(1, int), np.zeros(1, int)
+        outer = place[1:], extents[1:], box[1:], steps[1:], record["strides"].tolist()
+        for start, extent, size, step, stride in zip(*outer, strict=False):
+            taken = -(-size // step)
+            low, high = max(-(start // step), 0), min(-((start - extent) // step), taken)
+            first, is_empty = first + (start + low * step) * stride, is_empty or high <= low
+            if taken > 1:
+                rows = np.add.outer(np.arange(low, high) * count, rows).ravel()
+                row_offsets = np.add.outer(np.arange(high - low) * step * stride, row_offsets)
+                count *= taken
+        self.data, self.allocation = np.zeros((count, 2 * box[0]), np.uint8), None
+        if not is_empty:
+            first, row_offsets, width = first % 2**64, row_offsets.ravel(), 2 * (right - left)
+            self.allocation = warp.memory.find(warp, first, first + int(row_offsets[-1]) + width)
             self.offsets = np.add.outer(
-                np.arange(counts[1]) * strides[1] + (first - self.allocation.base),
-                np.arange(2 * counts[0]),
+                row_offsets + (first - self.allocation.base), np.arange(width)
             )
-            top, left = starts[1] - place[1], 2 * (starts[0] - place[0])
-            self.inside = self.data[top : top + counts[1], left : left + 2 * counts[0]]
+            self.inside = rows, slice(2 * (left - place[0]), 2 * (right - place[0]))
 
     def swizzle(self, span):
         """Where in the span each 16 bytes of the box lie. It is its own inverse."""
@@ -80,7 +88,7 @@ class _Box:
 def load_box(warp, mask, multicasts, target, operand, barrier, *options):
     box, target = _Box(warp, mask, operand), uniform(target, mask)
     if box.allocation:
-        box.inside[:] = box.allocation.bytes[box.offsets]
+        box.data[box.inside] = box.allocation.bytes[box.offsets]
     span = warp.cta.shared.span(target, box.data.size)
     warp.loads.check_overwrite(span)
     words = box.data.view(np.uint32).reshape(-1, 4)[box.swizzle(span)].ravel()
@@ -98,7 +106,7 @@ def store_box(warp, mask, operand, source):
         box.data.view(np.uint32).reshape(-1, 4)[:] = shared.words[span].reshape(-1, 4)[
             box.swizzle(span)
         ]
-        box.allocation.bytes[box.offsets] = box.inside
+        box.allocation.bytes[box.offsets] = box.data[box.inside]
         box.allocation.note_store(warp, box.offsets)
 
 

@@ -162,11 +162,16 @@ def set_register_limit(count: int, rises: bool) -> None:
 
 
 def tensor_map(
-    address: Value, extents: Sequence[Value], strides: Sequence[Value], box: Sequence[int]
+    address: Value,
+    extents: Sequence[Value],
+    strides: Sequence[Value],
+    box: Sequence[Value],
+    steps: Sequence[Value] | None = None,
 ) -> TensorMap:
     """On the host: the TMA descriptor of a tensor of 16-bit units, innermost dimension first.
 
     `strides` counts bytes and leaves the innermost out. The swizzle is as wide as the box.
+    With `steps`, TMA moves only every so many of the elements that the box spans.
     """
     return create_tensor_map_tiled(
         address,
@@ -174,6 +179,7 @@ def tensor_map(
         list(extents),
         [Int64(stride) >> 4 for stride in strides],
         list(box),
+        traversal_strides=steps,
         swizzle=_SWIZZLES[2 * box[0]],
         l2_promotion=TensorMapL2Promotion.l2_128b,
     )

@@ -40,7 +40,7 @@ _PREFETCHED_BLOCKS = 8
 class GemmKernel(Kernel[Gemm]):
     def __init__(self, spec: Gemm) -> None:
         def build(folder: str, part: parts.GemmPart, *more: str) -> Any:
-            return part_class(part, f"{__package__}.{folder}")(part, spec, *more)
+            return part_class(part, f"{self.package_of(part)}.{folder}")(part, spec, *more)
 
         super().__init__(spec)
         self.a: Loader = build("loaders", spec.a, "a")
@@ -49,6 +49,10 @@ class GemmKernel(Kernel[Gemm]):
         self.main_loop: MainLoop = build("main_loops", spec.main_loop)
         self.steps: list[Step] = [build("steps", step) for step in spec.epilogue]
         self.parts = self.a, self.b, self.scheduler, self.main_loop, *self.steps
+
+    def package_of(self, part: parts.GemmPart) -> str:
+        """Where it is implemented. Another family may bring parts of its own."""
+        return __package__
 
     def tensor_maps(self) -> Maps:
         return reduce(operator.or_, (part.tensor_maps() for part in self.parts))

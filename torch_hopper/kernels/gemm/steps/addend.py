@@ -12,7 +12,7 @@ from ....specs.gemm.kernels import BLOCK_BYTES
 from ...common import ptx, tma
 from ...common.dsl import Int32, Value, select, when
 from ...common.kernel import Maps
-from ...common.pipeline import PipelineState
+from ...common.pipeline import Barrier, PipelineState
 from ...common.shared import Tile
 from ..layout import Layout
 from ..tile import OutputTile
@@ -21,11 +21,14 @@ from .step import Step
 
 
 class Addend(Step[parts.Addend]):
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.spec, is_operand=False)
+
     def tensor_maps(self) -> Maps:
         (m, n, _, _), box = self.spec.problem, (self.spec.tiling.rows, 64)
-        layout = Layout(self.spec, is_operand=False)
         width = select(self.part.is_float32 != 0, 2 * n, n)
-        return {"addend": layout.describe(self.part.matrix, width, m, box)}
+        return {"addend": self._layout.describe(self.part.matrix, width, m, box)}
 
     def _is_added(self, work: Work) -> Value:
         return (self.part.matrix.address != 0) & (work.takes_addends != 0)
@@ -48,9 +51,11 @@ class Addend(Step[parts.Addend]):
             self._is_added(work), select(self.part.is_float32 != 0, Int32(wide), narrow), 0
         )
 
-    def load(self, state: PipelineState, work: Work) -> None:
-        outer = Layout(self.spec, is_operand=False).coordinates(work, work.row)
+    def load_panel(self, panel: Tile, work: Work, dense: Value, full: Barrier) -> None:
+        outer = self._layout.coordinates(work, work.row)
+        tma.load_tile(self.cta.maps["addend"], panel, outer, full, dense)
 
+    def load(self, state: PipelineState, work: Work) -> None:
         def load(dtype: str) -> None:
             for columns in self._stage_columns(dtype):
                 panels = list(self._panels(state.wait_empty(), columns))
@@ -58,7 +63,7 @@ class Addend(Step[parts.Addend]):
                     state.full.arrive_expecting(sum(panel.size for _, panel in panels))
                     for column, panel in panels:
                         dense = (work.column + column) * (ITEM_BYTES[dtype] // 2)
-                        tma.load_tile(self.cta.maps["addend"], panel, outer, state.full, dense)
+                        self.load_panel(panel, work, dense, state.full)
                 state.advance()
 
         with when(self._is_added(work)):
