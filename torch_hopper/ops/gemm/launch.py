@@ -1,6 +1,6 @@
 """Composes GEMMs from their parts, and runs them on Hopper."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -21,6 +21,8 @@ _OPERAND_DTYPES = (*HALVES, *FLOAT8, torch.int8, torch.uint8)
 
 class Operands:
     """One GEMM's A and B. It makes the parts that read further inputs, and keeps all alive."""
+
+    compose: Callable[..., Gemm] = Gemm
 
     def __init__(
         self,
@@ -112,7 +114,7 @@ class Operands:
         return sums
 
     def _composed(self, *epilogue: Step) -> Gemm:
-        return Gemm(self.a, self.b, epilogue, self.scheduler, self.main_loop)
+        return self.compose(self.a, self.b, epilogue, self.scheduler, self.main_loop)
 
     def _plan(self, spec: Gemm) -> rules.Plan:
         return rules.choose(spec, self.problem, gpu_of(self._like.device).sms)
@@ -123,7 +125,7 @@ class Operands:
         planned, raster, run = self._plan(self._composed(*epilogue))
         if run:
             scheduler = replace(scheduler, tile_counter=tile_counter_for(device, run))
-        spec = Gemm(
+        spec = self.compose(
             self.a,
             self.b,
             epilogue,
