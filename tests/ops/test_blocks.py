@@ -9,8 +9,9 @@ from torch.nn.functional import gelu, linear, silu
 from tests.ops.gemm.test_gemm import every_plan
 from tests.support.accuracy import assert_accurate, assert_follows, randn
 from tests.support.replaying import always_replaying
-from torch_hopper.ops.blocks import steps
+from torch_hopper.ops.blocks import projections, steps
 from torch_hopper.ops.blocks.projections import Projections
+from torch_hopper.ops.blocks.stacked import StackedGemm
 from torch_hopper.reference.dropout import kept_of_matrices
 from torch_hopper.runtime.plan_cache import CACHE
 from torch_hopper.specs.gemm.parts import GATED
@@ -89,6 +90,31 @@ def mlp_arguments(device, rows, halves=2, activation="swiglu", hidden=40, **opti
 )
 def test_layers_side_by_side(kernel_device, rows, dtype):
     assert_follows(project, plain_project, *side_by_side(kernel_device, rows, dtype))
+
+
+@pytest.mark.parametrize(
+    ("widths", "options"),
+    [((256, 256, 40), {"bias": True}), ((256, 24), {"rank": 40}), ((256, 256, 8), {"rank": 8})],
+)
+def test_layers_whose_weights_one_gemm_reads_as_a_stack(
+    kernel_device, monkeypatch, widths, options
+):
+    launches, launch = [], StackedGemm.launch
+    monkeypatch.setattr(StackedGemm, "launch", lambda step: launches.append(1) or launch(step))
+    monkeypatch.setattr(projections, "prefers_stack", lambda _, rows, *rest: len(rows) > 1)
+    layers = [x for width in widths for x in layer(kernel_device, width, 40, **options)]
+    x = randn(70, 40, device=kernel_device, grad=True)
+    assert_follows(project, plain_project, x, None, None, *[*layers, *EMPTY][:15])
+    assert len(launches) >= 2
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("rank", [0, 16])
+@pytest.mark.parametrize("rows", [900, 2050, 9000])
+def test_stacks_at_the_sizes_of_a_model(device, rows, rank):
+    layers = [x for width in (2048, 512, 512) for x in layer(device, width, 1024, rank=rank)]
+    x = randn(rows, 1024, device=device, grad=True)
+    assert_follows(project, plain_project, x, None, None, *layers)
 
 
 @pytest.mark.parametrize("stream", [torch.bfloat16, torch.float32])

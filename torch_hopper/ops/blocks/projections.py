@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 
 from ...runtime.checks import FLOATS, HALVES, check_tensor, floats_on, refuse_shape
+from ...runtime.hardware import gpu_of
 from ...runtime.op import Call
 from ...specs.dropout import keep_scale
+from ...specs.gemm.stacked import prefers_stack
 from ..gemm.gemm import Gemm
 from ..gemm.matrices import is_column_major
 from .passes import Dropout, Dropped, DroppedBackward, Joined
+from .stacked import StackedGemm
 from .steps import AdapterGradients, GemmInto, WeightGradient
 
 SLOTS = 3
@@ -188,6 +191,22 @@ class Projections:
         thin = self.down(run, index).T if is_backward else self.up(run, index)
         return [self._ranks_of(low, index), thin]
 
+    def _are_alike(self) -> bool:
+        """Whether all have a bias or none, and adapters of one rank that each start at a vector."""
+        ranks, has_bias = {rank for _, rank in self._ranks}, {x.bias is None for x in self.layers}
+        return len(ranks) == len(has_bias) == 1 and min(ranks) % 8 == 0
+
+    def _stacks(self, out: Tensor, is_backward: bool) -> bool:
+        widths, sms = [width for _, width in self._columns], gpu_of(out.device).sms
+        has_vectors = out.dtype in HALVES and out.shape[1] % 8 == 0
+        return has_vectors and prefers_stack(len(out), widths, self.in_features, is_backward, sms)
+
+    def _weights(self, run: Run) -> Sequence[Tensor]:
+        weights = [layer.weight for layer in self.layers]
+        if all(weight.dtype == torch.float32 for weight in weights):  # one launch rounds them all
+            return self.joined(run, weights).split(list(map(len, weights)))
+        return [self.weight(run, index) for index in range(len(self.layers))]
+
     def forward(
         self, run: Run, x: Tensor, dropped: Tensor | None = None, residual: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
@@ -198,6 +217,12 @@ class Projections:
             tensors = x, self.weight(run, 0).T, self.layers[0].bias, residual
             return run(Gemm(*tensors, out_dtype=like.dtype)), None
         out = like.new_empty(x.shape[0], self.width)
+        if self._are_alike() and self._stacks(out, is_backward=False):
+            biases = [layer.bias for layer in self.layers if layer.bias is not None]
+            bias = run(Joined(biases, biases[0].dtype)) if biases else None
+            term = [] if low is None else [low, *(self.up(run, i) for i in self._adapted)]
+            run(StackedGemm(out, x, self._weights(run), False, bias=bias, low_rank=term))
+            return out, low
         for index, layer in enumerate(self.layers):
             tensors = x, self.weight(run, index).T, layer.bias, residual
             target = self._columns_of(out, index)
@@ -221,6 +246,11 @@ class Projections:
             run(DroppedBackward(out, of_copies, self.dropout))
             addend, grad_low = out, None
             del of_copies, target
+        if self._stacks(out, is_backward=True):
+            term = [] if grad_low is None else [grad_low, self._rounded_adapters(run)[0].T]
+            return run(
+                StackedGemm(out, grad, self._weights(run), True, addend=addend, low_rank=term)
+            )
         # Each further GEMM reads and writes `out` again, which may cost more than joining weights.
         if grad_low is None and self.width < grad.shape[0] * (len(self.layers) - 1):
             weight = self.joined(run, [layer.weight for layer in self.layers])

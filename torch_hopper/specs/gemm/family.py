@@ -6,7 +6,7 @@ from itertools import product
 
 from ..base import FLOAT8, HALVES, INT8, Spec
 from ..family import Family
-from . import kernels, parts
+from . import kernels, parts, stacked
 from .compositions import (
     FORWARD,
     INPUT_GRADIENT,
@@ -73,6 +73,7 @@ def _core() -> Iterator[Spec]:
     yield from _activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu"))
     yield from _adapters("bfloat16", ("swiglu", "geglu"))
     yield from _with_bias_gradients("bfloat16")
+    yield from stacked.stacked_kernels("bfloat16")
     yield from (scaled((_E4M3, _E4M3), "bfloat16", loop) for loop in SCALED_LOOPS)
     yield scaled((_E5M2, _E4M3), "bfloat16", parts.PromotingLoop())
     yield _integers("int8", "int8")
@@ -88,6 +89,7 @@ def _rest() -> Iterator[Spec]:
         yield from _activations(half, _ACTIVATIONS)
         yield from _adapters(half, _ACTIVATIONS)
         yield from _with_bias_gradients(half)
+        yield from stacked.stacked_kernels(half)
         for layout, name in product(LAYOUTS, _ACTIVATIONS):
             if not (layout[1] and name in GATED):  # such a gate's weight is copied
                 yield activated(half, name, layout)
@@ -129,4 +131,4 @@ def _unsplit(recorded: Sequence[Spec]) -> Iterator[Spec]:
             yield spec.with_output(dtype=dtype)
 
 
-FAMILY = Family([kernels, parts], _core, _rest, _forecast, _unsplit)
+FAMILY = Family([kernels, parts, stacked], _core, _rest, _forecast, _unsplit)

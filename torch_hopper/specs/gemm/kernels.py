@@ -179,7 +179,8 @@ class Gemm(Spec):
 
     @property
     def can_split(self) -> bool:
-        return self.scheduler.can_split and self.is_linear and isinstance(self.output, Store)
+        is_allowed = self.scheduler.can_split and self.b.can_split
+        return is_allowed and self.is_linear and isinstance(self.output, Store)
 
     @property
     def is_plain(self) -> bool:

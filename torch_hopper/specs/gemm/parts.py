@@ -95,6 +95,7 @@ class Loader(GemmPart):
     halves: ClassVar[int] = 1
     uses_tma: ClassVar[bool] = True
     """Only with TMA can the CTAs of a cluster share an operand."""
+    can_split: ClassVar[bool] = True
     compression: ClassVar[int] = 1
     """One of so many elements along K is stored."""
 

@@ -28,17 +28,20 @@ class _Diagonal(PairedLoader):
 
 class LowRank(Step[parts.LowRank]):
     def __init__(self, part: parts.LowRank, spec: Gemm) -> None:
-        def with_k(k: Value) -> Gemm:
-            return replace(spec, problem=spec.problem._replace(k=k))
-
         super().__init__(part, spec)
-        b, self._k = replace(spec.b, matrix=part.b), part.rank
+        right, self._k = self.right_operand()
+        self._loaders = TmaLoader(replace(spec.a, matrix=part.a), self.with_k(self._k), "a"), right
+
+    def with_k(self, k: Value) -> Gemm:
+        return replace(self.spec, problem=self.spec.problem._replace(k=k))
+
+    def right_operand(self) -> tuple[TmaLoader, Value]:
+        """Its loader, and the K of the whole product."""
+        part, spec = self.part, self.with_k(self.part.rank)
+        b = replace(spec.b, matrix=part.b)
         if isinstance(b, parts.PairedLoader):
-            self._k = 2 * part.rank
-            right: TmaLoader = _Diagonal(replace(b, second=part.second), with_k(part.rank), "b")
-        else:
-            right = (GatedLoader if b.halves > 1 else TmaLoader)(b, with_k(part.rank), "b")
-        self._loaders = TmaLoader(replace(spec.a, matrix=part.a), with_k(self._k), "a"), right
+            return _Diagonal(replace(b, second=part.second), spec, "b"), 2 * part.rank
+        return (GatedLoader if b.halves > 1 else TmaLoader)(b, spec, "b"), part.rank
 
     def tensor_maps(self) -> Maps:
         return {
