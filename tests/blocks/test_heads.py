@@ -4,19 +4,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.accuracy import assert_follows, randn
-from torch_hopper.blocks.heads import Angles, Stream, latent_heads, split_heads
+from tests.support.accuracy import assert_follows, randn, run_with_gradients
+from torch_hopper.blocks.heads import Angles, Stream, attend_joined, latent_heads, split_heads
 from torch_hopper.blocks.norm import Norm
+from torch_hopper.functional.described_attention import AttentionCall, attend
 
 
 def rotated(x, angles):
     if angles is None:
         return x
-    cos, sin = (table.unsqueeze(-2) for table in angles[:2])
-    start, stop = angles.start, angles.start + 2 * cos.shape[-1]
-    part = x[..., start:stop]
-    a, b = (part[..., ::2], part[..., 1::2]) if angles.interleaved else part.chunk(2, -1)
-    pair = a * cos - b * sin, b * cos + a * sin
+
+    def halves(part):
+        return (part[..., ::2], part[..., 1::2]) if angles.interleaved else part.chunk(2, -1)
+
+    tables = (table.unsqueeze(-2) for table in angles[:2])
+    cos, sin = (halves(table) if angles.is_full else (table, table) for table in tables)
+    start, stop = angles.start, angles.start + 2 * cos[0].shape[-1]
+    a, b = halves(x[..., start:stop])
+    pair = a * cos[0] - b * sin[0], b * cos[1] + a * sin[1]
     part = torch.stack(pair, -1).flatten(-2) if angles.interleaved else torch.cat(pair, -1)
     return torch.cat([x[..., :start], part.to(x.dtype), x[..., stop:]], -1)
 
@@ -43,6 +48,10 @@ def tables(device, length, pairs):
     ("lengths", "counts", "width", "norms", "rope", "is_flat"),
     [
         ((3, 10), (2, 2, 2), 32, "ww-", (16, True, 0), False),
+        ((3, 10), (2, 2, 2), 32, "ww-", (32, True, 0, True), False),
+        ((9,), (2, 1, 1), 512, "ww1", (128, False, 16, True), False),
+        ((9,), (2, 2, 2), 20, "---", (12, False, 0, True), False),
+        ((9,), (2, 2, 2), 20, "---", (12, True, 0, True), False),
         ((0, 10), (2, 2, 2), 32, "ww-", None, False),
         ((9,), (4, 1, 1), 32, "ww1", (8, False, 0), False),
         ((9,), (2, 2, 2), 20, "1w-", (6, False, 0), False),
@@ -84,6 +93,15 @@ def test_split_heads(kernel_device, lengths, counts, width, norms, rope, is_flat
     assert_follows(on(split_heads), on(plain_heads), projected, weights, table)
 
 
+def test_learned_tables_get_their_gradient():
+    def on(function):
+        norms = Norm(None, None, False, 1e-6), None, None
+        return lambda x, *table: function([Stream(x, norms)], (1, 1, 1), Angles(*table))
+
+    inputs = (randn(*shape, device="cpu", grad=True) for shape in ((2, 5, 48), (5, 8), (5, 8)))
+    assert_follows(on(split_heads), on(plain_heads), *inputs)
+
+
 def test_latent_heads(kernel_device):
     def plain(q, kv, shared_key, angles):
         k = torch.cat([kv[..., :32], shared_key[:, :, None].expand(-1, -1, 3, -1)], -1)
@@ -95,3 +113,23 @@ def test_latent_heads(kernel_device):
     shapes = (2, 7, 3, 48), (2, 7, 3, 56), (2, 7, 16)
     inputs = (randn(*shape, device=kernel_device, grad=True) for shape in shapes)
     assert_follows(on(latent_heads), on(plain), *inputs, *tables(kernel_device, 7, 8))
+
+
+@pytest.mark.parametrize(
+    ("counts", "width", "length"),
+    [((2, 2, 2), 64, 20), ((0, 1, 1), 64, 900), ((4, 1, 1), 64, 20), ((1, 1, 1), 20, 9)],
+)
+def test_joined_gradients_are_those_of_attention(kernel_device, counts, width, length):
+    call = AttentionCall(length, causal=bool(counts[0]))
+    projected = randn(1, length, sum(counts) * width, device=kernel_device, grad=True)
+    q = None if counts[0] else randn(1, 20, 1, width, device=kernel_device, grad=True)
+
+    def apart(projected, q):
+        own, k, v = split_heads([Stream(projected)], counts)
+        return attend(call, own if q is None else q, k, v)
+
+    *expected, grads = run_with_gradients(apart, (projected, q))
+    found = run_with_gradients(
+        lambda x, q: attend_joined(call, x, counts, q), (projected, q), grads
+    )
+    torch.testing.assert_close(found[:2], expected)

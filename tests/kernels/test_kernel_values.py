@@ -76,6 +76,13 @@ def mlp_with_biases(device, dtype, size):
     return lambda *args: hopper._gated_mlp(*args)[0], [x, None, "gelu", True, *layers], {}
 
 
+def flat_norms(device, dtype, size):
+    x, weight = leaves(device, dtype, (1, size, 64), (32,))
+    tables = [randn(size, 16, device=device) for _ in range(2)]
+    args = [x, None, *tables, weight, *[None] * 5, [2, 1, 1], True]
+    return hopper._joined_heads, args, {"is_flat": True, "has_full_tables": True}
+
+
 def norm_then_add(device, dtype, size):
     args = [*leaves(device, dtype, (size, 16), (size, 16), (16,)), None]
     return hopper._norm_then_add, args, {"centred": False, "eps": 1e-6, "weight_offset": 0.0}
@@ -137,6 +144,7 @@ CASES = [
     gated_mlp_with_adapters,
     gated_mlp_with_dropout,
     mlp_with_biases,
+    flat_norms,
     norm_then_add,
     fp8_linear_by_blocks,
     fast_scaled_gemm,

@@ -14,6 +14,7 @@ from ..ops.attention.fmha import (
     FmhaBackward,
     FmhaVarlen,
     FmhaVarlenBackward,
+    JoinedBackward,
 )
 from ..ops.attention.inputs import check_differentiable
 from ..ops.attention.kvcache import FmhaKvcache
@@ -141,5 +142,6 @@ register_no_gradient(FmhaBackward)
 register_no_gradient(FmhaVarlenBackward)
 register_no_gradient(BackwardWithDelta)
 register_no_gradient(BackwardWithBias)
+register_no_gradient(JoinedBackward)
 register_no_gradient(ScaledFmha)
 register_no_gradient(ScaledFmhaVarlen)

@@ -23,7 +23,7 @@ _FEWEST_ROWS = 8
 
 def _vectors(factor: Tensor, x: Tensor) -> Tensor | None:
     """What broadcasts against `x` as [samples or 1, width], unless it varies in other ways."""
-    if not (x.dim() > 1 and broadcasts(factor.shape, x.shape) and linear.is_plain(factor)):
+    if not (x.dim() > 1 and broadcasts(factor.shape, x.shape)):
         return None
     samples, *middle, width = (*[1] * (x.dim() - factor.dim()), *factor.shape)
     is_long = samples == 1 or x.numel() >= _FEWEST_ROWS * samples * x.shape[-1]
@@ -52,7 +52,7 @@ def _modulation(
     norm: AnyNorm, x: Tensor, scale: Tensor | None, shift: Tensor | None, dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor | None, dict[str, Any]] | None:
     """The weight, the bias and the options of `_modulated_norm`, if that op can do it."""
-    if not (isinstance(norm, Norm) and linear.is_plain(x) and takes_width(x.shape[-1])):
+    if not (isinstance(norm, Norm) and takes_width(x.shape[-1])):
         return None
     weight: Any = x.new_zeros(1, x.shape[-1]) if scale is None else _vectors(scale, x)
     bias: Any = None if shift is None else _vectors(shift, x)
@@ -112,8 +112,7 @@ def fork_modulated(
 
 
 def _can_add(stream: Tensor, update: Tensor) -> bool:
-    are_plain = linear.is_plain(stream) and linear.is_plain(update)
-    return are_plain and stream.shape == update.shape and linear.can_add(stream, update)
+    return stream.shape == update.shape and linear.can_add(stream, update)
 
 
 def gated_sum(residual: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:

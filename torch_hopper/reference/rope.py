@@ -14,24 +14,41 @@ class Settings(NamedTuple):
     weight_offset: float
     start: int = 0
     """The first element of a head that rotates."""
+    has_full_tables: bool = False
+    """Whether each element has an entry of its own, and not each pair."""
+    is_flat: bool = False
+    """Whether a norm is over all of a token's heads, and not over each."""
+
+    def pairs(self, table: Tensor) -> int:
+        return table.shape[-1] // (1 + self.has_full_tables)
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, how: Settings) -> Tensor:
-    x, pairs = x.to(torch.promote_types(x.dtype, torch.float32)), cos.shape[-1]
-    cos, sin = (table.unsqueeze(-2).to(x.dtype) for table in (cos, sin))
-    start, middle, stop = how.start, how.start + pairs, how.start + 2 * pairs
-    first = slice(start, stop, 2) if how.interleaved else slice(start, middle)
-    second = slice(start + 1, stop, 2) if how.interleaved else slice(middle, stop)
-    out = x.clone()
-    out[..., first] = x[..., first] * cos - x[..., second] * sin
-    out[..., second] = x[..., second] * cos + x[..., first] * sin
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, how: Settings, is_backward: bool) -> Tensor:
+    def halves(start: int) -> tuple[slice, slice]:
+        middle, stop = start + pairs, start + 2 * pairs
+        if how.interleaved:
+            return slice(start, stop, 2), slice(start + 1, stop, 2)
+        return slice(start, middle), slice(middle, stop)
+
+    x, pairs = x.to(torch.promote_types(x.dtype, torch.float32)), how.pairs(cos)
+    entries = halves(0) if how.has_full_tables else (slice(None),) * 2
+    cosines, sines = ([t[..., None, at].to(x.dtype) for at in entries] for t in (cos, sin))
+    factors = (sines[1], -sines[0]) if is_backward else (-sines[0], sines[1])
+    out, (first, second) = x.clone(), halves(how.start)
+    out[..., first] = x[..., first] * cosines[0] + x[..., second] * factors[0]
+    out[..., second] = x[..., second] * cosines[1] + x[..., first] * factors[1]
     return out
+
+
+def _as_rows(x: Tensor, how: Settings) -> Tensor:
+    return x.flatten(-2) if how.is_flat else x
 
 
 def forward(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor | None, how: Settings) -> Tensor:
     if weight is not None:
-        x = norm.forward(x, weight, None, False, how.eps, how.weight_offset)
-    return _rotated(x, cos, sin, how)
+        rows = norm.forward(_as_rows(x, how), weight, None, False, how.eps, how.weight_offset)
+        x = rows.view(x.shape)
+    return _rotated(x, cos, sin, how, is_backward=False)
 
 
 def backward(
@@ -43,7 +60,9 @@ def backward(
     how: Settings,
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of `x` and of the weight. Only a norm reads `x`."""
-    gradient = _rotated(grad_out, cos, -sin, how)
+    gradient = _rotated(grad_out, cos, sin, how, is_backward=True)
     if x is None or weight is None:
         return gradient, None
-    return norm.backward(gradient, x, weight, False, how.eps, how.weight_offset)[:2]
+    rows = _as_rows(gradient, how), _as_rows(x, how)
+    of_rows, of_weight, _ = norm.backward(*rows, weight, False, how.eps, how.weight_offset)
+    return of_rows.view(x.shape), of_weight

@@ -6,21 +6,22 @@ memory, in a fixed order.
 
 from ...specs.rope.kernels import LANE_ELEMENTS, THREADS, VECTOR, RopeNormBackward
 from ..common import ptx
-from ..common.dsl import Float32, Value, Var, cta_index, loop, select, thread_index, when
+from ..common.dsl import Float32, Value, Var, loop, select, thread_index, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.shared import Arena
 from ..common.wgmma import Registers
-from .lanes import Lane, cta_count
+from .lanes import Lane, launch_of
+from .token_lanes import TokenLane
 
 _SHARED_BYTES = 4 * THREADS * LANE_ELEMENTS
 
 
 class RopeNormBackwardKernel(Kernel[RopeNormBackward]):
     def launch(self) -> Launch:
-        return Launch(cta_count(self.spec), THREADS, _SHARED_BYTES, ctas_per_sm=2)
+        return launch_of(self.spec, _SHARED_BYTES, 512)
 
     def run(self, maps: Maps) -> None:
-        lane, memory = Lane(self.spec), Arena(size=_SHARED_BYTES).take(_SHARED_BYTES)
+        lane = (TokenLane if self.spec.is_flat else Lane)(self.spec)
         sums, values = (Registers(LANE_ELEMENTS, Float32(0)) for _ in range(2))
         await_earlier_kernels()
         for head in lane.heads():
@@ -38,9 +39,13 @@ class RopeNormBackwardKernel(Kernel[RopeNormBackward]):
                 values.set([ptx.fma(x, along, grad) * factor for x, grad in pairs])
             lane.store(head, values.get())
         with when(lane.normalises):
-            self._add_up(lane, sums.get(), memory)
+            if isinstance(lane, TokenLane):
+                lane.store_sums(sums.get())
+            else:
+                self._add_up(lane, sums.get())
 
-    def _add_up(self, lane: Lane, sums: list[Value], memory: Value) -> None:
+    def _add_up(self, lane: Lane, sums: list[Value]) -> None:
+        memory = Arena(size=_SHARED_BYTES).take(_SHARED_BYTES)
         width, pitch = self.spec.problem.width, 4 * LANE_ELEMENTS * lane.lanes
         for first in range(0, LANE_ELEMENTS, 4):
             entry = memory + lane.slot * pitch + 4 * lane.columns[first // VECTOR]
@@ -51,5 +56,5 @@ class RopeNormBackwardKernel(Kernel[RopeNormBackward]):
             for slot in loop(0, lane.slots):
                 address = memory + slot * pitch + 4 * column
                 total.add(ptx.load("shared", address, Float32, guard=column < width)[0])
-            target = ptx.advanced(self.spec.sums, (cta_index(), 4 * width), (column, 4))
+            target = ptx.advanced(lane.group.sums, (lane.cta, 4 * width), (column, 4))
             ptx.store("global", target, [total.get()], column < width)

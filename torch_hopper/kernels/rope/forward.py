@@ -1,21 +1,23 @@
 """RoPE (Su et al., "RoFormer", arXiv:2104.09864), after an optional RMSNorm of each head.
 
-`lanes.py` shows how the work is divided. There is no shared memory, and no barrier.
+`lanes.py` and `token_lanes.py` show how the work is divided.
 """
 
-from ...specs.rope.kernels import LANE_ELEMENTS, THREADS, Rope
+from ...specs.rope.kernels import LANE_ELEMENTS, Rope
 from ..common.dsl import Float32, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.wgmma import Registers
-from .lanes import Lane, cta_count
+from .lanes import Lane, launch_of
+from .token_lanes import TokenLane
 
 
 class RopeKernel(Kernel[Rope]):
     def launch(self) -> Launch:
-        return Launch(cta_count(self.spec), THREADS, ctas_per_sm=4)
+        return launch_of(self.spec, 0, 768 if self.spec.has_full_tables else 1024)
 
     def run(self, maps: Maps) -> None:
-        lane, values = Lane(self.spec), Registers(LANE_ELEMENTS, Float32(0))
+        lane = (TokenLane if self.spec.is_flat else Lane)(self.spec)
+        values = Registers(LANE_ELEMENTS, Float32(0))
         await_earlier_kernels()
         for head in lane.heads():
             source = lane.load(head, lane.group.source)

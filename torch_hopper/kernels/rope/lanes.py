@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from ...specs.base import ITEM_BYTES
 from ...specs.rope.kernels import (
     LANE_ELEMENTS,
+    MAX_TOKEN_THREADS,
     THREADS,
     VECTOR,
     Group,
@@ -23,7 +24,10 @@ from ...specs.rope.kernels import (
 )
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Value, cta_index, either, loop, select, thread_index
+from ..common.kernel import Launch
 from ..common.wgmma import Registers
+
+TOKEN_SUMS_BYTES = 2 * 4 * MAX_TOKEN_THREADS // 32
 
 
 class Head(NamedTuple):
@@ -49,17 +53,23 @@ def _load_vector(address: Value, column: Value, dtype: str, guard: Value) -> lis
     return ptx.unpack(words, dtype)
 
 
-def cta_count(spec: Rope | RopeNormBackward) -> Value:
-    return spec.first.ctas + spec.second.ctas + spec.third.ctas
+def launch_of(spec: Rope | RopeNormBackward, shared_bytes: int, threads_per_sm: int) -> Launch:
+    ctas = spec.first.ctas + spec.second.ctas + spec.third.ctas
+    if not spec.is_flat:
+        return Launch(ctas, THREADS, shared_bytes, ctas_per_sm=threads_per_sm // THREADS)
+    resident, threads = threads_per_sm // MAX_TOKEN_THREADS, spec.problem.threads
+    return Launch(ctas, threads, TOKEN_SUMS_BYTES, None, resident, MAX_TOKEN_THREADS)
 
 
 class Lane:
     def __init__(self, spec: Rope | RopeNormBackward) -> None:
         self.spec, problem, cta = spec, spec.problem, cta_index()
+        self.weight_column: Value = 0
+        """Of its head's first element."""
         second, third = spec.first.ctas, spec.first.ctas + spec.second.ctas
         later = _selected(cta < third, spec.second, spec.third)
         self.group: Group = _selected(cta < second, spec.first, later)
-        self._cta = cta - select(cta < second, Int32(0), select(cta < third, second, third))
+        self.cta = cta - select(cta < second, Int32(0), select(cta < third, second, third))
         self.lanes = ptx.shift_left(1, problem.log_lanes)
         self.slots, self.slot = (
             Int32(THREADS) >> problem.log_lanes,
@@ -74,13 +84,13 @@ class Lane:
             self.columns = [
                 select(self._rotates, *p) for p in zip(halves, self.columns, strict=True)
             ]
-        self.normalises = self.group.weight != 0
+        self.normalises = self.reads_weights = self.group.weight != 0
 
     def heads(self) -> Iterator[Head]:
         """All threads of a CTA make the same steps, so that whole warps shuffle."""
         problem, group = self.spec.problem, self.group
         rows = problem.tokens * group.heads
-        for first in loop(self._cta * self.slots, rows, group.ctas * self.slots):
+        for first in loop(self.cta * self.slots, rows, group.ctas * self.slots):
             token, head = ptx.unsigned_divmod(first + self.slot, group.heads)
             yield Head(*ptx.unsigned_divmod(token, problem.positions), head, token < problem.tokens)
 
@@ -110,19 +120,27 @@ class Lane:
         return values.get()
 
     def weights(self) -> list[Value]:
-        problem, places = self.spec.problem, self._places(self.group.weight, self.normalises)
+        problem, places = self.spec.problem, self._places(self.group.weight, self.reads_weights)
+        places = [(address, self.weight_column + at, guard) for address, at, guard in places]
         loaded = self._load_either_dtype(problem.has_float32_weights, places)
         return [weight + problem.weight_offset for weight in loaded]
 
     def rotated(self, head: Head, values: Sequence[Value], direction: Value) -> list[Value]:
         spec, guard = self.spec, head.exists & self._rotates
-        places = [(head.address(t), self._pair, guard) for t in (spec.cos, spec.sin)]
+        entries = [self._pair]
+        if spec.has_full_tables:
+            entries = [column - spec.problem.start for column in self.columns]
+        places = [(head.address(t), at, guard) for t in (spec.cos, spec.sin) for at in entries]
         angles, out = self._load_either_dtype(spec.problem.has_float32_angles, places), list(values)
         for pair in range(VECTOR):
             i, j = (2 * pair, 2 * pair + 1) if spec.interleaved else (pair, pair + VECTOR)
-            cos, sin = angles[pair], angles[VECTOR + pair] * direction
-            out[i] = select(self._rotates, ptx.fma(values[i], cos, -(values[j] * sin)), values[i])
-            out[j] = select(self._rotates, ptx.fma(values[j], cos, values[i] * sin), values[j])
+            own = (i, j) if spec.has_full_tables else (pair, pair)
+            cosines, sines = ([angles[at + k] for k in own] for at in (0, len(angles) // 2))
+            if spec.has_full_tables:  # the backward's matrix is the transpose
+                sines = [select(direction > 0, *two) for two in (sines, sines[::-1])]
+            terms = -(values[j] * (sines[0] * direction)), values[i] * (sines[1] * direction)
+            for k, cos, term in zip((i, j), cosines, terms, strict=True):
+                out[k] = select(self._rotates, ptx.fma(values[k], cos, term), values[k])
         return out
 
     def mean_of_products(self, left: Sequence[Value], right: Sequence[Value]) -> Value:

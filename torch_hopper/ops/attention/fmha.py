@@ -1,5 +1,7 @@
 """`fmha`, `fmha_varlen` and their backward ops."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +16,7 @@ from . import launch as attention_launch
 from .bias_gradient import BiasGradient
 from .flops import backward_flops, forward_flops
 from .inputs import AttentionInputs, check_max_seqlens
+from .prepared import Prepared
 from .sharding import attention_sharding
 
 MASK = (
@@ -189,6 +192,48 @@ class FmhaBackward(
         **options: Any,
     ) -> None:
         super().__init__(grad_out, q, k, v, out, lse, None, None, *optional, **options)
+
+
+class JoinedBackward(
+    FmhaBackward,
+    schema=f"_fmha_joined_backward({_SAVED}, bool joins_q, Tensor? bias=None, {_TRAIN})"
+    " -> (Tensor joined, Tensor? dq)",
+):
+    """For heads of one width. `joined` has those of perhaps dq, of dk and of dv, side by side."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args[:6], None, *args[7:], **options)
+        self.joins_q = args[6]
+
+    def _outputs_and_targets(self) -> tuple[tuple, list[Tensor]]:
+        q, k, v = self.inputs.q, self.inputs.k, self.inputs.v
+        counts = [x.shape[2] for x in ((q, k, v) if self.joins_q else (k, v))]
+        joined = k.new_empty(*k.shape[:2], sum(counts), k.shape[3])
+        apart = None if self.joins_q else q.new_empty(q.shape)
+        return (joined, apart), [*[apart] * (not self.joins_q), *joined.split(counts, 2)]
+
+    def allocate(self) -> tuple:
+        return self._outputs_and_targets()[0]
+
+    def _filled(self, compute: Callable[[list[Tensor]], Sequence[Tensor]]) -> tuple:
+        outputs, targets = self._outputs_and_targets()
+        for target, result in zip(targets, compute(targets), strict=True):
+            if result is not target:
+                target.copy_(result)
+        return outputs
+
+    def reference(self) -> tuple:
+        return self._filled(lambda _: BackwardWithDelta.reference(self))
+
+    def launch(self) -> tuple:
+        return self._filled(
+            partial(attention_launch.backward, self.inputs, self.saved, False, Prepared)
+        )
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        """Nothing is split."""
+        return Sharding({}, ["....", None if given.joins_q else "...."])
 
 
 class FmhaVarlenBackward(

@@ -1,7 +1,7 @@
 """Runs attention on Hopper."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import c_float
 from dataclasses import replace
 from typing import Any
@@ -45,9 +45,13 @@ def forward(inputs: AttentionInputs, prepare: Prepare = Prepared) -> tuple[Tenso
 
 
 def backward(
-    inputs: AttentionInputs, saved: Saved, returns_delta: bool, prepare: Prepare = Prepared
+    inputs: AttentionInputs,
+    saved: Saved,
+    returns_delta: bool,
+    prepare: Prepare = Prepared,
+    targets: Sequence[Tensor] = (),
 ) -> tuple[Tensor, ...]:
-    """The gradients of q, k and v, and perhaps delta."""
+    """The gradients of q, k and v, and perhaps delta. They are the `targets` where they can be."""
     originals, device = (inputs.q, inputs.k, inputs.v), inputs.device
     if inputs.q.numel() == 0 or inputs.k.numel() == 0:
         delta = saved.lse.new_zeros(inputs.lse_shape)
@@ -74,6 +78,9 @@ def backward(
         tensor.new_empty((*tensor.shape[:-2], problem.kv_heads * splits, tensor.shape[-1]))
         for tensor in (ready.k, ready.v)
     )
+    if targets:
+        pairs = zip(targets, (grad_q, grad_k, grad_v), strict=True)
+        grad_q, grad_k, grad_v = (x if x.shape == new.shape else new for x, new in pairs)
     spec = specs.AttentionBackward(
         **shared,
         grad_q=heads_of(grad_q),

@@ -1,6 +1,7 @@
 """`_joined_heads`: `_split_heads` for one or two streams of tokens, whose heads it joins.
 
 Any of q, k and v may have a norm or no heads, and the part that rotates may start inside a head.
+`reference.rope.Settings` explains the options.
 """
 
 from collections.abc import Sequence
@@ -10,24 +11,33 @@ from typing import Any
 from torch import Tensor
 
 from ...runtime.checks import check_tensor, refuse, refuse_shape
-from ...specs.rope.kernels import LANE_ELEMENTS, MAX_HEAD_DIM
+from ...specs.rope.kernels import LANE_ELEMENTS, MAX_HEAD_DIM, MAX_TOKEN_THREADS, token_threads
 from . import launch as rope_launch
 from .launch import Heads
 from .rope import RopeCall, heads_of
 
 WEIGHTS = [f"{stream}_{name}_weight" for stream in ("first", "second") for name in "qkv"]
 _SHARED = "Tensor cos, Tensor sin, " + ", ".join(f"Tensor? {name}" for name in WEIGHTS)
-_OPTIONS = "bool interleaved=False, float? eps=None, float weight_offset=0.0, int start=0"
+_OPTIONS = (
+    "bool interleaved=False, float? eps=None, float weight_offset=0.0, int start=0,"
+    " bool has_full_tables=False, bool is_flat=False"
+)
 
 
-def can_rotate(width: int, pairs: int, start: int) -> bool:
-    if start == 0:
+def is_taken(heads: Sequence[int], width: int, pairs: int, start: int, is_flat: bool) -> bool:
+    """Only a plain head is padded to whole vectors."""
+    if start == 0 and not is_flat:
         return rope_launch.padded_width(width, pairs) <= MAX_HEAD_DIM
     is_whole = start % LANE_ELEMENTS == 0 and rope_launch.fills_vectors(width, pairs)
-    return is_whole and 0 < start <= width - 2 * pairs and width <= MAX_HEAD_DIM
+    if not (is_whole and 0 <= start <= width - 2 * pairs and width <= MAX_HEAD_DIM):
+        return False
+    return not is_flat or token_threads(max(heads), int(width)) <= MAX_TOKEN_THREADS
 
 
 class _Joined(RopeCall):
+    heads: Sequence[int]
+    """Of q, k and v."""
+
     def __init__(
         self,
         like: Tensor,
@@ -40,8 +50,13 @@ class _Joined(RopeCall):
         cos, sin, *weights = shared
         super().__init__(like.new_empty(()).expand(shape), cos, sin, weights, **options)
         self.lengths = lengths
-        if not can_rotate(shape[-1], cos.shape[-1], self.settings.start):
-            refuse("start", self.settings.start, "0, or a multiple of 16 with room for the pairs")
+        how = self.settings
+        if not is_taken(self.heads, shape[-1], how.pairs(cos), how.start, how.is_flat):
+            accepted = "of whole vectors, and under a flat norm at most 8,192 elements a token"
+            refuse("the heads and the part that rotates", (list(shape[2:]), how.start), accepted)
+
+    def norm_width(self, index: int) -> int:
+        return self.x.shape[-1] * (self.heads[index % 3] if self.settings.is_flat else 1)
 
     def launches(self, outputs: Any) -> list[tuple[list[Heads], Tensor, Tensor]]:
         found, sizes = [], self.x.shape[:2]
@@ -104,8 +119,8 @@ class JoinedHeadsBackward(
 
     def __init__(self, *args: Any, **options: Any) -> None:
         self.grads, self.streams, (*shared, lengths) = args[:3], args[3:5], args[5:]
-        self.counts, (*sizes, _, width) = [grad.shape[2] for grad in self.grads], args[0].shape
-        super().__init__(args[0], (*sizes, sum(self.counts), width), lengths, *shared, **options)
+        self.heads, (*sizes, _, width) = [grad.shape[2] for grad in self.grads], args[0].shape
+        super().__init__(args[0], (*sizes, sum(self.heads), width), lengths, *shared, **options)
 
     def allocate(self) -> tuple:
         batch, _, heads, width = self.x.shape
@@ -113,8 +128,8 @@ class JoinedHeadsBackward(
         return *[*streams, None][:2], *self.new_weight_gradients()
 
     def groups_of(self, outputs: Any, stream: int, span: tuple[int, int]) -> list[Heads]:
-        targets, source = heads_of(outputs[stream], self.counts), self.streams[stream]
-        sources = [None] * 3 if source is None else heads_of(source, self.counts)
+        targets, source = heads_of(outputs[stream], self.heads), self.streams[stream]
+        sources = [None] * 3 if source is None else heads_of(source, self.heads)
         weights, of_weights = self.weights[3 * stream :], outputs[2 + 3 * stream :]
         return [
             Heads(grad.narrow(1, *span), targets[i], weights[i], sources[i], of_weights[i], i < 2)

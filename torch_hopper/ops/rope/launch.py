@@ -1,6 +1,5 @@
 """Runs RoPE on Hopper."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,11 +10,11 @@ from torch import Tensor
 from ...reference.rope import Settings
 from ...runtime.hardware import gpu_of
 from ...runtime.launching import address, aligned, dtype_name, launch, round_up
-from ...specs.base import FLOATS
-from ...specs.norm.kernels import NormParameterGradients, Target
+from ...specs.base import Spec, ceil_div
 from ...specs.rope import kernels as specs
+from ..norm.launch import add_up
 
-_CTAS_PER_SM, _SUMMING_CTAS_PER_SM = 64, 4
+_THREADS_PER_SM, _SUMMING_THREADS_PER_SM = 16_384, 1024
 
 
 class Heads(NamedTuple):
@@ -58,7 +57,7 @@ def padded_width(width: int, pairs: int) -> int:
 
 
 def run(groups: Sequence[Heads], cos: Tensor, sin: Tensor, how: Settings, backward: bool) -> None:
-    width, pairs = groups[0].source.shape[-1], cos.shape[-1]
+    width, pairs = groups[0].source.shape[-1], how.pairs(cos)
     if fills_vectors(width, pairs):
         return _Launch(groups, cos, sin, how, width).run(backward)
     padding = _Padding(width, pairs, how.interleaved)
@@ -66,7 +65,12 @@ def run(groups: Sequence[Heads], cos: Tensor, sin: Tensor, how: Settings, backwa
         Heads._make([*(t if t is None else padding.spread(t) for t in group[:-1]), group.rotates])  # type: ignore[arg-type]
         for group in groups
     ]
-    tables = (torch.nn.functional.pad(t, (0, padding.pairs - pairs)) for t in (cos, sin))
+    tables = (
+        _Padding(2 * pairs, pairs, how.interleaved).spread(table)
+        if how.has_full_tables
+        else torch.nn.functional.pad(table, (0, padding.pairs - pairs))
+        for table in (cos, sin)
+    )
     _Launch(padded, *tables, how, width).run(backward)  # type: ignore[call-arg, arg-type]
     for group, wide in zip(groups, padded, strict=True):
         for target, result in ((group.out, wide.out), (group.grad_weight, wide.grad_weight)):
@@ -83,7 +87,9 @@ class _Launch:
     ) -> None:
         self._groups, self._like, self._kept_alive = groups, groups[0].source, []  # type: ignore[var-annotated]
         *sizes, _, self._width = self._like.shape
-        self._positions, self._rotary_dim = sizes[-1] if sizes else 1, 2 * cos.shape[-1]
+        self._positions, self._rotary_dim = sizes[-1] if sizes else 1, 2 * how.pairs(cos)
+        self._is_flat = how.is_flat and any(group.weight is not None for group in groups)
+        most_heads = max(group.source.shape[-2] for group in groups)
         self._weights, has_float32_weights = self._alike([group.weight for group in groups])
         tables, has_float32_angles = self._alike([cos, sin] if self._rotary_dim else [None, None])
         cos_rows, sin_rows = (
@@ -100,10 +106,13 @@ class _Launch:
             has_float32_weights,
             has_float32_angles,
             how.start,
+            specs.flat_threads(most_heads, self._width) if self._is_flat else specs.THREADS,
         )
         self._fields: dict[str, Any] = {
             "dtype": dtype_name(self._like.dtype),
             "interleaved": how.interleaved,
+            "has_full_tables": how.has_full_tables,
+            "is_flat": self._is_flat,
             "problem": self._problem,
             "cos": cos_rows,
             "sin": sin_rows,
@@ -129,42 +138,50 @@ class _Launch:
         pairs = zip(tensor.shape[:3], tensor.stride(), strict=False)
         return specs.Rows(address(tensor), *(s * tensor.itemsize * (n > 1) for n, s in pairs))
 
-    def _divide(self, ctas_per_sm: int) -> list[int]:
-        """Describes the groups, and returns each one's number of CTAs."""
-        heads = [group.source.shape[-2] for group in self._groups]
-        most = ctas_per_sm * gpu_of(self._like.device).sms
-        ctas = specs.share_ctas([self._problem.tokens * n for n in heads], self._width, most)
-        for index, (name, group) in enumerate(
-            zip(("first", "second", "third"), self._groups, strict=False)
-        ):
-            self._fields[name] = specs.Group(
-                ctas[index],
-                heads[index],
+    def _slots(self, heads: int) -> int:
+        """Under flat norms, the tokens that a CTA takes at once."""
+        return specs.token_slots(self._problem.threads, heads, self._width)
+
+    def _divide(self, threads_per_sm: int) -> list[specs.Group]:
+        heads, problem = [group.source.shape[-2] for group in self._groups], self._problem
+        steps = [
+            ceil_div(problem.tokens, self._slots(count))
+            if self._is_flat
+            else ceil_div(problem.tokens * count, specs.THREADS >> problem.log_lanes)
+            for count in heads
+        ]
+        most = threads_per_sm // problem.threads * gpu_of(self._like.device).sms
+        return [
+            specs.Group(
+                ctas,
+                group.source.shape[-2],
                 self._rotary_dim * group.rotates,
                 self._rows(group.source),
                 self._rows(group.out),
-                address(self._weights[index]),
+                address(weight),
                 self._rows(group.unnormalised),
             )
-        return ctas
+            for ctas, group, weight in zip(
+                specs.share_ctas(steps, most), self._groups, self._weights, strict=True
+            )
+        ]
+
+    def _launch(self, kind: type[Spec], groups: Sequence[specs.Group], **fields: Any) -> None:
+        fields.update(zip(("first", "second", "third"), groups, strict=False))
+        launch(kind(**self._fields, **fields), self._like.device)
 
     def run(self, backward: bool) -> None:
-        device = self._like.device
         if not backward or all(weight is None for weight in self._weights):
-            self._divide(_CTAS_PER_SM)
-            return launch(specs.Rope(**self._fields, direction=-1.0 if backward else 1.0), device)
-        ctas = self._divide(_SUMMING_CTAS_PER_SM)
-        sums = self._like.new_empty((sum(ctas), self._width), dtype=torch.float32)
-        launch(specs.RopeNormBackward(**self._fields, sums=address(sums)), device)
-        firsts = itertools.accumulate(ctas, initial=0)
-        for group, count, first in zip(self._groups, ctas, firsts, strict=False):
-            if (target := group.grad_weight) is not None:
-                total = NormParameterGradients(
-                    sums=address(sums) + 4 * self._width * first,
-                    clusters=count,
-                    parameters=1,
-                    width=self._width,
-                    grad_weight=Target(address(target), FLOATS.index(dtype_name(target.dtype))),
-                )
-                launch(total, device)
+            direction = -1.0 if backward else 1.0
+            return self._launch(specs.Rope, self._divide(_THREADS_PER_SM), direction=direction)
+        groups, totals = self._divide(_SUMMING_THREADS_PER_SM), []
+        for index, (group, heads) in enumerate(zip(groups, self._groups, strict=True)):
+            if (target := heads.grad_weight) is not None:
+                rows = group.ctas * (self._slots(group.heads) if self._is_flat else 1)
+                sums = target.new_empty((rows, 1, len(target)), dtype=torch.float32)
+                groups[index] = group._replace(sums=address(sums))
+                totals.append((sums, target))
+        self._launch(specs.RopeNormBackward, groups)
+        for sums, target in totals:
+            add_up(sums, len(target), [target, None])
         return None

@@ -44,12 +44,12 @@ class RopeCall(Call):
         interleaved: bool = False,
         eps: float | None = None,
         weight_offset: float = 0.0,
-        start: int = 0,
+        **form: Any,
     ) -> None:
         self.x, self.cos, self.sin, self.weights, self.device = x, cos, sin, weights, x.device
         eps = torch.finfo(torch.float32).eps if eps is None else eps
         self.settings, dtypes = (
-            Settings(interleaved, eps, weight_offset, start),
+            Settings(interleaved, eps, weight_offset, **form),
             floats_on(x.device, FLOATS),
         )
         check_tensor("x", x, self.device, dtypes)
@@ -59,16 +59,20 @@ class RopeCall(Call):
         if math.prod(sizes) * heads > MAX_ROWS:
             refuse("the number of heads in all", math.prod(sizes) * heads, f"at most {MAX_ROWS}")
         check_tensor("cos", cos, self.device, dtypes)
-        if cos.dim() == 0 or 2 * cos.shape[-1] > width or not broadcasts(cos.shape[:-1], sizes):
+        pairs = self.settings.pairs(cos) if cos.dim() else width
+        if 2 * pairs > width or not broadcasts(cos.shape[:-1], sizes):
             refuse_shape("cos", cos, f"[..., at most {width // 2}], and broadcast to {sizes}")
-        if rope_launch.padded_width(width, cos.shape[-1]) > MAX_HEAD_DIM:
+        if rope_launch.padded_width(width, pairs) > MAX_HEAD_DIM:
             refuse_shape("cos", cos, f"[..., a multiple of 8] beside heads as wide as {width}")
         check_tensor("sin", sin, self.device, dtypes, cos.shape)
-        for weight in weights:
+        for index, weight in enumerate(weights):
             if weight is not None:
-                check_tensor("norm_weight", weight, self.device, dtypes, (width,))
+                check_tensor("norm_weight", weight, self.device, dtypes, (self.norm_width(index),))
         check_finite("eps", eps, at_least=0)
         check_finite("weight_offset", weight_offset)
+
+    def norm_width(self, index: int) -> int:
+        return self.x.shape[-1]
 
     def groups(self, outputs: Any) -> list[Heads]:
         raise NotImplementedError

@@ -7,10 +7,17 @@ from ..base import FLOATS, Spec
 from ..family import Family
 from . import kernels
 
-
-def _ropes(dtypes: Iterable[str]) -> Iterator[Spec]:
-    for dtype, interleaved in product(dtypes, (False, True)):
-        yield from (kernels.Rope(dtype, interleaved), kernels.RopeNormBackward(dtype, interleaved))
+_BOTH = False, True
 
 
-FAMILY = Family([kernels], core=lambda: _ropes(["bfloat16"]), rest=lambda: _ropes(FLOATS))
+def _ropes(*choices: Iterable) -> Iterator[Spec]:
+    for fields in product(*choices):
+        yield from (kernels.Rope(*fields), kernels.RopeNormBackward(*fields))
+
+
+def _core() -> Iterator[Spec]:
+    yield from _ropes(["bfloat16"], _BOTH, _BOTH)
+    yield from _ropes(["bfloat16"], _BOTH, [False], [True])
+
+
+FAMILY = Family([kernels], _core, lambda: _ropes(FLOATS, _BOTH, _BOTH, _BOTH))

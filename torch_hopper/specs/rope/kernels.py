@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..base import FLOATS, Address, Long, Spec, ceil_div, runtime
 
-THREADS = 256
+THREADS, MAX_TOKEN_THREADS = 256, 512
 VECTOR = 8
 LANE_ELEMENTS = 2 * VECTOR
 """A lane holds two vectors of a head, so that both elements of each pair meet in it."""
@@ -40,6 +40,8 @@ class Group(NamedTuple):
     """Of the norm, if there is one."""
     unnormalised: Rows = Rows()
     """The forward's source, where the backward goes through a norm."""
+    sums: Address = 0
+    """There it leaves the shares of the weight's gradient: a row for each CTA or `token_slots`."""
 
 
 class Problem(NamedTuple):
@@ -56,6 +58,8 @@ class Problem(NamedTuple):
     has_float32_angles: int = 0
     start: int = 0
     """The first element of a head that rotates. It starts a lane."""
+    threads: int = THREADS
+    """Of a CTA. They vary only under flat norms."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,10 @@ class _Rope(Spec):
 
     dtype: str
     interleaved: bool = False
+    has_full_tables: bool = False
+    """Whether each element has an entry of its own, and not each pair."""
+    is_flat: bool = False
+    """Whether a norm is over all of a token's heads, and not over each."""
     problem: Problem = runtime(Problem())
     cos: Rows = runtime(Rows())
     sin: Rows = runtime(Rows())
@@ -85,20 +93,30 @@ class Rope(_Rope):
 
 @dataclass(frozen=True)
 class RopeNormBackward(_Rope):
-    """Each CTA leaves a row of `sums`: its share of its group's weight's gradient."""
-
     kind = "rope_norm_backward"
     kernel = "backward:RopeNormBackwardKernel"
-
-    sums: Address = runtime(0)
 
 
 def log_lanes(width: int) -> int:
     return (ceil_div(width, LANE_ELEMENTS) - 1).bit_length()
 
 
-def share_ctas(rows: Sequence[int], width: int, most: int) -> list[int]:
+def token_threads(heads: int, width: int) -> int:
+    """Under a flat norm, a token takes whole warps of one CTA."""
+    return 32 * ceil_div(heads << log_lanes(width), 32)
+
+
+def flat_threads(heads: int, width: int) -> int:
+    """Of a CTA, for the most heads of any group. Small CTAs hide each other's barriers."""
+    threads = token_threads(heads, width)
+    return threads * max(128 // threads, 1)
+
+
+def token_slots(threads: int, heads: int, width: int) -> int:
+    return threads // token_threads(heads, width)
+
+
+def share_ctas(steps: Sequence[int], most: int) -> list[int]:
     """How many CTAs each group takes, so that all make the same number of steps."""
-    steps = [ceil_div(count, THREADS >> log_lanes(width)) for count in rows]
     each = ceil_div(sum(steps), most)
     return [ceil_div(count, each) for count in steps]
