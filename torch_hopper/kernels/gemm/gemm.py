@@ -90,6 +90,8 @@ class GemmKernel(Kernel[Gemm]):
         await_earlier_kernels()
         with queue.each() as slot:
             work, maps = queue.read_uniform(slot), self.scheduler.maps_of(slot, "a", "b")
+            self.a.begin(work)
+            self.b.begin(work)
             for block in loop(0, work.blocks):
                 load_stage((self.a, self.b), maps, stages, state, work, block)
                 self.cta.dynamic_scheduler.note_load(block, work.blocks)

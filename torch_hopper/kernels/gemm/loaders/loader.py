@@ -37,6 +37,9 @@ class Loader(GemmPart[Declared]):
         """Of a tile, along M or N."""
         return work.row if self._name == "a" else work.column
 
+    def begin(self, work: Work) -> None:
+        """In the loaders' warp, before a tile's blocks."""
+
     def load(self, maps: Maps, tile: Tile, work: Work, block: Value, full: Barrier) -> None:
         """From one thread of the loaders' warp."""
 
