@@ -20,6 +20,7 @@ from .functional.muon import newton_schulz, symmetric_gemm
 from .functional.norm import add_layer_norm, add_rms_norm, gated_rms_norm, layer_norm, rms_norm
 from .functional.rope import rope
 from .functional.sdpa import scaled_dot_product_attention
+from .functional.sparse import sparse_linear, sparsify
 from .functional.state_space import causal_conv1d, mamba2_scan
 from .migrations import pickles as _pickles
 from .models import compare, optimize, restore
@@ -65,5 +66,7 @@ __all__ = [
     "scaled_fmha",
     "scaled_gemm",
     "scaled_grouped_gemm",
+    "sparse_linear",
+    "sparsify",
     "symmetric_gemm",
 ]

@@ -1,13 +1,13 @@
 """The tensor cores. A warp computes its own 16 rows of a warpgroup's MMA."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
 from .arithmetic import NARROW_TYPES
 from .assembler import computes, models
 from .faults import Fault
-from .values import require_converged, stacked, uniform
+from .values import require_converged, spread, stacked, uniform
 
 _FLOAT8_FRACTION_BITS = 13
 
@@ -125,18 +125,37 @@ def warpgroup_mma(warp, mask, columns, result, a_name, b_name, a, b, accumulates
         a = _operand_of(a, a_name, 2)
     else:
         a = _shared_operand(warp, a, 64, a_flag, a_name)[16 * (warp.index & 3) :][:16]
-    b, dtype = (
-        _shared_operand(warp, b, columns, b_flag, b_name),
-        np.int32 if result == "s32" else np.float32,
+    b = _shared_operand(warp, b, columns, b_flag, b_name)
+    cuts = a_name in ("e4m3", "e5m2") and warp.cta.machine.cuts_float8_sums
+    add = partial(_cut_sum, a=a, b=b) if cuts else partial(np.add, a @ b.T)
+    return _accumulate(
+        warp, add, columns, np.int32 if result == "s32" else np.float32, accumulates, old
     )
+
+
+@models(r"wgmma\.mma_async\.sp\.sync\.aligned\.m64n(\d+)k32\.f32\.(\w+)\.\w+", "*:uuu*")
+def sparse_mma(warp, mask, columns, name, a, b, metadata, selector, accumulates, *rest):
+    """Of shared operands that are dense in K."""
+    require_converged(mask)
+    warp.loads.finish()
+    values = _shared_operand(warp, a, 64, False, name)[16 * (warp.index & 3) :][:16]
+    right = np.hstack([_shared_operand(warp, b + at, int(columns), False, name) for at in (0, 2)])
+    words = spread(metadata).reshape(8, 2, 2)[:, int(selector), :, None]
+    fields = (words >> np.arange(0, 32, 2) & 3).reshape(8, 2, 2, 8)
+    places = fields.transpose(2, 0, 1, 3).reshape(16, 16) + np.arange(16) // 2 * 4
+    product = np.einsum("mk,nmk->mn", values, right[:, places])
+    return _accumulate(
+        warp, partial(np.add, product), int(columns), np.float32, accumulates, rest[-1]
+    )
+
+
+def _accumulate(warp, add, columns, dtype, accumulates, old):
     if old and type(old[0]) is type(old[-1]) is Pending and old == old[0].accumulator.handles:
         accumulator = old[0].accumulator
     else:
         accumulator = _Accumulator(columns // 2)
         accumulator.matrix = _matrix_of(stacked(old, dtype)) if accumulates else None
-    total = accumulator.matrix if accumulates else np.zeros((16, columns))
-    cuts = a_name in ("e4m3", "e5m2") and warp.cta.machine.cuts_float8_sums
-    total = _cut_sum(total, a, b) if cuts else total + a @ b.T
+    total = add(accumulator.matrix if accumulates else np.zeros((16, columns)))
     accumulator.matrix = (total.astype(np.int64) if dtype is np.int32 else total).astype(dtype)
     accumulator.registers, accumulator.writers = None, accumulator.writers + 1
     warp.mmas.add(accumulator.end_write)

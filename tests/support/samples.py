@@ -113,6 +113,25 @@ def linear(device, dtype, size):
     return hopper.linear, args, {}
 
 
+def float32_gemm(device, dtype, size):
+    return gemm(device, wide(dtype), size)
+
+
+def sparsify(device, dtype, size):
+    return hopper.sparsify, [randn(size, size + 3, device=device, dtype=dtype)], {}
+
+
+def sparse_linear(device, dtype, size):
+    x, bias = leaves(device, dtype, (2, size, 74), (27,))
+    weight = hopper.sparsify(randn(27, 74, device=device, dtype=dtype))
+    return hopper.sparse_linear, [x, *weight, bias], {}
+
+
+def back_to_back(device, dtype, size):
+    args = leaves(device, dtype, (2, size, 20), (24, 20), (70, 12), (24,), (70,))
+    return hopper._back_to_back, args, {"activation": "swiglu"}
+
+
 def linear_act(device, dtype, size):
     args = leaves(device, dtype, (size, 16), (2 * size + 16, 16), (2 * size + 16,))
     return hopper.linear_act, args, {"activation": "swiglu"}
@@ -300,6 +319,7 @@ SMOOTH = [
     *(gated_rms_norm, causal_conv1d, mamba2_scan),
     *(normalised_rope, joined_heads, modulated_norm, gated_sum),
     *(gemm, linear, linear_act, linear_act_recomputed, grouped_rows, grouped_depth, gemm_list),
+    *(float32_gemm, sparse_linear, back_to_back),
     *(linear_cross_entropy, smoothed_losses, linear_log_probs),
     *(moe, moe_of_gpt_oss),
     *(gated_delta_rule, packed_kimi_delta_rule),
@@ -315,6 +335,7 @@ SAMPLES = [
     scaled_gemm,
     scaled_grouped_gemm,
     quantize,
+    sparsify,
     scaled_fmha,
     symmetric_gemm,
     newton_schulz,

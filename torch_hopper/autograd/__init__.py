@@ -1,6 +1,6 @@
 """The gradients of the ops, in a file for each family. Importing registers them."""
 
-from . import attention, blocks, experts, fp8_linear, gemm, loss, mixers, muon, norm, rope
+from . import attention, blocks, experts, fp8_linear, gemm, loss, mixers, muon, norm, rope, sparse
 
 __all__ = [
     "attention",
@@ -13,4 +13,5 @@ __all__ = [
     "muon",
     "norm",
     "rope",
+    "sparse",
 ]

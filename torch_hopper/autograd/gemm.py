@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.gemm.back_to_back import BackToBack
 from ..ops.gemm.gemm import Gemm, GemmAccumulate, GemmList, GroupedGemm
 from ..ops.gemm.linear import ActivationBackward, Linear, LinearAct
 from ..ops.gemm.matrices import is_column_major
@@ -110,6 +111,37 @@ def _linear_of_activation_backward(ctx: Context, needs: Needs, grad: Tensor) -> 
     }
 
 
+def _save_back_to_back(
+    ctx: Context,
+    out: Tensor,
+    source: Tensor,
+    weight_in: Tensor,
+    weight_out: Tensor,
+    bias_in: Tensor | None = None,
+    bias_out: Tensor | None = None,
+) -> tuple:
+    return source, weight_in, weight_out, bias_in
+
+
+def _back_to_back_backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
+    """For a program that was exported without gradients. It computes the first layer again."""
+    (source, weight_in, weight_out, bias_in), activation = (
+        ctx.saved_tensors,
+        ctx.options["activation"],
+    )
+    hidden, preact = LinearAct.op(source, weight_in, bias_in, activation=activation)
+    of_preact = ActivationBackward.op(Linear.op(grad, weight_out.T), preact, activation)
+    return {
+        "input": Linear.op(of_preact, weight_in.T) if needs.input else None,
+        "weight_in": _weight_gradient(ctx, source, weight_in, of_preact)
+        if needs.weight_in
+        else None,
+        "weight_out": _weight_gradient(ctx, hidden, weight_out, grad) if needs.weight_out else None,
+        "bias_in": of_preact if needs.bias_in else None,
+        "bias_out": grad if needs.bias_out else None,
+    }
+
+
 def _save_grouped(
     ctx: Context, out: Tensor, a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None = None
 ) -> tuple:
@@ -155,6 +187,7 @@ register_gradient(LinearAct, _save_linear_act, _linear_act_backward, is_pure=Tru
 register_gradient(
     LinearOfActivation, _save_linear_of_activation, _linear_of_activation_backward, is_pure=True
 )
+register_gradient(BackToBack, _save_back_to_back, _back_to_back_backward)
 register_gradient(GroupedGemm, _save_grouped, _grouped_backward)
 register_gradient(GemmList, None, _list_backward)
 register_mutation(GemmAccumulate)

@@ -1,10 +1,11 @@
-"""16-bit GEMMs. Operands are fp16 or bf16, row- or column-major, and are summed in fp32."""
+"""GEMMs of fp16 or bf16, row- or column-major, summed in fp32. `gemm` and `linear` take fp32."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from ..ops.gemm.back_to_back import fused_columns
 from ..ops.gemm.fp8_mlp import fp8_mlp
 
 _ops = torch.ops.hopper
@@ -116,11 +117,14 @@ def linear_act(
 def _linear_act(
     input: Tensor, weight: Tensor, bias: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor | None]:
-    tracked = (
+    saves = _is_tracked(input, weight, bias)
+    return _ops.linear_act.default(input, weight, bias, activation=activation, save_preact=saves)
+
+
+def _is_tracked(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
         input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     )
-    saves = tracked and torch.is_grad_enabled()
-    return _ops.linear_act.default(input, weight, bias, activation=activation, save_preact=saves)
 
 
 def mlp(
@@ -134,6 +138,8 @@ def mlp(
     fp8_recipe: str | None = None,
 ) -> Tensor:
     """`linear` of `linear_act`, with a faster backward that keeps no output of the activation.
+
+    Without a gradient, a narrow one is a single kernel, and its hidden tensor never reaches memory.
 
     Args:
         input: [..., K].
@@ -153,6 +159,10 @@ def mlp(
     """
     if fp8_recipe is not None:
         return fp8_mlp(input, weight_in, weight_out, bias_in, bias_out, activation, fp8_recipe)
+    is_tracked = _is_tracked(input, weight_in, bias_in) or _is_tracked(input, weight_out, bias_out)
+    if not is_tracked and fused_columns(weight_in, weight_out, activation):
+        layers = weight_in, weight_out, bias_in, bias_out
+        return _ops._back_to_back.default(input, *layers, activation=activation)
     hidden, saved = _linear_act(input, weight_in, bias_in, activation)
     if saved is None:
         return linear(hidden, weight_out, bias_out)

@@ -16,7 +16,7 @@ _THREADS = 256
 _Spec = TypeVar("_Spec", bound=Elementwise)
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     batch: Value
     row: Value
     column: Value
@@ -26,7 +26,7 @@ class _Place(NamedTuple):
         return ptx.advanced(matrix.address, *zip((*self, half), strides, strict=True))
 
 
-class _ElementwiseKernel(Kernel[_Spec]):
+class ElementwiseKernel(Kernel[_Spec]):
     vector: int
 
     def launch(self) -> Launch:
@@ -41,16 +41,16 @@ class _ElementwiseKernel(Kernel[_Spec]):
         release_later_kernels()  # so that the next GEMM prefetches meanwhile
         await_earlier_kernels()
         with when(batch < problem.batches):
-            self.compute(_Place(batch, row, vector * self.vector))
+            self.compute(Place(batch, row, vector * self.vector))
 
-    def compute(self, place: _Place) -> None:
+    def compute(self, place: Place) -> None:
         raise NotImplementedError
 
 
-class SplitSumKernel(_ElementwiseKernel[SplitSum]):
+class SplitSumKernel(ElementwiseKernel[SplitSum]):
     vector, _LOADS = 4, 4
 
-    def compute(self, place: _Place) -> None:
+    def compute(self, place: Place) -> None:
         spec, dtype = self.spec, self.spec.out_dtype
         kind = Int32 if dtype == "int32" else Float32
         totals = Registers(self.vector, kind(0))
@@ -67,10 +67,10 @@ class SplitSumKernel(_ElementwiseKernel[SplitSum]):
         ptx.store("global", place.address(spec.out, dtype), words)
 
 
-class ActivateKernel(_ElementwiseKernel[Activate]):
+class ActivateKernel(ElementwiseKernel[Activate]):
     vector = 8
 
-    def compute(self, place: _Place) -> None:
+    def compute(self, place: Place) -> None:
         spec, dtype, name = self.spec, self.spec.dtype, self.spec.activation
         halves = (place.address(spec.preact, dtype, half) for half in range(1 + (name in GATED)))
         gate, *up = [ptx.unpack(ptx.load("global", half, Int32, 4), dtype) for half in halves]
@@ -79,10 +79,10 @@ class ActivateKernel(_ElementwiseKernel[Activate]):
         ptx.store("global", place.address(spec.out, dtype), ptx.pack(values, dtype))
 
 
-class ActivationGradientKernel(_ElementwiseKernel[ActivationGradient]):
+class ActivationGradientKernel(ElementwiseKernel[ActivationGradient]):
     vector = 8
 
-    def compute(self, place: _Place) -> None:
+    def compute(self, place: Place) -> None:
         spec, dtype, name = self.spec, self.spec.dtype, self.spec.activation
         halves = (place.address(spec.preact, dtype, half) for half in range(1 + (name in GATED)))
         sources = place.address(spec.grad_out, dtype), *halves

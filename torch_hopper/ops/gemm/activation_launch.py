@@ -36,6 +36,31 @@ def _trimmed_halves(tensor: Tensor, halves: int, width: int) -> Tensor:
     return torch.cat([half[..., :width] for half in tensor.chunk(halves, -1)], -1)
 
 
+def layer_operands(
+    source: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    second: Tensor | None = None,
+    transposed: bool | None = None,
+) -> tuple[Operands, parts.Bias]:
+    """Of the GEMM before an activation. `transposed` demands that layout of both operands."""
+    if activation not in GATED:
+        operands = Operands(source, weight, -1, (transposed, transposed))
+        return operands, operands.bias(bias)
+    weight = weight.unflatten(0, (2, -1)) if second is None else weight
+    operands = Operands(source, weight, -1, (transposed, False))
+    dtype, matrix = operands.b.dtype, operands.b.matrix
+    operands.b = (
+        parts.GatedLoader(dtype, matrix=as_halves(matrix))
+        if second is None
+        else parts.PairedLoader(dtype, matrix=matrix, second=operands.inputs.dense_in(second))
+    )
+    operands.problem = operands.problem._replace(batches=1)
+    added = operands.bias(None if bias is None else bias.unflatten(0, (2, -1)))
+    return operands, replace(added, vectors=as_halves(added.vectors))
+
+
 def linear_act(
     source: Tensor,
     weight: Tensor,
@@ -46,23 +71,8 @@ def linear_act(
     low_rank: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor | None]:
     """With `second`, `weight` is only the gate's half."""
-    halves = _halves_in(activation)
-    if halves == 1:
-        operands = Operands(as_matrix(source), weight, k_dim=-1)
-        added = operands.bias(bias)
-    else:
-        weight = weight.unflatten(0, (2, -1)) if second is None else weight
-        operands = Operands(as_matrix(source), weight, -1, (None, False))
-        dtype, matrix = operands.b.dtype, operands.b.matrix
-        operands.b = (
-            parts.GatedLoader(dtype, matrix=as_halves(matrix))
-            if second is None
-            else parts.PairedLoader(dtype, matrix=matrix, second=operands.inputs.dense_in(second))
-        )
-        operands.problem = operands.problem._replace(batches=1)
-        added = operands.bias(None if bias is None else bias.unflatten(0, (2, -1)))
-        added = replace(added, vectors=as_halves(added.vectors))
-    width = operands.problem.n
+    operands, added = layer_operands(as_matrix(source), weight, bias, activation, second)
+    halves, width = _halves_in(activation), operands.problem.n
     saved, matrix = _new_halves(source, halves, width) if saves else (None, Matrix())
     steps = operands.low_rank(low_rank)
     steps += added, parts.SavePreact(matrix=matrix), parts.Activation(activation)

@@ -26,7 +26,7 @@ from ...runtime.launching import shares_memory
 from ...runtime.op import Call
 from ...runtime.sharding import Sharding, broadcast_letters
 from ...specs.gemm.kernels import FEW_ROWS, THIN
-from . import few_rows, listed, thin
+from . import few_rows, float32, listed, thin
 from . import launch as gemm_launch
 
 INTEGERS = (torch.int8, torch.uint8)
@@ -34,8 +34,13 @@ OUT_DTYPE = "ScalarType? out_dtype=None"
 _FACTORS = "float alpha=1.0, float beta=1.0"
 
 
-def check_operands(a: Tensor, b: Tensor, names: tuple[str, str] = ("a", "b")) -> None:
-    check_tensor(names[0], a, a.device, floats_on(a.device, HALVES))
+def check_operands(
+    a: Tensor,
+    b: Tensor,
+    names: tuple[str, str] = ("a", "b"),
+    dtypes: tuple[torch.dtype, ...] = HALVES,
+) -> None:
+    check_tensor(names[0], a, a.device, floats_on(a.device, dtypes))
     check_tensor(names[1], b, a.device, (a.dtype,))
 
 
@@ -88,7 +93,7 @@ class Gemm(
             self._check_integers(out_dtype)
             self.dtype = torch.int32
         else:
-            check_operands(a, b)
+            check_operands(a, b, dtypes=FLOATS)
             self.dtype = checked_out_dtype(a, out_dtype)
         check_matrices(a, b, ((2, 3), (2, 3)))
         if a.dim() == b.dim() == 3 and a.shape[0] != b.shape[0]:
@@ -130,14 +135,15 @@ class Gemm(
         if self.a.numel() == 0 or self.b.numel() == 0:
             return self.reference()  # which multiplies nothing
         addend = None if self.c is None else self.c.expand(self.shape)
+        addends = self.bias, addend, self.alpha, self.beta
+        if self.a.dtype == torch.float32:
+            return float32.compute(self.a, self.b.mT, self.shape[:-1], *addends)
         if self.a.shape[0] <= FEW_ROWS and few_rows.suits(self.a, weight := self.b.mT):
-            addends = self.bias, addend, self.alpha, self.beta
             return few_rows.compute(self.a, weight, self.shape[:-1], self.dtype, *addends)
         if self.a.shape[-1] <= THIN and thin.suits(self.a, weight := self.b.mT, addend, self.dtype):
             return thin.compute(self.a, weight, self.shape[:-1], self.bias, self.alpha)
         operands = gemm_launch.Operands(self.a, self.b)
-        steps = operands.linear_steps(self.bias, addend, self.alpha, self.beta)
-        return operands.compute(steps, self.shape[:-1], self.dtype)
+        return operands.compute(operands.linear_steps(*addends), self.shape[:-1], self.dtype)
 
 
 class GemmAccumulate(

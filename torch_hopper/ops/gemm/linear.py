@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...reference import gemm as reference
 from ...runtime.autocast import Autocast
-from ...runtime.checks import check_choice, check_sizes, check_tensor, refuse_shape
+from ...runtime.checks import FLOATS, HALVES, check_choice, check_sizes, check_tensor, refuse_shape
 from ...runtime.declarations import Checkpoint
 from ...runtime.hardware import gpu_of
 from ...runtime.launching import as_matrix
@@ -17,7 +17,7 @@ from ...runtime.sharding import Sharding, row_letters
 from ...specs.gemm.kernels import THIN, Problem
 from ...specs.gemm.parts import GATED, UNGATED
 from ...specs.gemm.rules import prefers_unfused
-from . import activation_launch, few_rows, thin
+from . import activation_launch, few_rows, float32, thin
 from .gemm import OUT_DTYPE, check_addend, check_operands, checked_out_dtype
 from .launch import Operands
 
@@ -31,6 +31,8 @@ def activation_letters(tensor: Any, activation: str) -> str:
 
 
 class Layer(Call):
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = HALVES
+
     def __init__(self, source: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self.source, self.weight, self.bias, self.device = source, weight, bias, source.device
         self.check_dtypes()
@@ -47,7 +49,7 @@ class Layer(Call):
         return 2 * self.source.numel() * self.width
 
     def check_dtypes(self) -> None:
-        check_operands(self.source, self.weight, ("input", "weight"))
+        check_operands(self.source, self.weight, ("input", "weight"), self.dtypes)
 
     @property
     def is_empty(self) -> bool:
@@ -58,6 +60,7 @@ class Linear(Layer, schema=f"linear({LAYER}, Tensor? residual=None, *, {OUT_DTYP
     autocast = _AUTOCAST
     batched_as_rows: ClassVar[tuple[str, ...]] = "input", "residual"
     checkpoint = Checkpoint.SAVE
+    dtypes = FLOATS
 
     def __init__(
         self,
@@ -91,6 +94,8 @@ class Linear(Layer, schema=f"linear({LAYER}, Tensor? residual=None, *, {OUT_DTYP
             return self.reference()
         source = as_matrix(self.source)
         residual = None if self.residual is None else as_matrix(self.residual)
+        if source.dtype == torch.float32:
+            return float32.compute(source, self.weight, self.sizes, self.bias, residual)
         if few_rows.suits(source, self.weight):
             addends = self.bias, residual
             return few_rows.compute(source, self.weight, self.sizes, self.dtype, *addends)

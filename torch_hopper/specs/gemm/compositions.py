@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from . import parts
+from . import float32, parts, sparse
+from .back_to_back import SecondLayer
 from .kernels import Gemm
 
 Layout = tuple[bool, bool]
@@ -34,6 +35,19 @@ def dense(dtype: str, out_dtype: str, layout: Layout = FORWARD) -> Gemm:
     return tiled(*loaders(dtype, layout), steps)
 
 
+def of_pieces(layout: Layout) -> Gemm:
+    """Of fp32 operands."""
+    spec = dense("bfloat16", "float32", layout)
+    steps = float32.Unscale(), *spec.epilogue
+    return tiled(spec.a, spec.b, steps, spec.scheduler, float32.PiecesLoop())
+
+
+def sparse_layer(dtype: str) -> Gemm:
+    steps = sparse.RowBias(), sparse.TransposedStore(dtype)
+    operands = sparse.SparseLoader(dtype), parts.TmaLoader(dtype)
+    return tiled(*operands, steps, parts.Batched(), sparse.SparseLoop())
+
+
 def listed(dtype: str, out_dtype: str, layout: Layout) -> Gemm:
     return tiled(*loaders(dtype, layout), (parts.Store(out_dtype),), parts.Listed())
 
@@ -50,6 +64,12 @@ def activated(dtype: str, activation: str, layout: Layout = FORWARD) -> Gemm:
     a, b = loaders(dtype, layout)
     steps = parts.Bias(), parts.SavePreact(), parts.Activation(activation), parts.Store(dtype)
     return tiled(a, parts.GatedLoader(dtype) if activation in parts.GATED else b, steps)
+
+
+def two_layers(dtype: str, activation: str, columns: int) -> Gemm:
+    first = activated(dtype, activation)
+    steps = parts.Bias(), parts.Activation(activation), SecondLayer(dtype, columns)
+    return tiled(first.a, first.b, steps)
 
 
 def through_activation(dtype: str, activation: str) -> Gemm:

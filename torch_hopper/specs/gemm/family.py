@@ -6,7 +6,7 @@ from itertools import product
 
 from ..base import FLOAT8, HALVES, INT8, Spec
 from ..family import Family
-from . import kernels, parts, stacked
+from . import back_to_back, float32, kernels, parts, sparse, stacked
 from .compositions import (
     FORWARD,
     INPUT_GRADIENT,
@@ -19,10 +19,13 @@ from .compositions import (
     dense,
     grouped,
     listed,
+    of_pieces,
     scaled,
     scaled_grouped,
+    sparse_layer,
     through_activation,
     tiled,
+    two_layers,
 )
 from .kernels import ActivationGradient, Gemm, SplitSum
 from .parts import GATED, UNGATED
@@ -66,6 +69,12 @@ def _adapters(dtype: str, activations: Iterable[str]) -> Iterator[Spec]:
         yield replace(listed(dtype, out_dtype, WEIGHT_GRADIENT), scheduler=parts.ShortListed())
 
 
+def _two_layers(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
+    for name in names:
+        for columns in back_to_back.COLUMNS[name in GATED :]:
+            yield two_layers(dtype, name, columns)
+
+
 def _core() -> Iterator[Spec]:
     for half in HALVES:
         yield from _products(half, half, LINEAR_LAYOUTS)
@@ -77,10 +86,13 @@ def _core() -> Iterator[Spec]:
     yield from (scaled((_E4M3, _E4M3), "bfloat16", loop) for loop in SCALED_LOOPS)
     yield scaled((_E5M2, _E4M3), "bfloat16", parts.PromotingLoop())
     yield _integers("int8", "int8")
+    yield from (float32.SplitIntoPieces(), *map(of_pieces, LINEAR_LAYOUTS))
+    yield from _two_layers("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu"))
 
 
 def _rest() -> Iterator[Spec]:
     yield from (_integers(*pair) for pair in product(INT8, INT8))
+    yield from (*map(of_pieces, LAYOUTS), sparse.Sparsify(), sparse.Densify())
     for loop, name in product(SCALED_LOOPS, UNGATED):
         yield scaled((_E4M3, _E4M3), "bfloat16", loop, parts.Activation(name))
     for half in HALVES:
@@ -90,6 +102,7 @@ def _rest() -> Iterator[Spec]:
         yield from _adapters(half, _ACTIVATIONS)
         yield from _with_bias_gradients(half)
         yield from stacked.stacked_kernels(half)
+        yield from (sparse_layer(half), *_two_layers(half, _ACTIVATIONS))
         for layout, name in product(LAYOUTS, _ACTIVATIONS):
             if not (layout[1] and name in GATED):  # such a gate's weight is copied
                 yield activated(half, name, layout)
@@ -105,6 +118,9 @@ def _forecast(spec: Spec) -> Iterator[Spec]:
     if not (isinstance(spec, Gemm) and _is_layer_forward(spec)):
         return
     dtype, transposed = spec.a.dtype, spec.b.transposed
+    if spec.main_loop == float32.PiecesLoop():
+        yield from map(of_pieces, LINEAR_LAYOUTS)
+        return
     for step in spec.epilogue:
         if isinstance(step, parts.Activation):
             yield from (through_activation(dtype, step.name), ActivationGradient(dtype, step.name))
@@ -115,7 +131,7 @@ def _forecast(spec: Spec) -> Iterator[Spec]:
 
 
 def _is_layer_forward(spec: Gemm) -> bool:
-    reads_input = spec.a.dtype in HALVES and spec.a.uses_tma and not spec.a.transposed
+    reads_input = spec.a.dtype in HALVES and spec.a == parts.TmaLoader(spec.a.dtype)
     is_of_loss = isinstance(spec.scheduler, parts.Counted)
     is_of_muon = parts.BatchScale() in spec.epilogue
     return reads_input and isinstance(spec.output, parts.Store) and not (is_of_loss or is_of_muon)
@@ -127,8 +143,11 @@ def _unsplit(recorded: Sequence[Spec]) -> Iterator[Spec]:
     for spec, dtype in product(recorded, sums):
         if not (isinstance(spec, Gemm) and spec.can_split and spec.out_dtype == "float32"):
             continue
+        if spec.main_loop == float32.PiecesLoop():
+            continue
         if dtype == spec.a.dtype or (dtype in HALVES and spec.a.dtype not in HALVES):
             yield spec.with_output(dtype=dtype)
 
 
-FAMILY = Family([kernels, parts, stacked], _core, _rest, _forecast, _unsplit)
+_MODULES = kernels, parts, stacked, float32, sparse, back_to_back
+FAMILY = Family(_MODULES, _core, _rest, _forecast, _unsplit)
