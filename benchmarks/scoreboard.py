@@ -7,6 +7,7 @@ from pathlib import Path
 
 import attention
 import norms
+import other_gemms
 import products
 import rough
 import torch
@@ -26,6 +27,7 @@ FAMILIES = {
         *(products.gemm, products.grouped, products.linear_act, products.gemm_list),
         *(products.gemm_8bit, products.fp8_linear, products.quantize, norms.norm, norms.add_norm),
         *(rough.crowded, rough.attention, rough.sizes),
+        *(other_gemms.fp32, other_gemms.sparse, other_gemms.back_to_back, other_gemms.green),
         products.adamw,
     )
 }
