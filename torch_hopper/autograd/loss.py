@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .._torch_internals import is_last_backward
-from ..ops.loss.private import LogitStatistics, LogitStatisticsBackward, SummedLoss
+from ..ops.loss.private import LogitStatistics, LogitStatisticsBackward, SummedLoss, TokenMetrics
 from ..ops.loss.scaling import ScaleGradient, ScaleGradientInPlace
 from .registry import (
     Context,
@@ -31,7 +31,7 @@ def _save_gradients(ctx: Context, outputs: tuple, *args: Any) -> tuple:
     return of_input, of_weight, of_bias
 
 
-def _scaled(gradient: Tensor | None, factor: Tensor, is_needed: bool) -> Tensor | None:
+def scaled_gradient(gradient: Tensor | None, factor: Tensor, is_needed: bool) -> Tensor | None:
     if not is_needed:
         return None
     if gradient is None:
@@ -53,14 +53,15 @@ def _summed_backward(
         return {}
     of_input, of_weight, of_bias = ctx.saved_tensors
     return {
-        "input": _scaled(of_input, grad, needs.input),
-        "weight": _scaled(of_weight, grad, needs.weight),
-        "bias": _scaled(of_bias, grad, needs.bias),
+        "input": scaled_gradient(of_input, grad, needs.input),
+        "weight": scaled_gradient(of_weight, grad, needs.weight),
+        "bias": scaled_gradient(of_bias, grad, needs.bias),
     }
 
 
 register_gradient(LogitStatistics, lambda ctx, out, *args: (*args, out), _statistics_backward)
 register_gradient(SummedLoss, _save_gradients, _summed_backward)
 register_no_gradient(LogitStatisticsBackward)
+register_no_gradient(TokenMetrics)
 register_no_gradient(ScaleGradient)
 register_mutation(ScaleGradientInPlace)

@@ -4,6 +4,7 @@
     linears.py, lora.py     linear layers and their adapters
     transposed_linears.py, norms.py, mlp.py, ungated_mlp.py, logits.py
     transformers/           attention, token mixers, decoder layers, and models as wholes
+    trainers/               transformers' and TRL's trainers
     restoration.py          undoes it all
     comparison.py           runs a step both ways, with snapshot.py and time_left.py
 

@@ -2,17 +2,22 @@
 
 import sys
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from torch import nn
 
 from ..runtime.checks import refuse
 from .report import OptimizationReport, largest_costs
 from .restoration import is_optimized, undo
+from .trainers.trainer import is_trainer
 from .walk import Walk
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 def optimize(
-    model: nn.Module, *, fp8: bool = False, skip: Iterable[str] = ()
+    model: "nn.Module | Trainer", *, fp8: bool = False, skip: Iterable[str] = ()
 ) -> OptimizationReport:
     """Makes a model run our kernels, fused over whole blocks where it has the usual ones.
 
@@ -22,7 +27,8 @@ def optimize(
 
     Args:
         model: is changed in place. It may be on the meta device. On a GPU, fp32
-            attention needs autocast.
+            attention needs autocast. Given transformers' `Trainer` or one of TRL's, it changes all
+            the trainer's models alike, and its optimizer.
         fp8: makes linear layers and experts multiply in fp8 in the calls where that is faster. The
             output head, routers and layers with adapters never do.
         skip: glob patterns of module names. These modules, and all in them, are left alone. Each
@@ -37,11 +43,24 @@ def optimize(
         Fused 1: linear layer.
         Left 0 alone: it is in skip.
     """
-    if not isinstance(model, nn.Module):
-        refuse("model", f"a {type(model).__name__}", "a torch.nn.Module")
     patterns = [skip] if isinstance(skip, str) else list(skip)
     if not all(isinstance(pattern, str) for pattern in patterns):
         refuse("skip", patterns, "glob patterns of module names")
+    if is_trainer(model):
+        from .trainers.walk import fuse_trainer
+
+        return fuse_trainer(model, fp8, patterns, _fuse_model)
+    if not isinstance(model, nn.Module):
+        refuse("model", f"a {type(model).__name__}", "a torch.nn.Module or a transformers.Trainer")
+    report = _fuse_model(model, fp8, patterns)
+    if "trl" in sys.modules:
+        from .trainers.losses import fuse_losses
+
+        fuse_losses(model, report)
+    return report
+
+
+def _fuse_model(model: nn.Module, fp8: bool, patterns: list[str]) -> OptimizationReport:
     walk = Walk(model, patterns)
     if is_optimized(model):
         undo(model, may_stay=set(walk.modules.values()))

@@ -45,6 +45,14 @@ class OptimizationReport:
             lines.append(f"Still not ours: {'; '.join(self.largest_costs)}.")
         return "\n".join(lines)
 
+    def include(self, name: str, part: "OptimizationReport") -> None:
+        """Adds the report of a trainer's model, which has this name."""
+        for table in ("fused", "skipped", "without_fp8"):
+            for inner, text in getattr(part, table).items():
+                getattr(self, table)[".".join(filter(None, (name, inner)))] = text
+        costs = [f"{cost} of {name}" if name else cost for cost in part.largest_costs]
+        self.largest_costs = tuple(dict.fromkeys([*self.largest_costs, *costs]))
+
     def _is_a_part(self, name: str) -> bool:
         """Whether it is a leaf for which the line of a block around it speaks."""
         around = {self.fused.get(outer) for outer in _ancestors(name)}

@@ -7,7 +7,7 @@ A class that we gave names the one before it. Our attributes start with `hopper_
 import sys
 from collections.abc import Collection
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -19,19 +19,23 @@ from ..recognition.verdicts import Unsuitable
 from ..runtime.checks import refuse
 from .linears import FusedLinear
 from .logits import Head
+from .trainers.trainer import is_trainer, models_of, restore_trainer
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 _HOMES = "torch_hopper.models.", "torch_hopper.migrations."
 _PREFIXES = "hopper_", "_hopper_"
 
 
-def restore(model: nn.Module) -> None:
+def restore(model: "nn.Module | Trainer") -> None:
     """Undoes `optimize` and `convert`: every module gets its old class and behaviour back.
 
     What you have changed since then stays, such as weights, settings, hooks, adapters and sharding.
     So do the modules of `torch_hopper.nn` that you built yourself.
 
     Args:
-        model: is changed in place. It may be a copy or a pickle of an optimised model.
+        model: is changed in place. It may be a trainer, or a copy or a pickle of a model.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256))
@@ -40,9 +44,14 @@ def restore(model: nn.Module) -> None:
         >>> type(model[0]) is torch.nn.Linear
         True
     """
-    if not isinstance(model, nn.Module):
-        refuse("model", f"a {type(model).__name__}", "a torch.nn.Module")
-    undo(model)
+    if is_trainer(model):
+        for member in models_of(model).values():
+            undo(member)
+        restore_trainer(model)
+    elif isinstance(model, nn.Module):
+        undo(model)
+    else:
+        refuse("model", f"a {type(model).__name__}", "a torch.nn.Module or a transformers.Trainer")
 
 
 def is_optimized(model: nn.Module) -> bool:

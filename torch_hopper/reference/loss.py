@@ -50,6 +50,7 @@ def _multiplied_weight(head: Head) -> Tensor:
 
 
 def statistics(head: Head, out: Tensor) -> Tensor:
+    """As many of them as `out` has room for."""
     for rows, counts, _, logits, is_target in _chunks(head, _multiplied_weight(head)):
         shift = logits.amax(1).clamp(min=torch.finfo(logits.dtype).min)
         logits = logits - shift.unsqueeze(1)
@@ -60,8 +61,9 @@ def statistics(head: Head, out: Tensor) -> Tensor:
             logits.where(is_target, 0).sum(1),
             entropy,
             logits.sum(1),
+            is_target.gather(1, logits.argmax(1, keepdim=True))[:, 0].to(logits.dtype),
         )
-        out[rows] = torch.stack(results, 1).where(counts, 0)
+        out[rows] = torch.stack(results[: out.shape[1]], 1).where(counts, 0)
     return out
 
 

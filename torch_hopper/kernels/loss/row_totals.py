@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ...specs.gemm.parts import LOGIT_TILE, STATISTICS, SUMMARY_BYTES
-from ...specs.loss.kernels import RowTotals, TokenLosses, TokenStatistics
+from ...specs.loss.kernels import METRICS, RowTotals, TokenLosses, TokenStatistics
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Value, Var, cta_index, loop, select, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
@@ -29,21 +29,25 @@ class _RowTotalsKernel(Kernel[_Spec]):
         with when(self.row < given.rows):
             self.counts = self.row < counted_rows(given.counted)
             self.token, self.target = (
-                self.load_entry(at, Int32) for at in (given.order, given.targets)
+                ptx.load("global", ptx.advanced(at, (self.row, 4)), Int32)[0]
+                for at in (given.order, given.targets)
             )
             self.has_target = self.counts & (self.target >= 0)
-            self.picked = self.load_entry(given.picked, Float32)
-            row_max = Var(Float32(-ptx.FLOAT_MAX))
-            self.each_summary(1, lambda top: row_max.set(ptx.fmax(row_max.get(), top)))
-            self.finish(ptx.lanes_reduce(ptx.fmax, row_max.get(), 32))
+            words = 1 + self.spec.has_metrics
+            address = ptx.advanced(given.picked, (self.row, 4 * words))
+            self.picked, *self.earlier = ptx.load("global", address, Float32, words)
+            self.finish(self._largest())
 
-    def load_entry(self, vector: Value, dtype: type) -> Value:
-        return ptx.load("global", ptx.advanced(vector, (self.row, 4)), dtype)[0]
+    def _largest(self, end: Value | None = None) -> Value:
+        largest = Var(Float32(-ptx.FLOAT_MAX))
+        self.each_summary(1, lambda top: largest.set(ptx.fmax(largest.get(), top)), end)
+        return ptx.lanes_reduce(ptx.fmax, largest.get(), 32)
 
-    def each_summary(self, words: int, take: Callable[..., None]) -> None:
-        """Those of this lane, and then some that are of no logits."""
+    def each_summary(self, words: int, take: Callable[..., None], end: Value | None = None) -> None:
+        """Those of this lane before the tile `end`, and then some that are of no logits."""
         tiles = ptx.ceil_div(self.spec.summaries.vocabulary, LOGIT_TILE)
         row = ptx.advanced(self.spec.summaries.address, (self.row, tiles * SUMMARY_BYTES))
+        tiles = tiles if end is None else end
         empty = list(map(Float32, (-ptx.FLOAT_MAX, 0, 0, 0)))[:words]
         for first in loop(ptx.lane_index(), select(self.counts, tiles, 0), 32 * _LOADS):
             address = ptx.advanced(row, (first, SUMMARY_BYTES))
@@ -55,6 +59,27 @@ class _RowTotalsKernel(Kernel[_Spec]):
 
     def finish(self, row_max: Value) -> None:
         raise NotImplementedError
+
+    def write_statistics(
+        self, row_max: Value, log_sum: Value, entropy: Value, logit_sum: Value
+    ) -> None:
+        results = {
+            "shift": row_max,
+            "log_sum": log_sum,
+            "picked": select(self.has_target, self.picked - row_max, 0.0),
+            "entropy": entropy,
+            "total": ptx.fma(row_max, -Float32(self.spec.summaries.vocabulary), logit_sum),
+        }
+        names = METRICS if self.spec.has_metrics else STATISTICS
+        if self.spec.has_metrics:
+            is_largest = self.has_target & (self.picked == row_max)
+            earlier = self._largest(select(is_largest, self.target // LOGIT_TILE, 0))
+            is_first = self.picked > ptx.fmax(earlier, *self.earlier)
+            results["is_top1"] = select(is_largest & is_first, Float32(1), 0.0)
+        address = ptx.advanced(self.spec.out, (self.token, 4 * len(names)))
+        for index, name in enumerate(names):
+            value = select(self.counts, results[name], 0.0)
+            ptx.store("global", address, [value], self.is_writer, 4 * index)
 
 
 class TokenStatisticsKernel(_RowTotalsKernel[TokenStatistics]):
@@ -70,33 +95,32 @@ class TokenStatisticsKernel(_RowTotalsKernel[TokenStatistics]):
         self.each_summary(4, add)
         powers, weighted, logits = (ptx.lanes_reduce(operator.add, x, 32) for x in sums.get())
         log_sum = ptx.log2(powers) * math.log(2)
-        results = {
-            "shift": row_max,
-            "log_sum": log_sum,
-            "picked": select(self.has_target, self.picked - row_max, 0.0),
-            "entropy": ptx.fma(weighted, -ptx.reciprocal(powers), log_sum),
-            "total": ptx.fma(row_max, -Float32(self.spec.summaries.vocabulary), logits),
-        }
-        address = ptx.advanced(self.spec.out, (self.token, 4 * len(STATISTICS)))
-        for index, name in enumerate(STATISTICS):
-            value = select(self.counts, results[name], 0.0)
-            ptx.store("global", address, [value], self.is_writer, 4 * index)
+        entropy = ptx.fma(weighted, -ptx.reciprocal(powers), log_sum)
+        self.write_statistics(row_max, log_sum, entropy, logits)
 
 
 class TokenLossesKernel(_RowTotalsKernel[TokenLosses]):
     def finish(self, row_max: Value) -> None:
-        spec, lane_sum = self.spec, Var(Float32(0))
-        self.each_summary(2, lambda _, powers: lane_sum.add(powers))
-        others = ptx.lanes_reduce(operator.add, lane_sum.get(), 32)
+        spec, words = self.spec, 4 if self.spec.has_metrics else 2
+        sums = Registers(words - 1, Float32(0))
+        self.each_summary(words, lambda _, *x: sums.set(list(map(operator.add, sums.get(), x))))
+        others, *metrics = (ptx.lanes_reduce(operator.add, x, 32) for x in sums.get())
         reference = reference_of(spec.references, spec.raised, self.row, self.counts, True)
         at_target, at_max = (ptx.exp2(exponent(x, reference)) for x in (self.picked, row_max))
         total = others + select(self.has_target, at_target, 0.0)
         log_sum = ptx.fmax_nan(ptx.log2(total * ptx.reciprocal(at_max)), 0.0) * math.log(2)
         lse, count = row_max + log_sum, ptx.load("global", spec.summaries.counted.address, Int32)[0]
         share = select(spec.is_mean != 0, ptx.reciprocal(Float32(count)), 1.0)
-        loss = log_sum - select(self.has_target, self.picked - row_max, math.nan)
-        loss = select(self.counts, (loss + spec.z_loss * lse * lse) * share, 0.0)
-        ptx.store("global", ptx.advanced(spec.out, (self.token, 4)), [loss], self.is_writer)
+        if spec.has_metrics:
+            weighted, logits = metrics
+            of_target = at_target * ptx.fmax(exponent(self.picked, reference), FAR_BELOW)
+            weighted += select(self.has_target, of_target, 0.0)
+            bits = ptx.fmax_nan(ptx.fma(weighted, -ptx.reciprocal(total), ptx.log2(total)), 0.0)
+            self.write_statistics(row_max, log_sum, bits * math.log(2), logits)
+        else:
+            loss = log_sum - select(self.has_target, self.picked - row_max, math.nan)
+            loss = select(self.counts, (loss + spec.z_loss * lse * lse) * share, 0.0)
+            ptx.store("global", ptx.advanced(spec.out, (self.token, 4)), [loss], self.is_writer)
 
         # The gradient is `weight * p`, less 1 at the target. There it must not cancel.
         weight = ptx.fma(2 * spec.z_loss, lse, 1.0)

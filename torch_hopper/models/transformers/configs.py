@@ -58,12 +58,24 @@ def join_implementations(model: nn.Module) -> bool:
     return any(_NOTE in vars(module) for module in model.modules())
 
 
+def earlier_implementations(module: nn.Module) -> Iterator[tuple[Any, str, str | None]]:
+    """Each setting that names us, as a configuration and a name, with what would run without us."""
+    for path, config in configs_in(module):
+        before = vars(module).get(_NOTE, {}).get(path, (NAME, NAME))
+        for name, old, default in zip(_IMPLEMENTATIONS, before, _defaults(module), strict=True):
+            if getattr(config, name, None) == NAME:
+                yield config, name, default if old == NAME else old
+
+
+def _defaults(module: nn.Module) -> tuple[str, str]:
+    return default_attention(module), "grouped_mm"
+
+
 def choose_defaults(model: nn.Module) -> None:
     """Wherever a configuration names us. Inner modules know best what they support."""
     for module in reversed(list(model.modules())):
         for _, config in configs_in(module):
-            defaults = default_attention(module), "grouped_mm"
-            for name, default in zip(_IMPLEMENTATIONS, defaults, strict=True):
+            for name, default in zip(_IMPLEMENTATIONS, _defaults(module), strict=True):
                 if getattr(config, name, None) == NAME:
                     setattr(config, name, default)
 

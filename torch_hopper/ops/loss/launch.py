@@ -12,22 +12,27 @@ from ...specs.base import ceil_div
 from ...specs.gemm import parts
 from ...specs.gemm.parts import LOGIT_TILE, Count
 from ...specs.loss import rules
-from ...specs.loss.kernels import TokenLosses, TokenStatistics
+from ...specs.loss.kernels import METRICS, TokenLosses, TokenStatistics
 from .gradients import Gradients
 from .logits import Logits
 
 
 def statistics(head: Head, out: Tensor) -> Tensor:
-    logits = Logits(head)
+    """`out` has room for `STATISTICS`, or for `METRICS`."""
+    logits, has_metrics = Logits(head), out.shape[1] == len(METRICS)
     plan = rules.for_statistics(*logits.sizes)
     memory = logits.new_summaries(plan.rows)
     for chunk in logits.chunks(plan.rows):
         summaries = logits.summaries_of(chunk, memory)
         step = parts.Summarise(
-            targets=summaries.targets, picked=summaries.picked, summaries=summaries.address
+            has_metrics,
+            targets=summaries.targets,
+            picked=summaries.picked,
+            summaries=summaries.address,
         )
         logits.run(chunk, range(plan.columns), step)
-        launch(TokenStatistics(summaries=summaries, out=address(out)), logits.device)
+        totals = TokenStatistics(has_metrics=has_metrics, summaries=summaries, out=address(out))
+        launch(totals, logits.device)
     return out
 
 
@@ -55,23 +60,27 @@ def backward(
 
 
 def one_pass(
-    head: Head, needs: Sequence[bool], is_mean: bool, z_loss: float
+    head: Head, needs: Sequence[bool], out: Tensor, is_mean: bool = False, z_loss: float = 0.0
 ) -> tuple[Tensor | None, ...] | None:
-    """The summed loss and its gradients, from one GEMM each. None where that is not accurate."""
+    """The summed loss's gradients, from one GEMM each. None where that is not accurate.
+
+    `out` gets each token's share of the loss, or if it is a matrix, its `METRICS`.
+    """
     logits, rounds = Logits(head), needs[1] and head.weight.itemsize == 2
     plan = rules.for_one_pass(*logits.sizes, logits.copied_bytes, rounds, logits.sms)
     if not plan:
         return None
-    gradients, losses = Gradients(logits, plan, needs), logits.new_floats(logits.sizes[0])
+    gradients = Gradients(logits, plan, needs)
     totals = TokenLosses(
-        out=address(losses),
+        has_metrics=out.dim() == 2,
+        out=address(out),
         is_mean=int(is_mean),
         z_loss=z_loss,
         logit_scale=head.logit_scale,
         softcap=head.softcap,
     )
     _run_chunks(logits, plan, totals, gradients)
-    return losses.sum(), *gradients.finish()
+    return gradients.finish()
 
 
 def _run_chunks(
@@ -92,6 +101,7 @@ def _run_chunks(
         )
         logits.run(chunk, columns[:LOGIT_TILE], probe)
         step = parts.Exponentiate(
+            has_metrics=totals.has_metrics,
             targets=summaries.targets,
             picked=summaries.picked,
             summaries=summaries.address,

@@ -88,10 +88,10 @@ class Logits:
 
     def new_summaries(self, rows: int) -> Tensor:
         """For `summaries_of`."""
-        return self.new_floats(rows, ceil_div(self.sizes[2], LOGIT_TILE) * SUMMARY_BYTES // 4 + 1)
+        return self.new_floats(rows, ceil_div(self.sizes[2], LOGIT_TILE) * SUMMARY_BYTES // 4 + 2)
 
     def summaries_of(self, chunk: Chunk, memory: Tensor) -> Summaries:
-        picked = address(memory) + 4 * (memory.numel() - len(memory))
+        picked = address(memory) + 4 * (memory.numel() - 2 * len(memory))
         sizes = len(chunk.source), self.sizes[2]
         return Summaries(*sizes, chunk.counted, chunk.order, chunk.targets, picked, address(memory))
 

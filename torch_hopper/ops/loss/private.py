@@ -11,6 +11,7 @@ from ...runtime.checks import HALVES, check_finite, check_tensor, floats_on, ref
 from ...runtime.launching import as_matrix
 from ...runtime.op import Call
 from ...specs.gemm.parts import STATISTICS
+from ...specs.loss.kernels import METRICS
 from ..gemm.linear import Layer
 from . import launch as loss_launch
 
@@ -117,6 +118,17 @@ def log_probs_of(statistics: Tensor, target: Tensor, vocabulary: int, ignore_ind
     return picked - log_sum + torch.where(is_wrong, torch.nan, 0.0)
 
 
+def statistics_gradient(
+    statistics: Tensor, of_log_probs: Tensor | None, of_entropy: Tensor | None
+) -> Tensor:
+    grad = statistics.new_zeros(statistics.shape)
+    if of_log_probs is not None:
+        grad[..., 1], grad[..., 2] = -of_log_probs, of_log_probs
+    if of_entropy is not None:
+        grad[..., 3] = of_entropy
+    return grad
+
+
 def counted(target: Tensor, ignore_index: int) -> Tensor:
     """What a mean divides by."""
     return (target != ignore_index).sum().clamp(min=1)
@@ -152,7 +164,47 @@ class SummedLoss(
         return self._in_two_passes(lambda call: call.reference())
 
     def launch(self) -> tuple[Tensor | None, ...]:
-        options = self.needs, self.is_mean, self.z_loss
-        if self.target.numel() and (results := loss_launch.one_pass(self.head, *options)):
-            return results[0], *self.shaped(results[1:])
+        losses = self.source.new_empty(self.target.numel(), dtype=self.dtype)
+        arguments = self.needs, losses, self.is_mean, self.z_loss
+        if len(losses) and (gradients := loss_launch.one_pass(self.head, *arguments)):
+            return losses.sum(), *self.shaped(gradients)
         return self._in_two_passes(lambda call: call.launch())
+
+
+class TokenMetrics(
+    HeadCall,
+    schema=f"_token_metrics({HEAD}, bool of_input, bool of_weight, bool of_bias, *, {LOGITS})"
+    f" -> (Tensor metrics, {_GRADIENTS})",
+):
+    """Each token's `METRICS`, with the summed loss's gradients. An fp16 input can have none."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        *self.tensors, of_input, of_weight, of_bias = args
+        super().__init__(*self.tensors, **options)
+        self.needs = of_input, of_weight, of_bias
+
+    def _new_metrics(self) -> Tensor:
+        return self.source.new_empty((*self.sizes, len(METRICS)), dtype=self.dtype)
+
+    def allocate(self) -> tuple[Tensor | None, ...]:
+        return self._new_metrics(), *self.new_gradients(self.needs)
+
+    def _in_two_passes(self, compute: Callable, run: Callable[[Call], Any]) -> tuple:
+        out = self._new_metrics()
+        if out.numel():
+            compute(self.head, as_matrix(out))
+        if not any(self.needs):
+            return out, None, None, None
+        saved = out[..., : len(STATISTICS)]
+        grad = statistics_gradient(saved, saved.new_full((), -1), None)
+        backward = LogitStatisticsBackward(*self.tensors, saved, grad, *self.needs, **self.options)
+        return out, *run(backward)
+
+    def reference(self) -> tuple[Tensor | None, ...]:
+        return self._in_two_passes(reference.statistics, lambda call: call.reference())
+
+    def launch(self) -> tuple[Tensor | None, ...]:
+        out, has_work = self._new_metrics(), any(self.needs) and self.target.numel()
+        if has_work and (gradients := loss_launch.one_pass(self.head, self.needs, as_matrix(out))):
+            return out, *self.shaped(gradients)
+        return self._in_two_passes(loss_launch.statistics, lambda call: call.launch())

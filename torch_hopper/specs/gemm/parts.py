@@ -481,6 +481,8 @@ class Summarise(LogitStep):
     They are the max; the sums of `exp(d)` and `d * exp(d)`, with d from there; and the logits' sum.
     """
 
+    has_metrics: bool = False
+    """Whether the target's logit is followed by the largest one before it in its tile."""
     picked: Address = runtime(0)
     summaries: Address = runtime(0)
 
@@ -491,6 +493,7 @@ class Exponentiate(Summarise):
 
     They count from the row's reference, a logit of its own, and bf16 has the range for that. They
     leave out the target, and include a softcap's derivative. A summary is their max and their sum.
+    With `has_metrics` it goes on with their sum weighted by their exponents, and the logits' sum.
 
     A row that outgrows the range notes its max in `raised` and the count in `repeat`, so that a
     second launch with `is_repeat` has work to do.

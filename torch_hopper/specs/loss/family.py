@@ -11,7 +11,7 @@ from . import kernels
 from .kernels import MoveRows, OrderTokens, TokenLosses, TokenStatistics
 
 
-def _loss(dtype: str, softcap: bool = False) -> Iterator[Spec]:
+def _loss(dtype: str, softcap: bool = False, has_metrics: bool = False) -> Iterator[Spec]:
     """All the kernels of a loss and of its gradients, in the order of their first use."""
 
     def counted(layout: Layout, *epilogue: parts.Step) -> Gemm:
@@ -20,32 +20,36 @@ def _loss(dtype: str, softcap: bool = False) -> Iterator[Spec]:
 
     logits = parts.Bias(), parts.Scale(), *[parts.Softcap()] * softcap
     yield from (OrderTokens(), MoveRows(dtype, dtype))
-    yield counted(FORWARD, *logits, parts.Summarise(), parts.Discard(dtype))
+    yield counted(FORWARD, *logits, parts.Summarise(has_metrics), parts.Discard(dtype))
     if dtype == "bfloat16":
-        yield counted(FORWARD, *logits, parts.Exponentiate(), parts.Store(dtype))
-        yield TokenLosses()
+        yield counted(FORWARD, *logits, parts.Exponentiate(has_metrics), parts.Store(dtype))
+        yield TokenLosses(has_metrics=has_metrics)
     yield counted(INPUT_GRADIENT, parts.Addend(), parts.Store("float32"))
     for out_dtype in ("float32", dtype):
         yield counted(WEIGHT_GRADIENT, parts.Addend(), parts.Store(out_dtype))
-    yield from (MoveRows("float32", dtype), MoveRows("float32", "float32"), TokenStatistics())
+    yield from (MoveRows("float32", dtype), MoveRows("float32", "float32"))
+    yield TokenStatistics(has_metrics=has_metrics)
     yield counted(FORWARD, *logits, parts.SoftmaxGradient(), parts.Store(dtype))
 
 
 def _core() -> Iterator[Spec]:
-    for half in HALVES:
-        yield from _loss(half)
-    yield from _loss("bfloat16", softcap=True)
+    for has_metrics in (False, True):
+        for half in HALVES:
+            yield from _loss(half, False, has_metrics)
+        yield from _loss("bfloat16", True, has_metrics)
 
 
 def _rest() -> Iterator[Spec]:
-    return _loss("float16", softcap=True)
+    for has_metrics in (False, True):
+        yield from _loss("float16", True, has_metrics)
 
 
 def _same_losses(specs: Sequence[Spec]) -> Iterator[Spec]:
     """Sizes decide how a loss is divided, and so which of its kernels it takes."""
     for spec in specs:
         if isinstance(spec, Gemm) and isinstance(spec.scheduler, parts.Counted):
-            yield from _loss(spec.a.dtype, parts.Softcap() in spec.epilogue)
+            has_metrics = any(getattr(step, "has_metrics", False) for step in spec.epilogue)
+            yield from _loss(spec.a.dtype, parts.Softcap() in spec.epilogue, has_metrics)
 
 
 def _forecast(spec: Spec) -> Iterator[Spec]:

@@ -8,7 +8,10 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from ..base import FLOATS, Address, Long, Spec, runtime
-from ..gemm.parts import Count, Matrix
+from ..gemm.parts import STATISTICS, Count, Matrix
+
+METRICS = (*STATISTICS, "is_top1")
+"""The last is 1 where the target is the first of the largest logits, as `argmax` has it."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ class RowTotals(Spec):
     family = "loss"
 
     _: KW_ONLY
+    has_metrics: bool = False
+    """As in `Summarise`. Its results are then `METRICS`."""
     summaries: Summaries = runtime(Summaries())
     out: Address = runtime(0)
 

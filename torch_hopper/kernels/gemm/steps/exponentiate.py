@@ -7,7 +7,7 @@ from ....specs.gemm.parts import LARGEST_EXPONENT
 from ...common import ptx
 from ...common.dsl import Float32, Value, instruction, when
 from ...common.wgmma import Registers, row_of
-from ..logits import exponent, ordered, reference_of
+from ..logits import FAR_BELOW, exponent, ordered, reference_of
 from ..work import Work
 from .logit_step import Token
 from .summarise import Summarise, row_sum
@@ -20,6 +20,9 @@ class Exponentiate(Summarise[parts.Exponentiate]):
             reference_of(part.references, part.raised, token.row, token.exists, part.is_repeat != 0)
             for token in tokens
         ]
+        if part.has_metrics:  # at once, to free their registers
+            for token, total in zip(tokens, self.totals(strip, work), strict=True):
+                self.write(token, work, [total], first=3)
         maxima = self.maxima(strip, work)
 
         def take_targets_out() -> None:
@@ -28,14 +31,22 @@ class Exponentiate(Summarise[parts.Exponentiate]):
 
         self.near_targets(tokens, take_targets_out)
         sums, results = [[Float32(0)] * 2 for _ in tokens], []
+        weighted = [[Float32(0)] * 2 for _ in tokens]
         for i, logit in enumerate(strip.get()):
-            power = ptx.exp2(exponent(logit, references[row_of(i)]))
-            sums[row_of(i)][i & 1] += power
+            row = row_of(i)
+            log = exponent(logit, references[row])
+            log = ptx.fmax_nan(log, FAR_BELOW) if part.has_metrics else log
+            power = ptx.exp2(log)
+            sums[row][i & 1] += power
+            if part.has_metrics:
+                weighted[row][i & 1] = ptx.fma(power, log, weighted[row][i & 1])
             results.append(through(power, logit))
         strip.set(results)
-        for token, row_max, reference, terms in zip(tokens, maxima, references, sums, strict=True):
-            self.write(token, work, [row_max, row_sum(terms)])
-            overflows = exponent(row_max, reference) > LARGEST_EXPONENT
+        for row, (token, row_max) in enumerate(zip(tokens, maxima, strict=True)):
+            self.write(token, work, [row_max, row_sum(sums[row])])
+            if part.has_metrics:
+                self.write(token, work, [row_sum(weighted[row])], first=2)
+            overflows = exponent(row_max, references[row]) > LARGEST_EXPONENT
             with when(overflows & token.exists & (part.is_repeat == 0)):
                 self._ask_for_repeat(token.row, row_max)
 

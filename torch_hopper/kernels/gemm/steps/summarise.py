@@ -9,7 +9,7 @@ from ....specs.gemm import parts
 from ....specs.gemm.parts import SUMMARY_BYTES
 from ...common import ptx
 from ...common.dsl import Float32, Value, select, when
-from ...common.wgmma import Registers, column_of, row_values
+from ...common.wgmma import Registers, column_of, row_of, row_values
 from ..logits import FAR_BELOW
 from ..tile import thread_column
 from ..work import Work
@@ -24,9 +24,7 @@ def row_sum(values: Sequence[Value]) -> Value:
 
 class Summarise(LogitStep[Declared]):
     def apply_to_strip(self, strip: Registers, tokens: list[Token], work: Work) -> None:
-        self._fill_past_end(strip, work, 0.0)  # an infinite input has made NaN there
-        totals = [row_sum(row_values(strip.get(), row)) for row in range(2)]
-        maxima = self.maxima(strip, work)
+        totals, maxima = self.totals(strip, work), self.maxima(strip, work)
         self.near_targets(tokens, lambda: self.pick(strip, tokens))
         for row, token in enumerate(tokens):
             sums, weighted = [Float32(0)] * 2, [Float32(0)] * 2
@@ -42,6 +40,10 @@ class Summarise(LogitStep[Declared]):
             remaining, values = self.spec.problem.n - thread_column(work), enumerate(strip.get())
             strip.set([select(remaining > column_of(i), x, fill) for i, x in values])
 
+    def totals(self, strip: Registers, work: Work) -> list[Value]:
+        self._fill_past_end(strip, work, 0.0)  # an infinite input has made NaN there
+        return [row_sum(row_values(strip.get(), row)) for row in range(2)]
+
     def maxima(self, strip: Registers, work: Work) -> list[Value]:
         """They are above -inf. First it hides the columns past the end."""
         self._fill_past_end(strip, work, -math.inf)
@@ -49,21 +51,27 @@ class Summarise(LogitStep[Declared]):
         return [ptx.lanes_reduce(ptx.fmax, ptx.tree_reduce(ptx.fmax, row), 4) for row in rows]
 
     def pick(self, strip: Registers, tokens: list[Token]) -> None:
-        for token, value in zip(tokens, self.at_targets(strip, tokens), strict=True):
+        picked = [[value] for value in self.at_targets(strip, tokens)]
+        for row, token in enumerate(tokens if self.part.has_metrics else ()):
+            earlier = Float32(-math.inf)
+            for i, logit in enumerate(strip.get()):
+                if row_of(i) == row:
+                    earlier = select(column_of(i) < token.target, ptx.fmax(earlier, logit), earlier)
+            picked[row].append(ptx.lanes_reduce(ptx.fmax, earlier, 4))
+        for token, words in zip(tokens, picked, strict=True):
             holds_target = (
                 (token.target >= 0)
                 & (token.target < self.spec.tile_width)
                 & (token.target & 6 == 0)
             )
-            ptx.store(
-                "global", ptx.advanced(self.part.picked, (token.row, 4)), [value], holds_target
-            )
+            address = ptx.advanced(self.part.picked, (token.row, 4 * len(words)))
+            ptx.store("global", address, words, holds_target)
 
-    def write(self, token: Token, work: Work, summary: list[Value]) -> None:
+    def write(self, token: Token, work: Work, words: list[Value], first: int = 0) -> None:
         width, n = self.spec.tile_width, self.spec.problem.n
         steps = (
             (token.row, ptx.ceil_div(n, width) * SUMMARY_BYTES),
             (ptx.ceil_div(work.column, width), SUMMARY_BYTES),
         )
         is_stored = token.exists & (work.column < n) & (ptx.lane_index() & 3 == 0)
-        ptx.store("global", ptx.advanced(self.part.summaries, *steps), summary, is_stored)
+        ptx.store("global", ptx.advanced(self.part.summaries, *steps), words, is_stored, 4 * first)

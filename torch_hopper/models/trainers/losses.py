@@ -1,0 +1,59 @@
+"""Finds out what computes a model's loss, so that it runs on our kernels or the report says why."""
+
+from typing import Any
+
+from torch import nn
+
+from ...recognition.verdicts import Unsuitable
+from ..report import OptimizationReport
+from . import token_head
+
+_SFT = "trl.trainer.sft_trainer"
+
+
+def fuse_losses(
+    model: nn.Module, report: OptimizationReport, prefix: str = "", trainer: Any = None
+) -> None:
+    """`report` has the model's modules, with this prefix."""
+    for name, module in model.named_modules(prefix=prefix):
+        has_token_head = token_head.has_token_head(module)
+        if not (has_token_head or report.fused.get(name) == "loss without logits"):
+            continue
+        if has_token_head:
+            is_mean = _is_from(trainer, _SFT) and trainer.args.loss_type != "dft"
+            _fuse_token_head(module, report, name, is_mean)
+        if reason := trainer and _why_not_ours(trainer, has_token_head):
+            report.fused.pop(name, None)
+            report.skipped["the loss"] = reason
+
+
+def _fuse_token_head(model: Any, report: OptimizationReport, prefix: str, is_mean: bool) -> None:
+    head = model.get_output_embeddings()
+    name = next(path for path, module in model.named_modules(prefix=prefix) if module is head)
+    report.fused.pop(prefix, None)  # TRL never asks for the model's own loss
+    if not report.fused.pop(name, None):  # it is in `skip`, or no plain linear layer
+        return
+    report.skipped.pop(prefix, None)
+    try:
+        fused = token_head.fuse_token_head(model)
+    except Unsuitable as reason:
+        report.skipped[name] = str(reason)
+    else:
+        fused.reset(report, name, is_mean)
+        fused.skips_padding(model)
+        report.fused[name] = token_head.KIND
+
+
+def _is_from(trainer: Any, home: str) -> bool:
+    """By its bases' modules, as importing TRL takes seconds."""
+    return any(kind.__module__.startswith(home) for kind in type(trainer).__mro__)
+
+
+def _why_not_ours(trainer: Any, has_token_head: bool) -> str | None:
+    is_trls = _is_from(trainer, "trl.")
+    if is_trls and not has_token_head:
+        return "this trainer computes it with code of its own"
+    needs_logits = trainer.compute_loss_func is not None or trainer.label_smoother is not None
+    if needs_logits and (not is_trls or _is_from(trainer, _SFT)):
+        return "compute_loss_func and label smoothing need the logits"
+    return None

@@ -1,0 +1,94 @@
+"""Our AdamW in place of PyTorch's, with the trainer's clipping inside its step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...blocks.linear import is_plain
+from ...optim import AdamW
+
+_WHOLE_REPLICAS = "NO", "MULTI_GPU", "MULTI_CPU"
+_AROUND_STEP = "on_pre_optimizer_step", "on_optimizer_step"
+
+
+def is_ours(optimizer: Any) -> bool:
+    """Whether it was made by `replacement`."""
+    return "hopper_logged_norm" in getattr(unwrapped(optimizer), "__dict__", ())
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """accelerate wraps it once more for each call of `train`."""
+    return unwrapped(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
+
+
+def why_not_replaced(trainer: Any) -> str | None:
+    """As far as that is known before the trainer makes its optimizer."""
+    if trainer.optimizer is not None:
+        return None if is_ours(trainer.optimizer) else "it exists already"
+    kind, _ = trainer.optimizer_cls_and_kwargs or (None, None)
+    is_named = kind is None and trainer.args.optim in ("adamw_torch", "adamw_torch_fused")
+    if not (is_named or kind is torch.optim.AdamW):
+        return "it is not PyTorch's AdamW"
+    is_whole = trainer.accelerator.distributed_type in _WHOLE_REPLICAS
+    if not (is_whole and all(map(is_plain, filter(_is_trained, trainer.model.parameters())))):
+        return "the weights are sharded"
+    _, options = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(
+        trainer.args
+    )
+    if options.get("amsgrad"):
+        return "it uses amsgrad"
+    if trainer.accelerator.scaler is not None and not options.get("fused"):
+        return "it is not fused, so in fp16 the scheduler waits at each overflow"
+    return None
+
+
+def _is_trained(weight: Tensor) -> bool:
+    return weight.requires_grad
+
+
+def replacement(plain: torch.optim.AdamW, model: torch.nn.Module) -> AdamW:
+    """For one that has not stepped yet."""
+    settings = [plain.defaults[name] for name in ("lr", "betas", "eps", "weight_decay")]
+    optimizer = AdamW([{**group, "fused": True} for group in plain.param_groups], *settings)
+    stepped = {weight for group in plain.param_groups for weight in group["params"]}
+    others = [weight for weight in model.parameters() if weight not in stepped]
+    vars(optimizer).update(hopper_logged_norm=None, hopper_other_weights=others)
+    optimizer.register_step_post_hook(_finish_clipping)
+    return optimizer
+
+
+def can_clip_in_step(trainer: Any) -> bool:
+    """Not if a callback may look at the clipped gradients, or if the norm covers further ones."""
+    from transformers import TrainerCallback
+
+    if not is_ours(trainer.optimizer) or type(unwrapped(trainer.optimizer)) is not AdamW:
+        return False
+    for callback in trainer.callback_handler.callbacks:
+        for name in _AROUND_STEP:
+            if (
+                getattr(getattr(callback, name), "__func__", None)
+                is not vars(TrainerCallback)[name]
+            ):
+                return False
+    return all(x.grad is None for x in unwrapped(trainer.optimizer).hopper_other_weights)
+
+
+def clip_in_step(trainer: Any, max_norm: float) -> Tensor:
+    """Gives a tensor that holds the norm once the next step has run."""
+    optimizer = unwrapped(trainer.optimizer)
+    optimizer.max_grad_norm = max_norm
+    optimizer.hopper_logged_norm = torch.full((), torch.nan, device=trainer.args.device)
+    return optimizer.hopper_logged_norm
+
+
+def _finish_clipping(optimizer: Any, *_: Any) -> None:
+    if optimizer.hopper_logged_norm is not None:
+        optimizer.hopper_logged_norm.copy_(optimizer.grad_norm)
+        optimizer.hopper_logged_norm = optimizer.max_grad_norm = None
+
+
+def restore_optimizer(trainer: Any) -> None:
+    """It stays the object that the scheduler holds, with its state."""
+    if is_ours(trainer.optimizer):
+        unwrapped(trainer.optimizer).__class__ = torch.optim.AdamW
