@@ -35,7 +35,7 @@ class LayerCalls:
     def __init__(self, halves: tuple) -> None:
         self._whole = OneCall(run_whole, halves)
         self._front, self._back = OneCall(run_front, halves[0]), OneCall(run_back, halves[1])
-        self._takes_zeros, self._parameters = takes_zeros(halves), 0
+        self._takes_zeros, self._size = takes_zeros(halves), 0
 
     @staticmethod
     def of(layer: Layer) -> "LayerCalls | None":
@@ -51,8 +51,8 @@ class LayerCalls:
             return None
         if lengthening is None or not self._takes_zeros:
             return self._whole.run(weights, x, tables, call)
-        self._parameters = self._parameters or sum(map(Tensor.numel, weights))
-        arguments = lengthening.apply(x, tables, call, self._parameters)
+        self._size = self._size or sum(map(Tensor.numel, weights))
+        arguments = lengthening.apply(x, tables, call, self._size)
         return shortened(self._whole.run(weights, *arguments), x.shape[1])
 
     def around(self, x: Tensor, tables: Any, mix: Callable) -> tuple[Tensor, ...] | None:
