@@ -18,6 +18,7 @@ from .functional.gemm import (
 from .functional.loss import linear_cross_entropy, linear_log_probs
 from .functional.muon import newton_schulz, symmetric_gemm
 from .functional.norm import add_layer_norm, add_rms_norm, gated_rms_norm, layer_norm, rms_norm
+from .functional.quantized import dequantize, quantized_linear
 from .functional.rope import rope
 from .functional.sdpa import scaled_dot_product_attention
 from .functional.sparse import sparse_linear, sparsify
@@ -35,6 +36,7 @@ __all__ = [
     "causal_conv1d",
     "compare",
     "convert",
+    "dequantize",
     "flex_attention",
     "fmha",
     "fmha_kvcache",
@@ -59,6 +61,7 @@ __all__ = [
     "optim",
     "optimize",
     "quantize",
+    "quantized_linear",
     "restore",
     "rms_norm",
     "rope",

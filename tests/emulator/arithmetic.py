@@ -116,6 +116,11 @@ def pack_int8(high, low, upper):
     return upper << 16 | (high.clip(-128, 127) & 255) << 8 | low.clip(-128, 127) & 255
 
 
+@computes(r"dp4a\.u32\.u32", "u:u")
+def dot_of_bytes(a, b, total):
+    return sum(((a >> shift & 255) * (b >> shift & 255) for shift in (0, 8, 16, 24)), total)
+
+
 @computes(r"prmt\.b32", "u:u")
 def permute(low, high, selector):
     both = low.astype(_U64) | high.astype(_U64) << 32

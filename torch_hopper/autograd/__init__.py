@@ -1,6 +1,19 @@
 """The gradients of the ops, in a file for each family. Importing registers them."""
 
-from . import attention, blocks, experts, fp8_linear, gemm, loss, mixers, muon, norm, rope, sparse
+from . import (
+    attention,
+    blocks,
+    experts,
+    fp8_linear,
+    gemm,
+    loss,
+    mixers,
+    muon,
+    norm,
+    quantized,
+    rope,
+    sparse,
+)
 
 __all__ = [
     "attention",
@@ -12,6 +25,7 @@ __all__ = [
     "mixers",
     "muon",
     "norm",
+    "quantized",
     "rope",
     "sparse",
 ]

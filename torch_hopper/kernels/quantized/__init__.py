@@ -1,0 +1,1 @@
+"""Kernels that read quantised weights, in the layouts of their checkpoints."""

@@ -1,0 +1,1 @@
+"""Specs of the kernels that read quantised weights."""
