@@ -41,7 +41,9 @@ def emulating(**options):
         except registry.NoKernel:
             return run_reference(call, args, options)
         # Of what `moe` saves, dropped routes and unused tiles are neither written nor read.
-        machine.memory.check_written(outputs[:2] + outputs[3:7] if call is Moe else outputs)
+        machine.memory.check_written(
+            outputs[:2] + outputs[3:7] if issubclass(call, Moe) else outputs
+        )
         if machine.counters.any():
             raise Fault("a kernel has left its tile counter above zero")
         return outputs

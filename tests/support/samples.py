@@ -7,6 +7,7 @@ import torch
 
 from tests.support.accuracy import randn
 from tests.support.attention_cases import packed, qkv
+from tests.support.quantized_weights import random_weight
 
 hopper = torch.ops.hopper
 
@@ -244,6 +245,17 @@ def fp8_moe(device, dtype, size):
     return op, args, options | {"fp8_recipe": "row"}
 
 
+def dequantize(device, dtype, size):
+    _, *tensors = random_weight("mxfp4", size, 96, device=device)[:3]
+    return hopper.dequantize, tensors, {"format": "mxfp4", "out_dtype": dtype}
+
+
+def quantized_linear(device, dtype, size):
+    x, bias, residual = leaves(device, dtype, (size, 192), (40,), (size, 40))
+    _, data, scale, *_ = random_weight("nf4", 40, 192, device=device)
+    return hopper.quantized_linear, [x, data, scale, bias, residual], {"format": "nf4"}
+
+
 def scaled_grouped_gemm(device, dtype, size):
     a, b = (randn(*n, 48, device=device, dtype=torch.float8_e4m3fn) for n in ([size + 2], [3, 40]))
     scales = torch.rand(size + 2, 1).to(device), torch.rand(3, 1, 40).to(device)
@@ -322,6 +334,7 @@ SMOOTH = [
     *(float32_gemm, sparse_linear, back_to_back),
     *(linear_cross_entropy, smoothed_losses, linear_log_probs),
     *(moe, moe_of_gpt_oss),
+    quantized_linear,
     *(gated_delta_rule, packed_kimi_delta_rule),
 ]
 DIFFERENTIABLE = [*SMOOTH, fp8_linear, fp8_moe]
@@ -336,6 +349,7 @@ SAMPLES = [
     scaled_grouped_gemm,
     quantize,
     sparsify,
+    dequantize,
     scaled_fmha,
     symmetric_gemm,
     newton_schulz,

@@ -1,7 +1,7 @@
 """Gradients of the blocks. Their callers cast for autocast."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from torch import Tensor
@@ -10,10 +10,16 @@ from .._torch_internals import any_requires_grad
 from ..ops.blocks.blocks import GatedMlp, GatedMlpBackward, Project, ProjectBackward
 from ..ops.blocks.gated_sum import GatedSum, GatedSumBackward
 from ..ops.blocks.projections import FIELDS, SLOTS, Layer
+from ..ops.blocks.quantized import (
+    QuantizedGatedMlp,
+    QuantizedGatedMlpBackward,
+    QuantizedProject,
+    QuantizedProjectBackward,
+)
 from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
 
 _LAYER_ARGUMENTS = SLOTS * FIELDS
-_SCALES = slice(Layer._fields.index("scale"), None, FIELDS)
+_SCALES = slice(Layer._fields.index("scale"), _LAYER_ARGUMENTS, FIELDS)
 _Names = tuple[Any, ...]
 _ALL: _Names = tuple(Layer._make(f"{x}{slot}" for x in Layer._fields) for slot in range(SLOTS))
 """The names of each layer's arguments."""
@@ -21,20 +27,20 @@ _INNER, _OUTER = _ALL[:2], _ALL[2:]
 
 
 def _save(ctx: Context, source: Tensor, rest: tuple, *activations: Tensor | None) -> tuple:
-    """`rest` is the layers, and perhaps a seed. Frozen layers without adapters need no input."""
+    """`rest` is the op's last arguments. Frozen layers without adapters need no input."""
     ctx.set_materialize_grads(False)
-    tensors = [*rest, None][: _LAYER_ARGUMENTS + 1]
+    tensors = list(rest)
     ctx.dtype, ctx.scales, tensors[_SCALES] = source.dtype, rest[_SCALES], [None] * SLOTS
     return source if any_requires_grad(*rest) else None, *activations, *tensors
 
 
-def _saved(ctx: Context, grad: Tensor) -> tuple[Tensor, tuple, list]:
-    """The incoming gradient in the input's dtype, the activations, and the layers with the seed."""
-    saved, count = ctx.saved_tensors, _LAYER_ARGUMENTS + 1
-    rest = list(saved[-count:])
+def _saved(ctx: Context, grad: Tensor, count: int) -> tuple[Tensor, tuple, list]:
+    """The incoming gradient in the input's dtype, `count` activations, and the last arguments."""
+    saved = ctx.saved_tensors
+    rest = list(saved[count:])
     rest[_SCALES] = ctx.scales
     narrow = grad if grad.dtype == ctx.dtype else grad.to(ctx.dtype)
-    return narrow, saved[:-count], rest
+    return narrow, saved[:count], rest
 
 
 @cache
@@ -76,12 +82,14 @@ def _save_project(
     return _save(ctx, source, layers, dropped, low)
 
 
-def _project_backward(ctx: Context, needs: Needs, grad: Tensor | None, *others: Any) -> Gradients:
+def _project_backward(
+    op: Any, ctx: Context, needs: Needs, grad: Tensor | None, *others: Any
+) -> Gradients:
     _refuse_others(others)
     if grad is None:
         return {}
-    narrow, activations, layers = _saved(ctx, grad)
-    of_input, of_dropped, *joined = ProjectBackward.op(
+    narrow, activations, layers = _saved(ctx, grad, 3)
+    of_input, of_dropped, *joined = op(
         narrow, *activations, _flags(needs, _ALL), *layers, **ctx.options
     )
     return {
@@ -106,14 +114,16 @@ def _save_mlp(
     return _save(ctx, source, layers, preact, inner_low, outer_low)
 
 
-def _mlp_backward(ctx: Context, needs: Needs, grad: Tensor | None, *others: Any) -> Gradients:
+def _mlp_backward(
+    op: Any, ctx: Context, needs: Needs, grad: Tensor | None, *others: Any
+) -> Gradients:
     _refuse_others(others)
     if grad is None:
         return {}
-    narrow, (source, preact, *lows), layers = _saved(ctx, grad)
+    narrow, (source, preact, *lows), layers = _saved(ctx, grad, 4)
     if preact is None:
         raise RuntimeError("torch_hopper: this MLP was traced without gradients, and saved nothing")
-    of_input, *joined = GatedMlpBackward.op(
+    of_input, *joined = op(
         narrow,
         source,
         preact,
@@ -146,7 +156,11 @@ def _gated_sum_backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
 
 register_gradient(GatedSum, _save_gated_sum, _gated_sum_backward, is_pure=True)
 register_no_gradient(GatedSumBackward)
-register_gradient(Project, _save_project, _project_backward, is_pure=True)
-register_gradient(GatedMlp, _save_mlp, _mlp_backward, is_pure=True)
-register_no_gradient(ProjectBackward)
-register_no_gradient(GatedMlpBackward)
+for _call, _backward_call, _saving, _backward in (
+    (Project, ProjectBackward, _save_project, _project_backward),
+    (GatedMlp, GatedMlpBackward, _save_mlp, _mlp_backward),
+    (QuantizedProject, QuantizedProjectBackward, _save_project, _project_backward),
+    (QuantizedGatedMlp, QuantizedGatedMlpBackward, _save_mlp, _mlp_backward),
+):
+    register_gradient(_call, _saving, partial(_backward, _backward_call.op), is_pure=True)
+    register_no_gradient(_backward_call)

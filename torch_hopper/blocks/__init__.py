@@ -4,6 +4,7 @@
     attention.py, mixer.py, layer.py
     residual.py                         modulated norms, gated sums, and norms beside a sum
     heads.py                            from projections to attention's heads
+    quantized.py                        a linear layer's quantised weight
     fp8_rule.py                         where fp8 is faster
     one_call.py                         such a function as one autograd node
 

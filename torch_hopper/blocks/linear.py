@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from ..functional.attention import new_seed
 from ..ops.blocks.projections import SLOTS
 from ..ops.gemm.fp8_linear import joined_fp8_linear
+from ..ops.quantized.weights import SCALE_FIELDS
 from ..runtime.checks import HALVES
 from . import fp8_rule
+from .quantized import QuantizedWeight
 
 _ops = torch.ops.hopper
 _EMPTY_SLOT = None, None, None, None, 1.0
@@ -26,7 +28,8 @@ class Adapter(NamedTuple):
 
 
 class Linear(NamedTuple):
-    weight: Tensor
+    weight: Any
+    """A tensor, or a `QuantizedWeight`."""
     bias: Tensor | None = None
     adapter: Adapter | None = None
     fp8_recipe: str | None = None
@@ -52,6 +55,16 @@ def gemm_dtype(x: Tensor) -> torch.dtype | None:
 def narrowed(x: Tensor) -> Tensor:
     dtype = gemm_dtype(x)
     return x if dtype is None or x.dtype == dtype else x.to(dtype)
+
+
+def is_quantized(layer: AnyLinear) -> bool:
+    return isinstance(layer, Linear) and isinstance(layer.weight, QuantizedWeight)
+
+
+def input_of(layer: Linear, x: Tensor) -> Tensor:
+    """In the dtype in which the layer multiplies."""
+    dtype = layer.weight.dtype if isinstance(layer.weight, QuantizedWeight) else None
+    return narrowed(x) if dtype is None else x.to(dtype)
 
 
 def fp8_recipe(x: Tensor, *groups: Sequence[Linear]) -> str | None:
@@ -85,11 +98,15 @@ def _dropout_rates(layers: Sequence[Linear]) -> list[float]:
     return [layer.adapter.dropout for layer in layers if layer.adapter is not None]
 
 
+def _kind(weight: Any) -> tuple | None:
+    return (weight.format, weight.dtype) if isinstance(weight, QuantizedWeight) else None
+
+
 def fit_one_op(layers: Sequence[Any]) -> bool:
     if not all(isinstance(layer, Linear) for layer in layers):
         return False
-    rates = _dropout_rates(layers)
-    return all(rate == rates[0] for rate in rates)
+    rates, kinds = _dropout_rates(layers), [_kind(layer.weight) for layer in layers]
+    return all(rate == rates[0] for rate in rates) and all(kind == kinds[0] for kind in kinds)
 
 
 def _slot(layer: Linear | None) -> tuple:
@@ -103,13 +120,22 @@ def _slot(layer: Linear | None) -> tuple:
     return layer.weight, layer.bias, down, up, scale
 
 
-def op_arguments(slots: Sequence[Linear | None], x: Tensor) -> tuple[list, dict[str, float]]:
-    """The last arguments and the options of a block's op."""
+def op_arguments(slots: Sequence[Any], x: Tensor) -> tuple[list, dict[str, Any]]:
+    """The last arguments and the options of a block's op. The first slot is not empty."""
     arguments = [field for layer in slots for field in _slot(layer)]
     rates = _dropout_rates([layer for layer in slots if layer is not None])
-    if rates and rates[0]:
-        return [*arguments, new_seed(x, rates[0])], {"dropout_p": rates[0]}
-    return arguments, {}
+    options: dict[str, Any] = {"dropout_p": rates[0]} if rates and rates[0] else {}
+    seed = new_seed(x, rates[0]) if options else None
+    if not is_quantized(slots[0]):
+        return [*arguments, seed] if options else arguments, options
+    arguments.append(seed)
+    for index, layer in enumerate(slots):
+        data, *scales = (
+            (None, *[None] * len(SCALE_FIELDS)) if layer is None else layer.weight.matrices()
+        )
+        arguments[index * len(_EMPTY_SLOT)] = data
+        arguments += scales
+    return arguments, {**options, "format": slots[0].weight.format}
 
 
 def can_add(residual: Tensor | None, x: Tensor) -> bool:
@@ -123,13 +149,16 @@ def added(residual: Tensor | None, update: Tensor) -> Tensor:
 
 def project(group: Sequence[Linear], x: Tensor, residual: Tensor | None = None) -> Tensor:
     """The outputs of layers that `fit_one_op`, side by side."""
-    x = narrowed(x)
+    dtype, x = x.dtype, input_of(group[0], x)
+    if x.dtype != dtype and is_quantized(group[0]):
+        return added(residual, project(group, x).to(dtype))
     if recipe := fp8_recipe(x, group):
         return added(residual, joined_fp8_linear(x, *joined_parameters(group), recipe, False))
     if not can_add(residual, x):
         return added(residual, project(group, x))
     arguments, options = op_arguments([*group, *[None] * (SLOTS - len(group))], x)
-    return _ops._project.default(x, residual, None, *arguments, **options)[0]
+    op = _ops._quantized_project if "format" in options else _ops._project
+    return op.default(x, residual, None, *arguments, **options)[0]
 
 
 def apply(layer: AnyLinear, x: Tensor, residual: Tensor | None = None) -> Tensor:

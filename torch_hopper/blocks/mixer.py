@@ -126,8 +126,8 @@ def _part_after_part(tensor: Tensor, head_parts: tuple[int, ...], dim: int) -> T
 
 def _reordered(layer: AnyLinear, head_parts: tuple[int, ...], x: Tensor) -> Tensor:
     """A weight's rows are fewer to move than its output's columns."""
-    if not isinstance(layer, Linear):
-        return _part_after_part(layer(x), head_parts, 2)
+    if not isinstance(layer, Linear) or linear.is_quantized(layer):
+        return _part_after_part(linear.apply(layer, x), head_parts, 2)
     weight, bias, adapter, *settings = layer
     weight = _part_after_part(weight, head_parts, 0)
     bias = None if bias is None else _part_after_part(bias, head_parts, 0)

@@ -26,12 +26,17 @@ def feed_forward(mlp: Mlp, x: Tensor, residual: Tensor | None = None) -> Tensor:
     """For an `x` that has a `gemm_dtype`."""
     inner: Any
     outer: Any
-    (inner, outer, activation), x = mlp, linear.narrowed(x)
+    inner, outer, activation = mlp
     if not linear.fit_one_op([*inner, outer]):
+        if all(isinstance(layer, Linear) and not linear.is_quantized(layer) for layer in inner):
+            x = linear.narrowed(x)
         halves = [linear.apply(layer, x) for layer in inner]
         if len(halves) == 1:
             return linear.apply(outer, activate(activation, halves[0]), residual)
         return linear.apply(outer, activate(GATED[activation], halves[0]) * halves[1], residual)
+    dtype, x = x.dtype, linear.input_of(outer, x)
+    if x.dtype != dtype and linear.is_quantized(outer):
+        return linear.added(residual, feed_forward(mlp, x).to(dtype))
     if recipe := linear.fp8_recipe(x, inner, [outer]):
         (gate, *others), bias = linear.joined_parameters(inner)
         tensors = gate, outer.weight, bias, outer.bias
@@ -39,12 +44,14 @@ def feed_forward(mlp: Mlp, x: Tensor, residual: Tensor | None = None) -> Tensor:
     if not linear.can_add(residual, x):
         return linear.added(residual, feed_forward(mlp, x))
     arguments, options = linear.op_arguments([*[*inner, None][:2], outer], x)
-    saves = torch.is_grad_enabled()
-    return _ops._gated_mlp.default(x, residual, activation, saves, *arguments, **options)[0]
+    op = _ops._quantized_gated_mlp if "format" in options else _ops._gated_mlp
+    return op.default(x, residual, activation, torch.is_grad_enabled(), *arguments, **options)[0]
 
 
 def feed_forward_ungated(inner: Linear, outer: Linear, activation: str, x: Tensor) -> Tensor:
     """For layers without adapters, and an `x` that has a `gemm_dtype`."""
+    if linear.is_quantized(inner) or linear.is_quantized(outer):
+        return feed_forward(Mlp((inner,), outer, activation), x)
     x, recipe = linear.narrowed(x), linear.fp8_recipe(x, [inner], [outer])
     tensors = inner.weight, outer.weight, inner.bias, outer.bias
     return gemm.mlp(x, *tensors, activation=activation, fp8_recipe=recipe)

@@ -6,6 +6,7 @@ equal blocks share their plans.
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,6 +24,8 @@ class Place(NamedTuple):
 
     table: dict[str, Any]
     name: str
+    path: str = ""
+    """The attributes that lead on from there, such as "quant_state.absmax"."""
 
 
 def _structure(values: tuple, kind: type, found: list) -> tuple:
@@ -71,10 +74,13 @@ class OneCall:
         places: list[Place] = []
         self._function = _on_tensors(function, _structure(block, Place, places))
         self._tables, self._names = [x.table for x in places], [x.name for x in places]
+        self._paths = [(at, attrgetter(x.path)) for at, x in enumerate(places) if x.path]
 
     def weights(self) -> list[Any] | None:
         """None unless all are plain tensors now."""
         weights = list(map(dict.get, self._tables, self._names))
+        for at, follow in self._paths:
+            weights[at] = follow(weights[at])
         return weights if are_plain(weights) else None
 
     def run(self, weights: list[Tensor], *arguments: Any) -> tuple[Tensor, ...]:

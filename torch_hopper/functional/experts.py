@@ -1,10 +1,15 @@
 """Mixtures of experts."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from ..ops.experts.layer import Layer
 from ..ops.experts.moe import PublicMoe
+from ..ops.experts.quantized import quantized_moe
 from ..ops.gemm.scaled import ScaledGroupedGemm
+from ..runtime.checks import refuse
 
 
 def moe(
@@ -15,6 +20,8 @@ def moe(
     expert_weights: Tensor,
     bias_in: Tensor | None = None,
     bias_out: Tensor | None = None,
+    scale_in: Tensor | None = None,
+    scale_out: Tensor | None = None,
     *,
     activation: str,
     fp8_recipe: str | None = None,
@@ -22,6 +29,7 @@ def moe(
     swiglu_limit: float | None = None,
     swiglu_alpha: float = 1.0,
     swiglu_offset: float = 0.0,
+    format: str | None = None,
 ) -> Tensor:
     """Each token's sum over its slots of `expert_weights * mlp(input)`, by the slot's expert.
 
@@ -36,6 +44,8 @@ def moe(
         interleaved: the gate is the even rows of `weight_in`, and not its first half.
         swiglu_limit, swiglu_alpha, swiglu_offset: "swiglu" is `g * sigmoid(alpha * g) * (u +
             offset)`, with g and |u| clamped to the limit. gpt-oss has 7, 1.702 and 1.
+        format, scale_in, scale_out: for quantised weights, as in `dequantize`. `weight_in` and
+            `weight_out` are then their data, and are frozen.
 
     Returns:
         [..., H].
@@ -48,21 +58,20 @@ def moe(
         >>> torch_hopper.moe(x, up, down, indices, weights, activation="swiglu").shape
         torch.Size([100, 64])
     """
-    return PublicMoe.op(
-        input,
-        weight_in,
-        weight_out,
-        expert_indices,
-        expert_weights,
-        bias_in,
-        bias_out,
-        activation=activation,
-        fp8_recipe=fp8_recipe,
-        interleaved=interleaved,
-        swiglu_limit=swiglu_limit,
-        swiglu_alpha=swiglu_alpha,
-        swiglu_offset=swiglu_offset,
-    )
+    tensors = input, weight_in, weight_out, expert_indices, expert_weights, bias_in, bias_out
+    options: dict[str, Any] = {
+        "activation": activation,
+        "fp8_recipe": fp8_recipe,
+        "interleaved": interleaved,
+        "swiglu_limit": swiglu_limit,
+        "swiglu_alpha": swiglu_alpha,
+        "swiglu_offset": swiglu_offset,
+    }
+    if format is not None:
+        return quantized_moe(Layer(*tensors), (scale_in, scale_out), format, **options)
+    if scale_in is not None or scale_out is not None:
+        refuse("format", None, "that of the weights, as they have scales")
+    return PublicMoe.op(*tensors, **options)
 
 
 def scaled_grouped_gemm(

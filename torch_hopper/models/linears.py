@@ -12,7 +12,7 @@ from ..recognition.attributes import original_class, runs_as_recognised
 from ..recognition.binding import bound
 from ..recognition.guards import Guard
 from ..recognition.verdicts import Unsuitable
-from . import lora
+from . import lora, quantized_linears
 from .parameters import Fetch, guard_places, is_taken
 
 
@@ -25,6 +25,8 @@ class Projection(NamedTuple):
     adapter: lora.Adapter | None = None
     fp8_recipe: str | None = None
     is_training: bool = True
+    layout: quantized_linears.Layout | None = None
+    """Of a quantised weight."""
 
 
 def is_bare(module: nn.Module) -> bool:
@@ -33,14 +35,20 @@ def is_bare(module: nn.Module) -> bool:
 
 
 def describe(module: Any, guard: Guard) -> Projection:
-    if _is_ours(module, guard):
-        return Projection(module, module, None, *_settings(module, guard))
+    if settings := _settings(module, guard):
+        return Projection(module, module, None, *settings)
     if lora.is_lora(module) and runs_as_recognised(module, guard):
         return Projection(module, *_describe_lora(module, guard))
     return Projection(module)
 
 
-def _settings(base: Any, guard: Guard) -> tuple[str | None, bool]:
+def _settings(base: Any, guard: Guard) -> tuple:
+    """The last fields of its `Projection`. Nothing if it must be called."""
+    if issubclass(guard.kind(base), quantized_linears.FusedQuantizedLinear):
+        layout = runs_as_recognised(base, guard) and quantized_linears.describe(base, guard)
+        return (None, True, layout) if layout else ()
+    if not _is_ours(base, guard):
+        return ()
     guard_places(base, guard, "bias")
     recipe = guard.read(base, "fp8_recipe")
     return recipe, recipe is None or guard.read(base, "training")
@@ -54,7 +62,7 @@ def _is_ours(module: Any, guard: Guard) -> bool:
 def _describe_lora(module: Any, guard: Guard) -> tuple:
     """The fields of its `Projection` after the first."""
     base = guard.read(module, "base_layer")
-    if not _is_ours(base, guard):
+    if not (settings := _settings(base, guard)):
         return ()
     try:
         adapter = lora.active_adapter(module, guard)
@@ -62,7 +70,7 @@ def _describe_lora(module: Any, guard: Guard) -> tuple:
         return ()
     for matrix in (adapter.down, adapter.up) if adapter else ():
         guard_places(matrix, guard)
-    return base, adapter, *_settings(base, guard)
+    return base, adapter, *settings
 
 
 def adapters_are_fused(module: Any) -> bool:
@@ -71,8 +79,12 @@ def adapters_are_fused(module: Any) -> bool:
 
 def block_of(projection: Projection, fetch: Fetch = getattr) -> AnyLinear:
     """The module itself, if it must be called."""
-    module, base, adapter, recipe, is_training = projection
-    if base is None or not is_taken(weight := fetch(base, "weight")):
+    module, base, adapter, recipe, is_training, layout = projection
+    if layout is not None:
+        weight, bias = quantized_linears.parameters_of(base, layout, fetch)
+    elif base is not None and is_taken(weight := fetch(base, "weight")):
+        bias = fetch(base, "bias")
+    else:
         return module
     term = None
     if adapter is not None:
@@ -82,7 +94,7 @@ def block_of(projection: Projection, fetch: Fetch = getattr) -> AnyLinear:
             return module
         factor = module.scaling[adapter.name] if scale is None else scale
         term = linear.Adapter(down, up, factor, adapter.dropout)
-    return linear.Linear(weight, fetch(base, "bias"), term, recipe, is_training)
+    return linear.Linear(weight, bias, term, recipe, is_training)
 
 
 class FusedLinear(Linear):

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..nn.modules import has_stock_code
@@ -12,6 +13,7 @@ from ..recognition.trial import Trial
 from ..recognition.verdicts import Unsuitable
 
 _WIDTH, _RANK = 16, 8
+_CLASSES = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")
 
 
 class Adapter(NamedTuple):
@@ -28,7 +30,7 @@ class Adapter(NamedTuple):
 
 def is_lora(module: nn.Module) -> bool:
     kind = type(module)
-    return kind.__name__ == "Linear" and kind.__module__ == "peft.tuners.lora.layer"
+    return (kind.__module__, kind.__name__) in _CLASSES
 
 
 def active_adapter(layer: Any, guard: Guard) -> Adapter | None:
@@ -48,6 +50,19 @@ def active_adapter(layer: Any, guard: Guard) -> Adapter | None:
 
 
 def _recognise(trial: Trial) -> Adapter | None:
+    """PEFT's 4-bit layer asks for autocast, which on a GPU leaves the trial's tensors alone."""
+    trial.code.allowed_builtins.add(torch.is_autocast_enabled)
+    plan = _adapter_of(trial)
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        if _adapter_of(trial) != plan:
+            raise Unsuitable("it computes something else under autocast")
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    return plan
+
+
+def _adapter_of(trial: Trial) -> Adapter | None:
     layer, base = trial.module, trial.linear_map(_WIDTH, _WIDTH)
     trial.replace(layer.base_layer, base)
     maps, scales = {}, {}

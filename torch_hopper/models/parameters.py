@@ -18,6 +18,15 @@ def place_of(module: nn.Module, name: str) -> Place | None:
     return None if getattr(module, name) is None else Place(vars(module)[PARAMETERS], name)
 
 
+def attribute_of(fetched: Any, path: str) -> Any:
+    """Where a `Place`'s `path` leads, from what a `Fetch` gave."""
+    if isinstance(fetched, Place):
+        return fetched._replace(path=path)
+    for name in path.split(".") if path and fetched is not None else ():
+        fetched = getattr(fetched, name)
+    return fetched
+
+
 def guard_places(module: nn.Module, guard: Guard, *optional: str) -> None:
     """All that `place_of` relies on. The `optional` parameters may be None."""
     guard.entry(vars(module), PARAMETERS)

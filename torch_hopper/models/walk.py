@@ -14,7 +14,7 @@ from ..recognition.attributes import IS_BARE
 from ..recognition.guards import Guard
 from ..recognition.verdicts import Unsuitable
 from ..runtime.checks import refuse
-from . import linears, lora, mlp, transposed_linears, ungated_mlp
+from . import linears, lora, mlp, quantized_linears, transposed_linears, ungated_mlp
 from .linears import FusedLinear, FusedLora
 from .logits import Head
 from .report import OptimizationReport
@@ -65,6 +65,16 @@ class Walk:
         if reasons and name in self.report.fused:
             self._retract(name, "in {}, {}".format(*reasons.popitem()))
 
+    def fuse_while_suitable(self, name: str, kind: str, mixin: type, check: Callable) -> None:
+        """For a mixin that asks `check(module, guard)` at every call."""
+        self.report.skipped.pop(name, None)
+        self.fuse(name, kind, mixin, check_forward)
+        try:
+            if name in self.report.fused:
+                check(self.modules[name], Guard())
+        except Unsuitable as reason:
+            self._retract(name, str(reason))
+
     def _retract(self, name: str, reason: str) -> None:
         """It keeps the mixin, which serves as soon as the reason is gone."""
         del self.report.fused[name]
@@ -79,6 +89,11 @@ class Walk:
                 self.report.skipped[name] = "it is a router"
             elif isinstance(self._parent(name), nn.MultiheadAttention):
                 self.report.skipped[name] = "its parent reads its weight, and never calls it"
+            elif quantized_linears.is_candidate(module):
+                fused = quantized_linears.FusedQuantizedLinear, quantized_linears.layout_of
+                self.fuse_while_suitable(name, "linear layer", *fused)
+                if fp8 and name in self.report.fused:
+                    self.report.without_fp8[name] = "its weight is quantised"
             elif not conversion.is_adapter(name):
                 leaves.append((name, module))
         for name, leaf in conversion.convert_each(self.model, leaves, self.report.skipped):

@@ -81,6 +81,8 @@ class CodeWatcher:
         self.guard = Guard()
         self.keywords: set[str] = set()
         """Strings by which a function might look something up in its `**kwargs`."""
+        self.allowed_builtins: set[Callable] = set()
+        """They ask about the world, and the recogniser tries each of their answers."""
         self._trusted: set[int] = set()
         self._met: dict[int, Any] = {}
         self._functions: dict[CodeType, list[FunctionType]] = defaultdict(list)
@@ -148,7 +150,11 @@ class CodeWatcher:
                 is_reached = caller in self._frames or caller in self._passages
                 if is_reached or caller.f_code is enter.__code__:
                     self._on_call(frame)
-            elif event == "c_call" and frame in self._frames:
+            elif (
+                event == "c_call"
+                and frame in self._frames
+                and argument not in self.allowed_builtins
+            ):
                 _check_builtin(argument)
         except Unsuitable as objection:
             self._objection = objection

@@ -92,7 +92,10 @@ def test_tiles_runs_and_splits(kernel_device, kind, rows, n, k, tokens, splits):
 @pytest.mark.parametrize("tokens", [16, 64, 128, 256])
 @pytest.mark.parametrize("splits", [1, 3])
 def test_many_tiles_on_each_sm(kind, tokens, splits):
-    weight, x = random_weight(kind, 20008, 2880, device="cuda"), randn(tokens + 3, 2880, device="cuda")
+    weight, x = (
+        random_weight(kind, 20008, 2880, device="cuda"),
+        randn(tokens + 3, 2880, device="cuda"),
+    )
     with forcing(tokens, splits):
         plan = launch.plan_for(len(x), BF16, weight)
     outs = x.new_empty(10, len(x), 20008, dtype=FP32)
@@ -124,7 +127,10 @@ def test_nothing_beyond_a_view_is_read(kernel_device):
 
 
 def test_the_backward_keeps_only_the_quantised_weight(device):
-    weight, x = random_weight("e4m3", 64, 128, device=device), randn(4, 128, device=device, grad=True)
+    weight, x = (
+        random_weight("e4m3", 64, 128, device=device),
+        randn(4, 128, device=device, grad=True),
+    )
     weight.scale.requires_grad_()
     out = linear_of(weight)(x)
     assert [saved.dtype for saved in out.grad_fn.saved_tensors] == [weight.data.dtype, FP32]

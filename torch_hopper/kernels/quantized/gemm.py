@@ -128,7 +128,9 @@ class _Epilogue:
         for rows, add in ((spec.bias, self._add_bias), (spec.addend, self._add_addend)):
             with when((rows.address != 0) & (self._work.split == 0)):
                 either(rows.is_float32 != 0, partial(add, "float32"), partial(add, spec.dtype))
-        either(spec.out.is_float32 != 0, *(partial(self._store, x) for x in ("float32", spec.dtype)))
+        either(
+            spec.out.is_float32 != 0, *(partial(self._store, x) for x in ("float32", spec.dtype))
+        )
 
     def _start(self, rows: Rows, row: Value, dtype: str) -> Value:
         return ptx.advanced(rows.address, (row, rows.stride), (self._column, ITEM_BYTES[dtype]))

@@ -18,6 +18,7 @@ from .attention import FusedAttention
 from .configs import separate_implementations, view_of
 from .decoder_layer import FusedDecoderLayer
 from .mixers.walk import fuse_mixers, keep_documents_apart
+from .quantized_experts import fuse_quantized_experts
 from .whole_rows import mark_whole_rows
 
 
@@ -42,6 +43,7 @@ def fuse_models(walk: Walk, fp8: bool) -> None:
             if isinstance(layers, nn.ModuleList):
                 _fuse_layers(walk, model, _joined(name, child), mixers)
                 keep_documents_apart(walk, name, layers)
+    fuse_quantized_experts(walk)
 
 
 def _joined(*names: str) -> str:

@@ -197,7 +197,7 @@ class GatedMlp(
         are_alike = len(ranks) == 1 and all(
             (x.bias is None) == (first.bias is None) and min(ranks) % 8 == 0 for x in others
         )
-        return are_alike and self.rows > FEW_ROWS
+        return are_alike and self.rows > FEW_ROWS and not self.inner.plans_in_registers(self.rows)
 
     def composed(self, run: Run) -> tuple:
         x, residual = _matrices(self.source, self.residual)

@@ -20,6 +20,9 @@ from ...specs.dropout import keep_scale
 from ...specs.gemm.stacked import prefers_stack
 from ..gemm.gemm import Gemm
 from ..gemm.matrices import is_column_major
+from ..quantized.launch import plan_for
+from ..quantized.steps import QuantizedInto, Widen
+from ..quantized.weights import Quantized
 from .passes import Dropout, Dropped, DroppedBackward, Joined
 from .stacked import StackedGemm
 from .steps import AdapterGradients, GemmInto, WeightGradient
@@ -36,7 +39,10 @@ Run = Callable[[Call], Any]
 
 
 class Layer(NamedTuple):
-    """`x @ weight.T + bias + scale * (x @ down.T) @ up.T`. An empty slot has no weight."""
+    """`x @ weight.T + bias + scale * (x @ down.T) @ up.T`. An empty slot has no weight.
+
+    The weights of an op's layers are all tensors, or all `Quantized`.
+    """
 
     weight: Any = None
     bias: Any = None
@@ -112,7 +118,7 @@ class Projections:
             width, rank = layer.weight.shape[0], 0 if layer.down is None else layer.down.shape[0]
             shapes = None, (width,), (rank, in_features), (width, rank)
             for name, tensor, shape in zip(Layer._fields, layer[:4], shapes, strict=False):
-                if tensor is not None:
+                if isinstance(tensor, Tensor):
                     check_tensor(name, tensor, device, floats_on(device, FLOATS), shape)
         self._columns = _spans([layer.weight.shape[0] for layer in self.layers])
         self._ranks = _spans([0 if x.down is None else x.down.shape[0] for x in self.layers])
@@ -126,15 +132,23 @@ class Projections:
     def backward_flops(self, rows: int, of_input: bool, needs: Needs) -> int:
         return self.flops(rows, of_input + needs.weights, of_input + needs.adapters)
 
-    def joined(self, run: Run, parameters: Sequence[Tensor]) -> Tensor:
+    def joined(self, run: Run, parameters: Sequence[Any]) -> Tensor:
         """Along their rows, in the input's dtype."""
         first = parameters[0]
+        if isinstance(first, Quantized):
+            return run(Widen(parameters, self.dtype))
         if len(parameters) == 1 and first.dtype == self.dtype:
             return first
         return run(Joined(parameters, self.dtype)).view(sum(map(len, parameters)), *first.shape[1:])
 
     def weight(self, run: Run, index: int) -> Tensor:
         return self.joined(run, [self.layers[index].weight])
+
+    def plans_in_registers(self, rows: int) -> list[Any]:
+        """For each layer, if all have quantised weights that are best widened by their GEMMs."""
+        weights = [layer.weight for layer in self.layers if isinstance(layer.weight, Quantized)]
+        plans = [plan_for(rows, self.dtype, weight) for weight in weights]
+        return plans if all(plans) else []
 
     def _rounded_adapters(self, run: Run) -> tuple[Tensor, dict[int, Tensor]]:
         """The joined downs, and each layer's up. One launch rounds them all."""
@@ -213,6 +227,12 @@ class Projections:
         """The outputs and `low`. Adapters read `dropped`, if given. A residual needs one layer."""
         low = self.low(run, x if dropped is None else dropped)
         like = x if residual is None else residual
+        if plans := self.plans_in_registers(x.shape[0]):
+            out = like.new_empty(x.shape[0], self.width)
+            for index, (plan, layer) in enumerate(zip(plans, self.layers, strict=True)):
+                target, term = self._columns_of(out, index), self.term(run, low, index)
+                run(QuantizedInto(plan, target, x, layer.weight, layer.bias, residual, term))
+            return out, low
         if low is None and len(self.layers) == 1:  # which needs no copy at any width
             tensors = x, self.weight(run, 0).T, self.layers[0].bias, residual
             return run(Gemm(*tensors, out_dtype=like.dtype)), None

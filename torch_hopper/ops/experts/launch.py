@@ -64,13 +64,15 @@ class Steps:
 
 
 class HalfSteps(Steps):
+    def dense(self, weight: Tensor) -> Tensor:
+        """A weight as a GEMM takes it."""
+        return weight
+
     def forward(self, out: Tensor, saved: Tensor | None) -> None:
         layer = self.layer
         self.routes.sort()
-        is_fused = self.activation.is_plain and not is_column_major(layer.weight_in)
-        up = self._up_with_activation if is_fused else self._up_then_activation
-        hidden = Rows(up(self._rows(layer.source), saved))
-        rows = self._linear(hidden, layer.weight_out, layer.bias_out)
+        hidden = Rows(self._up(self._rows(layer.source), self.dense(layer.weight_in), saved))
+        rows = self._linear(hidden, self.dense(layer.weight_out), layer.bias_out)
         self.routes.combine(rows, layer.weights, out)
 
     def backward(self, grad_out: Tensor, preact: Tensor, wanted: Any) -> tuple:
@@ -86,7 +88,9 @@ class HalfSteps(Steps):
             gradients["bias_out"] = self._of_bias(layer.bias_out, weights, grads)
         del grads
         if wanted.source:
-            gradients["source"] = self.of_input(self._linear(grad_preact, layer.weight_in.mT))
+            of_rows = self._linear(grad_preact, self.dense(layer.weight_in).mT)
+            gradients["source"] = self.of_input(of_rows)
+            del of_rows
         if wanted.weight_in:
             rows = self._rows(layer.source)
             gradients["weight_in"] = self.of_weight(layer.weight_in, grad_preact, rows)
@@ -113,9 +117,12 @@ class HalfSteps(Steps):
         operands = self.routes.by_rows(rows, weight)
         return operands.store([operands.bias(bias)], out)
 
-    def _up_with_activation(self, rows: Rows, saved: Tensor | None) -> Tensor:
+    def _up(self, rows: Rows, weight: Tensor, saved: Tensor | None) -> Tensor:
+        """The first layer and its activation."""
+        if not self.activation.is_plain or is_column_major(weight):
+            return self.activated(self._linear(rows, weight, self.layer.bias_in, saved))
         name, hidden = self.activation.name, self.hidden
-        operands = self.routes.by_rows(rows, self.layer.weight_in)
+        operands = self.routes.by_rows(rows, weight)
         bias = operands.bias(self.layer.bias_in)
         if name in GATED:
             matrix = operands.b.matrix._replace(half_stride=hidden * operands.b.matrix.stride)
@@ -126,8 +133,7 @@ class HalfSteps(Steps):
         steps = bias, parts.SavePreact(matrix=self._halves(saved)), parts.Activation(name)
         return operands.store(steps, self.new_rows(hidden))
 
-    def _up_then_activation(self, rows: Rows, saved: Tensor | None) -> Tensor:
-        preact = self._linear(rows, self.layer.weight_in, self.layer.bias_in, saved)
+    def activated(self, preact: Tensor) -> Tensor:
         out = self.new_rows(self.hidden)
         spec = self.activating(specs.ActivateRows, preact, width=self.hidden, out=rows_of(out, 0))
         launch(spec, out.device)
@@ -148,9 +154,9 @@ class HalfSteps(Steps):
                 routes=routes.routing.routes,
                 **router,
             )
-            routes.by_rows(grads, layer.weight_out.mT).run(step)
+            routes.by_rows(grads, self.dense(layer.weight_out).mT).run(step)
             return dots
-        grad = self._linear(grads, layer.weight_out.mT)
+        grad = self._linear(grads, self.dense(layer.weight_out).mT)
         fields = {"width": self.hidden, "grad": rows_of(grad, 0), "out": rows_of(results, 0)}
         launch(self.activating(specs.ActivateRowsBackward, preact, **fields, **router), dots.device)
         return dots

@@ -10,6 +10,7 @@ from ..._torch_internals import CLAMP_HAS_GRADIENT_AT_BOUND
 from ...reference.experts import Activation
 from ...runtime.checks import (
     FLOATS,
+    HALVES,
     check_choice,
     check_finite,
     check_sizes,
@@ -44,8 +45,10 @@ class Layer(NamedTuple):
 
     def check(self, activation: Activation) -> None:
         source, weight_in, weight_out, indices, weights, bias_in, bias_out = self
-        check_operands(source, weight_in, ("input", "weight_in"))
-        check_operands(source, weight_out, ("input", "weight_out"))
+        check_tensor("input", source, source.device, floats_on(source.device, HALVES))
+        if isinstance(weight_in, Tensor):  # quantised weights have checks of their own
+            check_operands(source, weight_in, ("input", "weight_in"))
+            check_operands(source, weight_out, ("input", "weight_out"))
         if source.dim() == 0:
             refuse_shape("input", source, "[..., width]")
         if weight_out.dim() != 3 or weight_out.shape[1] != source.shape[-1]:
@@ -54,9 +57,8 @@ class Layer(NamedTuple):
         if not 1 <= experts <= MAX_EXPERTS:
             refuse("the number of experts", experts, f"from 1 to {MAX_EXPERTS}")
         inner = hidden * (1 + (activation.name in GATED))
-        check_tensor(
-            "weight_in", weight_in, source.device, (source.dtype,), (experts, inner, width)
-        )
+        if weight_in.shape != (experts, inner, width):
+            refuse_shape("weight_in", weight_in, str([experts, inner, width]))
         check_tensor("expert_indices", indices, source.device, (torch.int64, torch.int32))
         if indices.dim() == 0 or indices.shape[:-1] != source.shape[:-1]:
             refuse_shape("expert_indices", indices, f"{list(source.shape[:-1])} and then the slots")

@@ -39,18 +39,23 @@ def _padded(layer: Layer, activation: Activation, multiple: int) -> Layer:
     )
 
 
-def moe(*tensors: Any, **options: Any) -> Tensor:
-    layer, (activation, recipe) = Layer(*tensors), checked_options(**options)
-    layer.check(activation)
-    source, wide = layer.source, torch.promote_types(layer.source.dtype, torch.float32)
-    if recipe:
-        check_tensor("input", source, source.device, FLOATS)
-    layer = layer._replace(
-        source=as_matrix(source),
+def flattened(layer: Layer) -> Layer:
+    """With a row for each token, and wide weights of its slots."""
+    wide = torch.promote_types(layer.source.dtype, torch.float32)
+    return layer._replace(
+        source=as_matrix(layer.source),
         indices=as_matrix(layer.indices),
         weights=as_matrix(layer.weights).to(wide),
     )
-    padded = _padded(layer, activation, 16 if recipe else 8)
+
+
+def moe(*tensors: Any, **options: Any) -> Tensor:
+    layer, (activation, recipe) = Layer(*tensors), checked_options(**options)
+    layer.check(activation)
+    source = layer.source
+    if recipe:
+        check_tensor("input", source, source.device, FLOATS)
+    padded = _padded(flattened(layer), activation, 16 if recipe else 8)
     out = trimmed(Moe.op(*padded, saves_of(*layer), **options)[0], source.shape[-1])
     return out if source.dim() == 2 else out.view(source.shape)
 

@@ -19,12 +19,15 @@ from .launch import HalfSteps
 from .launch_fp8 import Fp8Steps, Transposed, new_transposed
 from .layer import OPTIONS, TENSORS, Layer, checked_options
 
-_TRANSPOSES = ", ".join(f"Tensor? {x}_t, Tensor? {x}_scale" for x in ("in", "out", "hidden"))
+TRANSPOSES = ", ".join(f"Tensor? {x}_t, Tensor? {x}_scale" for x in ("in", "out", "hidden"))
 """Under an fp8 recipe, the weights and the activation as the backward multiplies them."""
 _BLOCK = RECIPES["1x128"]
 
 
 class MoeCall(Call):
+    steps = HalfSteps
+    """Without an fp8 recipe."""
+
     def __init__(self, *tensors: Any, **options: Any) -> None:
         self.layer, (self.activation, self.recipe) = Layer(*tensors), checked_options(**options)
         self.layer.check(self.activation)
@@ -48,7 +51,7 @@ class MoeCall(Call):
 class Moe(
     MoeCall,
     schema=f"_moe({TENSORS.format('')}, bool saves, *, {OPTIONS})"
-    f" -> (Tensor out, Tensor routing, Tensor? preact, {_TRANSPOSES})",
+    f" -> (Tensor out, Tensor routing, Tensor? preact, {TRANSPOSES})",
 ):
     """What `preact` and the activation hold past the last expert's places is undefined."""
 
@@ -118,13 +121,13 @@ class Moe(
         elif self.recipe:
             Fp8Steps(*common, self.recipe, narrow).forward(out, saved, hidden)
         else:
-            HalfSteps(*common).forward(out, saved)
+            self.steps(*common).forward(out, saved)
         return out, routing, saved, *transposes, *hidden
 
 
 class MoeBackward(
     MoeCall,
-    schema=f"_moe_backward({TENSORS.format('')}, Tensor routing, Tensor preact, {_TRANSPOSES},"
+    schema=f"_moe_backward({TENSORS.format('')}, Tensor routing, Tensor preact, {TRANSPOSES},"
     f" Tensor grad_out, int[] needs, *, {OPTIONS})"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
 ):
@@ -188,7 +191,7 @@ class MoeBackward(
         common, wanted = (self.layer, self.activation, self.routing), Layer(*self.needs)
         preact = aligned(self.preact.contiguous(), self.preact.shape[1])
         if not self.recipe:
-            return HalfSteps(*common).backward(self.grad_out, preact, wanted)
+            return self.steps(*common).backward(self.grad_out, preact, wanted)
         hidden = Transposed(*(aligned(x.contiguous(), x.shape[-1]) for x in self.hidden))
         return Fp8Steps(*common, self.recipe, self.narrow).backward(
             self.grad_out, preact, hidden, wanted

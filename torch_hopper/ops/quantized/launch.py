@@ -15,7 +15,7 @@ from ..gemm.matrices import describe, rows_of
 from .weights import Quantized
 
 
-def widen(weight: Quantized, out: Tensor) -> Tensor:
+def widen(weight: Quantized, out: Tensor) -> None:
     """Into a contiguous tensor."""
     dtype = dtype_name(out.dtype, FLOATS)
     if out.numel():
@@ -24,9 +24,10 @@ def widen(weight: Quantized, out: Tensor) -> Tensor:
         starts = weight.data.data_ptr() % ALIGNMENT, described.stride, described.batch_stride
         is_whole = described.columns % specs.VECTOR == described.group % specs.VECTOR == 0
         width = specs.VECTOR if is_whole and not any(start % size for start in starts) else 1
-        spec = specs.Dequantize(weight.format, dtype, weight=described, out=address(out), width=width)
+        spec = specs.Dequantize(
+            weight.format, dtype, weight=described, out=address(out), width=width
+        )
         launch(spec, out.device)
-    return out
 
 
 def plan_for(rows: int, dtype: torch.dtype, weight: Quantized) -> rules.Plan | None:

@@ -25,6 +25,7 @@ from ...specs.quantized.formats import FORMATS
 from ..gemm.gemm import check_addend
 from ..gemm.linear import Linear
 from . import launch
+from .steps import Widen
 from .weights import Quantized
 
 
@@ -35,22 +36,6 @@ def _weight_letters(given: Any) -> str:
     return ("." if n % format.group_rows else "n") + ("k" if splits_k else ".")
 
 
-class Widen(Call):
-    """As a step of other ops, for a weight that has been checked."""
-
-    def __init__(self, weight: Quantized, dtype: torch.dtype) -> None:
-        self.weight, self.dtype, self.device = weight, dtype, weight.data.device
-
-    def allocate(self) -> Tensor:
-        return self.weight.data.new_empty(self.weight.shape, dtype=self.dtype)
-
-    def reference(self) -> Tensor:
-        return self.allocate().copy_(self.weight.reference())
-
-    def launch(self) -> Tensor:
-        return launch.widen(self.weight, self.allocate())
-
-
 class Dequantize(
     Widen,
     schema="dequantize(Tensor data, Tensor scale, *, str format, ScalarType? out_dtype=None)"
@@ -59,8 +44,8 @@ class Dequantize(
     def __init__(
         self, data: Tensor, scale: Tensor, *, format: str, out_dtype: torch.dtype | None = None
     ) -> None:
-        super().__init__(Quantized(format, data, scale), out_dtype or torch.bfloat16)
-        self.weight.check(self.device, 3 if data.dim() == 3 else 2)
+        super().__init__([Quantized(format, data, scale)], out_dtype or torch.bfloat16)
+        self.weights[0].check(self.device, 3 if data.dim() == 3 else 2)
         check_choice("out_dtype", self.dtype, floats_on(self.device, FLOATS))
 
     @classmethod
@@ -114,7 +99,7 @@ class QuantizedLinear(
         return self.source.new_empty(self.shape)
 
     def reference(self) -> Tensor:
-        weight = Widen(self.weight, self.source.dtype).reference()
+        weight = Widen([self.weight], self.source.dtype).reference()
         return self.allocate().copy_(product(self.source, weight.T, self.bias, self.residual))
 
     def launch(self) -> Tensor:
@@ -123,7 +108,9 @@ class QuantizedLinear(
             return self.allocate()
         if plan := launch.plan_for(self.rows, source.dtype, self.weight):
             out, residual = self.allocate(), None if residual is None else as_matrix(residual)
-            launch.multiply(plan, as_matrix(out), as_matrix(source), self.weight, self.bias, residual)
+            launch.multiply(
+                plan, as_matrix(out), as_matrix(source), self.weight, self.bias, residual
+            )
             return out
-        weight = Widen(self.weight, source.dtype).launch()
+        weight = Widen([self.weight], source.dtype).launch()
         return Linear(source, weight, self.bias, residual).launch()

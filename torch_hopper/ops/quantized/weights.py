@@ -29,6 +29,9 @@ class Quantized(NamedTuple):
         *rows, width = self.data.shape
         return torch.Size([*rows, width * FORMATS[self.format].per_byte])
 
+    def dim(self) -> int:
+        return self.data.dim()
+
     @property
     def group(self) -> int:
         return FORMATS[self.format].group or max(self.shape[-1] // max(self.scale.shape[-1], 1), 1)
@@ -83,3 +86,6 @@ class Quantized(NamedTuple):
             scale_values=address(self.scale_values),
             scale_offset=address(self.scale_offset),
         )
+
+
+SCALE_FIELDS = Quantized._fields[2:]
