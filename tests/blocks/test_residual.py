@@ -1,10 +1,13 @@
 """Modulated norms, gated sums, and norms beside a residual add."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.accuracy import assert_follows, randn
+from tests.ops.gemm.test_gemm import every_plan
+from tests.support.accuracy import assert_accurate, assert_follows, randn
 from torch_hopper.blocks import residual
 from torch_hopper.blocks.linear import Linear
 from torch_hopper.blocks.mlp import Mlp
@@ -100,13 +103,21 @@ def test_a_gated_sum(kernel_device, stream, gate_dtype, varies, trains):
     )
 
 
-@pytest.mark.parametrize("stream", [BF16, FP32])
-@pytest.mark.parametrize("has_activation", [False, True])
-def test_a_gated_branch(kernel_device, stream, has_activation):
+@pytest.mark.parametrize(
+    ("stream", "gate_dtype", "trains", "has_activation"),
+    [
+        (BF16, BF16, True, False),
+        (BF16, FP32, True, True),
+        (FP32, FP32, False, True),
+        (FP32, BF16, True, False),
+    ],
+)
+def test_a_gated_branch(kernel_device, monkeypatch, stream, gate_dtype, trains, has_activation):
+    monkeypatch.setattr(residual, "_fills_tiles", lambda *_: True)
     batch, length, width = sizes_on(kernel_device)
 
-    def new(*shape, dtype=BF16):
-        return randn(*shape, device=kernel_device, dtype=dtype, grad=True)
+    def new(*shape, dtype=BF16, grad=True):
+        return randn(*shape, device=kernel_device, dtype=dtype, grad=grad)
 
     def ours(x, stream, gate, weight, bias):
         layer = Linear(weight * width**-0.5, bias)
@@ -116,10 +127,29 @@ def test_a_gated_branch(kernel_device, stream, has_activation):
     def plain(x, stream, gate, weight, bias):
         weight = weight * width**-0.5
         x = F.gelu(F.linear(x, weight, bias)) if has_activation else x
-        return stream + gate * F.linear(x, weight, bias)
+        return (stream + gate * F.linear(x, weight, bias)).to(stream.dtype)
 
     rows = new(batch, length, width), new(batch, length, width, dtype=stream)
-    assert_follows(ours, plain, *rows, new(batch, 1, width), new(width, width), new(width))
+    gate = new(batch, 1, width, dtype=gate_dtype, grad=trains)
+    assert_follows(ours, plain, *rows, gate, new(width, width), new(width))
+
+
+def test_every_plan_applies_the_gate(kernel_device, monkeypatch):
+    batch, length, width = (5, 333, 1160) if kernel_device == "cuda" else (3, 47, 24)
+    x, stream, gate, weight = (
+        randn(*sizes, width, device=kernel_device)
+        for sizes in ((batch, length), (batch, length), (batch,), (width,))
+    )
+
+    def plain(x, stream, gate, weight):
+        return stream + gate[:, None] * F.linear(x, weight), F.linear(x, weight)
+
+    tensors, rest = (x, stream, gate, weight), (None, None, weight, None, "none", True, False)
+    expected = plain(*(tensor.double() for tensor in tensors)), plain(*tensors)
+    run = partial(torch.ops.hopper._gated_branch, x, stream, gate, *rest)
+    for outputs in every_plan(monkeypatch, run):
+        for triple in zip(outputs[:2], *expected, strict=True):
+            assert_accurate(*triple)
 
 
 @pytest.mark.parametrize(("stream", "centred", "width"), [(BF16, False, 40), (FP32, True, 21)])

@@ -83,6 +83,12 @@ def flat_norms(device, dtype, size):
     return hopper._joined_heads, args, {"is_flat": True, "has_full_tables": True}
 
 
+def gated_branch(device, dtype, size):
+    x, residual, gate, weight = leaves(device, dtype, *[(2, size, 16)] * 2, (2, 16), (16, 16))
+    args = [x, residual, gate, None, None, weight, None, "none", True, False]
+    return lambda *args: hopper._gated_branch(*args)[0], args, {}
+
+
 def norm_then_add(device, dtype, size):
     args = [*leaves(device, dtype, (size, 16), (size, 16), (16,)), None]
     return hopper._norm_then_add, args, {"centred": False, "eps": 1e-6, "weight_offset": 0.0}
@@ -145,6 +151,7 @@ CASES = [
     gated_mlp_with_dropout,
     mlp_with_biases,
     flat_norms,
+    gated_branch,
     norm_then_add,
     fp8_linear_by_blocks,
     fast_scaled_gemm,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._torch_internals import any_requires_grad
 from ..ops.blocks.blocks import GatedMlp, GatedMlpBackward, Project, ProjectBackward
+from ..ops.blocks.gated_branch import GatedBranch
 from ..ops.blocks.gated_sum import GatedSum, GatedSumBackward
 from ..ops.blocks.projections import FIELDS, SLOTS, Layer
 from ..ops.blocks.quantized import (
@@ -154,6 +155,40 @@ def _gated_sum_backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
     return {"residual": grad, "update": of_update, "gate": of_gate}
 
 
+def _save_branch(
+    ctx: Context, outputs: tuple, source: Tensor, residual: Tensor, gate: Tensor, *rest: Any
+) -> tuple:
+    ctx.set_materialize_grads(False)
+    parameters, ctx.activation, ctx.dtype = rest[:4], rest[4], source.dtype
+    return source if any_requires_grad(*parameters) else None, gate, *outputs[1:], *parameters
+
+
+def _branch_backward(ctx: Context, needs: Needs, grad: Tensor | None, *others: Any) -> Gradients:
+    _refuse_others(others)
+    if grad is None:
+        return {}
+    source, gate, update, preact, *parameters = ctx.saved_tensors
+    inner, outer, empty = Layer(*parameters[:2]), Layer(*parameters[2:]), Layer()
+    if (needs.gate and update is None) or (inner.weight is not None and preact is None):
+        raise RuntimeError(
+            "torch_hopper: this block was traced without gradients, and saved nothing"
+        )
+    of_update, of_gate = GatedSumBackward.op(grad, update, gate, ctx.dtype)
+    gradients, of_outer = {"residual": grad, "gate": of_gate}, [needs.weight, needs.bias, False]
+    if inner.weight is None:
+        flags = list(map(int, [needs.input, *of_outer]))
+        found = ProjectBackward.op(of_update, source, None, None, flags, *outer, *empty, *empty)
+        return gradients | {"input": found[0], "weight": found[2], "bias": found[3]}
+    flags = list(map(int, [needs.input, needs.inner_weight, needs.inner_bias, False, *of_outer]))
+    gradients["input"], *joined = GatedMlpBackward.op(
+        of_update, source, preact, None, None, ctx.activation, flags, *inner, *empty, *outer
+    )
+    gradients["inner_weight"], gradients["inner_bias"] = joined[:2]
+    gradients["weight"], gradients["bias"] = joined[len(joined) // 2 :][:2]
+    return gradients
+
+
+register_gradient(GatedBranch, _save_branch, _branch_backward, is_pure=True)
 register_gradient(GatedSum, _save_gated_sum, _gated_sum_backward, is_pure=True)
 register_no_gradient(GatedSumBackward)
 for _call, _backward_call, _saving, _backward in (

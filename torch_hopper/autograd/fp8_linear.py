@@ -33,6 +33,7 @@ def _save(
     use_fast_accum: bool = False,
     second_weight: Tensor | None = None,
     third_weight: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> tuple:
     _out, *quantized = outputs
     _start_node(ctx, quantized, source, recipe, (weight, second_weight, third_weight))
@@ -63,6 +64,7 @@ def _backward(ctx: Context, needs: Needs, grad: Tensor | None, *_: Tensor | None
     return {
         "input": of_input.view(ctx.shape) if needs.input else None,
         "bias": grad.sum(0) if needs.bias else None,
+        "residual": grad if needs.residual else None,
         **_of_each_weight(ctx, of_weights, "weight", "second_weight", "third_weight"),
     }
 
@@ -80,6 +82,7 @@ def _save_mlp(
     saves_inputs: bool,
     saves_weights: bool,
     second_half: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> tuple:
     _out, preact, *quantized = outputs
     _start_node(ctx, quantized, source, recipe, (weight_in, second_half))
@@ -106,11 +109,12 @@ def _mlp_backward(ctx: Context, needs: Needs, grad: Tensor | None, *_: Tensor | 
         "weight_out": of_weight_out,
         "bias_in": of_bias_in,
         "bias_out": grad.sum(0) if needs.bias_out else None,
+        "residual": grad if needs.residual else None,
         **_of_each_weight(ctx, joined, "weight_in", "second_half"),
     }
 
 
-register_gradient(Fp8Mlp, _save_mlp, _mlp_backward)
-register_gradient(Fp8Linear, _save, _backward)
+register_gradient(Fp8Mlp, _save_mlp, _mlp_backward, is_pure=True)
+register_gradient(Fp8Linear, _save, _backward, is_pure=True)
 for _call in (QuantizeBoth, Fp8LinearBackward, PublicQuantize, ScaledGemm, ScaledGroupedGemm):
     register_no_gradient(_call)

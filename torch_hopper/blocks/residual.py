@@ -3,6 +3,7 @@
 Where no kernel takes the arguments, plain ops compute the same.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from .._torch_internals import are_transforms_active
 from ..ops.norm.modulated import takes_width
 from ..runtime.checks import HALVES, broadcasts
 from . import linear
-from .linear import AnyLinear
+from .linear import AnyLinear, Linear
 from .mlp import Mlp, feed_forward
 from .norm import AnyNorm, Norm, fork, normalise
 
@@ -125,12 +126,46 @@ def gated_sum(residual: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
     return torch.addcmul(residual, update, gate).to(residual.dtype)
 
 
+def _fills_tiles(rows: int, samples: int) -> bool:
+    """A gate in the epilogue rules out small tiles and split-K, and each sample starts a tile."""
+    return rows * samples >= 512 and (samples == 1 or rows >= 2048 or rows % 128 == 0)
+
+
+def _in_epilogue(
+    block: AnyLinear | Mlp, x: Tensor, residual: Tensor, gate: Tensor
+) -> Tensor | None:
+    """None unless `_gated_branch` takes them."""
+    layers: list[Any] = [*block.inner, block.outer] if isinstance(block, Mlp) else [block]
+    if len(layers) > 2 or not all(map(_is_dense, layers)):
+        return None
+    x, vectors, is_recorded = linear.narrowed(x), _vectors(gate, residual), torch.is_grad_enabled()
+    saves = is_recorded and (gate.requires_grad or are_transforms_active())
+    dtypes = (x.dtype,) if saves else (x.dtype, torch.float32)
+    if vectors is None or x.dtype not in HALVES or residual.dtype not in dtypes:
+        return None
+    sizes, width, samples = x.shape[:-1], layers[-1].weight.shape[0], vectors.shape[0]
+    if residual.shape != (*sizes, width) or width % 8 or not samples:
+        return None
+    if not _fills_tiles(math.prod(sizes) // samples, samples):
+        return None
+    parameters = [None, None, *(tensor for layer in layers for tensor in layer[:2])][-4:]
+    activation = block.activation if isinstance(block, Mlp) else "none"
+    arguments = x, residual, vectors, *parameters, activation, saves, is_recorded
+    return _ops._gated_branch.default(*arguments)[0]
+
+
+def _is_dense(layer: AnyLinear) -> bool:
+    is_ours = isinstance(layer, Linear) and isinstance(layer.weight, Tensor)
+    return is_ours and layer.adapter is None and layer.fp8_recipe is None  # type: ignore[union-attr]
+
+
 def add_gated(block: AnyLinear | Mlp, x: Tensor, residual: Tensor, gate: Tensor | None) -> Tensor:
     """`residual + gate * block(x)`, in the residual's dtype."""
     compute: Any = feed_forward if isinstance(block, Mlp) else linear.apply
     if gate is None:
         return compute(block, x, residual).to(residual.dtype)
-    return gated_sum(residual, compute(block, x), gate)
+    out = _in_epilogue(block, x, residual, gate)
+    return gated_sum(residual, compute(block, x), gate) if out is None else out
 
 
 def add_normalised(norm: AnyNorm, update: Tensor, stream: Tensor) -> Tensor:

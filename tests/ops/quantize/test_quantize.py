@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import torch_hopper
+from tests.ops.gemm.test_gemm import every_plan
 from tests.ops.gemm.test_scaled_gemm import BLOCKS, E4M3, E5M2
 from tests.support.accuracy import randn, run_with_gradients, widened
 from torch_hopper.ops.gemm.fp8_linear import joined_fp8_linear
+from torch_hopper.ops.gemm.fp8_mlp import fp8_mlp
 
 
 def check(data, scale, matrix, recipe):
@@ -113,3 +115,33 @@ def test_joined_weights_give_what_their_concatenation_gives(kernel_device, recip
         grads,
     )
     torch.testing.assert_close(actual, expected[:2], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_every_fp8_plan_adds_a_residual(kernel_device, monkeypatch, dtype):
+    rows, width, depth = (2100, 4104, 1280) if kernel_device == "cuda" else (20, 24, 32)
+    x, weight = (randn(size, depth, device=kernel_device) for size in (rows, width))
+    residual = 10 * randn(rows, width, device=kernel_device, dtype=dtype)
+    expected = joined_fp8_linear(x, [weight], None, "tile", False).float() + residual
+    run = partial(joined_fp8_linear, x, [weight], None, "tile", False, residual)
+    for out in every_plan(monkeypatch, run):
+        assert out.dtype == dtype
+        torch.testing.assert_close(out.float(), expected, atol=depth**0.5 / 32, rtol=1e-2)
+
+
+@pytest.mark.parametrize("recipe", ["tile", "row"])
+def test_an_fp8_mlp_passes_the_gradient_to_its_residual(device, recipe):
+    shapes = (2, 9, 32), (48, 32), (32, 24)
+    x, *weights = (randn(*shape, device=device, grad=True) for shape in shapes)
+    residual = randn(2, 9, 32, device=device, dtype=torch.float32, grad=True)
+
+    def fused(x, residual, *weights):
+        return fp8_mlp(x, *weights, None, None, "swiglu", recipe, None, residual)
+
+    def apart(x, residual, *weights):
+        return residual + fp8_mlp(x, *weights, None, None, "swiglu", recipe)
+
+    args, grads = (x, residual, *weights), [randn(2, 9, 32, device=device)]
+    ours, expected = (run_with_gradients(run, args, grads) for run in (fused, apart))
+    torch.testing.assert_close(ours[0], expected[0], atol=0.5, rtol=1e-2)
+    torch.testing.assert_close(ours[1], expected[1], atol=0, rtol=0)

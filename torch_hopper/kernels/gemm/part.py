@@ -1,11 +1,12 @@
 """What the parts of a GEMM kernel have in common, and what they share in a CTA."""
 
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from ...specs.base import ceil_div
 from ...specs.gemm import parts
 from ...specs.gemm.kernels import Gemm
-from ..common.dsl import map_address
+from ..common.dsl import Value, map_address
 from ..common.dynamic_scheduler import DynamicScheduler
 from ..common.kernel import Maps
 from ..common.queue import WorkQueue
@@ -31,6 +32,8 @@ class Cta:
         )
         self.producers: list[Role] = []
         """A part may add the role of a warp of its own."""
+        self.epilogue_stages: list[Callable[[Work], Value]] = []
+        """How many stages each step fills after a tile's operands. All producers pass them."""
 
 
 class GemmPart(Generic[Declared]):

@@ -1,6 +1,8 @@
 """`fp8_linear`, which is a private op that also returns what its backward needs."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +18,7 @@ from ..quantize.activation import QuantizeActivation
 from ..quantize.quantize import QuantizeBoth, QuantizeJoined
 from .gemm import check_addend
 from .linear import LAYER, Layer
-from .scaled import ScaledGemm
+from .scaled import ScaledGemm, ScaledGemmWithAddend
 
 _E4M3 = torch.float8_e4m3fn
 _SAVED = "Tensor? input_t, Tensor? input_scale, Tensor? weight_t, Tensor? weight_scale"
@@ -49,9 +51,13 @@ class Fp8Linear(
     Composed,
     schema="_fp8_linear(Tensor input, Tensor weight, Tensor? bias, str recipe,"
     " bool saves_input, bool saves_weight, bool use_fast_accum=False,"
-    f" Tensor? second_weight=None, Tensor? third_weight=None) -> (Tensor out, {_SAVED})",
+    " Tensor? second_weight=None, Tensor? third_weight=None, Tensor? residual=None)"
+    f" -> (Tensor out, {_SAVED})",
 ):
-    """The weights act as one, concatenated. The bias has an element for each row of all."""
+    """The weights act as one, concatenated. The bias has an element for each row of all.
+
+    The output is a matrix. So is the residual, whose dtype it takes.
+    """
 
     checkpoint = Checkpoint.SAVE
 
@@ -64,9 +70,12 @@ class Fp8Linear(
         saves_input: bool,
         saves_weight: bool,
         use_fast_accum: bool = False,
-        *further: Tensor | None,
+        second_weight: Tensor | None = None,
+        third_weight: Tensor | None = None,
+        residual: Tensor | None = None,
     ) -> None:
         super().__init__(source, weight, None)
+        further, self.residual = (second_weight, third_weight), residual
         self.weights, self.bias = [weight, *(piece for piece in further if piece is not None)], bias
         for piece in self.weights[1:]:
             check_tensor(
@@ -74,6 +83,9 @@ class Fp8Linear(
             )
             self.width = self.width + piece.shape[0]
         check_addend("bias", bias, source, (self.width,))
+        if residual is not None:
+            dtypes, shape = {source.dtype, torch.float32}, (math.prod(self.sizes), self.width)
+            check_tensor("residual", residual, self.device, dtypes, shape)
         check_choice("recipe", recipe, RECIPES)
         self.recipe, self.saves = RECIPES[recipe], (saves_input, saves_weight)
         self.is_fast = use_fast_accum
@@ -99,10 +111,13 @@ class Fp8Linear(
         options: dict[str, Any] = {
             "recipe_a": recipes[0],
             "recipe_b": recipes[1],
-            "out_dtype": self.source.dtype,
+            "out_dtype": (self.source if self.residual is None else self.residual).dtype,
+            "use_fast_accum": self.is_fast,
         }
-        product = ScaledGemm(*operands_of(x, w), self.bias, use_fast_accum=self.is_fast, **options)
-        return run(product), *x[2:], *w[2:]
+        step: Any = (
+            ScaledGemm if self.residual is None else partial(ScaledGemmWithAddend, self.residual)
+        )
+        return run(step(*operands_of(x, w), self.bias, **options)), *x[2:], *w[2:]
 
 
 class Fp8LinearBackward(
@@ -144,17 +159,20 @@ class Fp8LinearBackward(
         else:
             grad = run(QuantizeActivation(self.preact, self.grad_out, self.activation, *options))
 
-        def product(left: Any, right: Any, right_recipe: str, dtype: torch.dtype) -> Tensor:
+        def product(step: Any, left: Any, right: Any, right_recipe: str, dtype: Any) -> Tensor:
             if right[0] is None:
                 raise RuntimeError(
                     "torch_hopper: this fp8 layer was traced without gradients, and saved nothing"
                 )
             recipes: dict[str, Any] = {"recipe_a": recipe.activations, "recipe_b": right_recipe}
-            return run(ScaledGemm(*operands_of(left, right), **recipes, out_dtype=dtype))
+            return run(step(*operands_of(left, right), **recipes, out_dtype=dtype))
 
+        of_input = ScaledGemm, grad, self.saved_weight, recipe.weights
+        accumulating = partial(ScaledGemmWithAddend, None)
+        of_weight = accumulating, grad[2:], self.saved_input, recipe.saved_inputs
         return (
-            input_dtype and product(grad, self.saved_weight, recipe.weights, input_dtype),
-            weight_dtype and product(grad[2:], self.saved_input, recipe.saved_inputs, weight_dtype),
+            input_dtype and product(*of_input, input_dtype),
+            weight_dtype and product(*of_weight, weight_dtype),
         )
 
 
@@ -177,11 +195,19 @@ def fp8_linear(
 
 
 def joined_fp8_linear(
-    source: Tensor, weights: Sequence[Tensor], bias: Tensor | None, recipe: str, is_fast: bool
+    source: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    recipe: str,
+    is_fast: bool,
+    residual: Tensor | None = None,
 ) -> Tensor:
     """For up to three weights of one dtype, as if they were concatenated."""
     saves = saves_of(*weights), saves_of(source)
-    out = Fp8Linear.op(source, weights[0], bias, recipe, *saves, is_fast, *weights[1:])[0]
+    last = (
+        [*weights[1:]] if residual is None else [*[*weights, None, None][1:3], as_matrix(residual)]
+    )
+    out = Fp8Linear.op(source, weights[0], bias, recipe, *saves, is_fast, *last)[0]
     return out.view(*source.shape[:-1], out.shape[1])
 
 

@@ -1,6 +1,5 @@
 """`mlp` in fp8: two layers as in `fp8_linear`, with no 16-bit activation between them."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from ...runtime.autocast import Autocast
 from ...runtime.checks import check_choice, refuse_shape
 from ...runtime.declarations import Checkpoint
-from ...runtime.launching import pad_hidden
+from ...runtime.launching import as_matrix, pad_hidden
 from ...runtime.op import Call, Composed
 from ...specs.gemm.parts import GATED, UNGATED
 from ..quantize.activation import QuantizeActivation
@@ -23,7 +22,7 @@ class Fp8Mlp(
     Composed,
     schema="_fp8_mlp(Tensor input, Tensor weight_in, Tensor weight_out, Tensor? bias_in,"
     " Tensor? bias_out, str activation, str recipe, bool saves_inputs, bool saves_weights,"
-    f" Tensor? second_half=None) -> (Tensor, Tensor, {_SAVED})",
+    f" Tensor? second_half=None, Tensor? residual=None) -> (Tensor, Tensor, {_SAVED})",
 ):
     """Gives the output, the activation's input, and what `_fp8_linear` saves of each layer.
 
@@ -45,16 +44,18 @@ class Fp8Mlp(
         saves_inputs: bool,
         saves_weights: bool,
         second_half: Tensor | None = None,
+        residual: Tensor | None = None,
     ) -> None:
         saves = saves_inputs, saves_weights
         self.first = Fp8Linear(source, weight_in, bias_in, recipe, *saves, False, second_half)
         self.device, self.activation = source.device, activation
         # Only its shape and dtype count.
-        hidden = source.new_empty(()).expand(1, self.first.width // (1 + (activation in GATED)))
-        self.second = Fp8Linear(hidden, weight_out, bias_out, recipe, *saves)
+        width = self.first.width // (1 + (activation in GATED))
+        hidden = source.new_empty(()).expand(*self.first.sizes, width)
+        self.second = Fp8Linear(hidden, weight_out, bias_out, recipe, *saves, residual=residual)
 
     def flops(self) -> int:
-        return self.first.flops() + 2 * math.prod(self.first.sizes) * self.second.weight.numel()
+        return self.first.flops() + self.second.flops()
 
     def composed(self, run: Callable[[Call], Any]) -> tuple:
         preact, *saved = run(self.first)
@@ -72,6 +73,7 @@ def fp8_mlp(
     activation: str,
     recipe: str,
     second_half: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
     check_choice("activation", activation, (*UNGATED, *GATED))
     halves = 1 + (activation in GATED)
@@ -90,5 +92,6 @@ def fp8_mlp(
         bias_in = None if bias_in is None else pad_hidden(bias_in, 0, halves, more)
     tensors = source, weight_in, weight_out, bias_in, bias_out
     saves = saves_of(weight_in, weight_out, second_half), saves_of(*tensors, second_half)
-    out = Fp8Mlp.op(*tensors, activation, recipe, *saves, second_half)[0]
+    residual = None if residual is None else as_matrix(residual)
+    out = Fp8Mlp.op(*tensors, activation, recipe, *saves, second_half, residual)[0]
     return out.view(*source.shape[:-1], out.shape[1])

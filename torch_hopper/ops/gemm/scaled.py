@@ -14,6 +14,7 @@ from ...specs.gemm.kernels import FEW_ROWS
 from ...specs.gemm.parts import (
     UNGATED,
     Activation,
+    Addend,
     BlockScaledLoop,
     Dequantize,
     GroupedM,
@@ -122,6 +123,32 @@ class ScaledGemm(
             vectors = operands.inputs.vectors(scale_b[..., 0, :])
             columns = Scales(vectors.address, 1, batch_stride=vectors.batch_stride // 4)
         return operands, [Dequantize(rows=_described(scale_a, -2), columns=columns), bias]
+
+
+class ScaledGemmWithAddend(ScaledGemm):
+    """A step of `fp8_linear`. Even without an addend, a launch plan may give its kernel one."""
+
+    def __init__(self, addend: Tensor | None, *args: Any, **options: Any) -> None:
+        """The addend has the result's dtype."""
+        super().__init__(*args, **options)
+        self.addend = addend
+
+    def _added(self, product: Tensor) -> Tensor:
+        return product if self.addend is None else product.add_(self.addend)
+
+    def reference(self) -> Tensor:
+        return self._added(super().reference())
+
+    def launch(self) -> Tensor:
+        """Only the recipe of `optimize` has such kernels."""
+        suits = self.recipes == ("1x128", "128x128") and self.dtype != torch.float16
+        if not (suits and self.a.numel() and self.b.numel()):
+            return self._added(super().launch())
+        (operands, steps), added = self._composition(), Addend()
+        if self.addend is not None:
+            matrix, is_float32 = operands.inputs.dense_in(self.addend), self.dtype == torch.float32
+            added = Addend(matrix=matrix, beta=1.0, is_float32=int(is_float32))
+        return operands.compute([added, *steps], self.a.shape[:1], self.dtype)
 
 
 class ScaledGroupedGemm(

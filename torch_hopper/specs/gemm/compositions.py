@@ -72,6 +72,12 @@ def two_layers(dtype: str, activation: str, columns: int) -> Gemm:
     return tiled(first.a, first.b, steps)
 
 
+def gated(dtype: str, out_dtype: str) -> Gemm:
+    """`residual + gate * (a @ b + bias)`."""
+    steps = parts.Bias(), parts.SavePreact(), parts.Gate(), parts.Addend(), parts.Store(out_dtype)
+    return tiled(*loaders(dtype, FORWARD), steps)
+
+
 def through_activation(dtype: str, activation: str) -> Gemm:
     """The gradient of an activation's input, from that of the next layer's output."""
     return tiled(*loaders(dtype, INPUT_GRADIENT), (parts.ActivationBackward(dtype, activation),))
@@ -84,6 +90,11 @@ def scaled(
     dequantize = [] if main_loop.has_scales else [parts.Dequantize()]
     epilogue = *dequantize, parts.Bias(), *steps, parts.Store(out_dtype)
     return tiled(*map(parts.TmaLoader, dtypes), epilogue, parts.Batched(), main_loop)
+
+
+def scaled_with_addend(dtype: str, out_dtype: str) -> Gemm:
+    spec = scaled((dtype, dtype), out_dtype, parts.BlockScaledLoop())
+    return replace(spec, epilogue=(parts.Addend(), *spec.epilogue))
 
 
 def scaled_grouped(dtype: str, out_dtype: str, main_loop: parts.MainLoop) -> Gemm:

@@ -17,11 +17,13 @@ from .compositions import (
     Layout,
     activated,
     dense,
+    gated,
     grouped,
     listed,
     of_pieces,
     scaled,
     scaled_grouped,
+    scaled_with_addend,
     sparse_layer,
     through_activation,
     tiled,
@@ -82,6 +84,7 @@ def _core() -> Iterator[Spec]:
     yield from _activations("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu"))
     yield from _adapters("bfloat16", ("swiglu", "geglu"))
     yield from _with_bias_gradients("bfloat16")
+    yield from (gated("bfloat16", "bfloat16"), scaled_with_addend(_E4M3, "bfloat16"))
     yield from stacked.stacked_kernels("bfloat16")
     yield from (scaled((_E4M3, _E4M3), "bfloat16", loop) for loop in SCALED_LOOPS)
     yield scaled((_E5M2, _E4M3), "bfloat16", parts.PromotingLoop())
@@ -101,6 +104,7 @@ def _rest() -> Iterator[Spec]:
         yield from _activations(half, _ACTIVATIONS)
         yield from _adapters(half, _ACTIVATIONS)
         yield from _with_bias_gradients(half)
+        yield from (gated(half, half), gated(half, "float32"))
         yield from stacked.stacked_kernels(half)
         yield from (sparse_layer(half), *_two_layers(half, _ACTIVATIONS))
         for layout, name in product(LAYOUTS, _ACTIVATIONS):

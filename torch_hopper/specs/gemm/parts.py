@@ -292,7 +292,7 @@ class SummingLoop(MainLoop):
     padded to 8], and is yet to be added up.
     """
 
-    only_tiles = "128x256", "128x192p", "128x128p", "64x64p"
+    only_tiles = "128x256", "192x192", "128x128p", "64x64p"
 
     sums: Address = runtime(0)
 
@@ -374,7 +374,10 @@ class Scale(Step):
 
 @dataclass(frozen=True)
 class Addend(Step):
-    """Adds `beta` times a matrix, if there is one. It is fp32, or of the operands' dtype."""
+    """Adds `beta` times a matrix, if there is one. It is fp32, or of the operands' dtype.
+
+    Beside 8-bit operands it is fp32 or bf16.
+    """
 
     is_linear = True
 
@@ -384,7 +387,7 @@ class Addend(Step):
 
     def check(self, gemm: Composition) -> None:
         is_dense = isinstance(gemm.scheduler, Batched) and gemm.b.halves == 1
-        gemm.require(is_dense and gemm.a.dtype in HALVES, "an addend needs a batched 16-bit GEMM")
+        gemm.require(is_dense and gemm.a.dtype not in INT8, "an addend needs batches of floats")
 
 
 @dataclass(frozen=True)
@@ -424,6 +427,13 @@ class Bias(Step):
 
     vectors: Matrix = runtime(Matrix())
     is_float32: int = runtime(0)
+
+
+@dataclass(frozen=True)
+class Gate(Bias):
+    """Multiplies by the batch's vector."""
+
+    is_linear, only_tiles = False, ("128x256", "128x192p", "128x128p")
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,13 @@ class BlockScaledLoop(PromotingLoop[parts.BlockScaledLoop]):
         state = PipelineState(self.cta.stages.pipeline)
         await_earlier_kernels()
         with self.cta.queue.each() as slot:
-            self._load_tile(state, self.cta.queue.read_uniform(slot))
+            work = self.cta.queue.read_uniform(slot)
+            self._load_tile(state, work)
+            for stages in self.cta.epilogue_stages:
+                for _ in loop(0, stages(work)):
+                    state.wait_empty()
+                    state.full.arrive()
+                    state.advance()
         instruction("cp.async.wait_all;")
 
     def _load_tile(self, state: PipelineState, work: Work) -> None:

@@ -4,17 +4,19 @@ After a tile's last block of K, its part of C passes through the same stages, so
 memory of its own and arrives ahead of time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from ....specs.base import ITEM_BYTES
+from ....specs.base import HALVES, ITEM_BYTES
 from ....specs.gemm import parts
 from ....specs.gemm.kernels import BLOCK_BYTES
 from ...common import ptx, tma
-from ...common.dsl import Int32, Value, select, when
+from ...common.dsl import Int32, Value, either, select, when
 from ...common.kernel import Maps
 from ...common.pipeline import Barrier, PipelineState
 from ...common.shared import Tile
 from ..layout import Layout
+from ..part import Cta
 from ..tile import OutputTile
 from ..work import Work
 from .step import Step
@@ -29,6 +31,17 @@ class Addend(Step[parts.Addend]):
         (m, n, _, _), box = self.spec.problem, (self.spec.tiling.rows, 64)
         width = select(self.part.is_float32 != 0, 2 * n, n)
         return {"addend": self._layout.describe(self.part.matrix, width, m, box)}
+
+    @property
+    def _narrow_dtype(self) -> str:
+        return self.spec.a.dtype if self.spec.a.dtype in HALVES else "bfloat16"
+
+    def by_dtype(self, is_float32: Value, action: Callable[[str], None]) -> None:
+        either(is_float32 != 0, partial(action, "float32"), partial(action, self._narrow_dtype))
+
+    def join(self, cta: Cta) -> None:
+        super().join(cta)
+        cta.epilogue_stages.append(self.stages)
 
     def _is_added(self, work: Work) -> Value:
         return (self.part.matrix.address != 0) & (work.takes_addends != 0)
@@ -46,7 +59,7 @@ class Addend(Step[parts.Addend]):
         return ((column, first.stage(index)) for index, column in enumerate(columns))
 
     def stages(self, work: Work) -> Value:
-        wide, narrow = (len(self._stage_columns(x)) for x in ("float32", self.spec.a.dtype))
+        wide, narrow = (len(self._stage_columns(x)) for x in ("float32", self._narrow_dtype))
         return select(
             self._is_added(work), select(self.part.is_float32 != 0, Int32(wide), narrow), 0
         )

@@ -12,6 +12,8 @@ from .step import Step
 
 
 class Bias(Step[parts.Bias]):
+    combine = operator.add
+
     def _is_added(self, work: Work) -> Value:
         return (self.part.vectors.address != 0) & (work.takes_addends != 0)
 
@@ -33,7 +35,7 @@ class Bias(Step[parts.Bias]):
             first = thread_column(tile.work)
             addresses = self._addresses(tile.work, first, ITEM_BYTES[dtype])[: tile.halves]
             pairs = column_pairs(self.spec, addresses, self.spec.problem.n - first, dtype)
-            tile.update_columns(operator.add, pairs)
+            tile.update_columns(self.combine, pairs)
 
         with when(self._is_added(tile.work)):
             self.by_dtype(self.part.is_float32, add)

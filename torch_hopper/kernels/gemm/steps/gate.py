@@ -1,0 +1,9 @@
+"""Multiplies each row by its batch's vector."""
+
+import operator
+
+from .bias import Bias
+
+
+class Gate(Bias):
+    combine = operator.mul
