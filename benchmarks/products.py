@@ -10,6 +10,7 @@ from contest import Contest, both_ways, randn
 from replay import Peer
 
 import torch_hopper
+from torch_hopper.specs.quantized.formats import FORMATS
 
 L2_BYTES = 60e6
 WEIGHTS = 16 * ([(2048, 2048), (512, 2048), (2048,)] * 2 + [(8192, 2048)] * 3)  # 973M parameters
@@ -167,3 +168,29 @@ def adamw(_peers):
         }
         ours = stepping(torch_hopper.optim.AdamW, dtype, max_grad_norm=1.0)
         yield Contest("clipping", str(dtype).removeprefix("torch."), 4 * pair.nbytes, calls, [ours])
+
+
+def _widened(data, scale, table):
+    """bitsandbytes' layout. Two bf16 make an int32, so that all loads and stores are dense."""
+    codes = data.view(*scale.shape, -1).int()
+    halves = (table[half] * scale[..., None] for half in (codes >> 4, codes & 15))
+    even, odd = (half.bfloat16().view(torch.int16).int() for half in halves)
+    return (even & 0xFFFF | odd << 16).flatten(1)
+
+
+def quantized(_peers):
+    """`cublas` has bf16 weights, and `inductor` widens them first. Even 4 bits overflow the L2."""
+    n, k = 28672, 8192
+    data = torch.randint(256, (n, k // 2), device="cuda", dtype=torch.uint8)
+    scale = (1 + torch.rand(n, k // 64, device="cuda")) * k**-0.5
+    table = torch.tensor(FORMATS["nf4"].values, device="cuda")
+    widen = partial(torch.compile(_widened, dynamic=False), data, scale, table)
+    weight = widen().view(torch.bfloat16)
+    for m in (16, 512, 4096):
+        x = randn(m, k)
+        calls = {
+            "cublas": [partial(F.linear, x, weight)],
+            "inductor": [lambda x=x: F.linear(x, widen().view(torch.bfloat16))],
+        }
+        ours = partial(torch_hopper.quantized_linear, x, data, scale, format="nf4")
+        yield Contest("nf4", f"{m}x{n}x{k}", flops(m, n, k), calls, [ours])
