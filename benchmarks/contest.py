@@ -9,8 +9,8 @@ from timing import ROUNDS, compare
 
 Calls = list[Callable[[], torch.Tensor]]
 """One call for each set of inputs. Several sets keep them out of the L2."""
-CEILINGS = ("copy", "add")
-"""Contenders that move the same bytes with no arithmetic. They are not peers."""
+CEILINGS = ("copy", "add", "limit")
+"""Contenders that only move the same bytes, or only do as many FLOPs. They are not peers."""
 
 
 class Contest(NamedTuple):
@@ -34,10 +34,10 @@ class Contest(NamedTuple):
             assert error < self.tolerance, f"{self.case}: {name} differs by {error}"
         times = compare({**self.peers, "hopper": self.ours}, self.during, rounds)
         rates = {name: self.work / ms / 1e9 for name, ms in times.items()}
-        return {
-            **rates,
-            "ratio": rates["hopper"] / max(rates[name] for name in rivals or self.peers),
-        }
+        ratios = {"ratio": rates["hopper"] / max(rates[name] for name in rivals or self.peers)}
+        if "limit" in rates:
+            ratios["of_limit"] = rates["hopper"] / rates["limit"]
+        return rates | ratios
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:

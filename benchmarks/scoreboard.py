@@ -6,6 +6,7 @@ import statistics
 from pathlib import Path
 
 import attention
+import convolutions
 import norms
 import other_gemms
 import products
@@ -29,6 +30,7 @@ FAMILIES = {
         *(rough.crowded, rough.attention, rough.sizes),
         *(other_gemms.fp32, other_gemms.sparse, other_gemms.back_to_back, other_gemms.green),
         *(products.adamw, products.quantized),
+        *(convolutions.conv, convolutions.group_norm),
     )
 }
 

@@ -2,6 +2,7 @@
 
 from . import nn, optim
 from .functional.attention import fmha, fmha_kvcache, fmha_varlen
+from .functional.conv import conv, group_norm
 from .functional.delta_rule import gated_delta_rule
 from .functional.eight_bit import fp8_linear, quantize, scaled_fmha, scaled_gemm
 from .functional.experts import moe, scaled_grouped_gemm
@@ -35,6 +36,7 @@ __all__ = [
     "add_rms_norm",
     "causal_conv1d",
     "compare",
+    "conv",
     "convert",
     "dequantize",
     "flex_attention",
@@ -47,6 +49,7 @@ __all__ = [
     "gemm",
     "gemm_accumulate_",
     "gemm_list",
+    "group_norm",
     "grouped_gemm",
     "layer_norm",
     "linear",

@@ -3,6 +3,7 @@
 from . import (
     attention,
     blocks,
+    conv,
     experts,
     fp8_linear,
     gemm,
@@ -18,6 +19,7 @@ from . import (
 __all__ = [
     "attention",
     "blocks",
+    "conv",
     "experts",
     "fp8_linear",
     "gemm",

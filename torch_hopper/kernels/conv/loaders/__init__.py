@@ -1,0 +1,1 @@
+"""The operand loaders of an implicit GEMM."""

@@ -1,0 +1,1 @@
+"""The epilogue steps whose rows are the pixels of images."""

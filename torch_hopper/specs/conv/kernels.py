@@ -1,0 +1,71 @@
+"""The implicit GEMM of a convolution, and of its gradients."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ..base import Spec, runtime
+from ..gemm.kernels import Gemm, SplitSum
+from ..gemm.parts import Activation
+from ..gemm.tilings import TILINGS, Tiling
+from .geometry import Boxes, Window
+from .parts import Im2colLoader
+
+_TILINGS = TILINGS | {
+    "192x128p": Tiling(2, 3, 128, ping_pong=True),
+    "256x64p": Tiling(2, 4, 64, ping_pong=True),
+    "128x64p": Tiling(2, 2, 64, ping_pong=True),
+}
+_OF_PIXELS = (
+    "128x256",
+    "192x192",
+    "128x192p",
+    "192x128p",
+    "128x128p",
+    "256x128",
+    "256x64p",
+    "128x64p",
+    "64x128p",
+)
+_OF_WEIGHTS = "128x256", "192x192", "128x192p", "128x128p", "64x128p"
+
+
+@dataclass(frozen=True)
+class ImplicitGemm(Gemm):
+    """The pixels are its M, or else its K: then it gives a weight's gradient."""
+
+    kind = "conv"
+    family = "conv"
+    kernel = "implicit_gemm:ImplicitGemmKernel"
+
+    boxes: Boxes = runtime(Boxes())
+    window: Window = runtime(Window())
+
+    @property
+    def sums_pixels(self) -> bool:
+        return self.a.transposed
+
+    def _telling_words(self) -> Iterator[str]:
+        yield "wgrad" if self.sums_pixels else "dgrad" if self.b.transposed else "fprop"
+        yield from (self.a.dtype, self.out_dtype, self.tile)
+        yield from (step.name for step in self.epilogue if isinstance(step, Activation))
+
+    @property
+    def tiling(self) -> Tiling:
+        return _TILINGS[self.tile]
+
+    @property
+    def tiles(self) -> tuple[str, ...]:
+        return _OF_WEIGHTS if self.sums_pixels else _OF_PIXELS
+
+    def variants(self) -> list[Spec]:
+        forms, sums = [self], list[Spec]()
+        if self.can_split:
+            forms.append(self.with_output(dtype=self.partial_dtype))
+            sums.append(SplitSum(self.out_dtype))
+        tiled = [replace(form, tile=tile) for form in forms for tile in self.tiles]
+        return list(dict.fromkeys([*tiled, *sums]))
+
+    def validate(self) -> None:
+        super().validate()
+        windowed = self.b if self.sums_pixels else self.a
+        self.require(isinstance(windowed, Im2colLoader), "the input goes through im2col")
