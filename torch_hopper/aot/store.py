@@ -37,9 +37,10 @@ def search_folders() -> list[Path]:
 
 def sources(family: str) -> list[Path]:
     """All that the code of its kernels comes from."""
-    patterns = [*_SHARED_SOURCES.split(), *FAMILIES[family].borrowed, f"kernels/{family}/**/*"]
-    of_specs = (x for x in PACKAGE.glob(f"specs/{family}/**/*.py") if x.stem not in _CHOOSERS)
-    return sorted([*of_specs, *(x for pattern in patterns for x in PACKAGE.glob(f"{pattern}.py"))])
+    own = f"specs/{family}/**/*", f"kernels/{family}/**/*"
+    patterns = *_SHARED_SOURCES.split(), *FAMILIES[family].borrowed, *own
+    found = (x for pattern in patterns for x in PACKAGE.glob(f"{pattern}.py"))
+    return sorted(x for x in found if x.stem not in _CHOOSERS)
 
 
 @cache
