@@ -152,10 +152,10 @@ def project(group: Sequence[Linear], x: Tensor, residual: Tensor | None = None) 
     dtype, x = x.dtype, input_of(group[0], x)
     if x.dtype != dtype and is_quantized(group[0]):
         return added(residual, project(group, x).to(dtype))
-    if recipe := fp8_recipe(x, group):
-        return added(residual, joined_fp8_linear(x, *joined_parameters(group), recipe, False))
     if not can_add(residual, x):
         return added(residual, project(group, x))
+    if recipe := fp8_recipe(x, group):
+        return joined_fp8_linear(x, *joined_parameters(group), recipe, False, residual)
     arguments, options = op_arguments([*group, *[None] * (SLOTS - len(group))], x)
     op = _ops._quantized_project if "format" in options else _ops._project
     return op.default(x, residual, None, *arguments, **options)[0]

@@ -37,12 +37,12 @@ def feed_forward(mlp: Mlp, x: Tensor, residual: Tensor | None = None) -> Tensor:
     dtype, x = x.dtype, linear.input_of(outer, x)
     if x.dtype != dtype and linear.is_quantized(outer):
         return linear.added(residual, feed_forward(mlp, x).to(dtype))
+    if not linear.can_add(residual, x):
+        return linear.added(residual, feed_forward(mlp, x))
     if recipe := linear.fp8_recipe(x, inner, [outer]):
         (gate, *others), bias = linear.joined_parameters(inner)
         tensors = gate, outer.weight, bias, outer.bias
-        return linear.added(residual, fp8_mlp(x, *tensors, activation, recipe, *others))
-    if not linear.can_add(residual, x):
-        return linear.added(residual, feed_forward(mlp, x))
+        return fp8_mlp(x, *tensors, activation, recipe, others[0] if others else None, residual)
     arguments, options = linear.op_arguments([*[*inner, None][:2], outer], x)
     op = _ops._quantized_gated_mlp if "format" in options else _ops._gated_mlp
     return op.default(x, residual, activation, torch.is_grad_enabled(), *arguments, **options)[0]
