@@ -35,13 +35,14 @@ def _loss(dtype: str, softcap: bool = False, has_metrics: bool = False) -> Itera
 def _core() -> Iterator[Spec]:
     for has_metrics in (False, True):
         for half in HALVES:
-            yield from _loss(half, False, has_metrics)
-        yield from _loss("bfloat16", True, has_metrics)
+            yield from _loss(half, has_metrics=has_metrics)
+    yield from _loss("bfloat16", softcap=True)
 
 
 def _rest() -> Iterator[Spec]:
-    for has_metrics in (False, True):
-        yield from _loss("float16", True, has_metrics)
+    yield from _loss("float16", softcap=True)
+    for half in HALVES:
+        yield from _loss(half, softcap=True, has_metrics=True)
 
 
 def _same_losses(specs: Sequence[Spec]) -> Iterator[Spec]:
