@@ -68,6 +68,13 @@ def loss(with_peers):
         others = {
             "limit": partial(three_gemms, x, weight[: vocabulary // 8 * 8]),
             "none": ours(*inputs, reduction="none"),
+            "none_frozen": both_ways(
+                partial(
+                    torch_hopper.linear_cross_entropy, weight=weight.detach(), target=inputs[2]
+                ),
+                x,
+                reduction="none",
+            ),
             "log_probs": both_ways(torch_hopper.linear_log_probs, *inputs),
             "quarter_counts": ours(x, weight, mostly_ignored),
         }

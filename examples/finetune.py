@@ -25,7 +25,6 @@ def parse_arguments() -> argparse.Namespace:
     parser, has_gpu = argparse.ArgumentParser(description=__doc__), torch.cuda.is_available()
     parser.add_argument("--model", help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument("--ops", choices=["torch", "hopper", "fp8"], default="hopper")
-    parser.add_argument("--optimizer", choices=["torch", "hopper"], default="torch")
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="needs peft")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if has_gpu else "cpu")
     parser.add_argument("--steps", type=int, default=200)
@@ -61,8 +60,6 @@ def main() -> None:
 
         lora = LoraConfig(task_type="CAUSAL_LM", r=arguments.lora, target_modules="all-linear")
         model = get_peft_model(model, lora)
-    if arguments.ops != "torch":
-        print(torch_hopper.optimize(model, fp8=arguments.ops == "fp8"))
 
     rows = torch.tensor(tokens).unfold(0, length, length)
     with tempfile.TemporaryDirectory() as folder:
@@ -80,16 +77,9 @@ def main() -> None:
             disable_tqdm=True,
         )
         examples = [{"input_ids": row, "labels": row} for row in rows]
-        optimizer = None
-        if arguments.optimizer == "hopper":  # it clips in place of the trainer
-            optimizer = torch_hopper.optim.AdamW(
-                model.to(settings.device).parameters(),
-                settings.learning_rate,
-                weight_decay=settings.weight_decay,
-                max_grad_norm=settings.max_grad_norm,
-            )
-            settings.max_grad_norm = 0
-        trainer = Trainer(model, settings, train_dataset=examples, optimizers=(optimizer, None))
+        trainer = Trainer(model, settings, train_dataset=examples)
+        if arguments.ops != "torch":
+            print(torch_hopper.optimize(trainer, fp8=arguments.ops == "fp8"))
         print(f"mean loss {trainer.train().training_loss:.4f}")
         if arguments.output:
             trainer.save_model(arguments.output)

@@ -3,7 +3,10 @@
 import copy
 import math
 import pickle
+import re
+import runpy
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -27,6 +30,7 @@ from torch_hopper.models.trainers.token_head import KIND
 from torch_hopper.models.trainers.trainer import models_of
 
 # ruff: noqa: F811
+ROOT = Path(__file__).parents[2]
 MODELS = {
     "dpo": ["ref_model."],
     "grpo": ["ref_model.", "reward_funcs.1."],
@@ -34,9 +38,10 @@ MODELS = {
 }
 
 
-def lora():
+def lora(**settings):
     peft = pytest.importorskip("peft")
-    return {"peft_config": peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")}
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **settings)
+    return {"peft_config": config}
 
 
 def one_step(trainer):
@@ -81,9 +86,10 @@ EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 
         ("sft", with_model(family="gemma2", final_logit_softcapping=3.0), {}),
         ("sft", with_model(family="qwen3_moe", **EXPERTS), {"router_aux_loss_coef": 0.1}),
         ("dpo", dict, {"use_weighting": True}),
+        ("sft", partial(lora, modules_to_save=["lm_head"]), {"packing": True, "max_length": 32}),
         ("dpo", lora, {}),
     ],
-    ids=["dft", "softcap", "experts", "weighting", "lora"],
+    ids=["dft", "softcap", "experts", "weighting", "packed", "lora"],
 )
 def test_other_settings(build, device, kind, parts, settings):
     build.device = device
@@ -258,6 +264,14 @@ def test_a_version_of_trl_that_computes_otherwise_keeps_its_kernels(build):
 
     with patch.object(trl.trainer.utils, "_ChunkedLogProbFunction", Reordered):
         assert "version" in optimize(build("sft")).skipped["lm_head"]
+
+
+def test_the_example_starts_at_ln_2_and_learns(build, monkeypatch, capsys):
+    path = str(ROOT / "examples/preferences.py")
+    monkeypatch.setattr("sys.argv", [path, "--device", "cpu", "--steps", "6"])
+    runpy.run_path(path, run_name="__main__")
+    first, last = map(float, re.findall(r"loss (\d\S+)", capsys.readouterr().out))
+    assert first == pytest.approx(math.log(2), abs=1e-4) and last < first
 
 
 def test_liger_is_refused(build):

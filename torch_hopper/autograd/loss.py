@@ -36,6 +36,8 @@ def scaled_gradient(gradient: Tensor | None, factor: Tensor, is_needed: bool) ->
         return None
     if gradient is None:
         raise RuntimeError("torch_hopper: this loss was traced with fewer gradients than it needs")
+    if factor.dim():  # one for each token
+        return (gradient * factor[..., None]).to(gradient.dtype)
     if gradient.dim() == 1:  # a bias's, which is not rounded yet
         return gradient * factor
     if not is_last_backward(gradient, factor):

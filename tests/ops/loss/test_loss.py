@@ -251,6 +251,18 @@ def test_only_the_gradients_asked_for_cost_a_product(tmp_path, monkeypatch, need
     assert sum(spec.b.transposed for spec in gemms) == products - 1
 
 
+def test_token_losses_of_a_frozen_head_take_two_products(kernel_device):
+    flops.register()
+    options = {"z_loss": 0.01, "softcap": 4.0}
+    x, weight, target, bias = head(kernel_device, 20, 16, 200)
+    args = [x, weight.detach(), target, bias.detach()]
+    check(args, reduction="none", **options)
+    with FlopCounterMode(display=False) as counter:
+        losses = linear_cross_entropy(*args, reduction="none", **options)
+        (gradient,) = torch.autograd.grad(losses, x, torch.where(target < 0, torch.nan, 1.0))
+    assert counter.get_total_flops() == 2 * 2 * 20 * 16 * 200 and gradient.isfinite().all()
+
+
 def test_the_module():
     args, criterion = head("cpu"), torch_hopper.nn.LinearCrossEntropyLoss(**ALL_OPTIONS)
     assert criterion(*args) == linear_cross_entropy(*args, **ALL_OPTIONS)

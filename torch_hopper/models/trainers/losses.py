@@ -31,9 +31,12 @@ def _fuse_token_head(model: Any, report: OptimizationReport, prefix: str, is_mea
     head = model.get_output_embeddings()
     name = next(path for path, module in model.named_modules(prefix=prefix) if module is head)
     report.fused.pop(prefix, None)  # TRL never asks for the model's own loss
-    if not report.fused.pop(name, None):  # it is in `skip`, or no plain linear layer
+    steps = name.split(".")
+    outers = (".".join(steps[:count]) for count in range(len(steps) + 1))
+    if "it is in skip" in map(report.skipped.get, outers):
         return
-    report.skipped.pop(prefix, None)
+    for table, key in ((report.fused, name), (report.skipped, name), (report.skipped, prefix)):
+        table.pop(key, None)
     try:
         fused = token_head.fuse_token_head(model)
     except Unsuitable as reason:

@@ -53,10 +53,14 @@ def linear_cross_entropy(
     ]
     # fp16 lacks the range for a gradient whose scale is not known yet. A transform shows only
     # whether its own level needs a gradient.
-    is_summed = reduction != "none" and not label_smoothing and source.dtype != torch.float16
-    if any(needs) and is_summed and not (whole or are_transforms_active()):
-        is_mean = reduction == "mean"
-        return SummedLoss.op(*tensors, *needs, mean=is_mean, z_loss=z_loss, **options)[0]
+    is_one_pass = any(needs) and not label_smoothing and source.dtype != torch.float16
+    if is_one_pass and not (whole or are_transforms_active()):
+        if reduction != "none":
+            is_mean = reduction == "mean"
+            return SummedLoss.op(*tensors, *needs, mean=is_mean, z_loss=z_loss, **options)[0]
+        if not any(needs[1:]):  # only a parameter's gradient mixes the tokens
+            losses = SummedLoss.op(*tensors, *needs, z_loss=z_loss, per_token=True, **options)[0]
+            return losses.where(target != options.get("ignore_index", -100), 0.0)
     statistics, vocabulary = _statistics(tensors, whole, options)
     ignore_index = options.get("ignore_index", -100)
     losses = 0.0 - log_probs_of(statistics, target, vocabulary, ignore_index)

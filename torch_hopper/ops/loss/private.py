@@ -137,17 +137,30 @@ def counted(target: Tensor, ignore_index: int) -> Tensor:
 class SummedLoss(
     HeadCall,
     schema=f"_summed_loss({HEAD}, bool of_input, bool of_weight, bool of_bias,"
-    f" *, bool mean=False, float z_loss=0.0, {LOGITS}) -> (Tensor loss, {_GRADIENTS})",
+    f" *, bool mean=False, float z_loss=0.0, {LOGITS}, bool per_token=False)"
+    f" -> (Tensor loss, {_GRADIENTS})",
 ):
-    """A scalar loss with its gradients, which spares the backward a GEMM. Its input is not fp16."""
+    """A scalar loss with its gradients, which spares the backward a GEMM. Its input is not fp16.
 
-    def __init__(self, *args: Any, mean: bool = False, z_loss: float = 0.0, **options: Any) -> None:
+    With `per_token` it gives the sum's terms. Each row of the input's gradient is that of one term.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        mean: bool = False,
+        z_loss: float = 0.0,
+        per_token: bool = False,
+        **options: Any,
+    ) -> None:
         *self.tensors, of_input, of_weight, of_bias = args
         super().__init__(*self.tensors, **options)
         self.needs, self.is_mean, self.z_loss = (of_input, of_weight, of_bias), mean, z_loss
+        self.is_per_token = per_token
 
     def allocate(self) -> tuple[Tensor | None, ...]:
-        return self.source.new_empty((), dtype=self.dtype), *self.new_gradients(self.needs)
+        loss = self.source.new_empty(self.sizes if self.is_per_token else (), dtype=self.dtype)
+        return loss, *self.new_gradients(self.needs)
 
     def _in_two_passes(self, run: Callable[[Call], Any]) -> tuple[Tensor | None, ...]:
         saved, ignored = run(LogitStatistics(*self.tensors, **self.options)), self.head.ignore_index
@@ -158,7 +171,7 @@ class SummedLoss(
         backward = LogitStatisticsBackward(
             *self.tensors, saved, grad / count, *self.needs, **self.options
         )
-        return losses.sum() / count, *run(backward)
+        return losses if self.is_per_token else losses.sum() / count, *run(backward)
 
     def reference(self) -> tuple[Tensor | None, ...]:
         return self._in_two_passes(lambda call: call.reference())
@@ -167,7 +180,8 @@ class SummedLoss(
         losses = self.source.new_empty(self.target.numel(), dtype=self.dtype)
         arguments = self.needs, losses, self.is_mean, self.z_loss
         if len(losses) and (gradients := loss_launch.one_pass(self.head, *arguments)):
-            return losses.sum(), *self.shaped(gradients)
+            loss = losses.view(self.sizes) if self.is_per_token else losses.sum()
+            return loss, *self.shaped(gradients)
         return self._in_two_passes(lambda call: call.launch())
 
 
