@@ -38,6 +38,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_hopper
+from tests.support.quantized_weights import random_weight
 from torch_hopper.integrations import context_parallel, dtensor
 from torch_hopper.integrations.expert_parallel import ParallelExperts, exclude_from_ddp
 
@@ -172,6 +173,16 @@ def linear_layers():
     compare(hopper.linear, args, [0, 0, 0, 2], None)
     if torch.__version__ >= "2.13":  # the backward flattens the batch with the sharded sequence
         compare(hopper.linear, args, [1, None, None, 1], None)
+
+
+def quantized_layers():
+    x = leaf(4, 8, 256)
+    args = [x, *random_weight("nf4", 16, 256, device=x.device)[1:3], leaf(16)]
+    compare(hopper.quantized_linear, args, [0, None, None, None], 0, format="nf4")
+    compare(hopper.quantized_linear, args, [None, 0, 0, 0], 2, format="nf4")
+    compare(hopper.quantized_linear, args, [2, 1, 1, None], SUMMED, format="nf4")
+    args = [x, *random_weight("nf4", 16, 256, device=x.device, group=256)[1:3]]
+    compare(hopper.quantized_linear, args, [2, 1, None], None, format="nf4")  # splits a group
 
 
 def fp8_layers():
@@ -599,6 +610,7 @@ CHECKS = [
     symmetric_products_by_batch,
     norms_by_batch_and_sequence,
     linear_layers,
+    quantized_layers,
     fp8_layers,
     activated_layers,
     products,

@@ -9,6 +9,7 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
 import torch_hopper
+from tests.support.quantized_weights import random_weight
 from torch_hopper.specs.gemm.parts import GATED, UNGATED
 
 hopper = torch.ops.hopper
@@ -288,6 +289,15 @@ def scaled_gemm(draw):
     return hopper.scaled_gemm, [*args, bias], options | {"activation": draw.one("none", *UNGATED)}
 
 
+def quantized_linear(draw):
+    format, group = draw.one("nf4", "mxfp4", "e4m3"), draw.one(6, 64, 64, 128)
+    rows, n, k = draw.rows(300), draw.size(draw.one(40, 600)), group * draw.randint(1, 12)
+    n += -n % draw.one(1, 8, 8)
+    weight = map(draw.laid_out, random_weight(format, n, k, device="cpu", group=group)[1:3])
+    args = [draw.tensor(*rows, k), *weight, draw.side(n), draw.side(*rows, n)]
+    return hopper.quantized_linear, args, {"format": format}
+
+
 def loss(draw):
     tokens, words, width = draw.rows(300), draw.size(700), draw.size(200)
     target = torch.randint(words, tokens, dtype=draw.one(torch.int32, torch.long))
@@ -333,5 +343,5 @@ def newton_schulz(draw):
 CALLS = [
     *(fmha, fmha_varlen, fmha_kvcache, scaled_fmha, flex_attention),
     *(gemm, linear, symmetric_gemm, gemm_list, grouped_gemm, mlp, moe, project, gated_mlp),
-    *(fp8_linear, scaled_gemm, loss, norm, rope, newton_schulz),
+    *(fp8_linear, scaled_gemm, quantized_linear, loss, norm, rope, newton_schulz),
 ]

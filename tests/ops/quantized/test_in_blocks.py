@@ -6,7 +6,7 @@ import torch
 import torch_hopper
 from tests.ops.experts.test_moe import plain_moe
 from tests.ops.test_blocks import EMPTY, plain_mlp, plain_project
-from tests.support.accuracy import assert_follows, randn
+from tests.support.accuracy import assert_follows, randn, run_with_gradients
 from tests.support.quantized_weights import forcing, random_weight
 from torch_hopper.blocks import linear
 from torch_hopper.blocks.mlp import Mlp, feed_forward
@@ -107,6 +107,20 @@ def test_experts(kernel_device, kind, tokens, options):
     with forcing(tokens):
         chosen = [-1, 1, *[experts - 1] * 3]
         assert_moe_follows(kind, kernel_device, 17, experts, 32, 32, options, chosen)
+
+
+def test_compiled_experts(device):
+    weights = [random_weight("mxfp4", 2, n, 32, device=device) for n in (64, 32)]
+    tensors = *(w.data for w in weights), torch.randint(2, (5, 1), device=device)
+
+    def function(x, slots):
+        scales = {"scale_in": weights[0].scale, "scale_out": weights[1].scale}
+        return torch_hopper.moe(x, *tensors, slots, format="mxfp4", activation="swiglu", **scales)
+
+    args = [randn(5, size, device=device, grad=True) for size in (32, 1)]
+    *expected, grads = run_with_gradients(function, args)
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(run_with_gradients(compiled, args, grads)[:2], expected)
 
 
 def test_experts_whose_widths_fill_no_vector(device):

@@ -1,22 +1,39 @@
 """The kernels on quantised weights that are built ahead."""
 
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Iterator, Sequence
 
-from ..base import FLOATS, HALVES, Spec
+from ..base import HALVES, Spec
 from ..family import Family
+from ..gemm.compositions import dense
+from ..gemm.kernels import SplitSum
 from . import kernels
 from .formats import FORMATS
 from .kernels import Dequantize, QuantizedGemm
 
 
+def _both_ways(format: str, dtype: str) -> Iterator[Spec]:
+    """Widening in registers, and widening first."""
+    yield from (QuantizedGemm(format, dtype), SplitSum(dtype))
+    yield from (Dequantize(format, dtype), dense(dtype, dtype))
+
+
 def _core() -> Iterator[Spec]:
-    yield from (QuantizedGemm(format, "bfloat16") for format in FORMATS)
+    for format in FORMATS:
+        yield from _both_ways(format, "bfloat16")
 
 
 def _rest() -> Iterator[Spec]:
-    yield from (QuantizedGemm(*pair) for pair in product(FORMATS, HALVES))
-    yield from (Dequantize(*pair) for pair in product(FORMATS, FLOATS))
+    for format in FORMATS:
+        yield from (*_both_ways(format, "float16"), Dequantize(format, "float32"))
 
 
-FAMILY = Family([kernels], _core, _rest)
+def _forecast(spec: Spec) -> Iterator[Spec]:
+    if isinstance(spec, Dequantize | QuantizedGemm) and spec.dtype in HALVES:
+        yield from _both_ways(spec.format, spec.dtype)
+
+
+def _at_other_sizes(specs: Sequence[Spec]) -> Iterator[Spec]:
+    return (other for spec in specs for other in _forecast(spec))
+
+
+FAMILY = Family([kernels], _core, _rest, _forecast, _at_other_sizes)

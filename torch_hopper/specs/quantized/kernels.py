@@ -117,5 +117,4 @@ class QuantizedGemm(Spec):
         return 64 * self.tiling.warpgroups
 
     def variants(self) -> Sequence[Spec]:
-        tiles = [replace(self, tokens=tokens) for tokens in TILINGS]
-        return [*tiles, Dequantize(self.format, self.dtype)]
+        return [replace(self, tokens=tokens) for tokens in TILINGS]

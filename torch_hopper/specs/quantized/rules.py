@@ -47,7 +47,7 @@ def _widening_first(format: str, problem: Problem, sms: int) -> float:
     m, n, k, batches = problem
     widening = batches * n * k * (2 + 1 / FORMATS[format].per_byte) / _MEMORY_BYTES
     reading = 2 * min(batches, m) * n * k / _MEMORY_BYTES
-    return _PER_KERNEL + widening + max(m * n * k / (sms * _MULTIPLY_ADDS), reading)
+    return 2 * _PER_KERNEL + widening + max(m * n * k / (sms * _MULTIPLY_ADDS), reading)
 
 
 def plans(format: str, problem: Problem, sms: int) -> Iterator[Plan]:
