@@ -129,7 +129,16 @@ def test_the_example_runs_under_torchrun():
 
 def test_the_manuals_code_runs():
     """Each page has its own names. They share a process, as starting one takes longest."""
-    topics = "operators", "mixers", "adamw", "muon", "masks", "optimize", "integrations"
+    topics = (
+        "operators",
+        "mixers",
+        "adamw",
+        "muon",
+        "masks",
+        "optimize",
+        "quantized",
+        "integrations",
+    )
     program = ""
     for page in ("README.md", *(f"docs/{topic}.md" for topic in topics)):
         blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

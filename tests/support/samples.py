@@ -246,8 +246,8 @@ def fp8_moe(device, dtype, size):
 
 
 def dequantize(device, dtype, size):
-    _, *tensors = random_weight("mxfp4", size, 96, device=device)[:3]
-    return hopper.dequantize, tensors, {"format": "mxfp4", "out_dtype": dtype}
+    _, *tensors = random_weight("nf4", size, 96, device=device, group=32)[:3]
+    return hopper.dequantize, tensors, {"format": "nf4", "out_dtype": dtype}
 
 
 def quantized_linear(device, dtype, size):
@@ -350,13 +350,13 @@ SMOOTH = [
     *(linear_cross_entropy, smoothed_losses, linear_log_probs),
     *(conv, activated_conv, group_norm),
     *(moe, moe_of_gpt_oss),
-    quantized_linear,
     *(gated_delta_rule, packed_kimi_delta_rule),
 ]
 DIFFERENTIABLE = [*SMOOTH, fp8_linear, fp8_moe]
 SAMPLES = [
     *DIFFERENTIABLE,
     rope,  # linear, so a gradient penalty has no term
+    quantized_linear,  # likewise
     fmha_backward,
     fmha_varlen_backward,
     fmha_kvcache,
