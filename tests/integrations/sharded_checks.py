@@ -139,6 +139,24 @@ def packed_attention_by_heads():
     compare(hopper.fmha_varlen, [*args, leaf(8)], [1, 1, 1, *[None] * 4, 0], 1)
 
 
+def mixers_by_batch_and_heads():
+    def gate(*shape):
+        return leaf(*shape).detach().sigmoid().requires_grad_()
+
+    wide = torch.promote_types(RANK.dtype, torch.float32)
+    x, state, rates = leaf(4, 6, 8, 8), leaf(4, 8, 8, 8, dtype=wide), -gate(8).detach()
+    args = [x, gate(4, 6, 8), rates.requires_grad_(), leaf(4, 6, 4, 8), leaf(4, 6, 4, 8), leaf(8)]
+    compare(hopper.mamba2_scan, [*args, state], [0, 0, None, 0, 0, None, 0], 0)
+    compare(hopper.mamba2_scan, [*args, state], [2, 2, 0, 2, 2, 0, 1], 2)
+    compare(hopper.mamba2_scan, args[:5], [1, 1, None, 1, 1], None)
+    decays = (-gate(6, 8)).detach().requires_grad_()
+    args = [leaf(6, 1, 8), leaf(6, 1, 8), leaf(6, 8, 8), decays, gate(6, 8), None, ends(0, 2, 6)]
+    compare(hopper.gated_delta_rule, args, [None, None, 1, 1, 1, None, None], 1, qk_l2norm=True)
+    args = [leaf(4, 6, 16), leaf(16, 4), leaf(16), leaf(4, 16, 3)]
+    compare(hopper.causal_conv1d, args, [0, None, None, 0], 0, activation="silu")
+    compare(hopper.causal_conv1d, args[:2], [2, 0], 2)
+
+
 def rope_by_tokens_and_heads():
     x, (cos, sin), weight = leaf(4, 6, 4, 8), leaf(2, 6, 3).detach(), leaf(8)
     compare(hopper.rope, [x, cos, sin], [0, None, None], 0)
@@ -606,6 +624,7 @@ CHECKS = [
     attention_by_batch_and_heads,
     attention_gathers_what_does_not_split,
     packed_attention_by_heads,
+    mixers_by_batch_and_heads,
     rope_by_tokens_and_heads,
     symmetric_products_by_batch,
     norms_by_batch_and_sequence,

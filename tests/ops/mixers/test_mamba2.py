@@ -51,9 +51,9 @@ def inputs(device, lengths, heads=2, groups=1, widths=(16, 72), dtype=torch.bflo
     return [*tensors, bounds_of(lengths, device, 1) if is_packed else None]
 
 
-def check(args, exact=recurrence, limit=0.01):
+def check(args, exact=recurrence, limit=0.01, grads=None):
     """Each head by itself too, where there are enough elements for an average."""
-    *ours, grads = run_with_gradients(scan, args)
+    *ours, grads = run_with_gradients(scan, args, grads)
     *expected, _ = run_with_gradients(exact, widened(args), grads)
     names = "out", "final state", "x", "dt", "a", "b", "c", "d", "state"
     for name, actual, wanted in zip(
@@ -73,6 +73,7 @@ CASES = {
     "packed": ([70, 0, 1, 258], {"bare": True}),
     "odd heads and widths": ((2, 40), {"heads": 2, "groups": 2, "widths": (13, 70)}),
     "divided among CTAs": ((1, 20), {"heads": 6, "widths": (72, 72)}),
+    "three strips": ((3, 70), {"heads": 3, "widths": (8, 8), "bare": True}),
     "the widest state": ((1, 140), {"heads": 1, "widths": (8, 200)}),
     "fp16": ((1, 70), {"dtype": torch.float16, "widths": (8, 16), "bare": True}),
     "decoding": ((2, 2), {"heads": 2, "groups": 2, "widths": (40, 72)}),
@@ -114,6 +115,30 @@ def test_extreme_decays_in_the_reference(change):
     check(change(inputs("cpu", (1, 140))))
 
 
+@pytest.mark.parametrize("lengths", [(1, 70), [30, 0, 9]])
+def test_a_gradient_of_a_that_cancels(kernel_device, lengths):
+    """Two incoming gradients are mixed so that a hundredth of it is left."""
+    args = inputs(kernel_device, lengths, heads=1, widths=(8, 16))
+    first, second = ([torch.randn_like(args[i]) for i in (0, 6)] for _ in range(2))
+
+    def of_a(function, args, grads):
+        return run_with_gradients(function, args, grads)[1][2].item()
+
+    exact = partial(of_a, recurrence, widened(args))
+    ratio = 0.99 * exact(first) / exact(second)
+    grads = [x - ratio * y for x, y in zip(first, second, strict=True)]
+    assert of_a(scan, args, grads) == pytest.approx(exact(grads), rel=2e-3)
+
+
+@pytest.mark.parametrize(("x", "dt", "c", "grad"), [(2e3, 200, 1e-3, 5e-4), (1e-3, 1e-4, 3e3, 100)])
+def test_states_outside_the_range_of_fp16(kernel_device, x, dt, c, grad):
+    """All inputs, results and gradients in fp16 lie inside it."""
+    args = inputs(kernel_device, (1, 140), 1, widths=(8, 16), dtype=torch.float16)
+    factors = x, dt, 1 / dt, 1, c, dt * c, x * dt
+    args[:7] = [(t.detach() * k).requires_grad_() for t, k in zip(args, factors, strict=False)]
+    check(args, grads=[grad * torch.randn_like(args[0]), grad * c * torch.randn_like(args[6])])
+
+
 def test_a_neighbour_of_nan_has_no_effect(kernel_device):
     args, mine = inputs(kernel_device, [5, 9, 4]), slice(6, 15)
     *clean, grads = run_with_gradients(scan, args)
@@ -146,6 +171,7 @@ def test_boundaries_in_disorder_cause_no_stray_access(kernel_device):
         ((1, 20_000), 8, 1, (64, 128)),
         ([3000, 17, 0, 129, 5000, 64], 24, 8, (64, 128)),
         ([9] * 200, 4, 2, (64, 128)),
+        ((5, 700), 45, 3, (64, 64)),
         ((2, 700), 4, 1, (256, 256)),
         ((64, 1), 32, 4, (64, 128)),
     ],
@@ -179,9 +205,11 @@ def test_the_last_sequence_of_a_huge_batch():
         assert (ours[-1:] - alone).float().norm() <= 0.01 * alone.float().norm()
 
 
-@pytest.mark.parametrize(("length", "ctas"), [(16_384, 64), (131_072, 4), (32_768, 40)])
-def test_one_long_sequence_fills_the_gpu(length, ctas):
-    busy = ctas * -(-length // specs.segment_rows(length, ctas, 132, is_packed=False))
+@pytest.mark.parametrize(("length", "strips"), [(16_384, 128), (131_072, 8), (32_768, 80)])
+def test_one_long_sequence_fills_the_gpu(length, strips):
+    width = specs.Width(1, strips, 2)
+    segments = -(-length // specs.segment_rows(width, 1, length, 132, is_packed=False))
+    busy = segments * width.ctas(width.cta_strips(segments, 132))
     assert busy / (132 * -(-busy // 132)) > 0.7
 
 

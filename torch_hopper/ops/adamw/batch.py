@@ -60,7 +60,7 @@ def _is_flat(
     order = sorted(range(weight.dim()), key=weight.stride, reverse=True)
     return weight.dtype in FLOATS and all(
         x.dtype == weight.dtype
-        and (x.data_ptr() or not x.numel())
+        and (Tensor.data_ptr(x) or not x.numel())
         and x.permute(order).is_contiguous()
         for x in (weight, *others)
     )

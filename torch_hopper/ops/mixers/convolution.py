@@ -13,11 +13,13 @@ from ...runtime.checks import FLOATS, check_choice, check_tensor, floats_on, ref
 from ...runtime.hardware import gpu_of
 from ...runtime.launching import address, aligned, dtype_name, launch, round_up
 from ...runtime.op import Call
+from ...runtime.sharding import Sharding
 from ...specs.mixers import convolution as specs
 from ...specs.mixers.tensors import Rows
 from ..norm.launch import add_up
 from .padding import padded, unpadded
 from .sequences import Sequences
+from .sharding import mixer_sharding
 
 _Spec = TypeVar("_Spec", bound=specs.Convolution)
 MAX_CHANNELS = 2**24
@@ -54,6 +56,10 @@ class _Convolution(Call):
         if state is not None:
             check_tensor("state", state, self.device, dtypes, self.state_shape)
         check_choice("activation", activation, specs.ACTIVATIONS)
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        return mixer_sharding(given, {"x": "c"}, {"weight": "c.", "bias": "c"}, "c.")
 
     def flops(self) -> int:
         return 2 * self.x.numel() * self.weight.shape[1]

@@ -20,9 +20,11 @@ from ...runtime.checks import (
 )
 from ...runtime.declarations import Checkpoint
 from ...runtime.op import Call
+from ...runtime.sharding import Sharding
 from ...specs.mixers.delta_rule import MAX_HEAD_DIM
 from .delta_rule_launch import Launcher
 from .sequences import Sequences
+from .sharding import mixer_sharding, shared_heads
 
 _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? state=None,"
@@ -67,6 +69,11 @@ class _DeltaRule(Call):
         self.state_dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
         if scale is not None:
             check_finite("scale", scale)
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        by_token = dict.fromkeys("qk", shared_heads(given.k)) | {"g": "h.", "beta": "h", "v": "h."}
+        return mixer_sharding(given, by_token, {}, "h..")
 
     def flops(self) -> int:
         """Of the recurrence, which has three products with the state for each token."""

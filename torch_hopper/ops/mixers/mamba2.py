@@ -11,9 +11,11 @@ from ...runtime.autocast import Autocast
 from ...runtime.checks import FLOATS, HALVES, check_tensor, floats_on, refuse_shape
 from ...runtime.declarations import Checkpoint
 from ...runtime.op import Call
+from ...runtime.sharding import Sharding
 from ...specs.mixers.mamba2 import MAX_WIDTH
 from .mamba2_launch import Inputs, Launcher
 from .sequences import Sequences
+from .sharding import mixer_sharding, shared_heads
 
 MAX_HEADS = 100_000
 _ARGUMENTS = (
@@ -55,6 +57,11 @@ class _Mamba2(Call):
         self.state_shape = heads, width, b.shape[-1]
         self.sequences.check_state("state", state, self.state_shape)
         self.state_dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        by_token = dict.fromkeys("bc", shared_heads(given.b)) | {"dt": "h", "x": "h."}
+        return mixer_sharding(given, by_token, {"a": "h", "d": "h"}, "h..")
 
     def flops(self) -> int:
         """Of the recurrence, which has two products with the state for each token."""

@@ -79,7 +79,7 @@ class Launcher:
         given, problem, rows = self._given, self._problem, self._sequences.rows
         grad_out, slots = aligned(grad_out, problem.head_width), self._sequences.slots(specs.CHUNK)
         states, grad_states = (
-            self._scratch(self._x.dtype, slots, *self._state_shape) for _ in "12"
+            self._scratch(torch.bfloat16, slots, *self._state_shape) for _ in "12"
         )
         of_x = self._x.new_empty(self._x.shape)
         of_state = None if given.state is None else self._new_states()
@@ -87,7 +87,7 @@ class Launcher:
         self._scan(replace(scan, states_only=True, chunk_states=states))
         reversed_scan = replace(
             scan,
-            is_reversed=1,
+            is_reversed=True,
             queries=scan.keys,
             keys=scan.queries,
             values=rows(grad_out),
@@ -102,7 +102,8 @@ class Launcher:
         terms = self._scratch(
             torch.uint8, slots, problem.groups, self._strips, parts, specs.TERM_BYTES
         )
-        splits = specs.strip_splits(self._strips, 2 * slots * problem.groups * parts, self._sms)
+        jobs = 2 * slots * problem.groups * parts
+        splits = specs.strip_splits(self._strips, jobs, self._sms)
         shape = *self._sequences.shape, problem.groups * splits, problem.state_width
         of_b, of_c = self._x.new_empty(shape), self._x.new_empty(shape)
         gradients = specs.Mamba2Gradients(
@@ -118,10 +119,11 @@ class Launcher:
             grad_states=grad_states,
             terms=terms,
             chunk_slots=slots,
+            ctas=min(jobs * splits, self._sms & -2),
             splits=splits,
         )
         launch(gradients, self._device)
-        of_dt, of_a, of_d = self._step_gradients(terms, slots)
+        of_dt, of_a, of_d = self._step_gradients(gradients, reversed_scan.first_state)
         self._sequences.zero_outside(of_x, of_dt, of_b, of_c)
         if splits > 1:
             of_b, of_c = (t.unflatten(-2, (problem.groups, splits)).sum(-2) for t in (of_b, of_c))
@@ -129,21 +131,40 @@ class Launcher:
         of_state = None if of_state is None else self._unpadded_states(of_state)
         return trimmed(of_x, given.x.shape[-1]), of_dt, of_a, of_b, of_c, of_d, of_state
 
-    def _step_gradients(self, terms: int, slots: int) -> list:
+    def _step_gradients(self, gradients: specs.Mamba2Gradients, grad_final: int) -> list:
         """Those of dt, a and d."""
-        given, heads = self._given, self._problem.heads
+        given, problem, pitch = self._given, self._problem, round_up(self._problem.heads, 8)
+        warps = specs.head_warps(problem, self._sms)
+        sums, totals, exact = (
+            self._x.new_empty(shape, dtype=torch.float32)
+            for shape in ((gradients.chunk_slots, 1, 3 * pitch), (3 * pitch,), (warps, 2, pitch))
+        )
         grads = [None if t is None else t.new_empty(t.shape) for t in (given.a, given.d)]
         of_dt = given.dt.new_empty(given.dt.shape)
-        sums = self._x.new_empty(slots, 2, round_up(heads, 8), dtype=torch.float32)
-        spec = specs.Mamba2StepGradients(
-            problem=self._problem,
-            terms=terms,
-            chunk_slots=slots,
+        by_chunk = specs.Mamba2StepGradients(
+            problem=problem,
+            terms=gradients.terms,
+            chunk_slots=gradients.chunk_slots,
             grad_dt=self._sequences.rows(of_dt[..., None]),
             sums=address(sums),
         )
-        launch(spec, self._device)
-        add_up(sums, heads, grads)
+        launch(by_chunk, self._device)
+        add_up(sums, 3 * pitch, [totals, None])
+        again = specs.Mamba2ExactRates(
+            self._dtype,
+            problem=problem,
+            x=gradients.x,
+            b=gradients.b,
+            c=gradients.c,
+            grad_out=gradients.grad_out,
+            first_state=self._state,
+            grad_last_state=grad_final,
+            totals=address(totals),
+            head_warps=warps,
+            sums=address(exact),
+        )
+        launch(again, self._device)
+        add_up(exact, problem.heads, grads)
         return [of_dt, *grads]
 
     def _recurrence(self, kind: type[_Recurrence]) -> _Recurrence:
@@ -159,15 +180,13 @@ class Launcher:
         )
 
     def _scan(self, scan: specs.Mamba2Scan) -> None:
-        sequences, length = self._sequences, self._sequences.shape[-1]
+        sequences, length, sms = self._sequences, self._sequences.shape[-1], self._sms
         is_packed = sequences.cu_seqlens is not None
-        ctas = self._problem.groups * ceil_div(self._strips, scan.warpgroups)
-        rows = specs.segment_rows(
-            length, ctas * (1 if is_packed else sequences.count), self._sms, is_packed
-        )
-        segments = specs.Segments(rows, sequences.slots(rows))
+        width = specs.Width(self._problem.groups, self._strips, scan.most_strips)
+        rows = specs.segment_rows(width, sequences.count, length, sms, is_packed)
+        boundaries = ceil_div(length, rows) if is_packed else sequences.slots(rows)
+        segments = specs.Segments(rows, boundaries, boundaries)
         if rows < length:
-            boundaries = ceil_div(length, rows) if is_packed else segments.slots
             segments = segments._replace(
                 summaries=self._scratch(torch.float32, boundaries, *self._state_shape),
                 decays=self._scratch(torch.float32, boundaries, self._problem.heads),
@@ -175,14 +194,19 @@ class Launcher:
             summaries = replace(
                 scan,
                 states_only=True,
+                cta_strips=width.cta_strips(
+                    boundaries - (1 if is_packed else sequences.count), sms
+                ),
                 summarises=1,
-                segments=segments._replace(slots=boundaries),
+                segments=segments,
                 first_state=0,
                 last_state=0,
                 chunk_states=0,
             )
             launch(summaries, self._device)
-        launch(replace(scan, segments=segments), self._device)
+        cta_strips = width.cta_strips(sequences.slots(rows), sms)
+        segments = segments._replace(slots=boundaries + is_packed * sequences.count)
+        launch(replace(scan, cta_strips=cta_strips, segments=segments), self._device)
 
     def _kept(self, tensor: Tensor | None) -> int:
         self._kept_alive.append(tensor)

@@ -12,6 +12,7 @@ of a group, dC = Z B + s * dY S and dB = Z^T C + e * dt * X dS'. These mirror ea
     scan.py             Y, or dX, in blocks of 64; it can save S, or dS', every 128 tokens
     gradients.py        from those, dB and dC of every chunk of 128 at once
     step_gradients.py   the gradients of dt, a and d, from terms that `gradients.py` leaves
+    exact_rates.py      that of a again, where it has cancelled
     decode.py           the plain recurrence, for a few tokens
 
 Memory bounds them all. A state is twice as large as 64 tokens of x, hence the longer chunks.

@@ -71,9 +71,8 @@ class Factor(IntEnum):
     """The decay of the state that a token reads."""
     WRITE = 2
     """The weight of a token in the next state."""
-    ROW_STEP = 3
-    COLUMN_STEP = 4
-    """dt belongs to the earlier token of a pair: the column, or if reversed the row. Else 1."""
+    STEP = 3
+    """dt belongs to the earlier token of a pair."""
 
 
 class Factors(NamedTuple):
@@ -92,16 +91,16 @@ class Factors(NamedTuple):
     def _first(self, factor: int, token: int = 0) -> Value:
         return self.address + 4 * (factor * self.tokens + token)
 
-    def write(self, steps: Sequence[Value], rate: Value, is_reversed: Value) -> None:
+    def write(self, steps: Sequence[Value], rate: Value, is_reversed: bool) -> None:
         """By one warp."""
         logs = running_sums([ptx.fmax_nan(step * rate, RESET) for step in steps])[1:]
         whole, lane = ptx.shuffle(logs[-1], 31), ptx.lane_index()
 
         def of_token(log: Value, step: Value) -> list[Value]:
             from_start, to_end = ptx.exp2(log), ptx.exp2(whole - log)
-            forwards = log, from_start, to_end * step, 1.0, step
-            backwards = -log, to_end, from_start, step, 1.0
-            return [select(is_reversed, *pair) for pair in zip(backwards, forwards, strict=True)]
+            if is_reversed:
+                return [-log, to_end, from_start, step]
+            return [log, from_start, to_end * step, step]
 
         for factor, values in enumerate(zip(*map(of_token, logs, steps), strict=True)):
             ptx.store("shared", self._first(factor) + 4 * len(steps) * lane, values)

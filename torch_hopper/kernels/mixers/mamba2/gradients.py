@@ -1,6 +1,6 @@
 """The gradient of c, or of b, for one chunk of one group, summed over its strips.
 
-Two neighbouring CTAs have the same chunk, so they read x and dY from memory once between them.
+Two neighbouring CTAs walk the same chunks, so they read x and dY from memory once between them.
 
                   rows   columns   matrix   opposite   state
     for c         dY     X         C        B          S
@@ -8,7 +8,8 @@ Two neighbouring CTAs have the same chunk, so they read x and dY from memory onc
 
     producer warps   one for each stage: a strip's rows, columns and state, and its factors
     consumers        a warpgroup for each 64 tokens, with their gradient and Z in its registers
-    shared memory    the matrix; C B^T; three stages, whose first and last loads are the opposite
+    shared memory    the matrix; C B^T; three stages, which bring a chunk's matrix, its opposite,
+                     its strips, and its opposite again
 
 A decay's gradient is the sum over all pairs of tokens that it separates. The CTA for c sums each
 token's pairs with earlier ones, and the CTA for b those with later ones. Both round alike, so
@@ -17,7 +18,8 @@ under strong decay. The warpgroup that has fewer pairs takes half of the sum of 
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -29,27 +31,42 @@ from ....specs.mixers.mamba2 import (
     GRADIENT_COLUMNS,
     OF_STATES,
     STRIP,
+    WITH_ITSELF,
     Mamba2Gradients,
 )
 from ...common import ptx, tma, wgmma
-from ...common.dsl import Int32, Value, cta_index, either, loop, minimum, select, when
-from ...common.kernel import Kernel, Launch, Maps
+from ...common.dsl import (
+    Int32,
+    Value,
+    cta_count,
+    cta_index,
+    either,
+    loop,
+    minimum,
+    select,
+    set_register_limit,
+    when,
+)
+from ...common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ...common.mma import Accumulator, SharedMatrix
 from ...common.pipeline import Pipeline, PipelineState, initialise_pipelines
 from ...common.register_tiles import PerRow, RegisterTile, elementwise
 from ...common.roles import specialised_launch
 from ...common.shared import Arena, Tile
-from ...common.wgmma import Registers
 from .. import staging
 from ..sequences import Slots, Span, sequence_map
 from ..staging import Target
 from . import work
 from .factors import Factor, Factors, load_steps, log2_rate
-from .work import Loads, Producer, Strip
+from .scaled import ScaledTile
+from .work import SAVED_DTYPE, Producer, Strip
 
 _STAGES, _PANEL_BYTES = 3, 2 * 64 * 64
 _STAGE_BYTES = 7 * _PANEL_BYTES
 _BLOCKS = range(CHUNK // BLOCK)
+_MOST_LOG = 32.0
+"""Keeps the decays of pairs in the wrong order finite, so that a score of 0 drops them."""
+_Loads = list[tuple[Tile, Target]]
 
 
 class Job(NamedTuple):
@@ -66,11 +83,11 @@ class Job(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """Each list has a matrix for each block. `opposite` takes the place of rows and columns."""
+    """Each list has a matrix for each block. `of_group` takes the place of rows and columns."""
 
     rows: list[SharedMatrix]
     columns: list[SharedMatrix]
-    opposite: list[SharedMatrix]
+    of_group: list[SharedMatrix]
     state: SharedMatrix
     other_state: SharedMatrix
     """Half of it: the second if reversed."""
@@ -92,67 +109,81 @@ class Gradients(Kernel[Mamba2Gradients]):
         return maps
 
     def launch(self) -> Launch:
-        spec, problem = self.spec, self.spec.problem
-        ctas = 2 * work.state_parts(problem) * spec.splits * problem.groups * spec.chunk_slots
-        return specialised_launch(ctas, len(_BLOCKS))
+        return specialised_launch(self.spec.ctas, len(_BLOCKS))
 
     def run(self, maps: Maps) -> None:
         self.maps, arena = maps, Arena()
-        tiles = arena.tiles(BLOCK, GRADIENT_COLUMNS, len(_BLOCKS))
-        self.matrix = [SharedMatrix(tiles.stage(block), self.spec.dtype) for block in _BLOCKS]
-        self.scores = [SharedMatrix(arena.tiles(BLOCK, BLOCK), self.spec.dtype) for _ in _BLOCKS]
+        self.matrices = arena.tiles(BLOCK, GRADIENT_COLUMNS, len(_BLOCKS))
+        self.scores = [SharedMatrix(arena.tiles(BLOCK, BLOCK), SAVED_DTYPE) for _ in _BLOCKS]
         self._stages = arena.take(_STAGES * _STAGE_BYTES, 1024)
         self._factors = Factors(arena.take(_STAGES * Factors(0, CHUNK).size), CHUNK)
         self.pipeline = Pipeline(arena, _STAGES).add_producers(2).add_consumers(4 * len(_BLOCKS))
         initialise_pipelines(arena)
-        work.run_warps(partial(self._on_job, True), partial(self._on_job, False), len(_BLOCKS))
+        await_earlier_kernels()
+        warp = ptx.warp_index()
+
+        def consume(is_reversed: bool) -> None:
+            either(warp < 8, *(partial(self._consume, is_reversed, x, warp - 4) for x in _BLOCKS))
+
+        def run(role: Callable[[bool], None], registers: int) -> None:
+            set_register_limit(registers, rises=role is consume)
+            either(cta_index() & 1 == 0, partial(role, False), partial(role, True))
+
+        either(warp < 4, partial(run, partial(self._produce, warp), 40), partial(run, consume, 232))
 
     def stage(self, index: Value) -> Stage:
-        def matrix(panel: int, columns: int = 64) -> SharedMatrix:
+        def matrix(panel: int, columns: int = 64, dtype: str = self.spec.dtype) -> SharedMatrix:
             address = self._stages + index * _STAGE_BYTES + panel * _PANEL_BYTES
-            return SharedMatrix(Tile(address, 64, columns), self.spec.dtype)
+            return SharedMatrix(Tile(address, 64, columns), dtype)
 
         return Stage(
             rows=[matrix(0), matrix(1)],
             columns=[matrix(2), matrix(3)],
-            opposite=[matrix(0, GRADIENT_COLUMNS), matrix(2, GRADIENT_COLUMNS)],
-            state=matrix(4, GRADIENT_COLUMNS),
-            other_state=matrix(6),
+            of_group=[matrix(0, GRADIENT_COLUMNS), matrix(2, GRADIENT_COLUMNS)],
+            state=matrix(4, GRADIENT_COLUMNS, SAVED_DTYPE),
+            other_state=matrix(6, dtype=SAVED_DTYPE),
             factors=self._factors.stage(index),
         )
 
-    def _on_job(self, produces: bool, warp: Value) -> None:
+    def _jobs(self, is_reversed: bool) -> Iterator[Job]:
+        """The schedule is static, which keeps the two neighbours together."""
         spec, problem = self.spec, self.spec.problem
-        rest, part = ptx.unsigned_divmod(cta_index() >> 1, work.state_parts(problem))
-        rest, split = ptx.unsigned_divmod(rest, spec.splits)
-        slot, group = ptx.unsigned_divmod(rest, problem.groups)
-        span, index = Slots(problem.sequences, CHUNK).locate(slot)
-        strips = work.group_strips(problem)
+        parts, strips = work.state_parts(problem), work.group_strips(problem)
+        count = spec.chunk_slots * problem.groups * spec.splits * parts
         share = ptx.ceil_div(strips, spec.splits)
-        mine = group * strips + split * share, minimum(strips - split * share, share)
+        for number in loop(cta_index() >> 1, count, cta_count() >> 1):
+            rest, part = ptx.unsigned_divmod(number, parts)
+            rest, split = ptx.unsigned_divmod(rest, spec.splits)
+            slot, group = ptx.unsigned_divmod(rest, problem.groups)
+            span, index = Slots(problem.sequences, CHUNK).locate(slot)
+            mine = group * strips + split * share, minimum(strips - split * share, share)
+            with when((index >= 0) & (index < ptx.ceil_div(span.length, CHUNK))):
+                yield Job(span, CHUNK * index, slot, group, split, part, *mine, is_reversed)
 
-        def run(is_reversed: bool) -> None:
-            job = Job(span, CHUNK * index, slot, group, split, part, *mine, is_reversed)
-            if produces:
-                self._produce(job, warp)
-            else:
-                either(warp < 4, *(partial(_consume, self, job, block, warp) for block in _BLOCKS))
+    def _produce(self, warp: Value, is_reversed: bool) -> None:
+        producer = Producer(self.pipeline, warp)
+        for job in self._jobs(is_reversed):
+            self._load(job, producer)
 
-        with when((index >= 0) & (index < ptx.ceil_div(span.length, CHUNK))):
-            either(cta_index() & 1 == 0, partial(run, False), partial(run, True))
-
-    def _produce(self, job: Job, warp: Value) -> None:
+    def _load(self, job: Job, producer: Producer) -> None:
         problem, maps, first_column = self.spec.problem, self.maps, GRADIENT_COLUMNS * job.part
         order = -1 if job.is_reversed else 1
         (rows, columns), (matrix, opposite) = ("grad_out", "x")[::order], ("c", "b")[::order]
         state, other_state = ("states", "grad_states")[::order]
-        producer = Producer(self.pipeline, warp)
         stage = self.stage(producer.stage)
 
-        def tokens(matrices: list[SharedMatrix], name: str, head: Value, column: Value) -> Loads:
+        def tokens(matrices: list[SharedMatrix], name: str, head: Value, column: Value) -> _Loads:
             places = (job.span.coordinates(job.position + BLOCK * i, head) for i in _BLOCKS)
             pairs = zip(matrices, places, strict=True)
             return [(block.tile, Target(maps[name], place, column)) for block, place in pairs]
+
+        def start(loads: _Loads) -> None:
+            producer.position.wait_empty()
+            full = producer.position.full
+            with when(ptx.elected()):
+                full.arrive_expecting(sum(tile.size for tile, _ in loads))
+                for tile, (descriptor, outer, column) in loads:
+                    tma.load_tile(descriptor, tile, outer, full, column)
 
         def load_strip(index: Value) -> None:
             head, channel = Strip.numbered(problem, job.first_strip + index)
@@ -165,39 +196,49 @@ class Gradients(Kernel[Mamba2Gradients]):
                 (stage.state.tile, Target(maps[state], place, first_column)),
                 (stage.other_state.tile, Target(maps[other_state], place, half)),
             ]
-            with producer.filling(loads):
-                stage.factors.write(steps, rate, job.is_reversed)
+            start(loads)
+            stage.factors.write(steps, rate, job.is_reversed)
 
-        def load_group(*loads: tuple[Tile, Target]) -> None:
-            with producer.filling(
-                [*loads, *tokens(stage.opposite, opposite, job.group, first_column)]
+        for step in producer.steps(job.strips + 3):
+            for name, is_due in (
+                (matrix, step == 0),
+                (opposite, (step == 1) | (step > job.strips + 1)),
             ):
-                pass
+                with when(is_due):
+                    start(tokens(stage.of_group, name, job.group, first_column))
+            with when((step > 1) & (step <= job.strips + 1)):
+                load_strip(step - 2)
+            producer.finish_filling()
 
-        for step in producer.steps(job.strips + 2):
-            with when(step == 0):
-                load_group(*tokens(self.matrix, matrix, job.group, first_column))
-            with when((step > 0) & (step <= job.strips)):
-                load_strip(step - 1)
-            with when(step > job.strips):
-                load_group()
+    def _consume(self, is_reversed: bool, block: int, warp: Value) -> None:
+        spec, reader = self.spec, PipelineState(self.pipeline)
+        descriptor = self.maps["grad_b" if is_reversed else "grad_c"]
 
+        @contextmanager
+        def next_stage() -> Iterator[Stage]:
+            yield self.stage(reader.wait_full())
+            ptx.finish_shared_accesses()
+            reader.release()
 
-def _consume(kernel: Gradients, job: Job, block: int, warp: Value) -> None:
-    spec, reader = kernel.spec, PipelineState(kernel.pipeline)
-    matrix = kernel.matrix[block]
-    sums = _Sums(kernel, job, block, warp & 3, kernel.stage(reader.wait_full()))
-    reader.release()
-    for strip in loop(job.first_strip, job.first_strip + job.strips):
-        terms = work.terms_address(spec.problem, spec.terms, job.slot, strip, job.part)
-        sums.add_strip(kernel.stage(reader.wait_full()), terms)
-        ptx.finish_shared_accesses()
-        reader.release()
-    gradient = sums.finish(kernel.stage(reader.wait_full()).opposite)
-    place = job.span.coordinates(job.position + BLOCK * block, job.group * spec.splits + job.split)
-    descriptor = kernel.maps["grad_b" if job.is_reversed else "grad_c"]
-    staging.write(warp, (gradient, matrix, Target(descriptor, place, GRADIENT_COLUMNS * job.part)))
-    tma.wait_sources_read()
+        for job in self._jobs(is_reversed):
+            with next_stage() as stage:
+                matrix = stage.of_group[block].load(warp & 3)
+            sums = _Sums(self, is_reversed, block, warp & 3)
+            with next_stage() as stage:
+                sums.start(matrix, stage.of_group)
+            with staging.filling(warp):
+                sums.matrix.store(matrix, warp & 3)
+            for strip in loop(job.first_strip, job.first_strip + job.strips):
+                terms = work.terms_address(spec.problem, spec.terms, job.slot, strip, job.part)
+                with next_stage() as stage:
+                    sums.add_strip(stage, terms)
+            with next_stage() as stage:
+                gradient = sums.finish(stage.of_group)
+            head, column = job.group * spec.splits + job.split, GRADIENT_COLUMNS * job.part
+            place = job.span.coordinates(job.position + BLOCK * block, head)
+            staged = SharedMatrix(sums.matrix.tile, spec.dtype)
+            staging.write(warp, (gradient, staged, Target(descriptor, place, column)))
+        tma.wait_sources_read()
 
 
 def _diagonal(tile: RegisterTile, warp: Value) -> PerRow:
@@ -215,73 +256,92 @@ def _diagonal(tile: RegisterTile, warp: Value) -> PerRow:
 class _Sums:
     """Those of one warpgroup's 64 tokens over the strips."""
 
-    def __init__(self, kernel: Gradients, job: Job, block: int, warp: Value, stage: Stage) -> None:
-        self._is_reversed, self._block, self._warp = job.is_reversed, block, warp
-        self._matrix, self._total = kernel.matrix[block], Accumulator(GRADIENT_COLUMNS)
-        seen = _BLOCKS[block:] if job.is_reversed else _BLOCKS[block::-1]
+    def __init__(self, kernel: Gradients, is_reversed: bool, block: int, warp: Value) -> None:
+        self._kernel, self._is_reversed, self._block, self._warp = kernel, is_reversed, block, warp
+        self.matrix = SharedMatrix(kernel.matrices.stage(block), SAVED_DTYPE)
+        self._total = Accumulator(GRADIENT_COLUMNS)
+        seen = _BLOCKS[block:] if is_reversed else _BLOCKS[block::-1]
         self._pairs = {other: Accumulator(BLOCK) for other in seen}
-        """Z, without its diagonal."""
-        self._diagonal_pairs = Registers(2, 0.0)
+        """Z. The block's own is masked only at the end."""
         self._scores: dict[int, Callable[[], RegisterTile]] = {}
-        """C B^T, or its transpose, in 16 bits. Two blocks would not fit the registers."""
-        for other in seen:
-            scores = self._matrix @ stage.opposite[other].T
-            if other == block:
-                self._diagonal_scores = _diagonal(scores, warp)
-            if len(seen) == 1:
-                rounded = ptx.unpack(scores.packed(kernel.spec.dtype), kernel.spec.dtype)
+        """C B^T, or its transpose, masked and in 16 bits. Two would not fit the registers."""
+
+    def _triangle(self, tile: RegisterTile, distance: int) -> RegisterTile:
+        """The pairs that are in order, and at least so far apart."""
+        return (
+            tile.triu(self._warp, distance)
+            if self._is_reversed
+            else tile.tril(self._warp, -distance)
+        )
+
+    def start(self, matrix: RegisterTile, opposite: list[SharedMatrix]) -> None:
+        for other in self._pairs:
+            scores = matrix @ opposite[other].T
+            if other == self._block:
+                self._diagonal_scores, scores = (
+                    _diagonal(scores, self._warp),
+                    self._triangle(scores, 1),
+                )
+            if len(self._pairs) == 1:
+                rounded = ptx.unpack(scores.packed(SAVED_DTYPE), SAVED_DTYPE)
                 self._scores[other] = partial(RegisterTile, rounded)
             else:
-                kernel.scores[other].store(scores, warp)
-                self._scores[other] = partial(kernel.scores[other].load, warp)
-        ptx.sync_warp()
+                self._kernel.scores[other].store(scores, self._warp)
+                self._scores[other] = partial(self._kernel.scores[other].load, self._warp)
 
     def _rows(self, factors: Factors, factor: Factor) -> PerRow:
         return factors.rows(factor, self._warp, BLOCK * self._block)
 
     def add_strip(self, stage: Stage, terms: Value) -> None:
-        """It also writes the strip's terms for `step_gradients.py`."""
-        through_state, of_pairs = self._add_state(stage), PerRow([0.0, 0.0])
-        for other in self._pairs:
-            products = stage.rows[self._block] @ stage.columns[other].T
-            if other == self._block:
-                diagonal = _diagonal(products, self._warp)
-            of_pairs += self._add_pairs(stage.factors, other, products)
-        if self._is_reversed:
-            step, first = self._rows(stage.factors, Factor.ROW_STEP), AS_EARLIER
-            vectors = [through_state, of_pairs, diagonal * self._diagonal_scores, diagonal]
-        else:
-            step, first = self._rows(stage.factors, Factor.COLUMN_STEP), AS_LATER
-            vectors = [through_state + of_pairs]
-        self._diagonal_pairs.set(diagonal * step + PerRow(self._diagonal_pairs.get()))
-        tokens = PerRow.indices(self._warp) + BLOCK * self._block
-        for token, *values in zip(tokens, *vectors, strict=True):
-            address = ptx.advanced(terms, (token, 4 * len(values)))
-            ptx.store("global", address, values, ptx.lane_index() & 3 == 0, first)
+        """It also writes the strip's terms for `step_gradients.py`.
+
+        The two products with the state run beside the arithmetic on the pairs.
+        """
+        rows, read = stage.rows[self._block], self._rows(stage.factors, Factor.READ)
+        products, answers, of_pairs = Accumulator(BLOCK), Accumulator(STRIP), PerRow([0.0, 0.0])
+        for count, other in enumerate(self._pairs, 1):
+            is_first, is_last = count == 1, count == len(self._pairs)
+            products.start(rows, stage.columns[other].T, accumulate=False)
+            if is_first:
+                scale = read * self._rows(stage.factors, Factor.STEP) if self._is_reversed else read
+                self._total.start(rows.load(self._warp) * scale, stage.state, accumulate=True)
+            if is_last:
+                answers.start(self.matrix, stage.state.T, accumulate=False)
+            wgmma.finish(products, pending=is_first + is_last)
+            if is_first and self._is_reversed:
+                diagonal = _diagonal(products.tile, self._warp)
+                self._store(terms, WITH_ITSELF, diagonal * self._diagonal_scores, diagonal)
+            of_pairs += self._add_pairs(stage.factors, other, products.tile)
         if len(self._pairs) == 1:
             address = ptx.advanced(terms, (4 * self._is_reversed + self._warp, 4))
             ptx.store("global", address, [self._of_states(stage)], ptx.lane_index() == 0, OF_STATES)
-
-    def _add_state(self, stage: Stage) -> PerRow:
-        """Returns the sum of each token's pairs with those outside the chunk."""
-        rows, read = stage.rows[self._block], self._rows(stage.factors, Factor.READ)
-        scale = read * self._rows(stage.factors, Factor.ROW_STEP) if self._is_reversed else read
-        answers = Accumulator(STRIP)
-        answers.start(self._matrix, stage.state.T, accumulate=False)
-        self._total.start(rows.load(self._warp) * scale, stage.state, accumulate=True)
         wgmma.finish(answers, self._total)
-        return (answers.tile * rows.load(self._warp)).reduce_rows() * read
+        through_state = (answers.tile * rows.load(self._warp)).reduce_rows() * read
+        if self._is_reversed:
+            self._store(terms, AS_EARLIER, through_state, of_pairs)
+        else:
+            self._store(terms, AS_LATER, through_state + of_pairs)
+
+    def _store(self, terms: Value, first: int, *vectors: PerRow) -> None:
+        """Lanes 0 and 1 of each four take one of their two rows each."""
+        lane = ptx.lane_index()
+        token = BLOCK * self._block + 16 * self._warp + (lane >> 2) + 8 * (lane & 1)
+        values = [select(lane & 1 == 0, *vector) for vector in vectors]
+        ptx.store(
+            "global", ptx.advanced(terms, (token, 4 * len(values))), values, lane & 2 == 0, first
+        )
 
     def _add_pairs(self, factors: Factors, other: int, products: RegisterTile) -> PerRow:
         """Returns the sum of each token's pairs with the other block. If reversed, it lacks dt."""
         logs = self._rows(factors, Factor.LOG) - factors.columns(Factor.LOG, BLOCK * other)
+        if other == self._block:
+            logs = elementwise(ptx.fmin_nan, logs, _MOST_LOG)
         pairs = products * elementwise(ptx.exp2, logs)
         if not self._is_reversed:
-            pairs *= factors.columns(Factor.COLUMN_STEP, BLOCK * other)
-        if other == self._block:
-            pairs = pairs.triu(self._warp, 1) if self._is_reversed else pairs.tril(self._warp, -1)
-        stepped = pairs * self._rows(factors, Factor.ROW_STEP) if self._is_reversed else pairs
+            pairs *= factors.columns(Factor.STEP, BLOCK * other)
+        stepped = pairs * self._rows(factors, Factor.STEP) if self._is_reversed else pairs
         self._pairs[other].set(self._pairs[other].tile + stepped)
+        self._pairs[other].pin()
         return (pairs * self._scores[other]()).reduce_rows()
 
     def _of_states(self, stage: Stage) -> Value:
@@ -290,13 +350,16 @@ class _Sums:
         panels = stage.state.tile.from_panel(int(self._is_reversed)), stage.other_state.tile
         for first in range(0, _PANEL_BYTES, 16 * 128):
             words = (ptx.load("shared", x.address + offset, Int32, 4, offset=first) for x in panels)
-            products += map(operator.mul, *(ptx.unpack(x, self._matrix.dtype) for x in words))
+            products += map(operator.mul, *(ptx.unpack(x, SAVED_DTYPE) for x in words))
         total = ptx.lanes_reduce(operator.add, ptx.tree_reduce(operator.add, products), 32)
         return total * stage.factors.decay()
 
     def finish(self, opposite: list[SharedMatrix]) -> RegisterTile:
         for other, pairs in self._pairs.items():
-            self._total.start(pairs.tile, opposite[other], accumulate=True)
-        wgmma.finish(self._total)
-        diagonal = PerRow(self._diagonal_pairs.get())
-        return self._total.tile + opposite[self._block].load(self._warp) * diagonal
+            masked = self._triangle(pairs.tile, 0) if other == self._block else pairs.tile
+            scaled = ScaledTile(masked, opposite[other].dtype)
+            self._total.set(self._total.tile * scaled.inverse)
+            self._total.start(scaled, opposite[other], accumulate=True)
+            wgmma.finish(self._total)
+            self._total.set(self._total.tile * scaled.scale)
+        return self._total.tile

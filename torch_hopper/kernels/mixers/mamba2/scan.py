@@ -1,11 +1,15 @@
 """Carries the states of one or two strips of a group along one segment of a sequence.
 
-    producer warps   one for each stage: b, c and x by TMA, and the block's factors from dt
-    consumers        a warpgroup for each strip, whose state stays in its registers
-    shared memory    the stages; for each warpgroup, its state in 16 bits, and its output
+    producer warps     one for each stage: b, c and x by TMA, and the block's factors from dt;
+                       it also stores the output, which has taken the place of x
+    weights warpgroup  C B^T * L of each strip, which does not depend on the state
+    state warpgroups   one for each strip, whose state stays in its registers
+    shared memory      the stages; a ring of weights; each strip's state, on its way to memory
 
-A sequence that is split is scanned twice. The first launch only *summarises* each segment, from a
-state of zero. In the second, a segment starts by applying the summaries before it.
+The output is computed transposed, so the state and x are left operands, and a warp never waits for
+another of its warpgroup. A sequence that is split is scanned twice. The first launch only
+*summarises* each segment, from a state of zero. In the second, a segment starts by applying the
+summaries before it.
 """
 
 from collections.abc import Callable
@@ -15,46 +19,35 @@ from typing import NamedTuple
 from ....specs.mixers.mamba2 import BLOCK, CHUNK, STRIP, Mamba2Scan
 from ...common import ptx, tma, wgmma
 from ...common.dsl import (
-    Float32,
     Int32,
     Value,
     Var,
     cta_index,
+    either,
+    instruction,
     loop,
-    maximum,
     minimum,
     select,
+    set_register_limit,
     when,
 )
-from ...common.kernel import Kernel, Launch, Maps
+from ...common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ...common.mma import Accumulator, PackedTile, SharedMatrix
 from ...common.pipeline import Pipeline, PipelineState, initialise_pipelines
-from ...common.register_tiles import PerColumn, PerRow, RegisterTile, elementwise, where
+from ...common.register_tiles import RegisterTile, elementwise
 from ...common.roles import specialised_launch
 from ...common.shared import Arena
-from ...common.wgmma import Registers
-from .. import staging
-from ..sequences import Slots, Span, sequence_map
-from ..staging import Target
+from ..sequences import Slots, sequence_map
+from ..staging import columns_of
 from . import work
 from .factors import Factor, Factors, load_steps, log2_rate, of_head
-from .work import Producer, Strip
+from .scaled import ScaledTile
+from .segments import Segment, State
+from .work import SAVED_DTYPE, Producer, Strip
 
-_MOST_STAGES = 4
-
-
-class Job(NamedTuple):
-    span: Span
-    segment: Value
-    segments: Value
-    """Of its sequence."""
-    first_boundary: Value
-    """The slot that its sequence's start would have."""
-    start: Value
-    blocks: Value
-    group: Value
-    first_strip: Value
-    """In its group."""
+_MOST_STAGES, _WEIGHT_STAGES = 4, 2
+_PACKED_COLUMNS = 128
+"""Of the state at a time. More would not fit the registers."""
 
 
 class Stage(NamedTuple):
@@ -74,219 +67,263 @@ class Scan(Kernel[Mamba2Scan]):
             name: sequence_map(tensor, problem.sequences, heads, BLOCK, 64)
             for name, (tensor, heads) in tensors.items()
         }
-        # A descriptor needs an address even where it is not used.
-        states = select(spec.chunk_states != 0, spec.chunk_states, spec.values.address)
-        return maps | {"states": work.states_map(problem, states, spec.chunk_slots)}
+        if self._saves_states:  # a descriptor needs an address even where it is not used
+            states = select(spec.chunk_states != 0, spec.chunk_states, spec.values.address)
+            maps["states"] = work.states_map(problem, states, spec.chunk_slots, rows=16)
+        return maps
+
+    @property
+    def _saves_states(self) -> bool:
+        return self.spec.states_only != self.spec.is_reversed
 
     @property
     def _group_ctas(self) -> Value:
-        return ptx.ceil_div(work.group_strips(self.spec.problem), self.spec.warpgroups)
+        return ptx.ceil_div(work.group_strips(self.spec.problem), self.spec.cta_strips)
 
     def launch(self) -> Launch:
-        ctas = self.spec.segments.slots * self.spec.problem.groups * self._group_ctas
-        return specialised_launch(ctas, self.spec.warpgroups)
+        spec = self.spec
+        ctas = spec.segments.slots * spec.problem.groups * self._group_ctas
+        return specialised_launch(ctas, spec.most_strips + (not spec.states_only))
 
     def run(self, maps: Maps) -> None:
-        spec, arena, strips = self.spec, Arena(), self.spec.warpgroups
-        self._maps, self._is_reversed = maps, spec.is_reversed != 0
-        self._states = arena.tiles(STRIP, spec.state_tile, strips)
-        self._outs = arena.tiles(BLOCK, STRIP, 0 if spec.states_only else strips)
+        spec, self._maps = self.spec, maps
+        rest, part = ptx.unsigned_divmod(cta_index(), self._group_ctas)
+        self._slot, self._group = ptx.unsigned_divmod(rest, spec.problem.groups)
+        count, first = work.group_strips(spec.problem), part * spec.cta_strips
+        self._first_strip = self._group * count + first
+        self._strips = minimum(count - first, spec.cta_strips)
+        self._allocate(Arena())
+        await_earlier_kernels()
+        warp, first_state_warp = ptx.warp_index(), 4 if spec.states_only else 8
+        registers = 232 if spec.states_only or spec.most_strips == 1 else 184
+
+        def run(role: Callable[[Segment, Value], None], first_warp: int, limit: int) -> None:
+            if not spec.states_only or spec.most_strips > 1:
+                set_register_limit(limit, rises=role == self._carry_state)
+            segment = Segment.of_slot(spec, self._slot)
+            with when(segment.exists & (warp < first_state_warp + 4 * self._strips)):
+                role(segment, warp - first_warp)
+
+        others = partial(run, self._carry_state, first_state_warp, registers)
+        if not spec.states_only:
+            others = partial(either, warp < 8, partial(run, self._weigh, 4, 104), others)
+        either(warp < 4, partial(run, self._produce, 0, 40), others)
+
+    def _allocate(self, arena: Arena) -> None:
+        spec, strips, has_outputs = self.spec, self.spec.most_strips, not self.spec.states_only
+        self._saved = arena.tiles(STRIP, spec.state_tile, strips * self._saves_states)
+        self._weights = arena.tiles(BLOCK, BLOCK, has_outputs * _WEIGHT_STAGES * strips)
         factor_bytes = strips * Factors(0, BLOCK).size
-        tile_bytes = 2 * BLOCK * ((2 - spec.states_only) * spec.state_tile + strips * STRIP)
-        stages = min(arena.free // (tile_bytes + factor_bytes + 16), _MOST_STAGES)
-        self._queries = arena.tiles(BLOCK, spec.state_tile, 0 if spec.states_only else stages)
+        tile_bytes = 2 * BLOCK * ((1 + has_outputs) * spec.state_tile + strips * STRIP)
+        stages = min(arena.free // (tile_bytes + factor_bytes + 32), _MOST_STAGES)
+        self._queries = arena.tiles(BLOCK, spec.state_tile, has_outputs * stages)
         self._keys = arena.tiles(BLOCK, spec.state_tile, stages)
         self._values = arena.tiles(BLOCK, STRIP, stages * strips)
         self._factors = Factors(arena.take(stages * factor_bytes), BLOCK)
-        self._pipeline = Pipeline(arena, stages).add_producers(2).add_consumers(4 * strips)
+        # The weights are done with a stage before the states are, so only those release it.
+        self._pipeline = Pipeline(arena, stages).add_producers(2).add_consumers(4 * self._strips)
+        self._weight_pipeline = Pipeline(arena, _WEIGHT_STAGES).add_producers(4)
+        self._weight_pipeline.add_consumers(4 * self._strips)
         initialise_pipelines(arena)
-        producer, consumer = (
-            partial(self._on_job, role) for role in (self._produce, self._consume)
-        )
-        work.run_warps(producer, consumer, strips)
 
     def _stage(self, index: Value, strip: Value) -> Stage:
         spec = self.spec
-        of_strip = index * spec.warpgroups + strip
+        of_strip = index * spec.most_strips + strip
         tiles = self._queries.stage(index), self._keys.stage(index), self._values.stage(of_strip)
         queries, keys, values = (SharedMatrix(tile, spec.dtype) for tile in tiles)
         return Stage(queries, keys, values, self._factors.stage(of_strip))
 
-    def _on_job(self, role: Callable[[Job, Value], None], warp: Value) -> None:
-        """A summary's slot is the boundary at which its scan leaves the segment."""
-        spec, sequences, rows = self.spec, self.spec.problem.sequences, self.spec.segments.rows
-        rest, part = ptx.unsigned_divmod(cta_index(), self._group_ctas)
-        slot, group = ptx.unsigned_divmod(rest, spec.problem.groups)
-        span, index = Slots(sequences, rows, spec.summarises).locate(slot)
-        segments = maximum(ptx.ceil_div(span.length, rows), 1)
-        with when((index >= spec.summarises) & (index < segments)):
-            segment = index - select(self._is_reversed, 0, spec.summarises)
-            blocks = ptx.ceil_div(minimum(span.length - segment * rows, rows), BLOCK)
-            boundary = Slots(sequences, rows, are_boundaries=True).first(span)
-            strips = group, part * spec.warpgroups
-            role(Job(span, segment, segments, boundary, segment * rows, blocks, *strips), warp)
+    def _weights_of(self, index: Value, strip: Value) -> SharedMatrix:
+        tile = self._weights.stage(index * self.spec.most_strips + strip)
+        return SharedMatrix(tile, self.spec.dtype)
 
-    def _strip(self, job: Job, index: Value) -> Strip:
-        """A group's odd last strip is computed twice."""
-        count = work.group_strips(self.spec.problem)
-        index = minimum(job.first_strip + index, count - 1)
-        return Strip.numbered(self.spec.problem, job.group * count + index)
+    def _strip(self, index: Value) -> Strip:
+        index = minimum(index, self._strips - 1)
+        return Strip.numbered(self.spec.problem, self._first_strip + index)
 
-    def _position(self, job: Job, step: Value) -> Value:
-        return job.start + BLOCK * select(self._is_reversed, job.blocks - 1 - step, step)
+    def _position(self, segment: Segment, step: Value) -> Value:
+        return segment.start + BLOCK * (
+            segment.blocks - 1 - step if self.spec.is_reversed else step
+        )
 
-    def _produce(self, job: Job, warp: Value) -> None:
-        spec, maps, span = self.spec, self._maps, job.span
-        producer = Producer(self._pipeline, warp)
-        strips = [self._strip(job, index) for index in range(spec.warpgroups)]
-        stages = [self._stage(producer.stage, index) for index in range(spec.warpgroups)]
+    def _produce(self, segment: Segment, warp: Value) -> None:
+        spec, maps, span = self.spec, self._maps, segment.span
+        producer, held = Producer(self._pipeline, warp), Var(Int32(-1))
+        strips = [self._strip(index) for index in range(spec.most_strips)]
+        stages = [self._stage(producer.stage, index) for index in range(spec.most_strips)]
         rates = [log2_rate(spec.problem, strip.head) for strip in strips]
-        for step in producer.steps(job.blocks):
-            position = self._position(job, step)
-            steps = [
-                load_steps(spec.problem, span, position, strip.head, BLOCK) for strip in strips
-            ]
-            of_group = span.coordinates(position, job.group)
-            loads = [(stages[0].keys.tile, Target(maps["keys"], of_group))]
-            if not spec.states_only:
-                loads.append((stages[0].queries.tile, Target(maps["queries"], of_group)))
-            for stage, (head, channel) in zip(stages, strips, strict=True):
-                source = Target(maps["values"], span.coordinates(position, head), channel)
-                loads.append((stage.values.tile, source))
-            with producer.filling(loads):
-                for stage, of_strip, rate in zip(stages, steps, rates, strict=True):
-                    stage.factors.write(of_strip, rate, self._is_reversed)
+        shared = {"keys": stages[0].keys.tile}
+        shared |= {} if spec.states_only else {"queries": stages[0].queries.tile}
+        size = sum(tile.size for tile in shared.values()) + self._strips * self._values.size
 
-    def _consume(self, job: Job, warp: Value) -> None:
-        spec, problem, warpgroup = self.spec, self.spec.problem, warp >> 2
-        strip, reader = self._strip(job, warpgroup), PipelineState(self._pipeline)
-        state = _State(spec, job, strip, warp & 3)
-        staged = SharedMatrix(self._states.stage(warpgroup), spec.dtype)
-        staged_out = SharedMatrix(self._outs.stage(warpgroup), spec.dtype)
-        first_slot = Slots(problem.sequences, CHUNK).first(job.span)
+        def store_outputs() -> None:
+            """Those of the block at the position `held`."""
+            for index, (stage, (head, channel)) in enumerate(zip(stages, strips, strict=True)):
+                with when((held.get() >= 0) & (index < self._strips)):
+                    place = [channel, *span.coordinates(held.get(), head)]
+                    tma.store_tile(maps["out"], stage.values.tile.address, place)
+            tma.commit_stores()
+
+        def load(position: Value) -> None:
+            full = producer.position.full
+            full.arrive_expecting(size)
+            for name, tile in shared.items():
+                tma.load_tile(maps[name], tile, span.coordinates(position, self._group), full)
+            tma.wait_sources_read()
+            for index, (stage, (head, channel)) in enumerate(zip(stages, strips, strict=True)):
+                with when(index < self._strips):
+                    place = span.coordinates(position, head)
+                    tma.load_tile(maps["values"], stage.values.tile, place, full, channel)
+
+        for step in producer.steps(segment.blocks):
+            position = self._position(segment, step)
+            steps = [load_steps(spec.problem, span, position, x.head, BLOCK) for x in strips]
+            producer.position.wait_empty()
+            with when(ptx.elected()):
+                if not spec.states_only:
+                    store_outputs()
+                load(position)
+            for stage, of_strip, rate in zip(stages, steps, rates, strict=True):
+                stage.factors.write(of_strip, rate, spec.is_reversed)
+            producer.finish_filling()
+            held.set(position)
         if not spec.states_only:
-            outputs = _Outputs(warp & 3, self._is_reversed, of_head(problem.d, strip.head))
-            with staging.filling(warp):
-                staged.store(state.tile, warp & 3)
-        for step in loop(0, job.blocks):
-            position = self._position(job, step)
-            enters_chunk = (step == 0) | (position & BLOCK == BLOCK * spec.is_reversed)
-            with when(enters_chunk & (spec.chunk_states != 0)):
-                if spec.states_only:
-                    with staging.filling(warp):
-                        staged.store(state.tile, warp & 3)
-                slot = first_slot + ptx.unsigned_divmod(position, CHUNK)[0]
-                place = [strip.channel, slot * problem.heads + strip.head]
-                staging.send(warp, (staged.tile, Target(self._maps["states"], place)))
-            stage = self._stage(reader.wait_full(), warpgroup)
+            with when(held.get() >= 0):
+                producer.position.wait_empty()
+                with when(ptx.elected()):
+                    store_outputs()
+                    tma.wait_sources_read()
+
+    def _weigh(self, segment: Segment, warp: Value) -> None:
+        reader, writer = PipelineState(self._pipeline), PipelineState(self._weight_pipeline)
+        triangle = RegisterTile.triu if self.spec.is_reversed else RegisterTile.tril
+        for _ in loop(0, segment.blocks):
+            stage = self._stage(index := reader.wait_full(), 0)
+            scores, target = stage.queries @ stage.keys.T, writer.wait_empty()
+            for strip in loop(0, self._strips):
+                factors = self._stage(index, strip).factors
+                logs = factors.rows(Factor.LOG, warp) - factors.columns(Factor.LOG)
+                weights = triangle(scores * elementwise(ptx.exp2, logs), warp)
+                self._weights_of(target, strip).store(weights, warp)
+            ptx.finish_shared_accesses()
+            writer.full.arrive()
+            reader.advance()
+            writer.advance()
+
+    def _carry_state(self, segment: Segment, warp: Value) -> None:
+        spec, index, warp = self.spec, warp >> 2, warp & 3
+        strip, reader = self._strip(index), PipelineState(self._pipeline)
+        state, weights = State(spec, segment, strip, warp), PipelineState(self._weight_pipeline)
+        first_slot = Slots(spec.problem.sequences, CHUNK).first(segment.span)
+        skip = of_head(spec.problem.d, strip.head)
+        for step in loop(0, segment.blocks):
+            if self._saves_states:
+                position = self._position(segment, step)
+                enters_chunk = (step == 0) | (position & BLOCK == BLOCK * spec.is_reversed)
+                with when(enters_chunk & (spec.chunk_states != 0)):
+                    slot = first_slot + ptx.unsigned_divmod(position, CHUNK)[0]
+                    self._save(state, index, warp, strip, slot)
+            block = _Block(spec, self._stage(reader.wait_full(), index), state, warp)
             if spec.states_only:
-                state.start(state.prepare_update(stage), stage.keys, accumulate=True)
-                wgmma.finish(state)
+                block.update_state()
             else:
-                out = outputs.of_block(stage, state, staged)
+                block.advance(lambda: self._weights_of(weights.wait_full(), index), skip)
             ptx.finish_shared_accesses()
             reader.release()
             if not spec.states_only:
-                with staging.filling(warp):
-                    staged_out.store(out, warp & 3)
-                    staged.store(state.tile, warp & 3)
-                place = job.span.coordinates(position, strip.head)
-                staging.send(
-                    warp, (staged_out.tile, Target(self._maps["out"], place, strip.channel))
-                )
+                weights.release()
         state.leave()
         tma.wait_sources_read()
 
+    def _save(self, state: State, index: Value, warp: Value, strip: Strip, slot: Value) -> None:
+        """Each warp sends its own rows."""
+        tile, entry = self._saved.stage(index), slot * self.spec.problem.heads + strip.head
+        tma.wait_sources_read()
+        ptx.sync_warp()
+        SharedMatrix(tile, SAVED_DTYPE).store(state.tile, warp)
+        ptx.finish_shared_accesses()
+        with when(ptx.elected()):
+            for column in range(0, tile.columns, tile.panel):
+                source = tile.from_row(16 * warp).address + tile.offset(0, column)
+                place = [column, strip.channel + 16 * warp, entry]
+                tma.store_tile(self._maps["states"], source, place)
+            tma.commit_stores()
 
-class _State(Accumulator):
-    """A strip's, in fp32. It begins as the one that enters the job's segment."""
 
-    def __init__(self, spec: Mamba2Scan, job: Job, strip: Strip, warp: Value) -> None:
-        super().__init__(spec.state_tile)
-        self._spec, self._job, self._strip, self._warp = spec, job, strip, warp
-        self._decay, self._is_reversed = Var(Float32(1)), spec.is_reversed != 0
-        self._segments_before = select(
-            self._is_reversed, job.segments - 1 - job.segment, job.segment
-        )
-        with when(spec.first_state != 0):
-            self.set(self._load(spec.first_state, job.span.index))
-        for step in loop(0, select(spec.summarises != 0, 0, self._segments_before)):
-            boundary = self._boundary_after(step)
-            (decay,) = ptx.load("global", self._decay_address(boundary), Float32)
-            self.set(self.tile * decay + self._load(spec.segments.summaries, boundary))
+def _load_transposed(matrix: SharedMatrix, warp: Value) -> list[Value]:
+    """As `matrix.T.load`, but still packed."""
+    text = "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {$0, $1, $2, $3}, [$4];"
+    lane, tile = ptx.lane_index(), matrix.tile
+    row, offset = lane & 7 | lane >> 4 << 3, 32 * warp + 2 * (lane & 8)
+    blocks = (
+        tile.from_row(first).lane_address(row, 0, offset) for first in range(0, tile.rows, 16)
+    )
+    return [word for at in blocks for word in instruction(text, at, outputs=[Int32] * 4)]
 
-    def _boundary_after(self, step: Value) -> Value:
-        """The slot of the one at which the scan leaves its n-th segment."""
-        job = self._job
-        return job.first_boundary + select(self._is_reversed, job.segments - 1 - step, step + 1)
 
-    def _decay_address(self, boundary: Value) -> Value:
-        steps = (boundary, 4 * self._spec.problem.heads), (self._strip.head, 4)
-        return ptx.advanced(self._spec.segments.decays, *steps)
+class _Block:
+    """A state warpgroup's work on one stage. Its tiles have a row for each channel."""
 
-    def _places(self, states: Value, entry: Value) -> tuple[PerRow, RegisterTile]:
-        """The address of each row, and which elements exist."""
-        problem, (head, channel) = self._spec.problem, self._strip
-        pitch, rows = 4 * problem.state_width, PerRow.indices(self._warp) + channel
-        first = ptx.advanced(states, (entry * problem.heads + head, pitch * problem.head_width))
-        widths = where(rows < problem.head_width, problem.state_width, 0)
-        addresses = elementwise(lambda row: ptx.advanced(first, (row, pitch)), rows)
-        return addresses, PerColumn.indices(self._spec.state_tile) < widths
+    def __init__(self, spec: Mamba2Scan, stage: Stage, state: State, warp: Value) -> None:
+        self._spec, self._stage, self._state, self._warp = spec, stage, state, warp
+        self._values = PackedTile(BLOCK, spec.dtype)
 
-    def _load(self, states: Value, entry: Value) -> RegisterTile:
-        addresses, exists = self._places(states, entry)
-        return RegisterTile.load(addresses, self._spec.state_tile, exists)
+    def _unpacked_values(self) -> RegisterTile:
+        self._values.pin()  # or they would stay unpacked, in twice the registers
+        return RegisterTile(ptx.unpack(self._values.get(), self._spec.dtype))
 
-    def prepare_update(self, stage: Stage) -> PackedTile:
+    def _prepare_update(self) -> ScaledTile:
         """Decays the state. What this returns, times the keys, is still to be added."""
-        decay = stage.factors.decay()
-        weighted = PackedTile(BLOCK, self._spec.dtype)
-        weighted.pack(stage.values.T.load(self._warp) * stage.factors.columns(Factor.WRITE))
-        self._decay.set(self._decay.get() * decay)
-        self.set(self.tile * decay)
-        return weighted
+        state, factors = self._state, self._stage.factors
+        self._values.set(_load_transposed(self._stage.values, self._warp))
+        weighted = self._unpacked_values() * factors.columns(Factor.WRITE)
+        scaled, decay = ScaledTile(weighted, self._spec.dtype), factors.decay()
+        state.decay.set(state.decay.get() * decay)
+        state.set(state.tile * (scaled.inverse * decay))
+        return scaled
 
-    def leave(self) -> None:
-        spec, job = self._spec, self._job
-        with when((self._segments_before == job.segments - 1) & (spec.last_state != 0)):
-            self.tile.store(*self._places(spec.last_state, job.span.index))
-        if spec.states_only:
-            with when(spec.summarises != 0):
-                boundary = self._boundary_after(self._segments_before)
-                self.tile.store(*self._places(spec.segments.summaries, boundary))
-                is_first = (self._warp == 0) & (ptx.lane_index() == 0)
-                ptx.store("global", self._decay_address(boundary), [self._decay.get()], is_first)
+    def update_state(self) -> None:
+        state, weighted = self._state, self._prepare_update()
+        state.start(weighted, self._stage.keys, accumulate=True)
+        wgmma.finish(state)
+        state.set(state.tile * weighted.scale)
 
+    def _start_reading(self, out: Accumulator) -> ScaledTile:
+        """Starts `out = state @ queries.T`, in the units of what this returns."""
+        spec, values = self._spec, self._state.get()
+        columns = min(spec.state_tile, _PACKED_COLUMNS)
+        packed = ScaledTile(RegisterTile(values[: columns // 2]), spec.dtype)
+        out.start(packed, columns_of(self._stage.queries, 0, columns).T, accumulate=False)
+        if columns < spec.state_tile:
+            wgmma.finish(out)
+            scale, packed = (
+                packed.scale,
+                ScaledTile(RegisterTile(values[columns // 2 :]), spec.dtype),
+            )
+            out.set(out.tile * scale * packed.inverse)
+            out.start(packed, columns_of(self._stage.queries, 1, columns).T, accumulate=True)
+        return packed
 
-class _Outputs:
-    def __init__(self, warp: Value, is_reversed: Value, skip: Value) -> None:
-        self._warp, self._skip = warp, skip
-        distances = PerRow.indices(warp) - PerColumn.indices(BLOCK)
-        is_seen = where(is_reversed, -distances, distances) >= 0
-        self._seen = Registers(1, Int32(0))
-        """A bit for each of the thread's pairs of tokens."""
-        self._seen.set([sum(select(x, Int32(1), 0) << i for i, x in enumerate(is_seen))])
-
-    def _masked(self, pairs: RegisterTile) -> RegisterTile:
-        self._seen.pin()  # or each bit would get a register of its own
-        (bits,) = self._seen.get()
-        return RegisterTile(select(bits >> i & 1 != 0, x, 0.0) for i, x in enumerate(pairs))
-
-    def of_block(self, stage: Stage, state: _State, staged: SharedMatrix) -> RegisterTile:
-        """It also advances the state. `staged` holds that from before."""
-        warp, factors = self._warp, stage.factors
-        scores, out = Accumulator(BLOCK), Accumulator(STRIP)
-        scores.start(stage.queries, stage.keys.T, accumulate=False)
-        out.start(stage.queries, staged.T, accumulate=False)
-        weighted = state.prepare_update(stage)
+    def advance(self, await_weights: Callable[[], SharedMatrix], skip: Value) -> None:
+        """Updates the state, and leaves the output in the place of the values."""
+        spec, state, factors, out = self._spec, self._state, self._stage.factors, Accumulator(BLOCK)
+        read, weighted = self._start_reading(out), self._prepare_update()
         state.pin()
         weighted.pin()
-        wgmma.finish(scores, out)
-        state.start(weighted, stage.keys, accumulate=True)
-        decays = elementwise(ptx.exp2, factors.rows(Factor.LOG, warp) - factors.columns(Factor.LOG))
-        weights = PackedTile(BLOCK, staged.dtype)
-        weights.pack(self._masked(scores.tile * decays * factors.columns(Factor.COLUMN_STEP)))
-        out.set(out.tile * factors.rows(Factor.READ, warp))
-        out.start(weights, stage.values, accumulate=True)
-        wgmma.finish(out, state)
-        return out.tile * factors.rows(Factor.ROW_STEP, warp) + stage.values.load(warp) * self._skip
+        wgmma.finish(out)
+        state.start(weighted, self._stage.keys, accumulate=True)
+        total = out.tile * read.scale * factors.columns(Factor.READ)
+        if spec.is_reversed:
+            out.set(total)
+            out.start(self._values, await_weights().T, accumulate=True)
+            wgmma.finish(out, state)
+            total = out.tile * factors.columns(Factor.STEP) + self._unpacked_values() * skip
+        else:
+            values = self._unpacked_values()
+            stepped = ScaledTile(values * factors.columns(Factor.STEP), spec.dtype)
+            out.set((total + values * skip) * stepped.inverse)
+            out.start(stepped, await_weights().T, accumulate=True)
+            wgmma.finish(out, state)
+            total = out.tile * stepped.scale
+        state.set(state.tile * weighted.scale)
+        self._stage.values.T.store(total, self._warp)

@@ -7,10 +7,18 @@ The gradient of a token's log decay is the sum of all pairs of tokens that it se
 """
 
 import operator
+from functools import partial
 
-from ....specs.mixers.mamba2 import AS_EARLIER, AS_LATER, CHUNK, OF_STATES, Mamba2StepGradients
+from ....specs.mixers.mamba2 import (
+    AS_EARLIER,
+    AS_LATER,
+    CHUNK,
+    OF_STATES,
+    WITH_ITSELF,
+    Mamba2StepGradients,
+)
 from ...common import ptx
-from ...common.dsl import Float32, Value, Var, cta_index, loop, select, when
+from ...common.dsl import Float32, Value, Var, cta_index, loop, minimum, select, when
 from ...common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ...common.wgmma import Registers
 from ..sequences import Slots, Span
@@ -29,6 +37,13 @@ def _sums_from(values: list[Value]) -> list[Value]:
     return mirrored(running_sums(mirrored(values))[1:])
 
 
+def _memory(steps: list[Value], rate: Value, length: Value) -> Value:
+    """For about how many tokens the terms of the gradient of `a` are alike, as they share pairs."""
+    log = ptx.lanes_reduce(operator.add, sum(steps[1:], steps[0]), 32) * rate
+    tokens = Float32(minimum(length, CHUNK)) * ptx.LOG2_E * ptx.reciprocal(ptx.fabs(log))
+    return ptx.fmax(ptx.fmin(tokens, 0.5 * Float32(length)), 1)
+
+
 class StepGradients(Kernel[Mamba2StepGradients]):
     @property
     def _chunk_ctas(self) -> Value:
@@ -40,7 +55,7 @@ class StepGradients(Kernel[Mamba2StepGradients]):
     def run(self, maps: Maps) -> None:
         spec, problem = self.spec, self.spec.problem
         slot, part = ptx.unsigned_divmod(cta_index(), self._chunk_ctas)
-        head, sums = _WARPS * part + ptx.warp_index(), Registers(2, Float32(0))
+        head, sums = _WARPS * part + ptx.warp_index(), Registers(3, Float32(0))
         await_earlier_kernels()
         span, index = Slots(problem.sequences, CHUNK).locate(slot)
         with when(
@@ -49,37 +64,35 @@ class StepGradients(Kernel[Mamba2StepGradients]):
             of_lane = self._differentiate(span, CHUNK * index, slot, head)
             sums.set(ptx.lanes_reduce(operator.add, value, 32) for value in of_lane)
         for row, value in enumerate(sums.get()):
-            steps = (2 * slot + row, 4 * _WARPS * self._chunk_ctas), (head, 4)
+            steps = (3 * slot + row, 4 * _WARPS * self._chunk_ctas), (head, 4)
             ptx.store("global", ptx.advanced(spec.sums, *steps), [value], ptx.lane_index() == 0)
 
-    def _terms(self, slot: Value, head: Value) -> tuple[list[Value], list[list[Value]], Value]:
-        """Summed over the head's strips and the parts of their states."""
+    def _terms(self, slot: Value, head: Value) -> tuple[list[list[Value]], Value]:
+        """Summed over the head's strips and the parts of their states: five for each token."""
         problem, lane = self.spec.problem, ptx.lane_index()
         strips, parts = work.head_strips(problem), work.state_parts(problem)
-        as_later, *as_earlier = (Registers(4, Float32(0)) for _ in range(1 + _TOKENS))
-        of_states = Var(Float32(0))
+        totals, of_states = [Registers(_TOKENS, Float32(0)) for _ in range(5)], Var(Float32(0))
         for strip in loop(head * strips, (head + 1) * strips):
             for part in loop(0, parts):
-                first = work.terms_address(problem, self.spec.terms, slot, strip, part)
-                of_lane = ptx.advanced(first, (lane, 16))
-                terms = ptx.load("global", of_lane, Float32, 4, offset=AS_LATER)
-                as_later.set(list(map(operator.add, as_later.get(), terms)))
-                for token, totals in enumerate(as_earlier):
-                    of_token = ptx.advanced(first, (_TOKENS * lane + token, 16))
-                    terms = ptx.load("global", of_token, Float32, 4, offset=AS_EARLIER)
-                    terms[3] = select(part == 0, terms[3], 0.0)  # x . dY is the same in each part
-                    totals.set(list(map(operator.add, totals.get(), terms)))
+                first, terms = work.terms_address(problem, self.spec.terms, slot, strip, part), []
+                for start, count in ((AS_LATER, 1), (AS_EARLIER, 2), (WITH_ITSELF, 2)):
+                    load = partial(ptx.load, "global", ptx.advanced(first, (lane, 16 * count)))
+                    words = [
+                        x for i in range(count) for x in load(Float32, 4, None, start + 16 * i)
+                    ]
+                    terms += (words[i::count] for i in range(count))
+                terms[-1] = [select(part == 0, x, 0.0) for x in terms[-1]]  # x . dY is in each part
+                for total, values in zip(totals, terms, strict=True):
+                    total.set(list(map(operator.add, total.get(), values)))
                 of_warp = ptx.advanced(first, (lane, 4))
                 of_states.add(ptx.load("global", of_warp, Float32, 1, lane < 8, OF_STATES)[0])
-        whole = ptx.lanes_reduce(operator.add, of_states.get(), 32)
-        return as_later.get(), [totals.get() for totals in as_earlier], whole
+        return [x.get() for x in totals], ptx.lanes_reduce(operator.add, of_states.get(), 32)
 
     def _differentiate(self, span: Span, position: Value, slot: Value, head: Value) -> list[Value]:
-        """Writes the gradient of dt. Returns this lane's parts of those of a and d."""
+        """Writes the gradient of dt. Returns this lane's parts of `sums`."""
         problem = self.spec.problem
         steps, rate = load_steps(problem, span, position, head, CHUNK), log2_rate(problem, head)
-        as_later, as_earlier, of_states = self._terms(slot, head)
-        through_state, of_pairs, diagonal, of_skip = zip(*as_earlier, strict=True)
+        (as_later, through_state, of_pairs, diagonal, of_skip), of_states = self._terms(slot, head)
         from_here = _sums_from([as_later[i] - of_pairs[i] * steps[i] for i in range(_TOKENS)])
         before = running_sums(list(map(operator.mul, through_state, steps)))
         of_rate = []
@@ -94,4 +107,6 @@ class StepGradients(Kernel[Mamba2StepGradients]):
             with when(token < span.length):
                 address = span.address(self.spec.grad_dt, token, head)
                 ptx.store_rounded(address, 0, gradient, problem.dt_dtype)
-        return [ptx.tree_reduce(operator.add, values) for values in (of_rate, of_skip)]
+        memory = _memory(steps, rate, span.length)
+        variances = [term * term * memory for term in of_rate]
+        return [ptx.tree_reduce(operator.add, values) for values in (of_rate, of_skip, variances)]

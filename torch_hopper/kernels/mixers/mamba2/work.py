@@ -1,18 +1,15 @@
 """Where a strip lies, and how the warps of a CTA pass its tiles on."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....specs.mixers.mamba2 import GRADIENT_COLUMNS, STRIP, TERM_BYTES, Problem
 from ...common import ptx, tma
-from ...common.dsl import TensorMap, Value, either, loop, set_register_limit, when
-from ...common.kernel import await_earlier_kernels
+from ...common.dsl import TensorMap, Value, Var, repeat_while
 from ...common.pipeline import Pipeline, PipelineState
-from ...common.shared import Tile
-from ..staging import Target
 
-Loads = Sequence[tuple[Tile, Target]]
+SAVED_DTYPE = "bfloat16"
+"""Of the states that enter the chunks. They may lie outside the range of fp16."""
 
 
 def head_strips(problem: Problem) -> Value:
@@ -44,50 +41,30 @@ def terms_address(problem: Problem, terms: Value, slot: Value, strip: Value, par
     return ptx.advanced(terms, (slot, chunk_bytes), (strip, strip_bytes), (part, TERM_BYTES))
 
 
-def states_map(problem: Problem, address: Value, slots: Value) -> TensorMap:
-    """On the host: of the 16-bit states that enter the chunks."""
-    columns, rows = problem.state_width, problem.head_width
-    extents, strides = [columns, rows, slots * problem.heads], [2 * columns, 2 * columns * rows]
-    return tma.tile_map(address, extents, strides, STRIP, 64)
-
-
-def run_warps(
-    producer: Callable[[Value], None], consumer: Callable[[Value], None], warpgroups: int
-) -> None:
-    """As `run_roles`, but all four warps of the first warpgroup have one role."""
-    await_earlier_kernels()
-    warp = ptx.warp_index()
-
-    def run(role: Callable[[Value], None], index: Value, registers: int) -> None:
-        if warpgroups > 1:
-            set_register_limit(registers, rises=role is consumer)
-        role(index)
-
-    either(warp < 4, lambda: run(producer, warp, 40), lambda: run(consumer, warp - 4, 232))
+def states_map(problem: Problem, address: Value, slots: Value, rows: int = STRIP) -> TensorMap:
+    """On the host: of the states that enter the chunks, for tiles of so many rows."""
+    width, height = problem.state_width, problem.head_width
+    extents, strides = [width, height, slots * problem.heads], [2 * width, 2 * width * height]
+    return tma.tile_map(address, extents, strides, rows, 64)
 
 
 class Producer:
     """Each stage has a warp of its own, so their waits for dt overlap. It arrives twice."""
 
     def __init__(self, pipeline: Pipeline, warp: Value) -> None:
-        self._stages, self._position, self.stage = pipeline.stages, PipelineState(pipeline), warp
+        self._stages, self.position, self.stage = pipeline.stages, PipelineState(pipeline), warp
+        self.position.advance(warp)
+        self._next = Var(warp)
 
     def steps(self, count: Value) -> Iterator[Value]:
-        self._position.advance(self.stage)
-        with when(self.stage < self._stages):
-            for step in loop(self.stage, count, self._stages):
-                yield step
-                self._position.advance(self._stages)
+        """This warp's, of the pipeline's next `count`."""
+        with repeat_while(lambda: (self._next.get() < count) & (self.stage < self._stages)):
+            yield self._next.get()
+            self.position.advance(self._stages)
+            self._next.add(self._stages)
+        self._next.add(-count)
 
-    @contextmanager
-    def filling(self, loads: Loads) -> Iterator[None]:
-        """Around this warp's own stores to the stage."""
-        self._position.wait_empty()
-        full = self._position.full
-        with when(ptx.elected()):
-            full.arrive_expecting(sum(tile.size for tile, _ in loads))
-            for tile, (descriptor, outer, column) in loads:
-                tma.load_tile(descriptor, tile, outer, full, column)
-        yield
+    def finish_filling(self) -> None:
+        """After this warp's own stores to the stage."""
         ptx.sync_warp()
-        full.arrive()
+        self.position.full.arrive()

@@ -5,11 +5,14 @@ reach a mixer, so the decoder adds the two keywords, and all its layers read the
 """
 
 import inspect
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ...._torch_internals import constant_result
 from ....integrations.transformers.documents import bounds_within_limit
 from ....integrations.transformers.masks import is_mask_of_ones
 from ....runtime.checks import refuse
@@ -82,10 +85,18 @@ def _documents(model: Any, given: dict[str, Any]) -> dict[str, Tensor]:
     return found
 
 
+_signature_of = lru_cache(maxsize=64)(inspect.signature)
+
+
+@constant_result
+def _argument_names(forward: Callable) -> tuple[str, ...]:
+    return tuple(_signature_of(forward).parameters)[1:]
+
+
 class HybridDecoder(nn.Module):
     keeps_signature = True
 
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
-        names = list(inspect.signature(self._original.forward).parameters)[1:] if args else []
+        names = _argument_names(self._original.forward) if args else ()
         given = {**dict(zip(names, args, strict=False)), **keywords}
         return super().forward(*args, **{**keywords, **_documents(self, given)})
