@@ -132,7 +132,11 @@ def copy_async(warp, mask, target, source, size, ignores_source=np.False_):
     size, is_read = int(size), spread(~ignores_source)[mask]
     rows = np.zeros((len(is_read), size), np.uint8)
     if is_read.any():
-        rows[is_read] = _read(warp, "global", spread(source)[mask][is_read], size)
+        sources = spread(source)[mask][is_read]
+        try:
+            rows[is_read] = _read(warp, "global", sources, size)
+        except Fault:  # the lanes may read different tensors
+            rows[is_read] = [_read(warp, "global", at, size)[0] for at in sources[:, None]]
     words = warp.cta.shared.locate(spread(target)[mask], size).words
     warp.copies.add(warp.cta.shared.start_write(words, rows.view(np.uint32)))
 

@@ -35,8 +35,8 @@ def tolerated_bytes(spec):
         return 512  # three gradients, the gates and their products are more than the registers
     if spec.kind.startswith("delta_rule"):
         return 128  # once a chunk, in kernels that wait for memory
-    if spec.kind == "mamba2_gradients":
-        return 16  # once a chunk
+    if spec.kind in ("mamba2_gradients", "causal_conv1d_backward"):
+        return 16  # once a chunk, or at a sequence's ends
     if spec.kind == "quantized_gemm":
         return 32  # once a run of scales, outside the main loop
     return 16 if spec.kind in ("scaled_fmha", "gemm") else 0

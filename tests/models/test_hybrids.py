@@ -51,6 +51,7 @@ def test_a_step_is_the_plain_models_with_padding_and_with_a_cache(family):
         assert_steps_alike(ours, plain, ids, **inputs)
         with torch.no_grad():
             found = calls(lambda: ours(ids, **inputs))  # noqa: B023
+        found["causal_conv1d"] += found["_gated_conv1d"]
         assert found[SCANS[family]] == found["causal_conv1d"] == 1
         assert not found["aten::conv1d"]
 

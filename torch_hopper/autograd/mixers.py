@@ -9,6 +9,7 @@ from .._torch_internals import positional_names
 from ..ops.mixers.convolution import CausalConv1d, CausalConv1dBackward
 from ..ops.mixers.delta_rule import GatedDeltaRule, GatedDeltaRuleBackward
 from ..ops.mixers.mamba2 import Mamba2Scan, Mamba2ScanBackward
+from ..ops.mixers.projected_convolution import GatedConv1d, GatedConv1dBackward, PartsBackward
 from ..runtime.op import Call
 from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
 
@@ -32,6 +33,14 @@ def _backward(
     return dict(zip(names, call.op(grad_out, grad_state, *inputs, **ctx.options), strict=True))
 
 
+def _gated_backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
+    grads = GatedConv1dBackward.op(grad, *ctx.saved_tensors, **ctx.options)
+    return dict(zip(("x", "weight", "bias"), grads, strict=True))
+
+
+register_gradient(GatedConv1d, None, _gated_backward)
+register_no_gradient(GatedConv1dBackward)
+register_no_gradient(PartsBackward)
 for _forward, _call, _like_out in (
     (CausalConv1d, CausalConv1dBackward, "x"),
     (GatedDeltaRule, GatedDeltaRuleBackward, "v"),

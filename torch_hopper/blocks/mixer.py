@@ -8,12 +8,14 @@ The kernels read their operands where the projections have left them.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._torch_internals import are_transforms_active
 from . import linear
 from .linear import AnyLinear, Linear
 
@@ -32,10 +34,13 @@ class DeltaRule(NamedTuple):
     qk_l2norm: bool
     beta_scale: float = 1.0
 
-    def arguments(self, mixed: Tensor, operands: Operands, vectors: tuple) -> tuple:
+    def widths(self) -> list[int]:
+        """Of the parts of "mixed"."""
+        return [self.key_heads * self.key_dim] * 2 + [self.heads * self.value_dim]
+
+    def arguments(self, parts: Sequence[Tensor], operands: Operands, vectors: tuple) -> tuple:
         """`vectors` is the rates' logarithm and the bias of "decay". Without, that is the gate."""
-        keys = self.key_heads * self.key_dim
-        q, k, v = mixed.split([keys, keys, self.heads * self.value_dim], -1)
+        q, k, v = parts
         q, k = [x.unflatten(-1, (self.key_heads, self.key_dim)) for x in (q, k)]
         g, beta = operands["decay"], operands["beta"].sigmoid()
         if vectors:
@@ -57,10 +62,12 @@ class Mamba2(NamedTuple):
     state_dim: int
     step_limits: tuple[float, float]
 
-    def arguments(self, mixed: Tensor, operands: Operands, vectors: tuple) -> tuple:
+    def widths(self) -> list[int]:
+        return [self.heads * self.head_dim] + [self.groups * self.state_dim] * 2
+
+    def arguments(self, parts: Sequence[Tensor], operands: Operands, vectors: tuple) -> tuple:
         """`vectors` is the rates' logarithm, the bias of "step", and the weight of the skip."""
-        states = self.groups * self.state_dim
-        x, b, c = mixed.split([self.heads * self.head_dim, states, states], -1)
+        x, b, c = parts
         b, c = [t.unflatten(-1, (self.groups, self.state_dim)) for t in (b, c)]
         dt = limited(F.softplus(operands["step"].float() + vectors[1]), self.step_limits)
         x = x.unflatten(-1, (self.heads, self.head_dim))
@@ -148,17 +155,23 @@ def _projected(source: Source, x: Tensor) -> Tensor:
     return torch.cat([linear.apply(layer, x) for layer in layers], -1)
 
 
+def _output_of(source: Source, x: Tensor) -> Tensor:
+    joined = _projected(source, x)
+    for layer in source.then:
+        joined = linear.apply(layer, joined)
+    return joined
+
+
+def _operands_in(layout: Sequence[tuple[str, int]], joined: Tensor) -> Operands:
+    roles, widths = zip(*layout, strict=True)
+    return dict(
+        zip(roles, joined.split(list(widths), -1) if len(widths) > 1 else [joined], strict=True)
+    )
+
+
 def operands_of(sources: tuple[Source, ...], x: Tensor) -> Operands:
-    operands = {}
-    for source in sources:
-        joined = _projected(source, x)
-        for layer in source.then:
-            joined = linear.apply(layer, joined)
-        widths = [width for _, width in source.operands]
-        parts = joined.split(widths, -1) if len(widths) > 1 else [joined]
-        for (role, _), part in zip(source.operands, parts, strict=True):
-            operands[role] = part
-    return operands
+    each = (_operands_in(source.operands, _output_of(source, x)) for source in sources)
+    return {role: tensor for operands in each for role, tensor in operands.items()}
 
 
 def convolution_input(operands: Operands) -> Tensor:
@@ -172,6 +185,75 @@ def gated_norm(norm: GatedNorm, x: Tensor, gate: Tensor) -> Tensor:
     )
 
 
+def _convolved(convolution: Convolution, x: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    weight, bias, activation, _ = convolution
+    tensors = x, weight.squeeze(1), bias, None, cu_seqlens
+    return _ops.causal_conv1d.default(*tensors, activation=activation)[0]
+
+
+class _ConvolveInParts(torch.autograd.Function):
+    """Gives a source's operands, with the parts of the convolution in the place of "mixed".
+
+    Its backward reads their gradients where they lie, and writes the source's as one tensor.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, joined: Tensor, weight: Tensor, bias: Any, cu_seqlens: Any, *settings: Any
+    ) -> Any:
+        layout, widths, activation = settings
+        operands = _operands_in(layout, joined)
+        first, x, pieces = list(operands).index("mixed"), operands["mixed"], [*operands.values()]
+        ctx.save_for_backward(x, weight, bias, cu_seqlens)
+        ctx.options = {"first": first, "activation": activation}
+        out = _ops.causal_conv1d.default(x, weight, bias, None, cu_seqlens, activation=activation)[
+            0
+        ]
+        return *pieces[:first], *out.split(widths, -1), *pieces[first + 1 :]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        op = _ops._causal_conv1d_parts_backward.default
+        return *op(*ctx.saved_tensors, list(grads), **ctx.options), None, None, None, None
+
+
+def _scan_operands(
+    mixer: Any, outputs: list[Tensor], cu_seqlens: Tensor | None
+) -> tuple[Sequence[Tensor], Operands]:
+    """The parts of the convolution's output, and the others."""
+    (weight, bias, activation, _), widths, operands = mixer.convolution, mixer.scan.widths(), {}
+    is_traced = torch.compiler.is_compiling() or are_transforms_active()
+    for source, joined in zip(mixer.sources, outputs, strict=True):
+        roles = [role for role, _ in source.operands]
+        if "mixed" not in roles:
+            operands.update(_operands_in(source.operands, joined))
+        elif is_traced or linear.gemm_dtype(joined) != joined.dtype:
+            operands.update(_operands_in(source.operands, joined))
+            parts = _convolved(mixer.convolution, operands["mixed"], cu_seqlens).split(widths, -1)
+        else:
+            tensors, first = (joined, weight.squeeze(1), bias, cu_seqlens), roles.index("mixed")
+            pieces = _ConvolveInParts.apply(*tensors, source.operands, widths, activation)
+            parts = pieces[first : first + 3]
+            others = *pieces[:first], *pieces[first + 3 :]
+            operands.update(zip([x for x in roles if x != "mixed"], others, strict=True))
+    return parts, operands
+
+
+def _between_gates(
+    mixer: Mixer, outputs: list[Tensor], mask: Tensor | None, cu_seqlens: Tensor | None
+) -> Tensor:
+    (weight, bias, activation, _), joined, operands = mixer.convolution, outputs[0], {}
+    is_plain = mask is None and linear.gemm_dtype(joined) == joined.dtype
+    if is_plain and len(outputs) == 1 and weight.shape[0] % 8 == 0:
+        gate = [role for role, _ in mixer.sources[0].operands].index("gate")
+        tensors = joined, weight.squeeze(1), bias, cu_seqlens
+        return _ops._gated_conv1d.default(*tensors, gate=gate, activation=activation)
+    for source, joined in zip(mixer.sources, outputs, strict=True):
+        operands.update(_operands_in(source.operands, joined))
+    mixed = _convolved(mixer.convolution, convolution_input(operands), cu_seqlens)
+    return operands["gate"] * masked(mixed, mask)
+
+
 def mix(mixer: Mixer, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
     """The input of the output's layer.
 
@@ -180,18 +262,18 @@ def mix(mixer: Mixer, x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None)
         mask: [batch, length], zero for padding.
         cu_seqlens: of the documents in the flattened batch.
     """
-    sources, (weight, bias, activation, is_masked), scan, vectors, norm, _ = mixer
-    operands = operands_of(sources, masked(linear.narrowed(x), mask))
+    sources, convolution, scan, vectors, norm, _ = mixer
+    x, mask = masked(linear.narrowed(x), mask), mask if convolution.is_masked else None
+    outputs = [_output_of(source, x) for source in sources]
     if cu_seqlens is not None:
-        operands = {role: tensor.flatten(0, 1) for role, tensor in operands.items()}
+        outputs = [joined.flatten(0, 1) for joined in outputs]
         mask = None if mask is None else mask.flatten()
-    tensors = convolution_input(operands), weight.squeeze(1), bias, None, cu_seqlens
-    mixed = _ops.causal_conv1d.default(*tensors, activation=activation)[0]
-    mixed, gate = masked(mixed, mask if is_masked else None), operands["gate"]
     if scan is None or norm is None:
-        out = gate * mixed
+        out = _between_gates(mixer, outputs, mask, cu_seqlens)
     else:
-        scanned = scan.run(scan.arguments(mixed, operands, vectors), cu_seqlens)
+        parts, operands = _scan_operands(mixer, outputs, cu_seqlens)
+        parts, gate = [masked(part, mask) for part in parts], operands["gate"]
+        scanned = scan.run(scan.arguments(parts, operands, vectors), cu_seqlens)
         rows = *gate.shape[:-1], gate.shape[-1] // norm.weight.shape[0], norm.weight.shape[0]
         out = gated_norm(norm, scanned.view(rows), gate.view(rows)).flatten(-2)
     return out if cu_seqlens is None else out.unflatten(0, x.shape[:2])

@@ -46,6 +46,39 @@ def check(device, lengths, channels, activation="silu", **options):
     assert_follows(*functions, *inputs(device, lengths, channels, **options))
 
 
+@pytest.mark.parametrize(
+    ("lengths", "gate", "activation"), [((2, 70), 1, "none"), ([3, 0, 40], 0, "silu")]
+)
+def test_between_two_gates(kernel_device, lengths, gate, activation):
+    x, weight, bias, _, bounds = inputs(kernel_device, lengths, 48, taps=3)
+
+    def expected(x, weight, bias):
+        thirds = [*x.chunk(3, -1)]
+        return (
+            thirds.pop(gate)
+            * plain(thirds[0] * thirds[1], weight, bias, None, bounds, activation)[0]
+        )
+
+    ours = partial(
+        torch.ops.hopper._gated_conv1d, cu_seqlens=bounds, gate=gate, activation=activation
+    )
+    assert_follows(ours, expected, x, weight[:16], bias[:16])
+
+
+@pytest.mark.parametrize(
+    ("lengths", "widths"), [((2, 9), [8, 24, 8, 16, 8]), ([3, 6], [8, 16, 8, 8, 3])]
+)
+def test_gradients_in_parts_give_that_of_a_whole_projection(kernel_device, lengths, widths):
+    x, weight, bias, _, bounds = inputs(kernel_device, lengths, sum(widths[1:4]))
+    grads = [randn(*x.shape[:-1], width, device=kernel_device) for width in widths]
+    op, options = torch.ops.hopper._causal_conv1d_parts_backward, {"activation": "silu"}
+    actual = op(x, weight, bias, bounds, grads, first=1, **options)
+    out = torch_hopper.causal_conv1d(x, weight, bias, cu_seqlens=bounds, **options)
+    of_x, *others = torch.autograd.grad(out, (x, weight, bias), torch.cat(grads[1:4], -1))
+    expected = torch.cat([grads[0], of_x, grads[4]], -1), *others
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
 CASES = {
     "dense": ((2, 66), 24, {}),
     "packed": ([33, 0, 1, 2, 3, 35], 16, {"weight_dtype": torch.float32}),

@@ -19,12 +19,14 @@ from ...specs.mixers.convolution import (
     Convolution,
     ConvolutionBackward,
     ConvolutionForward,
+    Parts,
 )
 from ...specs.mixers.tensors import Rows
 from ..common import ptx
 from ..common.dsl import (
     Float32,
     Int32,
+    Int64,
     Value,
     Var,
     cta_index,
@@ -57,11 +59,21 @@ def _load(address: Value, count: int, dtype: str, guard: Value) -> list[Value]:
     return ptx.unpack([word for part in parts for word in part], dtype)
 
 
-def _store(address: Value, values: Sequence[Value], dtype: str, guard: Value = None) -> None:
+def _store(
+    address: Value, values: Sequence[Value], dtype: str, guard: Value = None, space: str = "global"
+) -> None:
     words = ptx.pack(values, dtype)
     step = math.gcd(len(words), 4)
     for first in range(0, len(words), step):
-        ptx.store("global", address, words[first : first + step], guard, 4 * first)
+        ptx.store(space, address, words[first : first + step], guard, 4 * first)
+
+
+def _times(left: Vector, right: Vector) -> Vector:
+    return [a * b for a, b in zip(left, right, strict=True)]
+
+
+def _activated(activation: str, values: Vector) -> Vector:
+    return values if activation == "none" else [activate(activation, value) for value in values]
 
 
 def _by_channel(vectors: Sequence[Vector]) -> list[Value]:
@@ -94,17 +106,29 @@ class _Piece:
     def __init__(self, spec: Convolution) -> None:
         self.spec, self.item_bytes = spec, ITEM_BYTES[spec.dtype]
         self.slot, block = ptx.unsigned_divmod(cta_index(), _blocks(spec))
-        self.channel = (block * THREADS + thread_index()) * spec.vector
+        self.first_channel = block * THREADS * spec.vector
+        self.channel = self.first_channel + thread_index() * spec.vector
         self.span, index = Slots(spec.sequences, spec.piece_rows).locate(self.slot)
         self.start, self.is_first = index * spec.piece_rows, index == 0
         self.remaining = self.span.length - self.start
         self.rows = minimum(self.remaining, spec.piece_rows)
         self.has_channels = self.channel < spec.x.width
-        self.exists = self.has_channels & (self.is_first | (index > 0) & (self.remaining > 0))
+        self.has_rows = self.is_first | (index > 0) & (self.remaining > 0)
+        self.exists = self.has_channels & self.has_rows
 
     def address(self, tensor: Rows, row: Value = 0) -> Value:
         first = self.span.address(tensor, self.start + row, 0)
         return ptx.advanced(first, (self.channel, self.item_bytes))
+
+    def part(self, parts: Parts) -> Rows:
+        """The one that has this thread's channels, as if it began at channel 0."""
+        found, start = parts[0], parts[0].width
+        for part in parts[1:]:
+            shifted = part._replace(address=part.address - Int64(start) * self.item_bytes)
+            pairs = zip(shifted, found, strict=True)
+            found = Rows._make(select(self.channel >= start, *pair) for pair in pairs)
+            start += part.width
+        return found
 
     def state_address(self, states: Value) -> Value:
         size = (self.spec.taps - 1) * self.item_bytes
@@ -165,8 +189,12 @@ class _Filter:
             self.history.load(piece.state_address(spec.state), spec.dtype, spec.state != 0)
 
         def load_rows() -> None:
-            addresses = [piece.address(spec.x, row) for row in range(1 - spec.taps, 0)]
-            self.history.set([_load(at, spec.vector, spec.dtype, None) for at in addresses])
+            def of(tensor: Rows) -> list[Vector]:
+                addresses = [piece.address(tensor, row) for row in range(1 - spec.taps, 0)]
+                return [_load(at, spec.vector, spec.dtype, None) for at in addresses]
+
+            rows = of(spec.x)
+            self.history.set(list(map(_times, rows, of(spec.before))) if spec.is_gated else rows)
 
         either(piece.is_first, load_state, load_rows)
         wide, narrow = (partial(load_parameters, dtype) for dtype in ("float32", spec.dtype))
@@ -187,8 +215,16 @@ def _blocks(spec: Convolution) -> Value:
 
 
 class _Convolution(Kernel[_Spec]):
-    shared_bytes: int
     ctas_per_sm: int
+
+    def inputs(self) -> list[Rows]:
+        spec = self.spec
+        return [spec.x, spec.before, spec.gate] if spec.is_gated else [spec.x]
+
+    @property
+    def shared_bytes(self) -> int:
+        rings = len(self.inputs()) + isinstance(self.spec, ConvolutionBackward)
+        return max(rings * _RING_BYTES, 16 * THREADS * (self.spec.taps - 1))
 
     def launch(self) -> Launch:
         ctas = self.spec.slots * _blocks(self.spec)
@@ -204,28 +240,47 @@ class _Convolution(Kernel[_Spec]):
 
 
 class Forward(_Convolution[ConvolutionForward]):
-    shared_bytes, ctas_per_sm = _RING_BYTES, 4
+    ctas_per_sm = 4
 
     def take(self, piece: _Piece) -> None:
-        spec = self.spec
+        spec, last_rows = self.spec, _Vectors(self.spec.taps - 1, self.spec.vector)
         with when(piece.exists):
-            ring = _Ring(piece, self._memory, [spec.x], piece.rows)
+            ring = _Ring(piece, self._memory, self.inputs(), piece.rows)
             window, target = _Filter(piece), Var(piece.address(spec.out))
             for _ in loop(0, piece.rows):
-                _, out = window.take(*ring.read())
-                if spec.activation != "none":
-                    out = [activate(spec.activation, value) for value in out]
-                _store(target.get(), out, spec.dtype)
+                x, *gates = ring.read()
+                out = _activated(
+                    spec.activation, window.take(_times(x, gates[0]) if gates else x)[1]
+                )
+                _store(target.get(), _times(out, gates[1]) if gates else out, spec.dtype)
                 target.add(spec.out.row_stride)
                 ring.advance()
-            with when(piece.rows == piece.remaining):
-                state = _by_channel(window.history.get())
-                _store(piece.state_address(spec.final_state), state, spec.dtype)
+            last_rows.set(window.history.get())
             ring.close()
+        with when(piece.has_rows & (piece.rows == piece.remaining) & (spec.final_state != 0)):
+            self._store_state(piece, _by_channel(last_rows.get()))
+
+    def _store_state(self, piece: _Piece, state: Vector) -> None:
+        """Through shared memory, as each thread's own stores would fill half sectors."""
+        spec, thread, size = self.spec, thread_index(), len(state) * piece.item_bytes
+        ptx.sync_threads()
+        _store(self._memory + size * thread, state, spec.dtype, space="shared")
+        ptx.sync_threads()
+        first = ptx.advanced(piece.state_address(spec.final_state), (thread, -size))
+        threads = minimum(
+            ptx.unsigned_divmod(spec.x.width - piece.first_channel, spec.vector)[0], THREADS
+        )
+        for start in range(0, THREADS * size, 16 * THREADS):
+            offset = start + 16 * thread
+            with when(offset < threads * size):
+                words = ptx.load("shared", self._memory + offset, Int32, 4)
+                ptx.store("global", ptx.advanced(first, (offset, 1)), words)
 
 
 class Backward(_Convolution[ConvolutionBackward]):
-    shared_bytes, ctas_per_sm = 2 * _RING_BYTES, 3
+    @property
+    def ctas_per_sm(self) -> int:  # type: ignore[override]
+        return 2 if self.spec.is_gated else 3
 
     def take(self, piece: _Piece) -> None:
         spec = self.spec
@@ -240,12 +295,20 @@ class Backward(_Convolution[ConvolutionBackward]):
     def _walk(self, piece: _Piece, of_taps: _Vectors, of_bias: _Vectors) -> None:
         spec, lag = self.spec, self.spec.taps - 1
         steps = piece.rows + lag
-        ring = _Ring(piece, self._memory, [spec.x, spec.grad_out], minimum(steps, piece.remaining))
+        tensors = piece.part(spec.grad_out), *self.inputs()
+        ring = _Ring(piece, self._memory, tensors, minimum(steps, piece.remaining))
         window, target = _Filter(piece), Var(piece.address(spec.grad_x, -lag))
-        unfinished = _Vectors(lag, spec.vector)
+        unfinished, factors = (
+            _Vectors(lag, spec.vector),
+            _Vectors(2 * lag * spec.is_gated, spec.vector),
+        )
         for step in loop(0, steps):
-            x, grad = ring.read()
-            rows, preact = window.take(x)
+            grad, x, *gates = ring.read()
+            rows, preact = window.take(_times(x, gates[0]) if gates else x)
+            if gates:
+                of_gate = _times(grad, _activated(spec.activation, preact))
+                _store(piece.address(spec.grad_gate, step), of_gate, spec.dtype, step < piece.rows)
+                grad = _times(grad, gates[1])
             if spec.activation != "none":
                 pairs = zip(grad, preact, strict=True)
                 grad = [incoming * derivative(spec.activation, value) for incoming, value in pairs]
@@ -256,7 +319,15 @@ class Backward(_Convolution[ConvolutionBackward]):
             sums = zip(window.taps, [*unfinished.get(), [0.0] * spec.vector], strict=True)
             finished, *others = (list(map(ptx.fma, grad, tap, total)) for tap, total in sums)
             unfinished.set(others)
-            of_x = self._through_states(piece, step, finished)
+            if gates:
+                earlier_x, earlier_before, *later = *factors.get(), x, gates[0]
+                factors.set(later)
+                of_x, of_before = _times(finished, earlier_before), _times(finished, earlier_x)
+                _store(
+                    piece.address(spec.grad_before, step - lag), of_before, spec.dtype, step >= lag
+                )
+            else:
+                of_x = self._through_states(piece, step, finished)
             _store(target.get(), of_x, spec.dtype, step >= lag)
             target.add(spec.grad_x.row_stride)
             ring.advance()

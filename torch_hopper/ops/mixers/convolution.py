@@ -29,7 +29,7 @@ _ARGUMENTS = (
 )
 
 
-class _Convolution(Call):
+class Convolution(Call):
     def __init__(
         self,
         x: Tensor,
@@ -56,10 +56,6 @@ class _Convolution(Call):
         if state is not None:
             check_tensor("state", state, self.device, dtypes, self.state_shape)
         check_choice("activation", activation, specs.ACTIVATIONS)
-
-    @classmethod
-    def sharding(cls, given: Any) -> Sharding:
-        return mixer_sharding(given, {"x": "c"}, {"weight": "c.", "bias": "c"}, "c.")
 
     def flops(self) -> int:
         return 2 * self.x.numel() * self.weight.shape[1]
@@ -117,9 +113,26 @@ class _Convolution(Call):
     def rows(self, tensor: Tensor) -> Rows:
         return self.sequences.rows(tensor[..., None, :])
 
+    def run_backward(self, spec: specs.ConvolutionBackward, written: Tensor) -> list:
+        """Gives the gradients of the weight and the bias. The others lie in `written`."""
+        parameters, width = (self.weight, self.bias), spec.x.width
+        sums = [
+            None if t is None else self.x.new_empty(spec.slots, 1, width * n, dtype=torch.float32)
+            for t, n in zip(parameters, (spec.taps, 1), strict=True)
+        ]
+        launch(replace(spec, weight_sums=address(sums[0]), bias_sums=address(sums[1])), self.device)
+        self.sequences.zero_outside(written)
+        return list(map(_total, sums, parameters))
+
+
+class _WithStates(Convolution):
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        return mixer_sharding(given, {"x": "c"}, {"weight": "c.", "bias": "c"}, "c.")
+
 
 class CausalConv1d(
-    _Convolution, schema=f"causal_conv1d({_ARGUMENTS}) -> (Tensor out, Tensor final_state)"
+    _WithStates, schema=f"causal_conv1d({_ARGUMENTS}) -> (Tensor out, Tensor final_state)"
 ):
     autocast = Autocast(("x",))
 
@@ -146,7 +159,7 @@ class CausalConv1d(
 
 
 class CausalConv1dBackward(
-    _Convolution,
+    _WithStates,
     schema=f"_causal_conv1d_backward(Tensor grad_out, Tensor? grad_final_state, {_ARGUMENTS})"
     " -> (Tensor grad_x, Tensor grad_weight, Tensor? grad_bias, Tensor? grad_state)",
 ):
@@ -191,23 +204,14 @@ class CausalConv1dBackward(
         )
         of_x = x.new_empty(grad.shape)
         of_state = None if self.state is None else x.new_empty(state_shape)
-        parameters = self.weight, self.bias
-        sums = [
-            None if t is None else x.new_empty(spec.slots, 1, channels * count, dtype=torch.float32)
-            for t, count in zip(parameters, (spec.taps, 1), strict=True)
-        ]
         spec = replace(
             spec,
-            grad_out=self.rows(grad),
+            grad_out=specs.Parts(self.rows(grad)),
             grad_final_state=address(grad_final),
             grad_x=self.rows(of_x),
             grad_state=address(of_state),
-            weight_sums=address(sums[0]),
-            bias_sums=address(sums[1]),
         )
-        launch(spec, self.device)
-        self.sequences.zero_outside(of_x)
-        of_weight, of_bias = map(_total, sums, parameters)
+        of_weight, of_bias = self.run_backward(spec, of_x)
         of_state = None if of_state is None else unpadded(of_state, self.state_shape)
         return unpadded(of_x, x.shape), of_weight, of_bias, of_state
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from types import MappingProxyType
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from ..base import FLOATS, HALVES, Address, Spec, ceil_div, runtime
 from ..norm.kernels import NormParameterGradients
@@ -16,6 +16,14 @@ ACTIVATIONS = "none", "silu"
 THREADS = 128
 _CTAS_PER_SM = 8
 """Pieces are short enough for so many, where the rows allow it."""
+
+
+class Parts(NamedTuple):
+    """Up to three tensors, as if they lay side by side."""
+
+    first: Rows = Rows()
+    second: Rows = Rows()
+    third: Rows = Rows()
 
 
 @dataclass(frozen=True)
@@ -31,10 +39,14 @@ class Convolution(Spec):
     dtype: str
     taps: int
     activation: str = "none"
+    is_gated: bool = False
+    """Then `before` multiplies the input, and `gate` the output. There are no states."""
     sequences: Sequences = runtime(Sequences())
     piece_rows: int = runtime(0)
     slots: int = runtime(0)
     x: Rows = runtime(Rows())
+    before: Rows = runtime(Rows())
+    gate: Rows = runtime(Rows())
     weight: Address = runtime(0)
     bias: Address = runtime(0)
     has_float32_parameters: int = runtime(0)
@@ -70,9 +82,11 @@ class ConvolutionBackward(Convolution):
     kernel = "convolution:Backward"
     piece_range = 32, 256
 
-    grad_out: Rows = runtime(Rows())
+    grad_out: Parts = runtime(Parts())
     grad_final_state: Address = runtime(0)
     grad_x: Rows = runtime(Rows())
+    grad_before: Rows = runtime(Rows())
+    grad_gate: Rows = runtime(Rows())
     grad_state: Address = runtime(0)
     weight_sums: Address = runtime(0)
     """fp32 [slot, channel, tap]."""
@@ -82,21 +96,25 @@ class ConvolutionBackward(Convolution):
         return [self, NormParameterGradients(), ZeroOutside()]
 
 
-def _both_ways(dtype: str, taps: int, activation: str) -> list[Spec]:
-    return [way(dtype, taps, activation) for way in (ConvolutionForward, ConvolutionBackward)]
+def _both_ways(dtype: str, taps: int, activation: str, is_gated: bool = False) -> list[Spec]:
+    ways = ConvolutionForward, ConvolutionBackward
+    return [way(dtype, taps, activation, is_gated) for way in ways]
 
 
 def core() -> list[Spec]:
-    return [*_both_ways("bfloat16", 4, "silu"), *_both_ways("bfloat16", 3, "none")]
+    short = (spec for gated in (False, True) for spec in _both_ways("bfloat16", 3, "none", gated))
+    return [*_both_ways("bfloat16", 4, "silu"), *short]
 
 
 def rest() -> Iterator[Spec]:
     common = product(FLOATS, (2, 3, 4), ACTIVATIONS)
     for fields in [*common, *product(["bfloat16"], (1, 5, 6, 7, 8), ["silu"])]:
         yield from _both_ways(*fields)
+    for dtype in HALVES:
+        yield from _both_ways(dtype, 3, "none", is_gated=True)
 
 
 def forecast(spec: Spec) -> list[Spec]:
     if isinstance(spec, ConvolutionForward):
-        return _both_ways(spec.dtype, spec.taps, spec.activation)
+        return _both_ways(spec.dtype, spec.taps, spec.activation, spec.is_gated)
     return []

@@ -143,7 +143,7 @@ def _scans_alike(plan: Plan, samples: Samples, mixed: Tensor, operands: Operands
     given, vectors = samples.given[function], tuple(samples.vectors[x] for x in plan.vectors)
     if NORM not in samples.given or any(vector is None for vector in vectors):
         return False
-    expected = list(scan.arguments(mixed, operands, vectors))
+    expected = list(scan.arguments(mixed.split(scan.widths(), -1), operands, vectors))
     if function is delta_rule:
         actual = [given[name] for name in ("query", "key", "value", "g", "beta")]
         copies = actual[0].shape[2] // scan.key_heads  # some mixers repeat the shared heads
