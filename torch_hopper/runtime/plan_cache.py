@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,15 +16,7 @@ from .recording import Recording
 Make = Callable[[Recording, bool], Plan]
 _CAPACITY = 2**14
 """In signatures and their recorded events. Each takes about 2 KB."""
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.token = object()
-        """Unlike the thread's number, no later thread has it again."""
-
-
-STATE = partial(getattr, _Thread(), "token"), internals.is_deterministic, internals.sm_carveout
+STATE = threading.current_thread, internals.is_deterministic, internals.sm_carveout
 """What a launch depends on beside its arguments and the current GPU. A thread has plans of its
 own, as its first calls give it a CUDA context, and as the launcher patches them in place."""
 

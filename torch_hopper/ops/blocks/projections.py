@@ -217,8 +217,8 @@ class Projections:
 
     def _weights(self, run: Run) -> Sequence[Tensor]:
         weights = [layer.weight for layer in self.layers]
-        if all(weight.dtype == torch.float32 for weight in weights):  # one launch rounds them all
-            return self.joined(run, weights).split(list(map(len, weights)))
+        if not any(isinstance(x, Tensor) and x.dtype == self.dtype for x in weights):
+            return self.joined(run, weights).split([width for _, width in self._columns])
         return [self.weight(run, index) for index in range(len(self.layers))]
 
     def forward(

@@ -77,6 +77,14 @@ def _two_layers(dtype: str, names: Iterable[str]) -> Iterator[Spec]:
             yield two_layers(dtype, name, columns)
 
 
+def _stacks(dtype: str) -> Iterator[Spec]:
+    plain = dense(dtype, dtype)
+    for transposed, low_rank in ((False, stacked.StackedLowRank()), (True, parts.LowRank())):
+        for first in ((), (low_rank,)):
+            b = stacked.StackedLoader(dtype, transposed)
+            yield tiled(plain.a, b, (*first, *plain.epilogue))
+
+
 def _core() -> Iterator[Spec]:
     for half in HALVES:
         yield from _products(half, half, LINEAR_LAYOUTS)
@@ -85,7 +93,7 @@ def _core() -> Iterator[Spec]:
     yield from _adapters("bfloat16", ("swiglu", "geglu"))
     yield from _with_bias_gradients("bfloat16")
     yield from (gated("bfloat16", "bfloat16"), scaled_with_addend(_E4M3, "bfloat16"))
-    yield from stacked.stacked_kernels("bfloat16")
+    yield from _stacks("bfloat16")
     yield from (scaled((_E4M3, _E4M3), "bfloat16", loop) for loop in SCALED_LOOPS)
     yield scaled((_E5M2, _E4M3), "bfloat16", parts.PromotingLoop())
     yield _integers("int8", "int8")
@@ -105,7 +113,7 @@ def _rest() -> Iterator[Spec]:
         yield from _adapters(half, _ACTIVATIONS)
         yield from _with_bias_gradients(half)
         yield from (gated(half, half), gated(half, "float32"))
-        yield from stacked.stacked_kernels(half)
+        yield from _stacks(half)
         yield from (sparse_layer(half), *_two_layers(half, _ACTIVATIONS))
         for layout, name in product(LAYOUTS, _ACTIVATIONS):
             if not (layout[1] and name in GATED):  # such a gate's weight is copied

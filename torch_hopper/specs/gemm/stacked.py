@@ -1,12 +1,10 @@
 """GEMMs on several weights at once, such as those of q, k and v, with no copy that joins them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..base import HALVES, runtime
-from .compositions import dense, tiled
-from .kernels import Gemm
 from .parts import Batched, Composition, Loader, LowRank, Matrix
 
 _MULTIPLES = 256, 64
@@ -58,10 +56,3 @@ def prefers_stack(m: int, rows: Sequence[int], columns: int, transposed: bool, s
     is_whole = len(rows) > 1 and not any(size % _MULTIPLES[transposed] for size in rows[:-1])
     n = columns if transposed else sum(rows)
     return is_whole and min(*rows, columns) > 0 and m >= 64 and 4 * m * n >= 3 * 64 * 128 * sms
-
-
-def stacked_kernels(dtype: str) -> Iterator[Gemm]:
-    plain = dense(dtype, dtype)
-    for transposed, low_rank in ((False, StackedLowRank()), (True, LowRank())):
-        for first in ((), (low_rank,)):
-            yield tiled(plain.a, StackedLoader(dtype, transposed), (*first, *plain.epilogue))
