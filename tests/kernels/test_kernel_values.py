@@ -132,6 +132,15 @@ def decoding_delta_rule(device, dtype, size):
     return op, [x.detach() for x in args], options
 
 
+def mixer_rates(device, dtype, size):
+    options = {"low": 0.0, "high": torch.inf, "multiplies": True}
+    return hopper._mixer_rates, leaves(device, dtype, (size, 3), (3,), (3,)), options
+
+
+def output_gate(device, dtype, size):
+    return hopper._output_gate, leaves(device, dtype, *[(1, 3, 2, 8)] * 2), {}
+
+
 def mamba2_decoding(device, dtype, size):
     op, args, options = mamba2_scan(device, dtype, 1)
     return op, [tensor.detach() for tensor in args], options
@@ -140,6 +149,8 @@ def mamba2_decoding(device, dtype, size):
 CASES = [
     *SAMPLES,
     mamba2_decoding,
+    mixer_rates,
+    output_gate,
     long_attention,
     long_gemm,
     few_rows,

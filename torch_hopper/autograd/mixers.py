@@ -8,6 +8,7 @@ from torch import Tensor
 from .._torch_internals import positional_names
 from ..ops.mixers.convolution import CausalConv1d, CausalConv1dBackward
 from ..ops.mixers.delta_rule import GatedDeltaRule, GatedDeltaRuleBackward
+from ..ops.mixers.gates import OutputGate, OutputGateBackward, Rates, RatesBackward
 from ..ops.mixers.mamba2 import Mamba2Scan, Mamba2ScanBackward
 from ..ops.mixers.projected_convolution import GatedConv1d, GatedConv1dBackward, PartsBackward
 from ..runtime.op import Call
@@ -38,9 +39,25 @@ def _gated_backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
     return dict(zip(("x", "weight", "bias"), grads, strict=True))
 
 
+def _rates_backward(
+    ctx: Context, needs: Needs, grad: Tensor | None, grad_rates: Tensor | None
+) -> Gradients:
+    x, *vectors = ctx.saved_tensors
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    grad = torch.zeros_like(x, dtype=dtype) if grad is None else grad
+    grads = RatesBackward.op(grad, grad_rates, x, *vectors, **ctx.options)
+    return dict(zip(("x", "bias", "log_rate"), grads, strict=True))
+
+
+def _output_gate_backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
+    return dict(zip(("x", "gate"), OutputGateBackward.op(*ctx.saved_tensors, grad), strict=True))
+
+
 register_gradient(GatedConv1d, None, _gated_backward)
-register_no_gradient(GatedConv1dBackward)
-register_no_gradient(PartsBackward)
+register_gradient(Rates, _save, _rates_backward)
+register_gradient(OutputGate, None, _output_gate_backward)
+for _private in (GatedConv1dBackward, PartsBackward, RatesBackward, OutputGateBackward):
+    register_no_gradient(_private)
 for _forward, _call, _like_out in (
     (CausalConv1d, CausalConv1dBackward, "x"),
     (GatedDeltaRule, GatedDeltaRuleBackward, "v"),

@@ -126,6 +126,9 @@ def queries_and_gates(layout: HeadLayout, both: Tensor) -> tuple[Tensor, ...]:
 
 
 def gated(attended: Tensor, gate: Tensor) -> Tensor:
+    is_taken = attended.dtype == gate.dtype == linear.gemm_dtype(gate) and linear.is_plain(attended)
+    if is_taken and attended.shape == gate.shape and gate.shape[-1] % 8 == 0:
+        return _ops._output_gate.default(attended, gate)
     return attended * gate.sigmoid()
 
 

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._torch_internals import are_transforms_active
@@ -44,7 +43,7 @@ class DeltaRule(NamedTuple):
         q, k = [x.unflatten(-1, (self.key_heads, self.key_dim)) for x in (q, k)]
         g, beta = operands["decay"], operands["beta"].sigmoid()
         if vectors:
-            g = -vectors[0].float().exp() * F.softplus(g.float() + vectors[1])
+            g = _rates(g, vectors, (0.0, math.inf), multiplies=True)[0]
         beta = beta if self.beta_scale == 1 else beta * self.beta_scale
         return q, k, v.unflatten(-1, (self.heads, self.value_dim)), g, beta
 
@@ -69,17 +68,17 @@ class Mamba2(NamedTuple):
         """`vectors` is the rates' logarithm, the bias of "step", and the weight of the skip."""
         x, b, c = parts
         b, c = [t.unflatten(-1, (self.groups, self.state_dim)) for t in (b, c)]
-        dt = limited(F.softplus(operands["step"].float() + vectors[1]), self.step_limits)
+        dt, a = _rates(operands["step"], vectors, self.step_limits, multiplies=False)
         x = x.unflatten(-1, (self.heads, self.head_dim))
-        return x, dt, -vectors[0].float().exp(), b, c, vectors[2]
+        return x, dt, a, b, c, vectors[2]
 
     def run(self, arguments: tuple, cu_seqlens: Tensor | None) -> Tensor:
         return _ops.mamba2_scan.default(*arguments, None, cu_seqlens)[0]
 
 
-def limited(positive: Tensor, limits: Any) -> Tensor:
-    low, high = limits
-    return positive if low <= 0 and high == math.inf else positive.clamp(low, high)
+def _rates(x: Tensor, vectors: tuple, limits: tuple[float, float], multiplies: bool) -> tuple:
+    options = {"low": float(limits[0]), "high": float(limits[1]), "multiplies": multiplies}
+    return _ops._mixer_rates.default(x, vectors[1], vectors[0], **options)
 
 
 class Source(NamedTuple):

@@ -32,6 +32,10 @@ def _dtype_index(tensor: Tensor) -> int:
     return FLOATS.index(dtype_name(tensor.dtype))
 
 
+def described_floats(tensor: Tensor) -> specs.Floats:
+    return specs.Floats(address(tensor), _dtype_index(tensor))
+
+
 class Launcher:
     """Pads both widths to whole vectors, and keeps all copies and workspaces alive."""
 
@@ -218,7 +222,8 @@ class Launcher:
     def _floats(self, vector: Tensor | None) -> specs.Floats:
         if vector is None:
             return specs.Floats()
-        return specs.Floats(self._kept(vector.contiguous()), _dtype_index(vector))
+        self._kept_alive.append(vector := vector.contiguous())
+        return described_floats(vector)
 
     def _new_states(self) -> Tensor:
         return self._x.new_empty(self._sequences.count, *self._state_shape, dtype=torch.float32)

@@ -1,9 +1,9 @@
 """The mixers' kernels that are built ahead."""
 
 from ..family import Family
-from . import convolution, delta_rule, mamba2, outside
+from . import convolution, delta_rule, gates, mamba2, outside
 
-_OPS = convolution, delta_rule, mamba2
+_OPS = convolution, delta_rule, gates, mamba2
 
 FAMILY = Family(
     [*_OPS, outside],

@@ -13,7 +13,6 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from ....blocks.linear import gemm_dtype, is_plain
-from ....blocks.mixer import limited
 from ....runtime.checks import FLOATS, floats_on
 from ....specs.mixers.convolution import MAX_TAPS
 from ....specs.mixers.delta_rule import MAX_HEAD_DIM
@@ -122,9 +121,9 @@ def delta_rule(
 
 def step_of(dt: Tensor, dt_bias: Tensor | None, dt_softplus: bool, dt_limit: Any = None) -> Tensor:
     step = dt.float() if dt_bias is None else dt.float() + dt_bias
-    if dt_limit is None:
-        return F.softplus(step) if dt_softplus else step
-    return limited(F.softplus(step), dt_limit) if dt_softplus else step.clamp(*dt_limit)
+    step = F.softplus(step) if dt_softplus else step
+    is_free = dt_limit is None or (dt_softplus and dt_limit[0] <= 0 and dt_limit[1] == math.inf)
+    return step if is_free else step.clamp(*dt_limit)
 
 
 def mamba2(
