@@ -172,6 +172,14 @@ def symmetric_products_by_batch():
     compare(hopper.symmetric_gemm, [a, b], [1, None], None)
 
 
+def sparse_and_back_to_back_layers():
+    stored = hopper.sparsify(leaf(6, 8))
+    compare(hopper.sparse_linear, [leaf(8, 8), *stored, leaf(6)], [0, None, None, None], 0)
+    args = [leaf(8, 4), leaf(8, 4), leaf(4, 8), leaf(8), leaf(4)]
+    compare(hopper._back_to_back, args, [0, None, None, None, None], 0, activation="gelu")
+    compare(hopper._back_to_back, args, [None, 0, 1, 0, None], None, activation="gelu")
+
+
 def norms_by_batch_and_sequence():
     x, residual, weight, bias = leaf(4, 9, 8), leaf(4, 9, 8), leaf(8), leaf(8)
     for dim in (0, 1):
@@ -627,6 +635,7 @@ CHECKS = [
     mixers_by_batch_and_heads,
     rope_by_tokens_and_heads,
     symmetric_products_by_batch,
+    sparse_and_back_to_back_layers,
     norms_by_batch_and_sequence,
     linear_layers,
     quantized_layers,

@@ -183,6 +183,26 @@ def linear(draw):
     return hopper.linear, args, {"out_dtype": draw.maybe(FP32)}
 
 
+def float32_linear(draw):
+    m, n, k = draw.rows(200), draw.size(200), draw.size(300)
+    operands = draw.tensor(*m, k, dtype=FP32), draw.weight(n, k, dtype=FP32)
+    return hopper.linear, [*operands, draw.side(n), draw.side(*m, n)], {}
+
+
+def sparse_linear(draw):
+    m, n, k = draw.rows(300), draw.size(600), draw.size(300)
+
+    def layer(x, weight, bias):
+        return hopper.sparse_linear(x, *hopper.sparsify(weight), bias)
+
+    return layer, [draw.tensor(*m, k), draw.weight(n, k, learns=False), draw.side(n)], {}
+
+
+def back_to_back(draw):
+    x, weights, biases, options = _block(draw)
+    return hopper._back_to_back, [x, *weights, *biases], {"activation": options["activation"]}
+
+
 def symmetric_gemm(draw):
     rows = draw.size(400)
     x, c = draw.weight(*draw.maybe([2], []), rows, draw.size(200)), draw.side(rows, rows)
@@ -342,6 +362,7 @@ def newton_schulz(draw):
 
 CALLS = [
     *(fmha, fmha_varlen, fmha_kvcache, scaled_fmha, flex_attention),
+    *(float32_linear, sparse_linear, back_to_back),
     *(gemm, linear, symmetric_gemm, gemm_list, grouped_gemm, mlp, moe, project, gated_mlp),
     *(fp8_linear, scaled_gemm, quantized_linear, loss, norm, rope, newton_schulz),
 ]

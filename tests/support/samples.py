@@ -346,7 +346,7 @@ SMOOTH = [
     *(gated_rms_norm, causal_conv1d, mamba2_scan),
     *(normalised_rope, joined_heads, modulated_norm, gated_sum),
     *(gemm, linear, linear_act, linear_act_recomputed, grouped_rows, grouped_depth, gemm_list),
-    *(float32_gemm, sparse_linear, back_to_back),
+    *(float32_gemm, back_to_back),
     *(linear_cross_entropy, smoothed_losses, linear_log_probs),
     *(conv, activated_conv, group_norm),
     *(moe, moe_of_gpt_oss),
@@ -355,7 +355,7 @@ SMOOTH = [
 DIFFERENTIABLE = [*SMOOTH, fp8_linear, fp8_moe]
 SAMPLES = [
     *DIFFERENTIABLE,
-    rope,  # linear, so a gradient penalty has no term
+    *(rope, sparse_linear),  # linear, so a gradient penalty has no term
     quantized_linear,  # likewise
     fmha_backward,
     fmha_varlen_backward,

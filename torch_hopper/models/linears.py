@@ -6,7 +6,9 @@ from torch import Tensor, nn
 
 from .._torch_internals import has_hooks
 from ..blocks import linear
+from ..blocks.float32_rule import gains_in_float32
 from ..blocks.linear import AnyLinear, gemm_dtype, is_plain, project
+from ..functional import gemm
 from ..nn.modules import Linear, has_stock_code
 from ..recognition.attributes import original_class, runs_as_recognised
 from ..recognition.binding import bound
@@ -101,11 +103,13 @@ class FusedLinear(Linear):
     """It takes fp8 only where that is faster, and leaves what no kernel takes to PyTorch."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.is_patched() or not gemm_dtype(input) or not is_plain(weight := self.weight):
-            return self._original.forward(self, input)
-        return project(
-            [linear.Linear(weight, self.bias, None, self.fp8_recipe, self.training)], input
-        )
+        if not self.is_patched() and is_plain(weight := self.weight):
+            if gemm_dtype(input):
+                layer = linear.Linear(weight, self.bias, None, self.fp8_recipe, self.training)
+                return project([layer], input)
+            if gains_in_float32(input, weight):
+                return gemm.linear(input, weight, self.bias)
+        return self._original.forward(self, input)
 
 
 class FusedLora(nn.Module):

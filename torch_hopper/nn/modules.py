@@ -52,7 +52,7 @@ class Linear(torch.nn.Linear):
     Args:
         in_features, out_features: the weight is [out_features, in_features].
         bias: whether there is an [out_features] bias.
-        device, dtype: those of the parameters. On a GPU, fp32 needs autocast.
+        device, dtype: those of the parameters. fp32 is multiplied with fp32's accuracy.
         fp8_recipe: if given, the layer runs `fp8_linear` with this recipe.
 
     Example:

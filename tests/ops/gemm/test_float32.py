@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import torch_hopper
 from tests.ops.gemm.test_gemm import LAYOUTS, every_plan, operands, plain_gemm
 from tests.support.accuracy import assert_accurate, assert_follows, randn
+from torch_hopper.blocks.float32_rule import gains_in_float32
 
 FLOAT = torch.float32
 
@@ -75,3 +76,29 @@ def test_infinities_and_nan(kernel_device):
 def test_long_sums_of_one_sign_do_not_drift(sizes, spread):
     m, n, k = sizes
     check(*(1 + spread * torch.rand(shape, device="cuda") for shape in ((m, k), (k, n))))
+
+
+@pytest.mark.parametrize(
+    ("rows", "precision", "gains"),
+    [(2048, "ieee", True), (2048, "tf32", False), (100, "ieee", False)],
+)
+def test_optimize_takes_large_layers_unless_tf32_is_allowed(rows, precision, gains):
+    x, weight = (torch.empty(size, 4096, device="meta") for size in (rows, 4096))
+    matmul = torch.backends.cuda.matmul
+    earlier, matmul.fp32_precision = matmul.fp32_precision, precision
+    try:
+        assert gains_in_float32(x, weight) == gains
+    finally:
+        matmul.fp32_precision = earlier
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_optimised_layer_needs_no_autocast(is_compiled):
+    model = torch.nn.Sequential(torch.nn.Linear(1024, 1024, device="cuda"))
+    x = torch.randn(2, 1024, 1024, device="cuda")
+    torch_hopper.optimize(model)
+    out = (torch.compile(model, fullgraph=True) if is_compiled else model)(x)
+    assert torch.equal(out, torch_hopper.linear(x, *model.parameters()))
+    out.sum().backward()
+    torch.testing.assert_close(model[0].weight.grad[0], x.sum((0, 1)), atol=1e-3, rtol=1e-5)
