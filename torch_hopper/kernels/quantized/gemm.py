@@ -58,7 +58,7 @@ class QuantizedGemmKernel(Kernel[QuantizedGemm]):
         self._stage_bytes = sum(2 * rows * columns for rows, columns in shapes)
         stages = min((arena.free - 1024) // self._stage_bytes, _MOST_STAGES)
         self._pipeline = Pipeline(arena, stages).add_producers().add_consumers(4 * warpgroups)
-        self._x, self._weight = (arena.tiles(*shape, stages) for shape in shapes)
+        self._x, self._weight = (arena.tiles(rows, columns, stages) for rows, columns in shapes)
         initialise_pipelines(arena)
         run_roles([partial(self._produce, maps)], self._consume, warpgroups, busy_producers=True)
 

@@ -73,7 +73,7 @@ class FusedFp8Experts(nn.Module):
         names = _fp8_names(self.has_gate)
         weights = [getattr(self, name) for name in names]
         scales = [getattr(self, f"{name}_scale_inv").float() for name in names]
-        tensors = hidden_states, *weights, top_k_index, top_k_weights, None, None, *scales
+        tensors: Any = hidden_states, *weights, top_k_index, top_k_weights, None, None, *scales
         return moe(*tensors, format="e4m3", **dict(options)).to(hidden_states.dtype)
 
 
@@ -131,11 +131,14 @@ class FusedMxfp4Experts(nn.Module):
             theirs = getattr(self._original, "forward_routed", self._original.forward)
             return theirs(self, hidden_states, routing_data, gather_idx, scatter_idx)
         weights, scales = zip(*(_storages(self, name) for name in _MXFP4_NAMES), strict=True)
-        out = moe(
+        tensors: Any = (
             *(hidden_states, *(x.data.mT for x in weights)),
             *_slots(routing_data, gather_idx.dst_indx),
             *(getattr(self, f"{name}_bias") for name in _MXFP4_NAMES),
             *(x.data.mT for x in scales),
+        )
+        out = moe(
+            *tensors,
             format="mxfp4",
             activation="swiglu",
             interleaved=True,

@@ -1,7 +1,5 @@
 """Runs the kernels that read quantised weights."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -9,9 +7,10 @@ from ...runtime.checks import FLOATS, HALVES
 from ...runtime.hardware import gpu_of
 from ...runtime.launching import ALIGNMENT, address, aligned, dtype_name, launch
 from ...specs.gemm.kernels import Problem, SplitSum
+from ...specs.gemm.parts import Matrix
 from ...specs.quantized import kernels as specs
 from ...specs.quantized import rules
-from ..gemm.matrices import describe, rows_of
+from ..gemm.matrices import rows_of
 from .weights import Quantized
 
 
@@ -88,5 +87,11 @@ def multiply(
     )
     launch(spec, x.device)
     if plan.splits > 1:
-        total = SplitSum(dtype_name(out.dtype), partials=rows_of(sums, m), splits=plan.splits)
-        launch(replace(total, problem=Problem(m, n), out=describe(out)), x.device)
+        total = SplitSum(
+            dtype_name(out.dtype),
+            problem=Problem(m, n),
+            out=Matrix(address(out), out.stride(0) * out.itemsize),
+            partials=rows_of(sums, m),
+            splits=plan.splits,
+        )
+        launch(total, x.device)

@@ -29,11 +29,11 @@ from .steps import Widen
 from .weights import Quantized
 
 
-def _weight_letters(given: Any) -> str:
-    """A shard must hold whole groups."""
+def _weight_letters(given: Any) -> tuple[str, str]:
+    """Of N and of K. A shard must hold whole groups."""
     format, (n, width) = FORMATS[given.format], given.data.shape[-2:]
     splits_k = width * format.per_byte % (format.group or 1) == 0
-    return ("." if n % format.group_rows else "n") + ("k" if splits_k else ".")
+    return "." if n % format.group_rows else "n", "k" if splits_k else "."
 
 
 class Dequantize(
@@ -50,7 +50,7 @@ class Dequantize(
 
     @classmethod
     def sharding(cls, given: Any) -> Sharding:
-        letters = "e" * (given.data.ndim - 2) + _weight_letters(given)
+        letters = "e" * (given.data.ndim - 2) + "".join(_weight_letters(given))
         return Sharding({"data": letters, "scale": letters}, [letters], even="nk")
 
 
