@@ -24,7 +24,9 @@ def allow_full_precision(model: nn.Module) -> None:
 
 def _set_aside(backbone: Any, _: tuple) -> None:
     """Not with gradients, since a checkpoint would recompute with ours."""
-    if not (torch.is_grad_enabled() or torch.is_autocast_enabled(backbone.device.type)):
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return
+    if not torch.is_autocast_enabled(backbone.device.type):
         changes = list(earlier_implementations(backbone))
         vars(backbone)[_SET_ASIDE] = [(x, name, getattr(x, name)) for x, name, _ in changes]
         for change in changes:
@@ -32,5 +34,6 @@ def _set_aside(backbone: Any, _: tuple) -> None:
 
 
 def _take_up(backbone: Any, *_: Any) -> None:
-    for change in vars(backbone).pop(_SET_ASIDE, ()):
-        setattr(*change)
+    if not torch.compiler.is_compiling():
+        for change in vars(backbone).pop(_SET_ASIDE, ()):
+            setattr(*change)

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from ...blocks.linear import is_plain
 from ...optim import AdamW
+from ...recognition.attributes import home_of
 
-_WHOLE_REPLICAS = "NO", "MULTI_GPU", "MULTI_CPU"
+_ADAMW = "adamw_torch", "adamw_torch_fused"
+_REPLICATED = "NO", "MULTI_GPU", "MULTI_CPU"
 _AROUND_STEP = "on_pre_optimizer_step", "on_optimizer_step"
 
 
@@ -26,25 +28,20 @@ def why_not_replaced(trainer: Any) -> str | None:
     """As far as that is known before the trainer makes its optimizer."""
     if trainer.optimizer is not None:
         return None if is_ours(trainer.optimizer) else "it exists already"
-    kind, _ = trainer.optimizer_cls_and_kwargs or (None, None)
-    is_named = kind is None and trainer.args.optim in ("adamw_torch", "adamw_torch_fused")
-    if not (is_named or kind is torch.optim.AdamW):
+    chosen = trainer.optimizer_cls_and_kwargs
+    if not chosen and trainer.args.optim in _ADAMW:  # asking for another may import its package
+        chosen = trainer.get_optimizer_cls_and_kwargs(trainer.args)
+    kind, options = chosen or (None, {})
+    if kind is not torch.optim.AdamW:
         return "it is not PyTorch's AdamW"
-    is_whole = trainer.accelerator.distributed_type in _WHOLE_REPLICAS
-    if not (is_whole and all(map(is_plain, filter(_is_trained, trainer.model.parameters())))):
+    trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)
+    if not (trainer.accelerator.distributed_type in _REPLICATED and all(map(is_plain, trained))):
         return "the weights are sharded"
-    _, options = trainer.optimizer_cls_and_kwargs or trainer.get_optimizer_cls_and_kwargs(
-        trainer.args
-    )
     if options.get("amsgrad"):
         return "it uses amsgrad"
     if trainer.accelerator.scaler is not None and not options.get("fused"):
         return "it is not fused, so in fp16 the scheduler waits at each overflow"
     return None
-
-
-def _is_trained(weight: Tensor) -> bool:
-    return weight.requires_grad
 
 
 def replacement(plain: torch.optim.AdamW, model: torch.nn.Module) -> AdamW:
@@ -60,18 +57,14 @@ def replacement(plain: torch.optim.AdamW, model: torch.nn.Module) -> AdamW:
 
 def can_clip_in_step(trainer: Any) -> bool:
     """Not if a callback may look at the clipped gradients, or if the norm covers further ones."""
-    from transformers import TrainerCallback
-
     if not is_ours(trainer.optimizer) or type(unwrapped(trainer.optimizer)) is not AdamW:
         return False
-    for callback in trainer.callback_handler.callbacks:
-        for name in _AROUND_STEP:
-            if (
-                getattr(getattr(callback, name), "__func__", None)
-                is not vars(TrainerCallback)[name]
-            ):
-                return False
-    return all(x.grad is None for x in unwrapped(trainer.optimizer).hopper_other_weights)
+    methods = (
+        getattr(x, name) for x in trainer.callback_handler.callbacks for name in _AROUND_STEP
+    )
+    is_unwatched = all(home_of(method) == "transformers.trainer_callback" for method in methods)
+    others = unwrapped(trainer.optimizer).hopper_other_weights
+    return is_unwatched and all(weight.grad is None for weight in others)
 
 
 def clip_in_step(trainer: Any, max_norm: float) -> Tensor:

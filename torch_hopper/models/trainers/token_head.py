@@ -105,7 +105,7 @@ def _computes_alike(kernels: Any) -> bool:
     if names[0][1:] != names[1]:
         return False
     tensors = [torch.randn(shape, generator=generator) for shape in ((9, 8), (12, 8), (12,))]
-    args = *tensors, torch.arange(9), 0.7, 16, 5.0, 0.6, _FIELDS, None, None, 10
+    args: Any = *tensors, torch.arange(9), 0.7, 16, 5.0, 0.6, _FIELDS, None, None, 10
     try:
         torch.testing.assert_close(head.scores(*args), kernels.apply(*args), rtol=0, atol=1e-4)
     except AssertionError:
@@ -168,7 +168,7 @@ def _replace(model: nn.Module, wrapper: Any, old: Any, new: Any) -> None:
 
 def fuse_token_head(model: nn.Module) -> TokenHead:
     """For a model that `has_token_head`."""
-    forwards = [None, *_nested_forwards(model)]
+    forwards: list[Any] = [None, *_nested_forwards(model)]
     index = next(index for index, forward in enumerate(forwards) if _is_trls(forward))
     outer, plain = forwards[index - 1 : index + 1]
     if home_of(outer) != __name__:
