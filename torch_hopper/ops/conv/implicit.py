@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -107,11 +106,11 @@ def forward(
     steps: list[gemm_parts.Step] = [operands.bias(bias)]
     if activation != "none":
         steps += parts.ImagePreact(**described(preact)), gemm_parts.Activation(activation)
-    addend = parts.ImageAddend(beta=1.0)
-    if residual is not None:
-        residual = addressable(residual if residual.dtype == source.dtype else residual.float())
-        addend = replace(addend, is_float32=int(residual.itemsize == 4), **described(residual))
-    operands.convolve(addressable(weight), False, [*steps, addend], out)
+    added = addressable(residual) if residual is not None and residual.dtype == out.dtype else None
+    steps.append(parts.ImageAddend(beta=1.0, **described(added)))
+    operands.convolve(addressable(weight), False, steps, out)
+    if residual is not None and added is None:
+        out += residual
 
 
 class _Phase(NamedTuple):

@@ -33,6 +33,8 @@ class FilterLoader(parts.Loader):
 
 @dataclass(frozen=True)
 class ImageAddend(parts.Addend):
+    """Of the operands' dtype. With fp32 too, the tallest tiles would spill."""
+
     image: Image = runtime(Image())
 
 
