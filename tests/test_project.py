@@ -28,6 +28,7 @@ LAYERS = [
     "autograd",
     "functional",
     "blocks",
+    "graphs",
     "recognition",
     "nn",
     "optim",

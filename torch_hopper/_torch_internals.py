@@ -121,6 +121,29 @@ def wrapper_tensor(kind: Any, shape: Any, dtype: torch.dtype, device: Any, **lay
     return wrapper
 
 
+no_torch_function: Any = _C._disabled_torch_function_impl
+innermost_function_mode = torch.overrides._get_current_function_mode
+DISPATCHING_MODULES = {"torch._ops", "_VariableFunctionsClass", "torch._C._nn", "torch._C._special"}
+"""The native functions that they hold, or call, ask `__torch_function__` first."""
+LASTING_SWITCHES = (
+    "set_eval_frame",
+    "_push_saved_tensors_default_hooks",
+    "_push_on_torch_dispatch_stack",
+    "_increment_nesting",
+    "_enter_dual_level",
+)
+"""The ends of the names that begin compiled code, a checkpoint, a dispatch mode or a transform."""
+
+
+def become(wrapper: Tensor, tensor: Tensor) -> bool:
+    """Turns the Python object into that tensor, unless native code holds it. Drop `tensor` then."""
+    if wrapper._use_count() > 1:
+        return False
+    _C._swap_tensor_impl(wrapper, tensor)
+    wrapper.__class__ = Tensor
+    return True
+
+
 def refuse_reading(wrapper: Tensor, message: str) -> None:
     """For native code that only reads, too. Not under a profiler, which notes inputs' addresses."""
     if not _C._autograd._profiler_enabled():
@@ -148,6 +171,11 @@ def is_watched() -> bool:
     """Whether anything traces, transforms or checks each op."""
     is_traced = _C._len_torch_dispatch_stack() or _C._is_tracing() or torch.is_anomaly_enabled()
     return bool(is_traced or are_transforms_active() or forward_ad._current_level >= 0)
+
+
+def is_transformed() -> bool:
+    """Whether calls are traced by TorchScript, batched, or given tangents."""
+    return _C._is_tracing() or are_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_last_backward(*tensors: Tensor) -> bool:
@@ -224,6 +252,14 @@ def rerunning_on_fakes(fake: Tensor) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def on_fakes(fake: Tensor) -> Iterator[None]:
+    """New tensors are fakes like this one. A comparison of their sizes becomes a guard."""
+    mode: Any = maybe_get_fake_mode(fake)
+    with mode, _C._EnablePythonDispatcher():
+        yield
+
+
 def written_by(op: Any, args: tuple, options: dict[str, Any]) -> list[Any]:
     """Also the running statistics of a norm, which its schema does not mark."""
     info, names = _C._SchemaInfo(op._schema), positional_names(op)  # type: ignore[attr-defined]
@@ -292,6 +328,14 @@ class Tracing:
         from torch._dynamo.variables.builder import SourcelessBuilder
 
         self._frame.symbolic_locals[name] = SourcelessBuilder.create(self._frame, constant)
+
+    def graph(self) -> torch.fx.Graph:
+        return self._frame.output.graph
+
+    def before_compiling(self, function: Callable[[torch.fx.GraphModule], None]) -> None:
+        """It gets the finished graph once, whichever back end follows."""
+        if function not in self._frame.output.register_finalizer_fns:
+            self._frame.output.add_graph_finalizer(function)
 
     def pending_writes(self) -> set[tuple[int, str | None]]:
         """The ids of real objects that the graph will change: with an attribute, and with None."""

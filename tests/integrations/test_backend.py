@@ -26,8 +26,8 @@ from torch_hopper.integrations import backend
 from torch_hopper.specs.sets import core
 
 ROOT = Path(__file__).parents[2]
-BLOCK = {"fmha": 1, "linear_act": 1, "_linear_of_activation": 1, "add_layer_norm": 2}
-TWO_BLOCKS = {name: 2 * count for name, count in BLOCK.items()}
+BLOCK = {"fmha": 1, "_gated_mlp": 1, "layer_norm": 1, "add_layer_norm": 2}
+"""With an fp32 stream."""
 
 
 class Compiled:
@@ -104,7 +104,9 @@ def test_a_gpt(models, device, autocast, tmp_path, monkeypatch):
     gpt = models.Gpt(layers=2, width=32, heads=2, vocabulary=203, length=64).to(device)
     monkeypatch.setenv("TORCH_HOPPER_RECORD", str(tmp_path / "list"))
     ops = check_model(gpt if autocast else gpt.bfloat16(), *text(device), autocast=autocast)
-    assert ops == TWO_BLOCKS | {"_summed_loss": 1}
+    norms = {"layer_norm": 1, "add_layer_norm": 4} if autocast else {"layer_norm": 4}
+    residuals = {} if autocast else {"_project": 2}
+    assert ops == {"fmha": 2, "_gated_mlp": 2, "_summed_loss": 1, **norms, **residuals}
     if device == "cpu":
         assert set(kernel_list.read(tmp_path / "list")) <= set(core())
 
@@ -112,7 +114,8 @@ def test_a_gpt(models, device, autocast, tmp_path, monkeypatch):
 def test_a_vit(models, device):
     model = models.Vit(layers=2, width=32, heads=2, classes=10, patch=4, patches=16).to(device)
     images, labels = torch.randn(5, 3, 16, 16).to(device), torch.arange(5, device=device)
-    assert check_model(model, images, labels, autocast=torch.float16) == TWO_BLOCKS
+    ops = check_model(model, images, labels, autocast=torch.float16)
+    assert ops == {"fmha": 2, "_gated_mlp": 2, "layer_norm": 1, "add_layer_norm": 4}
 
 
 def test_logits_that_are_returned_keep_their_loss(gpt, device):
@@ -135,7 +138,7 @@ def test_inference(gpt, device):
     compiled, inputs = Compiled(gpt.bfloat16().eval()), text(device)
     with torch.no_grad():
         assert_alike(compiled.run(*inputs), gpt(*inputs))
-    assert {"fmha", "linear_act", "add_layer_norm", "_logit_statistics"} <= set(compiled.ops)
+    assert {"fmha", "_gated_mlp", "_project", "_logit_statistics"} <= set(compiled.ops)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +157,7 @@ def test_activations(layers, activation):
     def block(x, w1, b1, w2, b2):
         return F.linear(activation(F.linear(x, w1, b1)), w2, bias=b2)
 
-    assert check(block, *layers) == {"linear_act": 1, "_linear_of_activation": 1}
+    assert check(block, *layers) == {"_gated_mlp": 1}
 
 
 def chunked(x, w1, b1, w2, _):
@@ -173,10 +176,10 @@ def twins(x, w1, b1, w2, _):
     return F.linear(up * F.gelu(F.linear(x, w_gate, b_gate), approximate="tanh"), w2)
 
 
-@pytest.mark.parametrize(("block", "count"), [(chunked, 2), (twins, 2), (gate_second, 0)])
-def test_gates(layers, block, count):
+@pytest.mark.parametrize("block", [chunked, twins, gate_second])
+def test_gates(layers, block):
     layers[3] = layers[3].detach()[:, :24].contiguous().requires_grad_()
-    assert len(check(block, *layers)) == count
+    assert check(block, *layers) == {"_gated_mlp": 1}
 
 
 def preact_twice(x, w1, b1, w2, b2):
@@ -243,14 +246,14 @@ def checkpointed(x, w1, b1, w2, b2):
     ("function", "ops"),
     [
         (preact_twice, []),
-        (preact_overwritten, []),
+        (preact_overwritten, ["linear_act"]),
         (hidden_twice, ["linear_act"]),
         (branch_twice, []),
-        (residual, ["linear"]),
+        (residual, ["_project"]),
         (broadcast_residual, []),
-        (sum_twice, ["add_rms_norm"]),
-        (sum_overwritten, ["linear"]),
-        (norm_of_two_dimensions, ["linear"]),
+        (sum_twice, ["_project"]),
+        (sum_overwritten, ["_project"]),
+        (norm_of_two_dimensions, ["_project"]),
         (input_overwritten, []),
         (frozen_first_layer, ["linear_act"]),
         (checkpointed, ["linear_act"]),
@@ -374,7 +377,7 @@ def test_a_norm_that_is_also_read_in_fp32_is_not_narrowed(layers):
         return F.linear(normed, w1), normed
 
     inputs = [x.detach().float().requires_grad_() for x in layers]
-    assert check(block, *inputs, autocast=torch.bfloat16) == {"linear": 1}
+    assert check(block, *inputs, autocast=torch.bfloat16) == {"add_layer_norm": 1}
 
 
 @pytest.mark.parametrize(

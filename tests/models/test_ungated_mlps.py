@@ -36,7 +36,7 @@ def results(model, x):
 def assert_alike(ours, plain, is_fused=True):
     x = torch.randn(2, 9, 64) * 3
     torch.testing.assert_close(results(ours, x), results(plain, x), rtol=1e-4, atol=1e-5)
-    assert ("linear_act" in calls(lambda: ours(x))) == is_fused
+    assert ("_gated_mlp" in calls(lambda: ours(x))) == is_fused
 
 
 @pytest.mark.parametrize("name", ["gelu", "gelu_new", "gelu_python", "relu2", "relu", "silu"])
@@ -49,11 +49,17 @@ def test_an_mlp_is_found_by_its_parts(name):
 
 @pytest.mark.parametrize(
     "act",
-    [ACT2FN["quick_gelu"], ACT2FN["gelu_10"], nn.LeakyReLU(1e-9), lambda x: F.gelu(x.detach())],
+    [
+        ACT2FN["quick_gelu"],
+        ACT2FN["gelu_10"],
+        nn.LeakyReLU(1e-9),
+        lambda x: F.gelu(x.detach()) + 0 * x,
+    ],
 )
 def test_other_activations_are_left(act):
-    report = optimize(block := Block(act))
-    assert type(block) is Block and "" not in report.fused | report.skipped
+    report = optimize(block := copy.deepcopy(plain := Block(act)))
+    assert "" not in report.fused | report.skipped
+    assert_alike(block, plain, False)
 
 
 def test_later_changes_act():
@@ -101,7 +107,7 @@ def test_a_language_model(family):
     assert [*report.fused.values()].count("MLP") == 2 and not report.largest_costs, str(report)
     assert_steps_alike(ours, plain)
     made = calls(lambda: step(ours, tokens()))
-    assert made["linear_act"] == 2 and not made.keys() & {"aten::addmm", "aten::linear"}
+    assert made["_gated_mlp"] == 2 and not made.keys() & {"aten::addmm", "aten::linear"}
     restore(ours)
     assert [*map(type, ours.modules())] == [*map(type, plain.modules())]
 

@@ -11,6 +11,7 @@ from ..ops.blocks.projections import SLOTS
 from ..ops.gemm.fp8_linear import joined_fp8_linear
 from ..ops.quantized.weights import SCALE_FIELDS
 from ..runtime.checks import HALVES
+from ..runtime.pending import Pending
 from . import fp8_rule
 from .quantized import QuantizedWeight
 
@@ -42,7 +43,8 @@ AnyLinear = Linear | Callable[[Tensor], Tensor]
 
 
 def is_plain(tensor: Tensor | None) -> bool:
-    return tensor is None or type(tensor) is nn.Parameter or type(tensor) is Tensor
+    kind = type(tensor)
+    return tensor is None or kind is nn.Parameter or kind is Tensor or kind is Pending
 
 
 def gemm_dtype(x: Tensor) -> torch.dtype | None:

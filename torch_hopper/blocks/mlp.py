@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..functional import gemm
 from ..ops.gemm.fp8_mlp import fp8_mlp
 from ..reference.gemm import activate
 from ..specs.gemm.parts import GATED
@@ -46,12 +45,3 @@ def feed_forward(mlp: Mlp, x: Tensor, residual: Tensor | None = None) -> Tensor:
     arguments, options = linear.op_arguments([*[*inner, None][:2], outer], x)
     op = _ops._quantized_gated_mlp if "format" in options else _ops._gated_mlp
     return op.default(x, residual, activation, torch.is_grad_enabled(), *arguments, **options)[0]
-
-
-def feed_forward_ungated(inner: Linear, outer: Linear, activation: str, x: Tensor) -> Tensor:
-    """For layers without adapters, and an `x` that has a `gemm_dtype`."""
-    if linear.is_quantized(inner) or linear.is_quantized(outer):
-        return feed_forward(Mlp((inner,), outer, activation), x)
-    x, recipe = linear.narrowed(x), linear.fp8_recipe(x, [inner], [outer])
-    tensors = inner.weight, outer.weight, inner.bias, outer.bias
-    return gemm.mlp(x, *tensors, activation=activation, fp8_recipe=recipe)

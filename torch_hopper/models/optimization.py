@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ..runtime.checks import refuse
+from .any_block import fuse_blocks
 from .report import OptimizationReport, largest_costs
 from .restoration import is_optimized, undo
 from .trainers.trainer import is_trainer
@@ -71,5 +72,6 @@ def _fuse_model(model: nn.Module, fp8: bool, patterns: list[str]) -> Optimizatio
         from .transformers.walk import fuse_models
 
         fuse_models(walk, fp8)
+    fuse_blocks(walk)
     walk.report.largest_costs = largest_costs(model, walk.report)
     return walk.report

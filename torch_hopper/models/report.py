@@ -10,12 +10,14 @@ from torch import nn
 
 from ..recognition.attributes import original_class
 
-_LEAVES = "linear layer", "linear layer with adapters", "norm"
+LEAVES = "linear layer", "linear layer with adapters", "norm"
 _MODELS = "hybrid decoder", "loss without logits"
 _WHOLES = "decoder layer", *_MODELS
 """They call whichever of their parts are not fused."""
 _NAMES_IN_A_LINE = 3
 _ATTENTION_NAME = re.compile(r"(Attention|Attn)(Block)?$")
+_SEEN_ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward", "processor"}
+"""The names by which a module comes to attention that a block replaces. The last is diffusers'."""
 _CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -34,12 +36,16 @@ class OptimizationReport:
     """The linear layers that stay in 16 bits at any size although fp8 was asked for, and why."""
     largest_costs: tuple[str, ...] = ()
     """The attention, convolutions and matrix products that are not ours, each with its modules."""
+    blocks: list[str] = field(default_factory=list)
+    """Those that keep their own forward, and whose operations are fused as it performs them."""
 
     def __str__(self) -> str:
         shown = {name: kind for name, kind in self.fused.items() if not self._is_a_part(name)}
         lines = [f"Fused {names}: {kind}." for kind, names in _by_text(shown)]
+        lines += [f"Fused {_listed(self.blocks)}: the operations of a block."] * bool(self.blocks)
         lines += [f"Kept {names} in 16 bits: {why}." for why, names in _by_text(self.without_fp8)]
-        lines += [f"Left {names} alone: {why}." for why, names in _by_text(self.skipped)]
+        left = {name: why for name, why in self.skipped.items() if not self.is_in_block(name)}
+        lines += [f"Left {names} alone: {why}." for why, names in _by_text(left)]
         lines = lines or ["Found nothing to fuse."]
         if self.largest_costs:
             lines.append(f"Still not ours: {'; '.join(self.largest_costs)}.")
@@ -50,13 +56,19 @@ class OptimizationReport:
         for table in ("fused", "skipped", "without_fp8"):
             for inner, text in getattr(part, table).items():
                 getattr(self, table)[".".join(filter(None, (name, inner)))] = text
+        self.blocks += [".".join(filter(None, (name, inner))) for inner in part.blocks]
         costs = [f"{cost} of {name}" if name else cost for cost in part.largest_costs]
         self.largest_costs = tuple(dict.fromkeys([*self.largest_costs, *costs]))
+
+    def is_in_block(self, name: str) -> bool:
+        """Or one of the `blocks` itself."""
+        return not {name, *_ancestors(name)}.isdisjoint(self.blocks)
 
     def _is_a_part(self, name: str) -> bool:
         """Whether it is a leaf for which the line of a block around it speaks."""
         around = {self.fused.get(outer) for outer in _ancestors(name)}
-        return self.fused[name] in _LEAVES and bool(around - {None, *_MODELS})
+        is_leaf = self.fused[name] in LEAVES
+        return self.is_in_block(name) or (is_leaf and bool(around - {None, *_MODELS}))
 
 
 def pattern_of(name: str) -> str:
@@ -97,7 +109,10 @@ def largest_costs(model: nn.Module, report: OptimizationReport) -> tuple[str, ..
         if name in report.fused or (around and name not in report.skipped):
             continue
         if _is_attention(module) and not any(map(_is_attention, list(module.modules())[1:])):
-            left |= {} if _calls_our_attention(module) else {name: "attention"}
+            is_seen = report.is_in_block(name) and not _SEEN_ATTENTION.isdisjoint(
+                _names_used_by(module)
+            )
+            left |= {} if is_seen or _calls_our_attention(module) else {name: "attention"}
         elif isinstance(module, _CONVOLUTIONS):
             left[name] = "convolutions"
         elif size:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..blocks import linear
-from ..blocks.mlp import feed_forward_ungated
+from ..blocks.mlp import Mlp, feed_forward
 from ..recognition.binding import bound
 from ..recognition.guards import Guard
 from ..recognition.operations import ACTIVATION_FUNCTIONS, dropped
@@ -114,6 +114,6 @@ class FusedUngatedMlp(nn.Module):
         if mlp is not None:
             (_, activation, dropout), (inner, outer) = mlp.plan, [_block_of(x) for x in mlp.layers]
             if isinstance(inner, linear.Linear) and isinstance(outer, linear.Linear):
-                out = feed_forward_ungated(inner, outer, activation, args[0])
+                out = feed_forward(Mlp((inner,), outer, activation), args[0])
                 return F.dropout(out, dropout) if dropout else out
         return super().forward(*args, **keywords)

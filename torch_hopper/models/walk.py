@@ -19,7 +19,7 @@ from .linears import FusedLinear, FusedLora
 from .logits import Head
 from .report import OptimizationReport
 
-_MLP_NAME = re.compile(r"(?i)mlp|feed_?forward|ffn|swiglu")
+MLP_NAME = re.compile(r"(?i)mlp|feed_?forward|ffn|swiglu")
 
 
 class Walk:
@@ -132,7 +132,7 @@ class Walk:
         """Any module is tried. Its name only says whether a refusal is worth reporting."""
         for name, module in self.modules.items():
             layers = sum(map(mlp.is_linear, module.children()))
-            is_named = _MLP_NAME.search(type(module).__name__) is not None
+            is_named = MLP_NAME.search(type(module).__name__) is not None
             if layers in (2, 3) or (layers and is_named):
                 self._fuse_mlp(name, "gated MLP", mlp.FusedMlp, mlp, is_named)
             if ungated_mlp.is_candidate(module) and not isinstance(module, mlp.FusedMlp):

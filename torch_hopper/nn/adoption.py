@@ -36,6 +36,8 @@ def _with_signature_of(original: Any, mixin: Any) -> Callable:
         function = mixin.forward if isinstance(self, mixin) else original.forward
         return function(self, *args, **keywords)
 
+    # Dynamo limits the graphs of each code object, so every class has its own.
+    forward.__code__ = forward.__code__.replace()
     return forward
 
 

@@ -6,20 +6,18 @@ from typing import Any
 from torch import fx
 
 from ..._torch_internals import inductor
-from . import attention, layers, loss, norms
+from . import attention, loss
 from .graph import drop_idle_dropout, is_under_transform
+from .runs import fuse_runs
 
 __all__ = ["compile_graph"]
 
 _RULES = (
     drop_idle_dropout,
-    norms.fuse_residual,  # while the linear layers around it are still PyTorch's
-    attention.replace_sdpa,
-    attention.replace_multi_head_attention,
+    attention.spell_out_multi_head_attention,
     loss.fuse_head,
-    layers.fuse_activation,
-    layers.fuse_residual,
 )
+"""They edit Dynamo's graph itself, before the rules of `graphs` get it."""
 
 
 def compile_graph(
@@ -34,14 +32,15 @@ def compile_graph(
     return inductor(mode, options)(module, example_inputs)
 
 
-def _rewrite(root: fx.GraphModule) -> None:
+def _rewrite(root: fx.GraphModule, is_wanted: Callable[[fx.Node], bool] = bool) -> None:
     """Also the graphs within it, such as those of `checkpoint`."""
     modules = [module for module in root.modules() if isinstance(module, fx.GraphModule)]
     if any(is_under_transform(module.graph) for module in modules):
         return
     for module in modules:
         for rule in _RULES:
-            for node in module.graph.nodes:
+            for node in filter(is_wanted, module.graph.nodes):
                 rule(node)
+        fuse_runs(module.graph, is_wanted)
         module.graph.lint()
         module.recompile()

@@ -23,13 +23,17 @@ def can_merge(nodes: Sequence[Node]) -> bool:
     """Whether one call may stand for them all, at the place of any of them."""
     node, last = min(nodes), max(nodes)
     while node is not last:
-        if node not in nodes and (_switches_mode(node) or _writes(node)):
+        if node not in nodes and has_effect(node):
             return False
         node = node.next
     # Our backward may read an operand of which PyTorch's keeps a copy, or nothing.
     operands = {source for node in nodes for source in node.all_input_nodes} - {*nodes}
     has_backward = any(tensor.requires_grad for tensor in _tensors(last))
     return not (has_backward and any(is_written_after(x, last) for x in operands))
+
+
+def has_effect(node: Node) -> bool:
+    return _switches_mode(node) or _writes(node)
 
 
 def is_written_after(node: Node, place: Node) -> bool:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from ..._torch_internals import is_plain_fake
+from ..._torch_internals import activation_memory_budget, is_plain_fake
 from ...runtime.checks import HALVES
 from ...runtime.hardware import is_hopper
 from .effects import mark_as_pure
@@ -63,14 +63,21 @@ def constant(argument: Any) -> Any:
     return type(hint(value))(value) if is_known else argument
 
 
+def is_size(node: Node) -> bool:
+    """If only a result's sizes are needed, Inductor never computes it."""
+    if isinstance(node.meta.get("example_value"), torch.Size):
+        return True
+    return is_call(node, "size", "dim", "numel")
+
+
+def may_redraw(node: Node) -> bool:
+    """Under a memory budget, the backward could draw another seed."""
+    return activation_memory_budget() < 1 or "custom" in node.meta
+
+
 def readers(node: Node) -> list[Node]:
-    """The users that need its values. If only its sizes are needed, Inductor never computes it."""
-    return [
-        user
-        for user in node.users
-        if not is_call(user, "size", "dim", "numel")
-        and not (is_call(user, getattr) and user.args[1] == "shape")
-    ]
+    """The users that need its values."""
+    return [user for user in node.users if not is_size(user)]
 
 
 def only_reader(node: Node) -> Node | None:
@@ -78,9 +85,11 @@ def only_reader(node: Node) -> Node | None:
     return found[0] if len(found) == 1 else None
 
 
-def insert(before: Node, value: Any, function: Callable, /, *args: Any, **options: Any) -> Node:
+def insert(before: Node, value: Any, function: Any, /, *args: Any, **options: Any) -> Node:
+    """A call of a function, or of the method of that name."""
     with before.graph.inserting_before(before):
-        node = before.graph.call_function(function, args, options)
+        kind = "call_method" if isinstance(function, str) else "call_function"
+        node = before.graph.create_node(kind, function, args, options)
     node.meta = before.meta | {"example_value": value}
     mark_as_pure(node)
     return node

@@ -1,7 +1,7 @@
 """A linear layer whose logits only a cross-entropy reads."""
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,14 +15,34 @@ from .graph import (
     arguments,
     constant,
     example,
+    half_result,
     is_call,
     only_reader,
     replace,
     takes_ours,
 )
-from .layers import as_linear
 
 _NAMES = "input target weight size_average ignore_index reduce reduction label_smoothing"
+
+
+class _Linear(NamedTuple):
+    node: Node
+    input: Any
+    weight: Any
+    bias: Any
+    result: Tensor
+
+
+def _as_linear(node: Any) -> _Linear | None:
+    """If it multiplies in 16 bits, by its operands' dtype or by autocast."""
+    if not is_call(node, F.linear) or (result := half_result(node)) is None:
+        return None
+    source, weight, bias = arguments(node, "input weight bias").values()
+    weights, biases = example(weight), example(bias)
+    is_plain = weights is not None and weights.dim() == 2
+    if not is_plain or (biases is not None and biases.shape != result.shape[-1:]):
+        return None
+    return _Linear(node, source, weight, bias, result)
 
 
 def fuse_head(node: Node) -> None:
@@ -35,7 +55,7 @@ def fuse_head(node: Node) -> None:
     if logits.dim() < 2 or any(call[x] is not None for x in ("weight", "size_average", "reduce")):
         return
     nodes, rows = _chain(node, call["input"], logits.dim())
-    if not (layer := as_linear(nodes[-1])) or not all(map(only_reader, nodes[1:])):
+    if not (layer := _as_linear(nodes[-1])) or not all(map(only_reader, nodes[1:])):
         return
     options = {
         name: constant(call[name]) for name in ("ignore_index", "reduction", "label_smoothing")

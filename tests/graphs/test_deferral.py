@@ -1,0 +1,178 @@
+"""A block's Python gets what it would get without us, whatever it does with its tensors."""
+
+import copy
+import gc
+import pickle
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.blocks import WIDTH, Own, assert_alike, pair, results, sample
+from tests.support.optimized_models import calls
+from torch_hopper import optimize, restore
+
+
+class Reversal(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+reverse = Reversal.apply
+
+
+def around(change):
+    """An MLP, with something else done between its layers."""
+    return lambda m, x: x + m.out(F.gelu(change(m.q(m.norm(x)))))
+
+
+def usual(m, x):
+    return x + m.out(F.gelu(m.q(m.norm(x))))
+
+
+def without_gradients(x):
+    with torch.no_grad():
+        scale = x.abs().mean() * (x * 2).mean(-1, keepdim=True)
+    return x * scale
+
+
+def in_autocast(m, x):
+    before = m.q(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        within = F.linear(x * 0 + 1, torch.ones(WIDTH, WIDTH))
+    return before + within, within
+
+
+def through_a_view(x):
+    part = x[:, 1]
+    x *= 2
+    part += 1
+    return x
+
+
+def into_a_blank(x):
+    out = x.new_empty(x.shape)
+    out[:, :3].copy_(x[:, 3:6])
+    out[:, 3:] = x[:, 3:]
+    return out
+
+
+def overwritten_input(m, x):
+    stream = x.tanh().flip(1) * 1
+    stream.data_ptr()
+    stream += m.q(F.layer_norm(stream.clone(), [WIDTH]))
+    return stream
+
+
+def seeded(x):
+    first = F.dropout(x, 0.5)
+    torch.manual_seed(5)
+    return F.dropout(first, 0.5) * torch.rand_like(x[:, :1, :1].detach())
+
+
+CHANGES = {
+    "function": around(reverse),
+    "branch_on_values": around(lambda x: x * 2 if x.sum() > 0 else x),
+    "branch_on_length": around(lambda x: x * x.shape[1] ** -0.5),
+    "no_grad": around(without_gradients),
+    "autocast": in_autocast,
+    "view": around(through_a_view),
+    "blank": around(into_a_blank),
+    "input": overwritten_input,
+    "random": around(seeded),
+    "numpy": around(lambda x: x + torch.from_numpy(x.detach().numpy() ** 2)),
+    "hook": around(lambda x: [x, x.register_hook(lambda grad: 3 * grad)][0]),
+    "checkpoint": around(lambda x: checkpoint(lambda y: y.tanh() * y, x, use_reentrant=False)),
+    "vmap": around(torch.vmap(lambda x: x.tanh() * x)),
+    "compiled": around(torch.compile(lambda x: x.tanh() * x, backend="eager", fullgraph=True)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_what_a_block_may_do(name):
+    ours, plain = pair(usual)
+    assert_alike(ours, plain)
+    ours.function = plain.function = CHANGES[name]
+    assert_alike(ours, plain)
+    assert sys.getprofile() is None
+
+
+def test_a_tensor_that_it_keeps_is_plain_and_lies_on_the_gradients_way():
+    def keeping(m, x):
+        m.kept = F.gelu(m.q(x))
+        return m.out(m.kept)
+
+    found = []
+    for block in pair(keeping):
+        found.append((torch.autograd.grad(block(sample()).sum(), block.kept), block.kept))
+        assert type(block.kept) is torch.Tensor and not vars(block.kept)
+    torch.testing.assert_close(*found)
+
+
+def test_hooks_on_its_parts():
+    ours, plain = pair(usual)
+    for block in (ours, plain):
+        block.q.register_forward_hook(lambda _, args, out: out.clamp(max=0.5))
+        block.norm.register_full_backward_hook(lambda _, grads, __: (2 * grads[0],))
+    assert_alike(ours, plain)
+
+
+def test_a_checkpoint_around_a_block_that_fills_a_cache():
+    def caching(m, x):
+        hidden = m.q(m.norm(x))
+        if "table" not in vars(m):
+            with torch.no_grad():
+                m.table = torch.outer(m.cos[:, 0], m.weight).cos()
+        return x + m.out(F.gelu(hidden)) * m.table
+
+    ours, plain = pair(caching)
+    assert_alike(ours, plain, run=lambda x: checkpoint(ours, x, use_reentrant=False))
+
+
+def test_an_error_is_pytorchs_and_leaves_nothing_behind():
+    ours, _ = pair(lambda m, x: m.q(x) + x[..., :5])
+    with pytest.raises(RuntimeError, match="must match the size"):
+        ours(sample())
+    assert sys.getprofile() is None and type(sample() + 1) is torch.Tensor
+
+
+def test_another_thread_is_refused_by_name():
+    with ThreadPoolExecutor(1) as pool, pytest.raises(RuntimeError, match="skip"):
+        pair(lambda m, x: pool.submit(m.q(x).sum).result())[0](sample())
+
+
+def test_under_a_profiler():
+    ours, plain = pair(usual)
+    sys.setprofile(profiler := lambda *_: None)
+    try:
+        assert_alike(ours, plain)
+        assert sys.getprofile() is profiler
+    finally:
+        sys.setprofile(None)
+
+
+def test_it_frees_its_tensors_at_once():
+    ours, x = pair(usual)[0], sample()
+    gc.disable()
+    try:
+        held = [weakref.ref(x), weakref.ref(ours(x))]
+        del x
+        assert [reference() for reference in held] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_copies_transforms_and_restore():
+    ours, plain = pair(usual)
+    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        assert_alike(twin, plain, sample(5))
+        assert calls(lambda twin=twin: results(twin, sample()))["_gated_mlp"] == 1
+    gradients = [torch.func.grad(lambda x, m=m: m(x).sum())(sample()) for m in (ours, plain)]
+    torch.testing.assert_close(*gradients)
+    assert not optimize(ours, skip=["q"]).blocks and type(ours) is Own
+    optimize(ours), restore(ours)
+    assert type(ours) is Own

@@ -1,0 +1,114 @@
+"""Attention itself. A node of the kind "attention" takes q, k and v with their tokens first."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..functional.attention import fmha
+from ..functional.sdpa import scaled_dot_product_attention
+from ..specs.attention.kernels import MAX_HEAD_DIM
+from . import views
+from .linears import either_order, scaled
+from .nodes import Call, Graph, Node
+
+_LEAST_QUERIES = 8
+"""Fewer are a step of decoding, where `fmha` is known to win only on many keys."""
+
+
+def suits(queries: Any, head_dims: list[Any], masks: list[Any], dropout_p: Any) -> bool:
+    """Whether our kernels take it and win. The user may also have asked for PyTorch's plain way."""
+    is_wanted = torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.cudnn_sdp_enabled()
+    has_gradient = any(mask is not None and mask.requires_grad for mask in masks)
+    is_plain = isinstance(dropout_p, int | float) and 0 <= dropout_p < 1 and not has_gradient
+    fits = all(0 < size <= MAX_HEAD_DIM for size in head_dims)
+    return is_wanted and is_plain and fits and queries >= _LEAST_QUERIES
+
+
+def with_operands(graph: Graph, node: Node, heads: Any, **options: Any) -> Node:
+    function, args, keywords = node.call
+    call = Call(function, (*heads, *args[3:]), {**keywords, **options})
+    return graph.add("attention", tuple(heads), call, node.shape, node.dtype)
+
+
+def _unrepeated(graph: Graph, x: Node) -> Node:
+    """Keys or values with their heads first, before each head was repeated for its queries."""
+    copy = views.same(graph, x)
+    if copy.kind != "view" or views.locate(graph, copy).base is not copy:
+        return x
+    repeated = copy.operands[0]
+    _, shape, strides, _ = views.locate(graph, repeated)
+    if len(shape) != 5 or strides[2] != 0 or (shape[0], *shape[3:]) != (x.shape[0], *x.shape[2:]):
+        return x
+    return views.same(graph, views.view(graph, Tensor.select, repeated, 2, 0))
+
+
+def _replace(graph: Graph, node: Node, q: Node, k: Node, v: Node, options: dict[str, Any]) -> bool:
+    """By SDPA with these arguments."""
+    mask, dropout_p = options.get("attn_mask"), options.get("dropout_p", 0.0)
+    head_dims = [q.shape[-1], v.shape[-1]]
+    is_taken = node.dtype in graph.gemm_dtypes and not node.is_written  # our backward reads it
+    if not (is_taken and suits(graph.hint(q.shape[-2]), head_dims, [mask], dropout_p)):
+        return False
+    if len(q.shape) != 4:
+        new = graph.call("fused", node, scaled_dot_product_attention, q, k, v, **options)
+    else:
+        keys = [_unrepeated(graph, x) for x in (k, v)]
+        k, v = keys if keys[0].shape[1] == keys[1].shape[1] else (k, v)
+        q, k, v = [views.transposed(graph, views.same(graph, x)) for x in (q, k, v)]
+        causal, scale = options.get("is_causal", False), options.get("scale")
+        options = {"softmax_scale": scale, "causal": causal, "align": "top_left", "bias": mask}
+        like = torch.Size((*q.shape[:3], v.shape[3])), node.dtype
+        new = graph.call("attention", like, fmha, q, k, v, dropout_p=dropout_p, **options)
+        new = views.transposed(graph, new)
+    return graph.replace({node: views.laid_out_like(graph, node, new)})
+
+
+def replace_sdpa(graph: Graph, node: Node) -> None:
+    _replace(graph, node, *node.operands)
+
+
+def _uncast(graph: Graph, node: Node, dtype: torch.dtype) -> Node:
+    node = views.same(graph, node)
+    is_rounded = node.kind == "cast" and node.dtype is dtype
+    return views.same(graph, node.operands[0]) if is_rounded else node
+
+
+def replace_spelt_attention(graph: Graph, node: Node) -> None:
+    """`dropout(softmax(scale * q @ k.T + mask)) @ v`, whose weights nothing else reads."""
+    (weights, v), options = node.operands, {}
+    if (weights := _uncast(graph, weights, node.dtype)).kind == "dropout":
+        weights, options["dropout_p"] = weights.operands
+    if (weights := _uncast(graph, weights, node.dtype)).kind != "softmax":
+        return
+    scores = views.same(graph, weights.operands[0])
+    ways = [(scores, None)]
+    if scores.kind == "masked":
+        hidden = scores.operands[1]
+        ways = [(scores.operands[0], graph.call("fused", hidden, torch.logical_not, hidden))]
+    elif scores.kind == "add":
+        ways = [(x, mask) for x, mask in either_order(scores) if type(mask) is Node]
+    for x, mask in ways:
+        x, scale = scaled(graph, x)
+        product = views.of_kind(graph, x, "matmul")
+        if product and product.shape == scores.shape and product.dtype is node.dtype and scale > 0:
+            q, k = product.operands
+            k = views.view(graph, Tensor.transpose, k, 2, 3)
+            _replace(graph, node, q, k, v, {**options, "attn_mask": mask, "scale": scale})
+            return
+
+
+def fold_scale(graph: Graph, node: Node) -> None:
+    """A factor on the queries or on the keys goes into the softmax's scale."""
+    for at in (0, 1):
+        product = views.locate(graph, node.operands[at]).base
+        x, factor = scaled(graph, product)
+        if x is product or factor <= 0 or x.dtype is not product.dtype:
+            continue
+        found = list(views.readers(product))
+        if len(found) > 1 or found[0] != (node, node.operands[at]):
+            continue
+        if (scale := node.call.keywords.get("softmax_scale")) is None:
+            scale = int(node.operands[0].shape[-1]) ** -0.5
+        new = with_operands(graph, node, node.operands, softmax_scale=scale * factor)
+        graph.replace({product: views.view(graph, Tensor.__getitem__, x, ...), node: new})

@@ -1,0 +1,108 @@
+"""Blocks of any library or of none: whatever holds linear layers, and no stack of such blocks."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._torch_internals import Tracing, while_tracing
+from ..graphs.deferral import run_deferred
+from ..integrations.backend import _rewrite
+from ..nn.adoption import adopt, check_forward
+from ..recognition.verdicts import Unsuitable
+from .logits import Head
+from .report import LEAVES
+from .walk import MLP_NAME, Walk
+
+_LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
+_PARTS = *LEAVES, "MLP", "gated MLP"
+_MARK = "hopper_is_in_block"
+
+
+def _matrices(module: nn.Module) -> int:
+    """How many linear layers it holds, with their adapters."""
+    if hasattr(module, "in_features"):
+        return 1
+    if isinstance(module, nn.Embedding):
+        return 0
+    own = module.parameters(recurse=False)
+    count = sum(not nn.parameter.is_lazy(x) and x.dim() == 2 for x in own)
+    return count + sum(map(_matrices, module.children()))
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """A list of layers. One of the steps of a single branch is none."""
+    if not isinstance(module, _LISTS):
+        return False
+    counts = [count for count in map(_matrices, module.children()) if count > 1]
+    return len(counts) > 1 or (
+        bool(counts) and (counts[0] > 2 or not isinstance(module, nn.Sequential))
+    )
+
+
+def _outermost(module: nn.Module, name: str, free: set[nn.Module]) -> Iterator[str]:
+    if _matrices(module) < 2:
+        return
+    has_forward = not isinstance(module, nn.ModuleList | nn.ModuleDict)
+    if has_forward and all(x in free and not _is_stack(x) for x in module.modules()):
+        yield name
+        return
+    for child_name, child in module.named_children():
+        yield from _outermost(child, f"{name}.{child_name}" if name else child_name, free)
+
+
+def fuse_blocks(walk: Walk) -> None:
+    """After all others. A block holds nothing that is skipped, and nothing fused but MLPs."""
+    fused = walk.report.fused
+    free = {x for name, x in walk.modules.items() if fused.get(name, "MLP") in _PARTS}
+    free -= {x for x in free if isinstance(x, Head) or hasattr(x, "get_output_embeddings")}
+    for name in _outermost(walk.model, "", free):
+        module = walk.modules.get(name)  # a shared module has one name
+        is_mlp = name in fused or (
+            name in walk.report.skipped and MLP_NAME.search(type(module).__name__)
+        )
+        if module is not None and not is_mlp:
+            with suppress(Unsuitable):
+                check_forward(module)
+                adopt(module, FusedBlock)
+                walk.report.blocks.append(name)
+
+
+def _mark(context: Any, is_in_block: bool) -> None:
+    """Dynamo runs this untraced. It marks the calls that were traced since it last ran."""
+    frame = Tracing(context)
+    for node in reversed(frame.graph().nodes):
+        if _MARK in node.meta and node.op != "placeholder":
+            break
+        node.meta[_MARK] = is_in_block
+    frame.before_compiling(_rewrite_blocks)
+
+
+def _rewrite_blocks(module: torch.fx.GraphModule) -> None:
+    _rewrite(module, lambda node: node.meta.get(_MARK, False))
+
+
+def _enter(context: Any) -> None:
+    _mark(context, False)
+
+
+def _leave(context: Any) -> None:
+    _mark(context, True)
+
+
+class FusedBlock(nn.Module):
+    """Its own `forward` runs, and the rules of `graphs` get the calls that it makes."""
+
+    keeps_signature = True
+
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return run_deferred(type(self), super().forward, args, keywords)
+        if not torch.compiler.is_dynamo_compiling():
+            return super().forward(*args, **keywords)
+        while_tracing()(_enter)
+        result = super().forward(*args, **keywords)
+        while_tracing()(_leave)
+        return result

@@ -1,0 +1,23 @@
+"""A tensor whose computation `graphs/deferral.py` has deferred."""
+
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from .._torch_internals import no_torch_function
+
+
+def refuse_unseen_use() -> NoReturn:
+    raise RuntimeError(
+        "torch_hopper: native code, TorchScript or another thread has got a tensor whose"
+        " computation an optimised block has deferred. Name that block in optimize's `skip`."
+    )
+
+
+class Pending(Tensor):
+    node: Any
+    __torch_function__ = no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **keywords: Any) -> NoReturn:  # type: ignore[override]
+        refuse_unseen_use()
