@@ -112,7 +112,10 @@ def test_latent_heads(kernel_device):
 
     shapes = (2, 7, 3, 48), (2, 7, 3, 56), (2, 7, 16)
     inputs = (randn(*shape, device=kernel_device, grad=True) for shape in shapes)
-    assert_follows(on(latent_heads), on(plain), *inputs, *tables(kernel_device, 7, 8))
+    args = *inputs, *tables(kernel_device, 7, 8)
+    assert_follows(on(latent_heads), on(plain), *args)
+    compiled = torch.compile(on(latent_heads), backend="aot_eager", fullgraph=True)
+    assert_follows(compiled, on(plain), *args)
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from tests.ops.gemm.test_gemm import every_plan
-from tests.support.accuracy import assert_accurate, assert_follows, randn
-from torch_hopper.blocks import residual
-from torch_hopper.blocks.linear import Linear
+from tests.support.accuracy import assert_accurate, assert_follows, randn, run_with_gradients
+from torch_hopper.blocks import heads, residual
+from torch_hopper.blocks.linear import Linear, project
 from torch_hopper.blocks.mlp import Mlp
 from torch_hopper.blocks.norm import Norm
+from torch_hopper.blocks.one_call import OneCall, Place
+from torch_hopper.functional.described_attention import AttentionCall, attend
 
 BF16, FP32 = torch.bfloat16, torch.float32
 
@@ -176,3 +178,31 @@ def test_no_rows(kernel_device, shape):
     out, stream = residual.fork_modulated(Norm(None, None, True, 1e-6), x, gate, gate)
     residual.gated_sum(stream, out, gate).sum().backward()
     assert x.grad.shape == shape and not gate.grad.any()
+
+
+def diffusion_layer(weights, x, table, cos, sin):
+    qkv, out, bias, head_weight = weights
+    (scale, shift, gate), norm = table.chunk(3, -1), Norm(None, None, True, 1e-6)
+    source, x = residual.fork_modulated(norm, x, scale, shift)
+    norms = Norm(head_weight, None, False, 1e-6), Norm(None, None, False, 1e-6), None
+    stream, call = heads.Stream(project([Linear(qkv)], source), norms), AttentionCall(x.shape[1])
+    attended = attend(call, *heads.split_heads([stream], (1, 1, 1), heads.Angles(cos, sin)))
+    x = residual.add_gated(Linear(out, bias), attended.flatten(2), x, gate)
+    attended = heads.attend_joined(call, project([Linear(qkv)], x), (1, 1, 1))
+    return (residual.add_normalised(norm, attended.flatten(2), x),)
+
+
+def test_a_layer_of_them_is_one_call_and_one_graph(device, monkeypatch):
+    monkeypatch.setattr(residual, "_fills_tiles", lambda *_: True)
+    shapes = (96, 32), (32, 32), (32,), (32,), (2, 9, 32), (2, 1, 96)
+    leaves = [(randn(*shape, device=device) / 4).requires_grad_() for shape in shapes]
+    args = leaves[:4], *leaves[4:], *torch.rand(2, 9, 16, device=device)
+
+    def as_one_call(weights, *rest):
+        return call.run(weights, *rest)
+
+    call = OneCall(diffusion_layer, tuple(Place({}, "") for _ in range(4)))
+    compiled = torch.compile(diffusion_layer, backend="aot_eager", fullgraph=True)
+    *expected, grads = run_with_gradients(diffusion_layer, args)
+    for function in (as_one_call, as_one_call, compiled):
+        torch.testing.assert_close(run_with_gradients(function, args, grads)[:2], expected)

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..ops.rope.concatenate import ConcatenateHeads
 from ..ops.rope.joined import WEIGHTS, JoinedHeads, JoinedHeadsBackward
 from ..ops.rope.rope import Rope, RopeBackward, SplitHeads, SplitHeadsBackward
 from ..runtime.checks import refuse
@@ -62,6 +63,16 @@ def _joined_backward(ctx: Context, needs: Needs, *grads: Tensor) -> Gradients:
     return dict(zip(("first", "second", *WEIGHTS), found, strict=True))
 
 
+def _save_widths(ctx: Context, out: Tensor, *parts: Tensor) -> tuple:
+    ctx.widths = [part.shape[-1] for part in parts]
+    return ()
+
+
+def _concatenate_backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
+    return dict(zip(("first", "second"), grad.split_with_sizes(ctx.widths, -1), strict=True))
+
+
+register_gradient(ConcatenateHeads, _save_widths, _concatenate_backward)
 register_gradient(JoinedHeads, _save_joined, _joined_backward, is_pure=True)
 register_no_gradient(JoinedHeadsBackward)
 register_gradient(Rope, _save, _backward, is_pure=True)

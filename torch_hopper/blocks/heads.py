@@ -9,6 +9,7 @@ from torch import Tensor
 from .._torch_internals import are_transforms_active
 from ..functional.attention import new_seed
 from ..functional.described_attention import AttentionCall, attend
+from ..ops.rope.concatenate import takes_widths
 from ..ops.rope.joined import is_taken
 from ..reference import rope as reference
 from ..runtime.checks import HALVES
@@ -163,6 +164,18 @@ def split_heads(
     return tuple(x if count else None for x, count in zip(heads, counts, strict=True))
 
 
+class _SplitHeads(torch.autograd.Function):
+    """Along the last dimension. PyTorch would join the strided gradients at half the speed."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, widths: list[int]) -> Any:
+        return x.split_with_sizes(widths, -1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return _ops._concatenate_heads.default(*grads), None
+
+
 def latent_heads(
     q: Tensor, kv: Tensor, shared_key: Tensor, angles: Angles
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -172,9 +185,13 @@ def latent_heads(
         kv: [batch, length, heads, the key's start and then the value].
         shared_key: [batch, length, the end of every head's key].
     """
-    k, v = kv.split_with_sizes([angles.start, kv.shape[-1] - angles.start], -1)
-    end = rotate(shared_key.unsqueeze(2), angles._replace(start=0))
-    return rotate(q, angles), torch.cat([k, end.expand(*k.shape[:3], -1)], -1), v
+    q, widths = rotate(q, angles), [angles.start, kv.shape[-1] - angles.start]
+    end = rotate(shared_key.unsqueeze(2), angles._replace(start=0)).expand(*kv.shape[:3], -1)
+    if are_transforms_active() or end.dtype != kv.dtype or not takes_widths(*widths, end.shape[-1]):
+        k, v = kv.split_with_sizes(widths, -1)
+        return q, torch.cat([k, end], -1), v
+    k, v = _SplitHeads.apply(kv, widths)
+    return q, _ops._concatenate_heads.default(k, end), v
 
 
 class _JoinedAttention(torch.autograd.Function):

@@ -209,8 +209,8 @@ class JoinedBackward(
         q, k, v = self.inputs.q, self.inputs.k, self.inputs.v
         counts = [x.shape[2] for x in ((q, k, v) if self.joins_q else (k, v))]
         joined = k.new_empty(*k.shape[:2], sum(counts), k.shape[3])
-        apart = None if self.joins_q else q.new_empty(q.shape)
-        return (joined, apart), [*[apart] * (not self.joins_q), *joined.split(counts, 2)]
+        apart = [] if self.joins_q else [q.new_empty(q.shape)]
+        return (joined, *apart, None)[:2], [*apart, *joined.split(counts, 2)]
 
     def allocate(self) -> tuple:
         return self._outputs_and_targets()[0]

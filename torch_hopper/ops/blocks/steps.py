@@ -68,22 +68,11 @@ class GemmInto(Call):
 
 
 class WeightGradient(GemmInto):
-    """Writes `grad.T @ x + addend` to `out`, and the bias's gradient to `of_bias`."""
+    """Writes `grad.T @ x` to `out`, and the bias's gradient to `of_bias`."""
 
-    def __init__(
-        self,
-        out: Tensor,
-        grad: Tensor,
-        x: Tensor,
-        of_bias: Tensor | None = None,
-        addend: Tensor | None = None,
-    ) -> None:
-        self.grad, self.of_bias = grad, of_bias
-        if is_column_major(out):
-            super().__init__(out.T, x.T, grad, addend=None if addend is None else addend.T)
-        else:
-            super().__init__(out, grad.T, x, addend=addend)
-        self._has_grad_as_a = not is_column_major(out)
+    def __init__(self, out: Tensor, grad: Tensor, x: Tensor, of_bias: Tensor | None = None) -> None:
+        self.grad, self.of_bias, self._has_grad_as_a = grad, of_bias, not is_column_major(out)
+        super().__init__(*((out, grad.T, x) if self._has_grad_as_a else (out.T, x.T, grad)))
 
     def _sum_rows(self) -> None:
         if self.of_bias is not None:
@@ -100,7 +89,7 @@ class WeightGradient(GemmInto):
             return self._sum_rows()
         operands = Operands(*self.factors, transposed=(True, True))
         store = parts.Store(dtype_name(self.out.dtype), matrix=target)
-        sums = operands.run_and_sum_rows(*operands.linear_steps(None, self.addend), store)
+        sums = operands.run_and_sum_rows(*operands.linear_steps(None, None), store)
         return add_up(sums, len(self.of_bias), [self.of_bias, None])
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -109,9 +109,10 @@ def forward(
     bias: Tensor | None,
     settings: Settings,
     out_dtype: torch.dtype,
-    kind: type[specs.NormForward] = specs.NormForward,
+    kind: Any = specs.NormForward,
     samples: int = 1,
 ) -> tuple[Tensor, Tensor | None]:
+    """`kind` is the class of the spec. In a modulated one, each sample has a row of parameters."""
     inputs = Inputs((source, residual), source.dtype)
     variant = _variant(source.dtype, out_dtype, settings.centred, residual)
     spec, geometry = specs.plan(kind, variant, inputs.width)

@@ -1,5 +1,7 @@
 """`_modulated_norm`, which has a weight and a bias for each sample, and its backward op."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -67,8 +69,9 @@ class ModulatedNorm(
         return self.source.new_empty(self.source.shape, dtype=self.out_dtype)
 
     def reference(self) -> Tensor:
-        parameters = self.weight[:, None], None if self.bias is None else self.bias[:, None]
-        out = reference.forward(by_sample(self.source, self.samples), *parameters, *self.settings)
+        rows = by_sample(self.source, self.samples)
+        bias = None if self.bias is None else self.bias[:, None]
+        out = reference.forward(rows, self.weight[:, None], bias, *self.settings)
         return self.allocate().copy_(out.view(self.source.shape))
 
     def launch(self) -> Tensor:
@@ -100,7 +103,7 @@ class ModulatedNormBackward(
         super().__init__(source, weight, Settings(centred, eps, weight_offset))
         self.grad_out, self.grad_stream, self.bias_dtype = grad_out, grad_stream, bias_dtype
 
-    def _parameter_gradients(self) -> list[Tensor | None]:
+    def _parameter_gradients(self) -> list[Any]:
         dtypes = self.weight.dtype, self.bias_dtype
         return [dtype and self.weight.new_empty(self.weight.shape, dtype=dtype) for dtype in dtypes]
 

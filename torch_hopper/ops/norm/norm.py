@@ -123,7 +123,7 @@ class NormThenAdd(
     """`residual + norm(input)`. The residual has the input's dtype, or is fp32."""
 
     def __init__(self, source: Tensor, residual: Tensor, *rest: Any, **options: Any) -> None:
-        self.centred = options.pop("centred")
+        self.centred, self.stream = options.pop("centred"), residual
         super().__init__(source, residual, *rest, out_dtype=residual.dtype, **options)
         check_choice("the dtype of residual", residual.dtype, {source.dtype, torch.float32})
 
@@ -132,7 +132,7 @@ class NormThenAdd(
 
     def reference(self) -> Tensor:
         update = reference.forward(self.source, self.weight, self.bias, *self.settings)
-        return self.allocate().copy_(update + self.residual)
+        return self.allocate().copy_(update + self.stream)
 
     def launch(self) -> Tensor:
         if self.source.numel() == 0:
