@@ -185,6 +185,10 @@ def test_a_callback_sees_the_clipped_gradients(build):
     assert norms == pytest.approx([0.3] * 4, rel=1e-4)
 
 
+def test_the_report_says_nothing_of_a_teachers_own_loss(build):
+    assert set(optimize(build("distillation", bf16=True)).skipped) == {"the loss"}
+
+
 def test_a_model_that_the_trainer_makes_is_optimised(build):
     trainer = build("trainer", {"model": None, "model_init": lambda: model()}, max_steps=1)
     optimize(trainer)

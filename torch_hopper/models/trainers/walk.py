@@ -69,6 +69,8 @@ def _fuse(
     of_model = optimize_model(model, fp8 and not stays_16_bit, patterns)
     of_model.without_fp8 |= {"": _ROUNDS_ALIKE} if stays_16_bit else {}
     report.include(prefix, of_model)
+    if prefix and report.skipped.get(prefix) != "it is in skip":  # its own loss is never asked for
+        report.skipped.pop(prefix, None)
     if has_autocast:
         allow_full_precision(model)
     fuse_losses(model, report, prefix, trainer)
