@@ -15,6 +15,7 @@ from steps import kernel_times
 from timing import elapsed_ms
 
 import torch_hopper
+from torch_hopper.integrations.backend import compile_graph
 
 CONTENDERS = "inductor", "plain", "eager", "backend"
 TOLERANCE = 0.1
@@ -37,7 +38,9 @@ def build(contender):
         torch_hopper.optimize(model)
     elif contender != "plain":
         for half in (model.encoder, model.decoder):
-            half.compile(backend="hopper" if contender == "backend" else "inductor", dynamic=False)
+            half.compile(
+                backend=compile_graph if contender == "backend" else "inductor", dynamic=False
+            )
     return model
 
 

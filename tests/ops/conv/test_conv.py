@@ -15,6 +15,9 @@ from tests.support.accuracy import assert_follows, randn, run_with_gradients
 from torch_hopper.reference.gemm import activate
 from torch_hopper.specs.conv import family, rules
 from torch_hopper.specs.conv.geometry import divisor
+from torch_hopper.specs.sets import with_variants
+
+CORE = with_variants(family.FAMILY.core())
 
 
 class Case(NamedTuple):
@@ -123,10 +126,11 @@ def test_a_pair_of_ctas_shares_either_operand(kernel_device, cluster):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cluster", [(1, 1), (2, 1), (1, 2)], ids=str)
-@pytest.mark.parametrize("tile", family.forward("bfloat16").tiles)
-def test_every_tile(tile, cluster):
+@pytest.mark.parametrize("tile", sorted({getattr(x, "tile", "") for x in CORE} - {""}))
+@pytest.mark.parametrize("addends", [1, 2])
+def test_every_tile(tile, cluster, addends):
     with forcing(tile, cluster):
-        check(Case((3, 136, 45, 70), (328, 136, 3, 3), {"padding": 1}, 2), "cuda")
+        check(Case((3, 136, 45, 70), (328, 136, 3, 3), {"padding": 1}, addends), "cuda")
 
 
 @pytest.mark.gpu

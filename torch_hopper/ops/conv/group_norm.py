@@ -74,9 +74,10 @@ class Normalising(Call):
         is_near = pixels.stride(1) * pixels.itemsize < _LONGEST_STRIDE
         return addressable(pixels if is_near else pixels.contiguous())
 
-    def sweeps(self) -> tuple[specs.Sweep, specs.Sweep]:
+    def sweeps(self, summing: type[specs.Sweeping]) -> tuple[specs.Sweep, specs.Sweep]:
         check_sizes(pixels=self.pixels, channels=self.images * self.channels)
-        return specs.sweeps(self.images, self.pixels, self.channels, gpu_of(self.device).sms)
+        wave = summing.ctas_per_sm() * gpu_of(self.device).sms
+        return specs.sweeps(self.images, self.pixels, self.channels, wave)
 
     def group_fields(self) -> dict[str, Any]:
         width = self.channels // self.groups
@@ -129,7 +130,7 @@ class GroupNorm(
     def launch(self) -> tuple[Tensor, Tensor]:
         if self.source.numel() == 0:
             return self.reference()
-        dtype, (summing, applying) = dtype_name(self.source.dtype), self.sweeps()
+        dtype, (summing, applying) = dtype_name(self.source.dtype), self.sweeps(specs.Moments)
         (out, coefficients), source = self.allocate(), self.readable(self.source)
         weight, bias = (floats_of(None if x is None else x[:, None]) for x in self.parameters)
         sums = coefficients.new_empty((self.images, summing.chunks, summing.channels, 4))
@@ -189,7 +190,8 @@ class GroupNormBackward(
     def launch(self) -> tuple[Tensor | None, ...]:
         if self.source.numel() == 0:
             return self.reference()
-        form, (summing, applying) = (dtype_name(self.source.dtype), self.activation), self.sweeps()
+        form = dtype_name(self.source.dtype), self.activation
+        summing, applying = self.sweeps(specs.GradientSums)
         out, *of_parameters = self.allocate()
         source, grad = self.readable(self.source), self.readable(self.grad)
         coefficients = self.coefficients.contiguous()

@@ -107,7 +107,8 @@ def forward(
     if activation != "none":
         steps += parts.ImagePreact(**described(preact)), gemm_parts.Activation(activation)
     added = addressable(residual) if residual is not None and residual.dtype == out.dtype else None
-    steps.append(parts.ImageAddend(beta=1.0, **described(added)))
+    if added is not None or activation != "none":
+        steps.append(parts.ImageAddend(beta=1.0, **described(added)))
     operands.convolve(addressable(weight), False, steps, out)
     if residual is not None and added is None:
         out += residual

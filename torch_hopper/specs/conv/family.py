@@ -8,7 +8,7 @@ from typing import Any
 from ..base import FLOATS, HALVES, Spec
 from ..family import Family
 from ..gemm import parts as gemm_parts
-from ..gemm.parts import UNGATED, Activation, Batched, Bias, Store, SummingLoop
+from ..gemm.parts import UNGATED, Activation, Batched, Bias, Step, Store, SummingLoop
 from . import group_norm, kernels, parts
 from .kernels import ImplicitGemm
 
@@ -18,10 +18,14 @@ def _tiled(*members: Any) -> Spec:
     return replace(spec, tile=spec.tiles[0])
 
 
-def forward(dtype: str, activation: str = "none") -> Spec:
-    activated = [] if activation == "none" else [parts.ImagePreact(), Activation(activation)]
-    steps = Bias(), *activated, parts.ImageAddend(), parts.ImageStore(dtype)
-    return _tiled(parts.Im2colLoader(dtype), parts.FilterLoader(dtype), steps)
+def forward(dtype: str, *steps: Step) -> Spec:
+    epilogue = Bias(), *steps, parts.ImageStore(dtype)
+    return _tiled(parts.Im2colLoader(dtype), parts.FilterLoader(dtype), epilogue)
+
+
+def _layers(dtype: str) -> Iterator[Spec]:
+    yield from (forward(dtype), forward(dtype, parts.ImageAddend()))
+    yield from gradients(dtype, [dtype, "float32"])
 
 
 def gradients(dtype: str, out_dtypes: Iterable[str]) -> Iterator[Spec]:
@@ -39,14 +43,14 @@ def _group_norm(dtype: str, activation: str) -> Iterator[Spec]:
 
 
 def _core() -> Iterator[Spec]:
-    yield forward("bfloat16")
-    yield from gradients("bfloat16", ["bfloat16", "float32"])
+    yield from _layers("bfloat16")
     yield from (*_group_norm("bfloat16", "none"), *_group_norm("bfloat16", "silu"))
 
 
 def _rest() -> Iterator[Spec]:
-    yield from (forward(*form) for form in product(HALVES, ("none", *UNGATED)))
-    yield from gradients("float16", ["float16", "float32"])
+    yield from _layers("float16")
+    for dtype, name in product(HALVES, UNGATED):
+        yield forward(dtype, parts.ImagePreact(), Activation(name), parts.ImageAddend())
     for form in (*product(FLOATS, ("none", "silu")), *product(["bfloat16"], UNGATED)):
         yield from _group_norm(*form)
 

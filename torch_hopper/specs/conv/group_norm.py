@@ -2,14 +2,14 @@
 
 from dataclasses import KW_ONLY, dataclass
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ..base import FLOATS, Address, Spec, ceil_div, runtime
 from ..gemm.kernels import Elements
 from ..gemm.parts import UNGATED, Matrix
 
 ACTIVATIONS = "none", *UNGATED
-THREADS, CTAS_PER_SM, VECTOR, LOADS = 256, 4, 4, 8
+THREADS, VECTOR, LOADS = 256, 4, 8
 """In each step of a sweep, a thread loads `VECTOR` channels of `LOADS` pixels."""
 COEFFICIENTS = "mean", "scale", "shift", "rstd", "mean_error"
 """Of an image's channel. The norm is `(x - mean) * scale + shift`, and the group's exact mean is
@@ -34,15 +34,15 @@ class Sweep(NamedTuple):
     chunks: int = 1
 
 
-def sweeps(images: int, pixels: int, channels: int, sms: int) -> tuple[Sweep, Sweep]:
-    """One wave sums, as each CTA leaves sums to combine. Short CTAs apply, to end together."""
+def sweeps(images: int, pixels: int, channels: int, wave: int) -> tuple[Sweep, Sweep]:
+    """One `wave` of CTAs sums, as each leaves sums to combine. Short ones apply."""
     vectors = ceil_div(channels, VECTOR)
     slabs = ceil_div(vectors, _MOST_LANES)
     lanes = ceil_div(vectors, slabs)
     rows = THREADS // lanes
     steps = ceil_div(pixels, rows * LOADS)
     sweep = Sweep(images, pixels, vectors * VECTOR, lanes, rows, slabs, steps)
-    in_one_wave = max(CTAS_PER_SM * sms // (images * slabs), 1)
+    in_one_wave = max(wave // (images * slabs), 1)
     chunks = ceil_div(steps, ceil_div(steps, in_one_wave)), ceil_div(steps, _STEPS_TO_APPLY)
     return sweep._replace(chunks=chunks[0]), sweep._replace(chunks=chunks[1])
 
@@ -64,9 +64,16 @@ class GroupNormStep(Spec):
 @dataclass(frozen=True)
 class Sweeping(GroupNormStep):
     is_abstract = True
+    tensors: ClassVar[int] = 1
+    """That it reads."""
 
     dtype: str
     source: Matrix = runtime(Matrix())
+
+    @classmethod
+    def ctas_per_sm(cls) -> int:
+        """As many as have registers for all the loads of a step."""
+        return 5 - cls.tensors
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,7 @@ class GradientSums(Sweeping):
 
     kind = "group_norm_gradient_sums"
     kernel = "group_norm.backward:GradientSumsKernel"
+    tensors = 2
 
     activation: str
     grad: Matrix = runtime(Matrix())
@@ -131,6 +139,7 @@ class Corrections(Combining):
 class InputGradient(Sweeping):
     kind = "group_norm_input_gradient"
     kernel = "group_norm.backward:InputGradientKernel"
+    tensors = 2
 
     activation: str
     grad: Matrix = runtime(Matrix())

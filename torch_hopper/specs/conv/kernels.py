@@ -8,25 +8,17 @@ from ..gemm.kernels import Gemm, SplitSum
 from ..gemm.parts import Activation
 from ..gemm.tilings import TILINGS, Tiling
 from .geometry import Boxes, Window
-from .parts import Im2colLoader
+from .parts import Im2colLoader, ImageAddend
 
 _TILINGS = TILINGS | {
     "192x128p": Tiling(2, 3, 128, ping_pong=True),
     "256x64p": Tiling(2, 4, 64, ping_pong=True),
-    "128x64p": Tiling(2, 2, 64, ping_pong=True),
+    "64x192p": Tiling(2, 1, 192, ping_pong=True),
 }
-_OF_PIXELS = (
-    "128x256",
-    "192x192",
-    "128x192p",
-    "192x128p",
-    "128x128p",
-    "256x128",
-    "256x64p",
-    "128x64p",
-    "64x128p",
-)
-_OF_WEIGHTS = "128x256", "192x192", "128x192p", "128x128p", "64x128p"
+_OF_WEIGHTS = "128x192p", "192x192", "128x128p", "64x192p"
+_OF_PIXELS = "128x128p", "192x128p", "128x192p", "256x64p"
+_WITH_ADDEND = "128x128p", "192x192", "256x64p"
+"""Beside an addend, 192 accumulators cost the main loop its uniform registers, and a tenth."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +47,9 @@ class ImplicitGemm(Gemm):
 
     @property
     def tiles(self) -> tuple[str, ...]:
-        return _OF_WEIGHTS if self.sums_pixels else _OF_PIXELS
+        if self.sums_pixels:
+            return _OF_WEIGHTS
+        return _WITH_ADDEND if ImageAddend() in self.epilogue else _OF_PIXELS
 
     def variants(self) -> list[Spec]:
         forms, sums = [self], list[Spec]()

@@ -1,7 +1,7 @@
 """Chooses an implicit GEMM's tile, cluster and split-K from a model of its time, in cycles.
 
-The model is the GEMM's, but for two things. Taps find their pixels in the L2, so memory is no
-limit. And a weight's gradient has few tiles, so its splits are cut to fill whole waves.
+Unlike in a GEMM, memory is no limit, as taps find their pixels in the L2. And a weight's gradient
+has few tiles, so its splits are cut to fill whole waves.
 """
 
 from collections.abc import Iterator
@@ -21,9 +21,11 @@ _LEAST_BLOCKS, _MOST_BLOCKS = 4, 4096
 """Of one part of a split K. The tensor cores truncate, so longer sums would drift."""
 _BAND_BYTES = 16e6
 """Of the weights, which stay in the L2 while the pixels stream past."""
-_STAGED_BYTE, _L2_BYTE, _LOADED_BYTE, _STORED_BYTE = 0.0145, 1.3e-4, 0.0019, 0.022
+_STAGED_BYTE, _L2_BYTE, _LOADED_BYTE, _STORED_BYTE = 0.012, 1.1e-4, 0.001, 0.022
 _CLUSTER, _SPLIT, _SPLIT_ELEMENT = 600, 4700, 0.0044
 _LAST_EPILOGUE = 3.6
+_SHARED_TILE, _NARROW_MMA = 1.06, 1.3
+"""Relative times: of a tile that warpgroups share, and of an MMA of 64 columns."""
 
 
 def _splits(tiles: int, blocks: int, clusters: int) -> set[int]:
@@ -37,13 +39,14 @@ def _cycles(spec: Gemm, raster: Raster, waves: float, blocks: int) -> float:
     staged = BLOCK_BYTES * (tiling.rows + tiling.columns) * _STAGED_BYTE
     rows = tiling.rows / raster.cluster_columns + tiling.columns / raster.cluster_rows
     l2 = BLOCK_BYTES * rows * raster.clusters * ctas * _L2_BYTE
-    limit = (spec.block_cycles**6 + staged**6 + l2**6) ** (1 / 6)
+    mma = spec.block_cycles * (_NARROW_MMA if tiling.columns == 64 else 1)
+    limit = (mma**6 + staged**6 + l2**6) ** (1 / 6)
     main_loop = blocks * (limit + BLOCK_BYTES * rows * _LOADED_BYTE)
     epilogue = tiling.rows * tiling.columns * ITEM_BYTES[spec.out_dtype] * _STORED_BYTE
     if tiling.ping_pong:
         busy = waves * max(main_loop, main_loop / 2 + epilogue) + _LAST_EPILOGUE * epilogue
     else:
-        busy = waves * (main_loop + epilogue)
+        busy = waves * (main_loop * _SHARED_TILE + epilogue)
     return busy + _CLUSTER * (ctas - 1)
 
 

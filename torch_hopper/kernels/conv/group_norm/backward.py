@@ -20,7 +20,7 @@ from ...common.dsl import Float32, Value
 from ...common.wgmma import Registers
 from ...gemm.activations import derivative
 from .combine import CombineKernel
-from .sweep import SweepKernel
+from .sweep import Pixel, SweepKernel
 
 _Spec = TypeVar("_Spec", GradientSums, InputGradient)
 
@@ -31,9 +31,7 @@ def _sum_addresses(spec: GroupNormStep, part: Value, channel: Value) -> list[Val
 
 
 class _GradientKernel(SweepKernel[_Spec]):
-    tensors = 2
-
-    def gradients(self) -> Iterator[tuple[Value, list[Value], list[Value]]]:
+    def gradients(self) -> Iterator[tuple[Pixel, list[Value], list[Value]]]:
         """For each of this thread's pixels: that, `x - mean`, and g."""
         spec = self.spec
         mean, scale, shift = map(self.coefficient, ("mean", "scale", "shift"))

@@ -14,7 +14,7 @@ from ...common.wgmma import Registers
 from ...gemm.activations import activate
 from ...gemm.few_rows import load_element
 from .combine import CombineKernel
-from .sweep import SweepKernel
+from .sweep import Pixel, SweepKernel
 
 
 def _moments_address(spec: GroupNormStep, part: Value, channel: Value) -> Value:
@@ -26,7 +26,7 @@ class MomentsKernel(SweepKernel[Moments]):
 
     def compute(self) -> None:
         source, count = self.spec.source, Var(Int32(0))
-        packed_pivots = self.load(source, self.first_pixel)
+        packed_pivots = self.load(source, Pixel(self.first_pixel))
         pivots = self.floats(packed_pivots)
         sums, squares = (Registers(VECTOR, Float32(0)) for _ in range(2))
         for pixels in self.batches():

@@ -3,10 +3,10 @@
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ....specs.base import ITEM_BYTES
-from ....specs.conv.group_norm import COEFFICIENTS, CTAS_PER_SM, LOADS, THREADS, VECTOR, Sweeping
+from ....specs.conv.group_norm import COEFFICIENTS, LOADS, THREADS, VECTOR, Sweeping
 from ....specs.gemm.parts import Matrix
 from ...common import ptx
 from ...common.dsl import (
@@ -28,11 +28,16 @@ from ...common.wgmma import Registers
 _Spec = TypeVar("_Spec", bound=Sweeping)
 
 
+class Pixel(NamedTuple):
+    """So many of the CTA's rows after a `first`, which alone takes a register."""
+
+    first: Value
+    row: int = 0
+
+
 class SweepKernel(Kernel[_Spec]):
     sums_per_channel = 0
     """One that sums runs backwards."""
-    tensors = 1
-    """That it reads."""
 
     @property
     def _shared_bytes(self) -> int:
@@ -45,7 +50,7 @@ class SweepKernel(Kernel[_Spec]):
     def launch(self) -> Launch:
         sweep = self.spec.sweep
         ctas = sweep.images * sweep.chunks * sweep.slabs
-        return Launch(ctas, THREADS, self._shared_bytes, ctas_per_sm=CTAS_PER_SM)
+        return Launch(ctas, THREADS, self._shared_bytes, ctas_per_sm=self.spec.ctas_per_sm())
 
     def run(self, maps: Maps) -> None:
         sweep = self.spec.sweep
@@ -76,30 +81,29 @@ class SweepKernel(Kernel[_Spec]):
         """Of the CTA's."""
         return self._chunk * self.spec.sweep.rows * LOADS
 
-    def batches(self) -> Iterator[list[Value]]:
+    def batches(self) -> Iterator[list[Pixel]]:
         """A run-time loop over this thread's pixels, so many at a time as fit its registers."""
         sweep, count = (
             self.spec.sweep,
-            min(LOADS, 16 // (self._words * self.tensors)),
+            2 * LOADS // self._words,
         )
         steps = select(self._is_active, ptx.ceil_div(sweep.steps - self._chunk, sweep.chunks), 0)
         for turn in loop(0, steps):
             turn = steps - 1 - turn if self.sums_per_channel else turn
             first = self.first_pixel + turn * (sweep.chunks * sweep.rows * LOADS) + self._row
             for start in range(0, LOADS, count):
-                yield [first + index * sweep.rows for index in range(start, start + count)]
+                yield [Pixel(first, index) for index in range(start, start + count)]
 
-    def exists(self, pixel: Value) -> Value:
-        return pixel < self.spec.sweep.pixels
+    def exists(self, pixel: Pixel) -> Value:
+        return pixel.row * self.spec.sweep.rows < self.spec.sweep.pixels - pixel.first
 
-    def _address(self, matrix: Matrix, pixel: Value) -> Value:
-        size = ITEM_BYTES[self.spec.dtype]
-        origin = ptx.advanced(
-            matrix.address, (self.image, matrix.batch_stride), (self.channel, size)
-        )
-        return ptx.compute("mad.wide.u32", Int64, pixel, Int32(matrix.stride), origin)
+    def _address(self, matrix: Matrix, pixel: Pixel) -> Value:
+        steps = (self.image, matrix.batch_stride), (self.channel, ITEM_BYTES[self.spec.dtype])
+        origin, stride = ptx.advanced(matrix.address, *steps), Int32(matrix.stride)
+        first = ptx.compute("mad.wide.u32", Int64, pixel.first, stride, origin)
+        return ptx.compute("mad.wide.u32", Int64, pixel.row * self.spec.sweep.rows, stride, first)
 
-    def load(self, matrix: Matrix, pixel: Value, otherwise: Sequence[Value] = ()) -> list[Value]:
+    def load(self, matrix: Matrix, pixel: Pixel, otherwise: Sequence[Value] = ()) -> list[Value]:
         """Packed. Past the last pixel, they are zeros or `otherwise`."""
         words = otherwise or [Int32(0)] * self._words
         guard = self.exists(pixel) & self._is_active
@@ -108,7 +112,7 @@ class SweepKernel(Kernel[_Spec]):
     def floats(self, words: Sequence[Value]) -> list[Value]:
         return ptx.unpack(words, self.spec.dtype)
 
-    def store(self, matrix: Matrix, pixel: Value, values: Sequence[Value]) -> None:
+    def store(self, matrix: Matrix, pixel: Pixel, values: Sequence[Value]) -> None:
         words = ptx.pack(values, self.spec.dtype)
         ptx.store("global", self._address(matrix, pixel), words, self.exists(pixel))
 
