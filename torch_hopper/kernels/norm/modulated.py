@@ -5,6 +5,7 @@ its rows.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...specs.norm.kernels import Rows
 from ...specs.norm.modulated import ModulatedNorm
@@ -24,6 +25,8 @@ class SamplePart(RowPart):
         self._ctas = ptx.unsigned_divmod(super().ctas(), spec.samples)[0]
         self._sample, self._cta = ptx.unsigned_divmod(super().cta(), self._ctas)
         self._first_row = self._sample * spec.problem.rows
+        of_all = spec.problem._replace(rows=spec.samples * spec.problem.rows)
+        self._among_all = RowPart(replace(spec, problem=of_all))
 
     def cta(self) -> Value:
         return self._cta
@@ -33,6 +36,10 @@ class SamplePart(RowPart):
 
     def addresses(self, row: Value, tensors: Sequence[Rows], dtypes: Sequence[str]) -> list[Value]:
         return super().addresses(self._first_row + row, tensors, dtypes)
+
+    def prefetch(self, row: Value, tensors: Sequence[Rows], dtypes: Sequence[str]) -> None:
+        """The row may be a later sample's."""
+        self._among_all.prefetch(self._first_row + row, tensors, dtypes)
 
     def output_address(self, base: Value, row: Value, dtype: str, is_padded: bool = False) -> Value:
         """Only the parameters' sums are padded."""

@@ -38,8 +38,8 @@ class RowSums:
             with when(distance < part.spec.tiling.lanes or threads > distance):
                 lane_sum.set(ptx.lanes_reduce(operator.add, lane_sum.get(), 2 * distance, distance))
         with when(part.spec.wide or threads > 32):
-            entries = self._memory + self._buffer.get()
             self._buffer.set(self._buffer.get() ^ _ROUND_BYTES)
+            entries = self._memory + self._buffer.get()
             entry = entries + 4 * ((part.thread >> 5) * count + lane)
             ptx.store("shared", entry, [lane_sum.get()], lane < count)
             instruction("bar.sync $0, $1;", part.row_in_cta + 1, threads)

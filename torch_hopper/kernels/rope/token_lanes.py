@@ -41,8 +41,8 @@ class TokenLane(Lane):
     def mean_of_products(self, left: Sequence[Value], right: Sequence[Value]) -> Value:
         """Over the whole token."""
         total = ptx.tree_reduce(operator.add, list(map(operator.mul, left, right)))
-        entries, lane = self._memory + self._buffer.get(), ptx.lane_index()
         self._buffer.set(self._buffer.get() ^ (TOKEN_SUMS_BYTES // 2))
+        entries, lane = self._memory + self._buffer.get(), ptx.lane_index()
         of_warp = ptx.lanes_reduce(operator.add, total, 32)
         ptx.store("shared", entries + 4 * (thread_index() >> 5), [of_warp], lane == 0)
         ptx.sync_threads()
