@@ -35,7 +35,7 @@ PLAIN, STORE = dense(HALF, HALF), parts.Store(HALF)
         (replace(PLAIN, b=parts.GatedLoader(HALF), epilogue=(STORE,)), "needs a gated activation"),
         (replace(PLAIN, b=parts.TmaLoader("float16")), "no such pair"),
         (replace(PLAIN, main_loop=parts.PromotingLoop()), "only 8-bit sums"),
-        (replace(PLAIN, scheduler=parts.GroupedM()), "addend needs a batched"),
+        (replace(PLAIN, scheduler=parts.GroupedM()), "addend needs batches"),
         (replace(PLAIN, scheduler=parts.GroupedK(), epilogue=(STORE,)), "cannot be dense in K"),
         (replace(PLAIN, scheduler=parts.Listed(), epilogue=(parts.Bias(), STORE)), "only stores"),
         (replace(PLAIN, scheduler=parts.Bias()), "scheduler is Bias"),
