@@ -173,7 +173,8 @@ def test_a_part_is_found(name):
     assert_alike(ours, plain)
     for has_gradients in (True, False):
         with torch.set_grad_enabled(has_gradients):
-            made = calls(lambda: ours(sample().requires_grad_()))
+            ours(x := sample().requires_grad_())  # new calls are tried on tensors without rows
+            made = calls(lambda x=x: ours(x))
         assert made.items() >= expected.items() and not made.keys() & LEFT, made
 
 

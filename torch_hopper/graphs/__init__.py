@@ -5,7 +5,8 @@
     reading.py      what each of PyTorch's functions, and of our ops, means in that graph
     rules.py        the order of the rules, which are in
                     linears.py, norms.py, residuals.py, rope.py, attention.py and heads.py
-    deferral.py     makes the graph while a block's own `forward` runs, with watch.py
+    deferral.py     notes the calls while a block's own `forward` runs, with traces.py and watch.py
+    programs.py     makes the graph of those calls, and runs what the rules leave
 
 The compile back end makes the same graph of Dynamo's. What no rule matches stays as it was called.
 """

@@ -16,13 +16,17 @@ _LEAST_QUERIES = 8
 """Fewer are a step of decoding, where `fmha` is known to win only on many keys."""
 
 
+def is_wanted() -> bool:
+    """The user may have asked for one of PyTorch's other ways, as for a double backward."""
+    return torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def suits(queries: Any, head_dims: list[Any], masks: list[Any], dropout_p: Any) -> bool:
-    """Whether our kernels take it and win. The user may also have asked for PyTorch's plain way."""
-    is_wanted = torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.cudnn_sdp_enabled()
+    """Whether our kernels take it and win."""
     has_gradient = any(mask is not None and mask.requires_grad for mask in masks)
     is_plain = isinstance(dropout_p, int | float) and 0 <= dropout_p < 1 and not has_gradient
     fits = all(0 < size <= MAX_HEAD_DIM for size in head_dims)
-    return is_wanted and is_plain and fits and queries >= _LEAST_QUERIES
+    return is_wanted() and is_plain and fits and queries >= _LEAST_QUERIES
 
 
 def with_operands(graph: Graph, node: Node, heads: Any, **options: Any) -> Node:

@@ -128,10 +128,6 @@ class Graph:
         """Of a matrix product. None if PyTorch would refuse it."""
         raise NotImplementedError
 
-    def are_one_input(self, first: Node, second: Node) -> bool:
-        """Whether two inputs are known to hold the same values."""
-        return False
-
     def is_held(self, node: Node) -> bool:
         """Whether the program may yet read it."""
         raise NotImplementedError

@@ -33,8 +33,6 @@ def are_equal(graph: Graph, first: Node, second: Node) -> bool:
     (a, *of_first), (b, *of_second) = views.locate(graph, first), views.locate(graph, second)
     if of_first != of_second or a is b:
         return of_first == of_second
-    if a.kind == b.kind == "input":
-        return graph.are_one_input(a, b)
     is_alike = a.kind == b.kind and a.kind in ("cast", "neg", "part") and a.dtype is b.dtype
     is_alike = is_alike and a.call.function is b.call.function
     return is_alike and are_equal(graph, a.operands[0], b.operands[0])

@@ -15,7 +15,12 @@ def refuse_unseen_use() -> NoReturn:
 
 
 class Pending(Tensor):
-    node: Any
+    FACTS = "shape", "dtype", "is_cuda", "hopper_key", "hopper_grad"
+    """Each instance has these in its `__dict__`, where reading them calls nothing."""
+    shape: Any = None
+    dtype: Any = None
+    is_cuda: Any = None
+    hopper_key: tuple
     __torch_function__ = no_torch_function
 
     @classmethod

@@ -1,0 +1,142 @@
+"""Turns the calls that a block has deferred into a graph, and that into the program that runs.
+
+A call is given as its *key*, which holds no tensor. An argument in it is a plain constant, or a
+tuple that starts with its type: `(Pending, index)`, `(Tensor, index, *facts)`, `(list, *items)`.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..runtime.checks import FLOATS, HALVES
+from ..runtime.pending import Pending
+from .nodes import Call, Graph, Node, map_nodes
+from .reading import read
+from .rules import fuse
+
+
+ITSELF = "its first argument"
+"""What a call gives that changes nothing, or works in place."""
+
+
+class Modes(NamedTuple):
+    has_gradients: bool
+    autocast: torch.dtype | None
+
+
+class Program:
+    """It holds no tensor, so it serves every block that makes the same calls."""
+
+    def __init__(self, graph: "TracedGraph", kept: Collection[int]) -> None:
+        self._inputs, self._results = graph.inputs, {at: graph.results[at].latest() for at in kept}
+        order = list(graph.in_order())
+        last = {source: node for node in order for source in node.sources if not source.is_kept}
+        self._steps = [
+            (
+                node,
+                [at for at, result in self._results.items() if result is node],
+                [source for source in {*node.sources} if last.get(source) is node],
+            )
+            for node in order
+        ]
+
+    def run(self, inputs: list[Tensor], give: Callable[[int, Tensor, bool], Tensor]) -> dict:
+        """The kept results, by their index.
+
+        Args:
+            give: gets each as soon as it exists, and whether it is a view. Later calls read the
+                tensor that it returns.
+        """
+        values = dict(zip(self._inputs, inputs, strict=False))
+        for node, indices, done in self._steps:
+            function, args, keywords = node.call
+            args = map_nodes(values.__getitem__, args)
+            keywords = keywords and map_nodes(values.__getitem__, keywords)
+            values[node] = function(*args, **keywords)
+            del args, keywords
+            for at in indices:
+                values[node] = give(at, values[node], node.kind == "view")
+            for source in done:
+                del values[source]
+        return {at: values[node] for at, node in self._results.items()}
+
+
+class TracedGraph(Graph):
+    def __init__(self, device: torch.device, modes: Modes) -> None:
+        super().__init__()
+        self.device, self.modes = device, modes
+        self.gemm_dtypes = HALVES if device.type == "cuda" else FLOATS
+        self.inputs: list[Node] = []
+        self.results: list[Node] = []
+        """One for each pending tensor."""
+        self._held: Collection[int] = ()
+
+    def blank(self, shape: Any) -> Tensor:
+        return torch.empty(shape, device="meta")
+
+    def result_dtype(self, call: Call) -> torch.dtype:
+        """PyTorch is asked, on tensors without rows."""
+        first = next(x for x in (*call.args, *call.keywords.values()) if type(x) is Node)
+
+        def empty(node: Node) -> Tensor:
+            shape = (0, *node.shape) if node is first else node.shape
+            return torch.empty(shape, dtype=node.dtype, device=self.device)
+
+        args, keywords = map_nodes(empty, call[1:])
+        return call.function(*args, **keywords).dtype
+
+    def product_dtype(self, *factors: Node) -> torch.dtype | None:
+        dtypes = {factor.dtype for factor in factors}
+        if not dtypes <= {*FLOATS}:
+            return None
+        return self.modes.autocast or (dtypes.pop() if len(dtypes) == 1 else None)
+
+    def is_held(self, node: Node) -> bool:
+        return any(self.results[at].latest() is node for at in self._held)
+
+    def _argument(self, key: Any, sources: list[Node]) -> Any:
+        if type(key) is not tuple:
+            return key
+        kind, *parts = key
+        if kind is Pending or kind is Tensor:
+            sources.append(self._input(*parts) if kind is Tensor else self.results[key[1]].latest())
+            return sources[-1]
+        if kind is tuple or kind is list:
+            return kind(self._argument(part, sources) for part in parts)
+        return kind(*parts)
+
+    def _input(self, index: int, shape: Any, dtype: Any, *flags: bool) -> Node:
+        if index == len(self.inputs):
+            self.inputs.append(node := Node("input", (), None, [], shape, dtype))
+            node.requires_grad, node.is_contiguous = flags
+        return self.inputs[index]
+
+    def take(self, key: tuple) -> Any:
+        """What the call's reader gives. Its new nodes join `results`."""
+        function, positional, names, named, self._held = key
+        sources: list[Node] = []
+        known = len(self.inputs)
+        args, values = self._argument((tuple, (tuple, *positional), (tuple, *named)), sources)
+        result = read(self, Call(function, args, dict(zip(names, values, strict=True))), sources)
+        if result is None:
+            del self.inputs[known:]
+        elif result is sources[0].latest():
+            return ITSELF
+        else:
+            self.results += filter(None, result if type(result) is tuple else [result])
+        return result
+
+    def program(self, kept: Collection[int], written: Sequence[tuple]) -> Program:
+        """No rule will have a backward read what is `written` next."""
+        for at in kept:
+            self.results[at].latest().is_kept = True
+        pending = [self._argument(key, []) for key in written]
+        while pending:
+            (node := pending.pop()).is_written = True
+            aliases = [user for user in node.users if user.kind == "view"]
+            aliases += node.operands[:1] if node.kind == "view" else ()
+            pending += [alias for alias in aliases if not alias.is_written]
+        fuse(self)
+        return Program(self, kept)
