@@ -3,11 +3,13 @@
     python -m tests.model_sweep [--optimize] [--device cuda | emulated] [MODEL_TYPE ...]
 
 It fails if any model gives another result, or raises an error that does not name the cause.
+With `--optimize` it also says what a training step leaves to PyTorch, routers aside.
 """
 
 import argparse
 import copy
 import inspect
+import re
 import sys
 import warnings
 from collections import Counter
@@ -28,6 +30,13 @@ from torch_hopper.integrations.transformers import register
 MATCHES, NOT_OURS, REFUSED = "matches", "matches without our attention", "refused"
 UNTRIED, WRONG, CRASHES = "has no tiny model", "WRONG", "CRASHES"
 STEPS = 3
+ROUTER = re.compile(r"router|(^|\.|expert_)gate\.")
+COSTS = {
+    "products": re.compile(r"(add|b|badd)?b?mm|_grouped_mm"),
+    "norms": re.compile(r"rsqrt|.*(layer|rms)_norm"),
+    "activations": re.compile(r"(gelu|silu|relu|mish|erf)_?"),
+    "attention": re.compile(r"_softmax|_scaled_dot_product.*"),
+}
 
 
 class _AttentionCalls(TorchDispatchMode):
@@ -36,6 +45,32 @@ class _AttentionCalls(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.count += op.name().startswith("hopper::fmha")
         return op(*args, **kwargs or {})
+
+
+class _LeftToPyTorch(TorchDispatchMode):
+    """Only what has a gradient counts, so RoPE's tables do not."""
+
+    def __init__(self, model):
+        super().__init__()
+        weights = (x for name, x in model.named_parameters() if ROUTER.search(name))
+        self.kinds, self._routers = set(), {weight.untyped_storage() for weight in weights}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        tensors = [x for x in args if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+        counts = any(x.requires_grad for x in tensors) and op.namespace == "aten"
+        if counts and self._routers.isdisjoint(x.untyped_storage() for x in tensors):
+            name = op.overloadpacket.__name__
+            if name != "_softmax" or tensors[0].dim() > 3:
+                self.kinds |= {kind for kind, names in COSTS.items() if names.fullmatch(name)}
+        return op(*args, **kwargs or {})
+
+
+def left_to_pytorch(class_name):
+    model, inputs = tiny_model(class_name)
+    torch_hopper.optimize(model)
+    with _LeftToPyTorch(model) as left:
+        _loss(model, inputs)
+    return sorted(left.kinds)
 
 
 def _forward(model, inputs):
@@ -219,12 +254,21 @@ def main():
     register()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    classes, counts = model_classes(), Counter()
+    classes, counts, are_whole = model_classes(), Counter(), []
     for model_type in arguments.model_types or classes:
         kind, details = verdict(classes[model_type], arguments.device, arguments.optimize)
         counts[kind] += 1
+        if arguments.optimize and kind in (MATCHES, NOT_OURS):
+            try:
+                left = left_to_pytorch(classes[model_type])
+            except Exception as fault:  # the plain model cannot train either
+                left = [_describe(fault)]
+            details = f"left: {', '.join(left)}" if left else ""
+            are_whole += [not left] * classes[model_type].endswith(("CausalLM", "LMHeadModel"))
         print(f"{model_type:36} {kind}  {details}", flush=True)
     print(f"transformers {transformers.__version__}: {dict(counts)}")
+    if are_whole:
+        print(f"{sum(are_whole)} of {len(are_whole)} causal language models leave nothing")
     sys.exit(bool(counts[WRONG] or counts[CRASHES]))
 
 

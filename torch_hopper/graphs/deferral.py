@@ -34,6 +34,7 @@ _QUERIES = frozenset(
         " is_floating_point is_complex"
     )
 )
+SWITCH = [True]
 _WRITES = re.compile(r"[a-z]_$|^__(setitem|iadd|isub|imul|itruediv|ipow)__$")
 _PAUSE_IS_FREE = sys.version_info < (3, 12)
 """Later ones rewrite the running code whenever a profile function comes or goes."""
@@ -169,6 +170,7 @@ def run_deferred(kind: type, forward: Callable, args: tuple, keywords: dict[str,
     """`forward(*args, **keywords)`, for a block of this class."""
     x = next((x for x in (*args, *keywords.values()) if isinstance(x, Tensor)), None)
     is_taken = x is not None and type(x) in PLAIN and (x.is_cuda or x.is_cpu)
+    is_taken = is_taken and SWITCH[0]
     is_within = type(internals.innermost_function_mode()) is _Deferral
     if x is None or not is_taken or is_within or internals.is_transformed():
         return forward(*args, **keywords)

@@ -107,6 +107,8 @@ def _projected(graph: Graph, parts: list[_Part]) -> Node | None:
         joined = graph.call("fused", like, linear.project, *operands)
     else:
         return None
+    if len(joined.shape) == 2 and first.shape[0] == 1:  # packed sequences
+        joined = views.view(graph, Tensor.unsqueeze, joined, 0)
     return joined if joined.shape == (*first.shape[:2], width) else None
 
 

@@ -4,10 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+from .._torch_internals import without_autocast
 from ..blocks import linear
 from ..blocks.linear import Adapter, Linear
 from ..blocks.mlp import Mlp, feed_forward
-from ..functional.gemm import linear_act
+from ..functional.gemm import grouped_gemm, linear_act
 from ..specs.gemm.parts import GATED
 from . import views
 from .nodes import Graph, Node
@@ -152,12 +153,23 @@ def _beside_mlp(graph: Graph, node: Node, layer: Linear, x: Node) -> Node | None
     return graph.call("fused", node, linear.apply, *other, mlp)
 
 
+def replace_grouped(graph: Graph, node: Node) -> None:
+    """Of experts, whose tokens are sorted."""
+    if node.dtype in graph.gemm_dtypes:
+        graph.replace({node: graph.call("fused", node, _grouped, *node.operands)})
+
+
+def _grouped(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+    with without_autocast():  # PyTorch's takes no notice of it
+        return grouped_gemm(a, b, offs)
+
+
 def fuse_activation(graph: Graph, node: Node) -> None:
     """Where no second layer follows."""
     if (found := _hidden(graph, node)) is None or len(found[0]) > 1:
         return
     (layer,), source, activation = found
-    if layer.adapter is None and node.dtype is source.dtype:
+    if layer.adapter is None and layer.fp8_recipe is None and node.dtype is source.dtype:
         operands = rounded_input(graph, source), layer.weight, layer.bias
         graph.replace(
             {node: graph.call("fused", node, linear_act, *operands, activation=activation)}

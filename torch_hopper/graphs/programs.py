@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..autograd.one_node import run_as_one_node
 from ..runtime.checks import FLOATS, HALVES
 from ..runtime.pending import Pending
 from .nodes import Call, Graph, Node, map_nodes
 from .reading import read
 from .rules import fuse
-
 
 ITSELF = "its first argument"
 """What a call gives that changes nothing, or works in place."""
@@ -32,6 +32,7 @@ class Program:
     def __init__(self, graph: "TracedGraph", kept: Collection[int]) -> None:
         self._inputs, self._results = graph.inputs, {at: graph.results[at].latest() for at in kept}
         order = list(graph.in_order())
+        self._has_one_result = len(kept) == 1 and any(node.kind != "view" for node in order)
         last = {source: node for node in order for source in node.sources if not source.is_kept}
         self._steps = [
             (
@@ -41,6 +42,12 @@ class Program:
             )
             for node in order
         ]
+
+    def run_as_one(self, inputs: list[Tensor]) -> dict[int, Tensor]:
+        """If nothing holds a pending tensor. An unused one of several results would get zeros."""
+        if not self._has_one_result:
+            return self.run(inputs, _unchanged)
+        return dict.fromkeys(self._results, run_as_one_node(_only_result, self, inputs)[0])
 
     def run(self, inputs: list[Tensor], give: Callable[[int, Tensor, bool], Tensor]) -> dict:
         """The kept results, by their index.
@@ -63,6 +70,15 @@ class Program:
         return {at: values[node] for at, node in self._results.items()}
 
 
+def _unchanged(index: int, value: Tensor, is_view: bool) -> Tensor:
+    return value
+
+
+def _only_result(program: Program, *inputs: Tensor) -> tuple[Tensor]:
+    (result,) = program.run(list(inputs), _unchanged).values()
+    return (result,)
+
+
 class TracedGraph(Graph):
     def __init__(self, device: torch.device, modes: Modes) -> None:
         super().__init__()
@@ -71,6 +87,8 @@ class TracedGraph(Graph):
         self.inputs: list[Node] = []
         self.results: list[Node] = []
         """One for each pending tensor."""
+        self.taken = 0
+        """How many calls it holds."""
         self._held: Collection[int] = ()
 
     def blank(self, shape: Any) -> Tensor:
@@ -120,6 +138,7 @@ class TracedGraph(Graph):
         known = len(self.inputs)
         args, values = self._argument((tuple, (tuple, *positional), (tuple, *named)), sources)
         result = read(self, Call(function, args, dict(zip(names, values, strict=True))), sources)
+        self.taken += result is not None
         if result is None:
             del self.inputs[known:]
         elif result is sources[0].latest():

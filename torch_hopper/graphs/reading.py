@@ -32,6 +32,7 @@ from ..blocks.linear import Adapter, Linear
 from ..blocks.mlp import Mlp, feed_forward
 from ..blocks.norm import Norm
 from ..ops.blocks.projections import FIELDS, SLOTS
+from ..ops.gemm.fp8_linear import joined_fp8_linear
 from ..runtime.checks import FLOATS
 from ..specs.norm.kernels import MAX_WIDTH
 from . import views
@@ -288,6 +289,27 @@ class _Reader:
         is_alone = not (residual or dropped or second)
         return self._block("linear", linear.apply, layer, x) if is_alone else None
 
+    def fp8_linear(self, x: Node, weight: Node, bias: Any, recipe: str, *flags: Any) -> Any:
+        """Its result is a matrix. A rule that joins it to more asks again whether fp8 is faster."""
+        *saves, is_fast = flags
+        if is_fast is not False or len(saves) != 2 or x.dtype not in self.graph.gemm_dtypes:
+            return None
+        layer, shape = (
+            Linear(weight, bias, None, recipe, any(saves)),
+            (*x.shape[:-1], weight.shape[0]),
+        )
+        call = Call(joined_fp8_linear, (x, [weight], bias, recipe, False), {})
+        node = self.graph.add("linear", (layer, x), call, torch.Size(shape), x.dtype, self.sources)
+        return views.view(self.graph, Tensor.reshape, node, -1, int(shape[-1])), None
+
+    def grouped_mm(
+        self, a: Node, b: Node, offs: Node, bias: None = None, out_dtype: None = None
+    ) -> Any:
+        fits = len(a.shape) == 2 and (offs.shape[0], a.shape[1]) == b.shape[:-1]
+        if not fits or bias or out_dtype or a.dtype is not b.dtype or offs.dtype is not torch.int32:
+            return None
+        return self._node("grouped", (a, b, offs), torch.Size((a.shape[0], b.shape[2])), a.dtype)
+
     def mlp(self, x: Node, residual: Any, activation: str, saves: bool, *arguments: Any) -> Any:
         *inner, outer = filter(None, _layers(arguments))
         block = Mlp(tuple(inner), outer, activation)
@@ -398,6 +420,7 @@ def _table() -> dict[Any, Callable]:
         "view_as_real": _Reader.as_real,
         "linear": _Reader.linear,
         "layer_norm": lambda reader, *args, **named: reader.layer_norm(*args[:5], **named),
+        "_grouped_mm": _Reader.grouped_mm,
         "rms_norm": _Reader.rms_norm,
         "scaled_dot_product_attention": _Reader.sdpa,
         "softmax": _Reader.softmax,
@@ -416,6 +439,7 @@ def _table() -> dict[Any, Callable]:
         Tensor.__rsub__: lambda reader, x, other: reader.arithmetic(other, x, kind="sub"),
         Tensor.__rtruediv__: lambda reader, x, other: reader.arithmetic(other, x, kind="div"),
         _ops._project.default: _Reader.project,
+        _ops._fp8_linear.default: _Reader.fp8_linear,
         _ops._gated_mlp.default: _Reader.mlp,
         _ops.rms_norm.default: partial(_Reader.our_norm, is_centred=False),
         _ops.layer_norm.default: partial(_Reader.our_norm, is_centred=True),
@@ -430,7 +454,7 @@ def _put(x: Tensor, part: slice, values: Tensor) -> Tensor:
 
 
 READERS = _table()
-HEAVY = {*functions_named("linear layer_norm rms_norm scaled_dot_product_attention")}
+HEAVY = {*functions_named("linear layer_norm rms_norm scaled_dot_product_attention _grouped_mm")}
 HEAVY |= {function for function in READERS if type(function) is type(_ops.fmha.default)}
 """The functions that our kernels stand in for."""
 

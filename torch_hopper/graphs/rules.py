@@ -21,6 +21,7 @@ _RULES: tuple[tuple[tuple[str, ...], Callable[[Graph, Node], None]], ...] = (
     (("cat",), rope.fuse_partial),
     (("attention",), attention.fold_scale),
     (("attention",), heads.fuse_heads),
+    (("grouped",), linears.replace_grouped),
     (("linear",), linears.fuse_mlp),
     (("mul", "pow"), linears.fuse_activation),
     (("activation",), linears.fuse_activation),

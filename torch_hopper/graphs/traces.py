@@ -31,6 +31,7 @@ _ONLY_READ = frozenset(
 )
 """These may get an input of the deferred calls before those have run."""
 _DRAWS = re.compile("rand|dropout|bernoulli|normal_?$|uniform|multinomial")
+ONE_NODE = [True]
 _MOST_STEPS = 16_384
 
 
@@ -154,8 +155,8 @@ class Trace:
             _ROOTS.clear()
         if self._graph is None:
             self._graph = TracedGraph(self.device, self.modes)
-            for key in self.calls:
-                self._graph.take(key)
+        for key in self.calls[self._graph.taken :]:
+            self._graph.take(key)
         return self._graph
 
     def _learn(self, key: tuple) -> _Step | None:
@@ -202,6 +203,9 @@ class Trace:
         if (program := self._step.programs.get(key)) is None:
             with internals.without_torch_dispatch():
                 program = self._step.programs[key] = self._whole_graph().program(*key[:2])
+
+        if not held and ONE_NODE[0]:
+            return program.run_as_one(self._inputs)
 
         def give(index: int, value: Tensor, is_view: bool) -> Tensor:
             """Later calls read the very tensor, so that it lies on the way of their gradients."""

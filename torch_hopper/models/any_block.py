@@ -1,5 +1,6 @@
 """Blocks of any library or of none: whatever holds linear layers, and no stack of such blocks."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -17,7 +18,8 @@ from .report import LEAVES
 from .walk import MLP_NAME, Walk
 
 _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
-_PARTS = *LEAVES, "MLP", "gated MLP"
+_PARTS = *LEAVES, "MLP", "gated MLP", "packed attention"
+_NORM_NAME = re.compile("(RMS|Layer)Norm")
 _MARK = "hopper_is_in_block"
 
 
@@ -42,11 +44,16 @@ def _is_stack(module: nn.Module) -> bool:
     )
 
 
+def _is_norm(module: nn.Module) -> bool:
+    return _NORM_NAME.search(type(module).__name__) is not None
+
+
 def _outermost(module: nn.Module, name: str, free: set[nn.Module]) -> Iterator[str]:
-    if _matrices(module) < 2:
-        return
+    """It is worth a graph with two layers, or with a norm that may be spelt out or joined."""
     has_forward = not isinstance(module, nn.ModuleList | nn.ModuleDict)
-    if has_forward and all(x in free and not _is_stack(x) for x in module.modules()):
+    has_norm = not isinstance(module, _LISTS) and any(map(_is_norm, module.children()))
+    is_large = _is_norm(module) or _matrices(module) + has_norm > 1
+    if has_forward and is_large and all(x in free and not _is_stack(x) for x in module.modules()):
         yield name
         return
     for child_name, child in module.named_children():

@@ -8,12 +8,13 @@ from transformers import PreTrainedModel
 from ...integrations.transformers import NAME
 from ...integrations.transformers.experts import describe_activation
 from ...integrations.transformers.layer_masks import note_replaced_attention
+from ...nn.adoption import check_forward
 from ...recognition.guards import Guard
 from ...runtime.checks import FLOATS
 from ...specs.attention.kernels import MAX_FORWARD_HEAD_DIM
 from ..logits import Head
 from ..walk import Walk
-from . import attention_plan, language_model, layer_plan, rope_tables
+from . import attention_plan, dense_experts, language_model, layer_plan, packed_images, rope_tables
 from .attention import FusedAttention
 from .configs import separate_implementations, view_of
 from .decoder_layer import FusedDecoderLayer
@@ -44,6 +45,18 @@ def fuse_models(walk: Walk, fp8: bool) -> None:
                 _fuse_layers(walk, model, _joined(name, child), mixers)
                 keep_documents_apart(walk, name, layers)
     fuse_quantized_experts(walk)
+    _fuse_others(walk, fp8)
+
+
+def _fuse_others(walk: Walk, fp8: bool) -> None:
+    free = set(walk.modules.values())
+    for name, module in walk.modules.items():
+        if packed_images.can_pack(module) and module.config._attn_implementation == NAME:  # type: ignore[union-attr]
+            walk.fuse(name, "packed attention", packed_images.PackedImages, check_forward)
+        elif dense_experts.is_candidate(module) and module.experts in free:
+            walk.fuse_block(name, "experts", dense_experts.FusedDenseExperts, dense_experts.plan_of)
+            if fp8 and name in walk.report.fused:
+                walk.report.without_fp8[name] = "its weights are transposed"
 
 
 def _joined(*names: str) -> str:
@@ -109,6 +122,9 @@ def _fuse_layers(walk: Walk, model: Any, name: str, mixers: set[nn.Module]) -> N
         if path in walk.modules and (has_both or is_hybrid):
             walk.fuse_block(path, "decoder layer", FusedDecoderLayer, layer_plan.plan_of)
     is_usual = all(isinstance(layer, FusedDecoderLayer) for layer in layers.values())
+    # A decoder's other layers take such a mask too, if they get their positions as RoPE's tables.
+    has_tables = hasattr(model, "rotary_emb") and hasattr(model, "embed_tokens")
+    is_usual = is_usual or (has_tables and all(hasattr(x, "self_attn") for x in layers.values()))
     if layers and is_usual and not hasattr(model, "marks_whole_rows"):
         model.register_forward_pre_hook(mark_whole_rows, with_kwargs=True)
         model.marks_whole_rows = True
