@@ -133,6 +133,7 @@ def test_the_manuals_code_runs():
     topics = (
         "operators",
         "mixers",
+        "convolution",
         "adamw",
         "muon",
         "masks",

@@ -32,6 +32,8 @@ class Node:
     """Whether its result is known to be overwritten after the graph has run."""
     is_contiguous = True
     """Whether PyTorch's result would be."""
+    is_channels_last = False
+    """Likewise. It is known of inputs, and of the calls in images.py."""
     successor: "Node | None" = None
     """What its tensor holds after a call in place."""
     base: Any = None

@@ -128,7 +128,7 @@ class TracedGraph(Graph):
     def _input(self, index: int, shape: Any, dtype: Any, *flags: bool) -> Node:
         if index == len(self.inputs):
             self.inputs.append(node := Node("input", (), None, [], shape, dtype))
-            node.requires_grad, node.is_contiguous = flags
+            node.requires_grad, node.is_contiguous, node.is_channels_last = flags
         return self.inputs[index]
 
     def take(self, key: tuple) -> Any:

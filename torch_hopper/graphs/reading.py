@@ -35,7 +35,7 @@ from ..ops.blocks.projections import FIELDS, SLOTS
 from ..ops.gemm.fp8_linear import joined_fp8_linear
 from ..runtime.checks import FLOATS
 from ..specs.norm.kernels import MAX_WIDTH
-from . import views
+from . import images, views
 from .nodes import Call, Graph, Node
 
 _ops = torch.ops.hopper
@@ -422,6 +422,9 @@ def _table() -> dict[Any, Callable]:
         "layer_norm": lambda reader, *args, **named: reader.layer_norm(*args[:5], **named),
         "_grouped_mm": _Reader.grouped_mm,
         "rms_norm": _Reader.rms_norm,
+        "conv1d conv2d conv3d": images.read_conv,
+        "group_norm": images.read_group_norm,
+        "interpolate pad": images.read_resampling,
         "scaled_dot_product_attention": _Reader.sdpa,
         "softmax": _Reader.softmax,
         "matmul": _Reader.matmul,
@@ -455,6 +458,7 @@ def _put(x: Tensor, part: slice, values: Tensor) -> Tensor:
 
 READERS = _table()
 HEAVY = {*functions_named("linear layer_norm rms_norm scaled_dot_product_attention _grouped_mm")}
+HEAVY |= {*functions_named("conv1d conv2d conv3d group_norm")}
 HEAVY |= {function for function in READERS if type(function) is type(_ops.fmha.default)}
 """The functions that our kernels stand in for."""
 

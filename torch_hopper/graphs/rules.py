@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 
-from . import attention, heads, linears, norms, residuals, rope, views
+from . import attention, heads, images, linears, norms, residuals, rope, views
 from .nodes import Graph, Node
 
 _RULES: tuple[tuple[tuple[str, ...], Callable[[Graph, Node], None]], ...] = (
+    (("conv", "group_norm"), images.fuse_image),
     (("add",), linears.fuse_adapter),
     (("sdpa",), attention.replace_sdpa),
     (("matmul",), attention.replace_spelt_attention),

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch_internals as internals
+from ..blocks.images import has_channels_last
 from ..runtime.pending import Pending, refuse_unseen_use
 from .attention import is_wanted
 from .nodes import Node
@@ -106,7 +107,7 @@ class Trace:
         # Queries and keys may each have made their own view of one table.
         identity = id(x) if has_gradient else (x.data_ptr(), shape, x.stride(), dtype, x.is_conj())
         if identity not in self._keys:
-            facts = shape, dtype, has_gradient, x.is_contiguous()
+            facts = shape, dtype, has_gradient, x.is_contiguous(), has_channels_last(x)
             self._keys[identity] = Tensor, len(self._inputs), *facts
             self._inputs += (x,)
         return self._keys[identity]

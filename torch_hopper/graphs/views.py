@@ -19,6 +19,7 @@ RESHAPES = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
 RESHAPES |= {"view": "reshape", "view_as": "reshape_as"}  # type: ignore[dict-item]
 """They do the same, for any layout."""
 _KEEP_LAYOUT = *FREE, "add", "sub", "mul", "div", "neg", "pow", "activation", "pointwise"
+_KEEP_LAYOUT += "conv", "group_norm", "resample"
 
 
 class Place(NamedTuple):

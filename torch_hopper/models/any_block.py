@@ -34,7 +34,7 @@ def _matrices(module: nn.Module) -> int:
     return count + sum(map(_matrices, module.children()))
 
 
-def _is_stack(module: nn.Module) -> bool:
+def is_stack(module: nn.Module) -> bool:
     """A list of layers. One of the steps of a single branch is none."""
     if not isinstance(module, _LISTS):
         return False
@@ -53,18 +53,23 @@ def _outermost(module: nn.Module, name: str, free: set[nn.Module]) -> Iterator[s
     has_forward = not isinstance(module, nn.ModuleList | nn.ModuleDict)
     has_norm = not isinstance(module, _LISTS) and any(map(_is_norm, module.children()))
     is_large = _is_norm(module) or _matrices(module) + has_norm > 1
-    if has_forward and is_large and all(x in free and not _is_stack(x) for x in module.modules()):
+    if has_forward and is_large and all(x in free and not is_stack(x) for x in module.modules()):
         yield name
         return
     for child_name, child in module.named_children():
         yield from _outermost(child, f"{name}.{child_name}" if name else child_name, free)
 
 
-def fuse_blocks(walk: Walk) -> None:
-    """After all others. A block holds nothing that is skipped, and nothing fused but MLPs."""
+def unfused_modules(walk: Walk) -> set[nn.Module]:
+    """A block holds nothing that is skipped, and nothing fused but MLPs."""
     fused = walk.report.fused
     free = {x for name, x in walk.modules.items() if fused.get(name, "MLP") in _PARTS}
-    free -= {x for x in free if isinstance(x, Head) or hasattr(x, "get_output_embeddings")}
+    return {x for x in free if not (isinstance(x, Head) or hasattr(x, "get_output_embeddings"))}
+
+
+def fuse_blocks(walk: Walk) -> None:
+    """After all others."""
+    fused, free = walk.report.fused, unfused_modules(walk)
     for name in _outermost(walk.model, "", free):
         module = walk.modules.get(name)  # a shared module has one name
         is_mlp = name in fused or (

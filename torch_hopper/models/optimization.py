@@ -8,6 +8,7 @@ from torch import nn
 
 from ..runtime.checks import refuse
 from .any_block import fuse_blocks
+from .image_blocks import fuse_image_blocks
 from .report import OptimizationReport, largest_costs
 from .restoration import is_optimized, undo
 from .trainers.trainer import is_trainer
@@ -73,5 +74,6 @@ def _fuse_model(model: nn.Module, fp8: bool, patterns: list[str]) -> Optimizatio
 
         fuse_models(walk, fp8)
     fuse_blocks(walk)
+    fuse_image_blocks(walk)
     walk.report.largest_costs = largest_costs(model, walk.report)
     return walk.report

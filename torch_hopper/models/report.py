@@ -10,7 +10,7 @@ from torch import nn
 
 from ..recognition.attributes import original_class
 
-LEAVES = "linear layer", "linear layer with adapters", "norm"
+LEAVES = "linear layer", "linear layer with adapters", "norm", "convolution"
 _MODELS = "hybrid decoder", "loss without logits"
 _WHOLES = "decoder layer", *_MODELS
 """They call whichever of their parts are not fused."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..nn import conversion
 from ..nn.adoption import add_attribute, adopt, adopted, change_class, check_forward
+from ..nn.image_layers import CONVOLUTIONS
 from ..nn.modules import Linear
 from ..recognition.attributes import IS_BARE
 from ..recognition.guards import Guard
@@ -97,7 +98,8 @@ class Walk:
             elif not conversion.is_adapter(name):
                 leaves.append((name, module))
         for name, leaf in conversion.convert_each(self.model, leaves, self.report.skipped):
-            self.report.fused[name] = "linear layer" if isinstance(leaf, Linear) else "norm"
+            other = "convolution" if isinstance(leaf, CONVOLUTIONS) else "norm"
+            self.report.fused[name] = "linear layer" if isinstance(leaf, Linear) else other
             if not isinstance(leaf, Linear):
                 continue
             _specialise(leaf, Head if leaf in heads else FusedLinear)

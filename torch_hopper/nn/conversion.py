@@ -1,4 +1,4 @@
-"""Turns the linear layers and norms of an existing model into ours."""
+"""Turns the linear layers, norms and convolutions of an existing model into ours."""
 
 import math
 import sys
@@ -15,6 +15,7 @@ from ..recognition.attributes import home_of
 from ..recognition.guards import Guard
 from ..recognition.verdicts import Unsuitable
 from ..runtime.checks import FLOATS, HALVES
+from . import image_layers
 from .adopted_norms import adopt_norm, check_width
 from .adoption import adopted, change_class, check_forward
 from .modules import LayerNorm, Linear, RMSNorm, has_stock_code
@@ -34,7 +35,7 @@ class ConversionReport:
     converted: list[str] = field(default_factory=list)
     """The modules that now run our kernels."""
     skipped: dict[str, str] = field(default_factory=dict)
-    """The linear layers and norms that were left alone, and why."""
+    """Those of these kinds that were left alone, and why."""
     without_fp8: list[str] = field(default_factory=list)
     """The converted output heads and adapters, which stay in 16 bits although fp8 was asked for."""
 
@@ -48,7 +49,7 @@ class ConversionReport:
 
 
 def convert(model: nn.Module, fp8: bool = False) -> ConversionReport:
-    """Makes the linear layers and norms of `model` run our kernels.
+    """Makes the linear layers, norms and convolutions of `model` run our kernels.
 
     Each module changes its class and stays the same object, so its parameters, its hooks and all
     references to it survive. It also stays an instance of its old class, whose name it keeps.
@@ -93,12 +94,16 @@ def convert_each(
     """Gives those that it has converted. `skipped` gets the reasons for the other candidates."""
     has_halves = any(isinstance(m, nn.Linear) and _dtypes(m) & {*HALVES} for m in model.modules())
     gathered = _gathered_by_fsdp(model)
+    is_channels_last = any(map(image_layers.has_channels_last, model.modules()))
     for name, module in modules:
         if not _is_candidate(module):
             continue
         try:
             _check_module(module, has_halves, module in gathered)
-            _swap(module)
+            if image_layers.is_image_layer(module):
+                image_layers.adopt_if_faster(module, is_channels_last)
+            else:
+                _swap(module)
         except Unsuitable as reason:
             skipped[name] = str(reason)
         else:
@@ -117,7 +122,7 @@ def _dtypes(module: nn.Module) -> set[torch.dtype]:
 
 
 def _is_candidate(module: nn.Module) -> bool:
-    if isinstance(module, tuple(_OURS)):
+    if isinstance(module, tuple(_OURS)) or image_layers.is_image_layer(module):
         return True
     is_leaf = next(module.children(), None) is None
     return is_leaf and any(word in type(module).__name__ for word in _LOOKALIKES)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ..._torch_internals import on_fakes, tree_leaves
+from ...blocks.images import has_channels_last
 from ...graphs.nodes import Call, Graph, Node, map_nodes, nodes_in
 from ...graphs.reading import READERS, read
 from ...graphs.rules import fuse
@@ -123,6 +124,7 @@ def _describe(node: Node, value: Any) -> None:
         node.shape = torch.Size(unguarded(value.shape))
         node.dtype, node.requires_grad = value.dtype, value.requires_grad
         node.is_contiguous = value.is_contiguous()
+        node.is_channels_last = has_channels_last(value)
 
 
 def _drops_at_random(name: fx.Node) -> bool:

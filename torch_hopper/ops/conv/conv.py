@@ -30,9 +30,14 @@ from ..gemm.gemm import OUT_DTYPE, check_addend
 from . import implicit, patches
 from .images import new_images, pixels_of, writing
 
+Option = int | Sequence[int]
 _TENSORS = "Tensor input, Tensor weight, Tensor? bias=None, Tensor? residual=None"
 _WINDOW = "int[] stride, int[] padding, int[] dilation"
 """In the private ops, `padding` has all dimensions' before, and then all dimensions' after."""
+
+
+def output_size(size: int, taps: int, stride: int, before: int, after: int, dilation: int) -> int:
+    return (size + before + after - (taps - 1) * dilation - 1) // stride + 1
 
 
 class Convolution(Call):
@@ -57,18 +62,12 @@ class Convolution(Call):
             refuse_shape("input", source, f"[batch, {weight.shape[1]}] and {rank} more sizes")
         if not all(self.taps):
             refuse_shape("weight", weight, "of at least one tap")
-        sizes = list(map(self._out_size, source.shape[2:], self.taps, *self.options))
+        sizes = list(map(output_size, source.shape[2:], self.taps, *self.options))
+        for dim, size in enumerate(sizes):
+            if size < 1 and source.shape[2 + dim] != 0:
+                refuse_shape("input", source, "at least as large as the window, once it is padded")
+            sizes[dim] = size if size >= 1 else 0
         self.out_shape = source.shape[0], weight.shape[0], *sizes
-
-    def _out_size(
-        self, size: int, taps: int, stride: int, before: int, after: int, dilation: int
-    ) -> int:
-        room = size + before + after - ((taps - 1) * dilation + 1)
-        if room >= 0:
-            return room // stride + 1
-        if size != 0:
-            refuse_shape("input", self.source, f"as large as the window, {size - room} wide")
-        return 0
 
     def flops(self) -> int:
         return 2 * math.prod(self.out_shape) * math.prod(self.weight.shape[1:])
@@ -231,12 +230,42 @@ class ParameterGradients(
         return of_weight, of_bias
 
 
-def for_each_dimension(name: str, value: int | Sequence[int], rank: int, least: int) -> list[int]:
+def _for_each_dimension(name: str, value: Option, rank: int, least: int) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value]
     are_valid = all(isinstance(x, int | torch.SymInt) and x >= least for x in values)
     if len(values) not in (1, rank) or not are_valid:
         refuse(name, value, f"an integer of at least {least}, or {rank} of them")
     return list(map(int, values)) * (rank // len(values))
+
+
+def window_of(
+    taps: Sequence[int], stride: Option, padding: Option | str, dilation: Option
+) -> dict[str, list[int]]:
+    """PyTorch's options, as the private ops take them."""
+    stride = _for_each_dimension("stride", stride, len(taps), 1)
+    dilation = _for_each_dimension("dilation", dilation, len(taps), 1)
+    if not isinstance(padding, str):
+        padding = 2 * _for_each_dimension("padding", padding, len(taps), 0)
+        return {"stride": stride, "padding": padding, "dilation": dilation}
+    check_choice("padding", padding, ("valid", "same"))
+    if padding == "same" and {*stride} != {1}:
+        refuse("stride", stride, "1 where padding is 'same'")
+    totals = [(padding == "same") * (n - 1) * step for n, step in zip(taps, dilation, strict=True)]
+    padding = [total // 2 for total in totals] + [total - total // 2 for total in totals]
+    return {"stride": stride, "padding": padding, "dilation": dilation}
+
+
+def convolve(
+    source: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    window: dict[str, list[int]],
+    activation: str,
+) -> Tensor:
+    saves = activation != "none" and saves_of(source, weight, bias)
+    tensors = source, weight, bias, residual
+    return Conv.op(*tensors, **window, activation=activation, save_preact=saves)[0]
 
 
 def conv(
@@ -245,38 +274,18 @@ def conv(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     *,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
-    dilation: int | Sequence[int] = 1,
+    stride: Option = 1,
+    padding: Option | str = 0,
+    dilation: Option = 1,
     activation: str = "none",
 ) -> Tensor:
-    """Brings the arguments into the form that the private op takes."""
-    if (rank := weight.dim() - 2) not in (1, 2, 3):
+    if weight.dim() not in (3, 4, 5):
         refuse_shape("weight", weight, "[out_channels, in_channels] and 1 to 3 more sizes")
-    stride = for_each_dimension("stride", stride, rank, 1)
-    dilation = for_each_dimension("dilation", dilation, rank, 1)
-    if isinstance(padding, str):
-        padding = _named_padding(padding, weight.shape[2:], stride, dilation)
-    else:
-        padding = 2 * for_each_dimension("padding", padding, rank, 0)
-    if is_single := source.dim() == rank + 1:
-        source, residual = source[None], None if residual is None else residual[None]
-    window = {"stride": stride, "padding": padding, "dilation": dilation}
-    saves = activation != "none" and saves_of(source, weight, bias)
-    out, _ = Conv.op(
-        source, weight, bias, residual, **window, activation=activation, save_preact=saves
-    )
-    return out[0] if is_single else out
-
-
-def _named_padding(
-    name: str, taps: Sequence[int], stride: Sequence[int], dilation: Sequence[int]
-) -> list[int]:
-    check_choice("padding", name, ("valid", "same"))
-    if name == "same" and {*stride} != {1}:
-        refuse("stride", stride, "1 where padding is 'same'")
-    totals = [(name == "same") * (n - 1) * step for n, step in zip(taps, dilation, strict=True)]
-    return [total // 2 for total in totals] + [total - total // 2 for total in totals]
+    window = window_of(weight.shape[2:], stride, padding, dilation)
+    if source.dim() != weight.dim() - 1:
+        return convolve(source, weight, bias, residual, window, activation)
+    residual = None if residual is None else residual[None]
+    return convolve(source[None], weight, bias, residual, window, activation)[0]
 
 
 class PublicConv(
