@@ -28,6 +28,11 @@ def long_gemm(device, dtype, size):
     return hopper.gemm, [randn(8, 16_384, device=device), randn(16_384, 8, device=device)], {}
 
 
+def activated_conv(device, dtype, size):
+    args = leaves(device, dtype, (size, 3, 5), (16, 3, 3), (16,), (size, 16, 5))
+    return hopper.conv, args, {"padding": [1], "activation": "silu"}
+
+
 def few_rows(device, dtype, size):
     return hopper.linear, leaves(device, dtype, (3, 24), (720, 24)), {}
 
@@ -153,6 +158,7 @@ CASES = [
     output_gate,
     long_attention,
     long_gemm,
+    activated_conv,
     few_rows,
     short_rows,
     mlp,

@@ -312,11 +312,6 @@ def conv(device, dtype, size):
     return hopper.conv, args, {"stride": [2, 1], "padding": [1, 0]}
 
 
-def activated_conv(device, dtype, size):
-    args = leaves(device, dtype, (size, 3, 5), (16, 3, 3), (16,), (size, 16, 5))
-    return hopper.conv, args, {"padding": [1], "activation": "silu"}
-
-
 def group_norm(device, dtype, size):
     args = leaves(device, dtype, (2, 24, size, 3)) + leaves(device, wide(dtype), (24,), (24,))
     return hopper.group_norm, args, {"groups": 3, "activation": "silu"}
@@ -348,7 +343,7 @@ SMOOTH = [
     *(gemm, linear, linear_act, linear_act_recomputed, grouped_rows, grouped_depth, gemm_list),
     *(float32_gemm, back_to_back),
     *(linear_cross_entropy, smoothed_losses, linear_log_probs),
-    *(conv, activated_conv, group_norm),
+    *(conv, group_norm),
     *(moe, moe_of_gpt_oss),
     *(gated_delta_rule, packed_kimi_delta_rule),
 ]

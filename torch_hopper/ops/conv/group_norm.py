@@ -90,7 +90,7 @@ class Normalising(Call):
     def new_table(self, *sizes: int) -> Tensor:
         """With an entry for each channel, and zeros that fill the last vector."""
         new = self.source.new_zeros if self.channels % specs.VECTOR else self.source.new_empty
-        dtype = torch.promote_types(self.source.dtype, torch.float32)
+        dtype = torch.float64 if self.source.dtype == torch.float64 else torch.float32
         return new((*sizes, round_up(self.channels, specs.VECTOR)), dtype=dtype)
 
 
@@ -121,10 +121,9 @@ class GroupNorm(
         out, coefficients = self.allocate()
         if out.numel() == 0:
             return out, coefficients.zero_()
-        x, options = widened(self.by_channel(self.source)), (self.groups, self.eps, self.activation)
-        values, coefficients[..., : self.channels] = reference.forward(
-            x, *self.parameters, *options
-        )
+        x, (weight, bias) = widened(self.by_channel(self.source)), self.parameters
+        values, table = reference.forward(x, weight, bias, self.groups, self.eps, self.activation)
+        coefficients[..., : self.channels] = table
         return out.copy_(values.view(out.shape)), coefficients
 
     def launch(self) -> tuple[Tensor, Tensor]:

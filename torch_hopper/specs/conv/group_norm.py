@@ -68,6 +68,7 @@ class Sweeping(GroupNormStep):
     """That it reads."""
 
     dtype: str
+    _: KW_ONLY
     source: Matrix = runtime(Matrix())
 
     @classmethod

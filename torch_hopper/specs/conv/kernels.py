@@ -52,7 +52,7 @@ class ImplicitGemm(Gemm):
         return _WITH_ADDEND if ImageAddend() in self.epilogue else _OF_PIXELS
 
     def variants(self) -> list[Spec]:
-        forms, sums = [self], list[Spec]()
+        forms, sums = list[Gemm]([self]), list[Spec]()
         if self.can_split:
             forms.append(self.with_output(dtype=self.partial_dtype))
             sums.append(SplitSum(self.out_dtype))

@@ -135,6 +135,6 @@ class SweepKernel(Kernel[_Spec]):
             totals = Registers(len(sums), Float32(0))
             for row in loop(0, sweep.rows):
                 address = memory + (row * width + thread_index()) * size
-                terms = ptx.load("shared", address, Float32, len(sums))
-                totals.set(map(operator.add, totals.get(), terms))
+                of_row = ptx.load("shared", address, Float32, len(sums))
+                totals.set(map(operator.add, totals.get(), of_row))
             yield channel, totals.get()
