@@ -126,6 +126,7 @@ def assert_near_exact(activation, recipe, args, run=lambda function: function):
         ("gelu", "tensor", 19),
         ("swiglu", "block", 19),
         ("swiglu", "tile", 136),
+        ("geglu", "tile", 256),
     ],
 )
 def test_fp8(kernel_device, activation, recipe, hidden):

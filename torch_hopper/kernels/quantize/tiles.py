@@ -7,6 +7,7 @@ above each other, so stores fill whole sectors in both directions without passin
 memory. Scales of a whole row or tensor take two launches: one finds the amax, one applies it.
 """
 
+from collections.abc import Sequence
 from typing import TypeVar
 
 from ...specs.base import ITEM_BYTES
@@ -20,6 +21,7 @@ from ..common.dsl import (
     cta_count,
     cta_index,
     instruction,
+    maximum,
     select,
     thread_index,
     when,
@@ -27,14 +29,20 @@ from ..common.dsl import (
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.shared import Arena
 
-_TILE, _THREADS, _SHARED_BYTES = 128, 256, 2048
+TILE, THREADS, _ENTRY_BYTES = 128, 256, 2048
 _Spec = TypeVar("_Spec", bound=Quantize)
 
 
 class Tiles(Kernel[_Spec]):
+    shared_bytes = _ENTRY_BYTES
+
+    @property
+    def tiles_across(self) -> Value:
+        return ptx.ceil_div(self.spec.columns, TILE)
+
     def launch(self) -> Launch:
-        tiles = ptx.ceil_div(self.spec.rows, _TILE) * ptx.ceil_div(self.spec.columns, _TILE)
-        return Launch((tiles, self.spec.batches, 1), _THREADS, _SHARED_BYTES, ctas_per_sm=2)
+        grid = ptx.ceil_div(self.spec.rows, TILE) * self.tiles_across, self.spec.batches, 1
+        return Launch(grid, THREADS, self.shared_bytes, ctas_per_sm=2)
 
     def load(
         self, matrix: Value, stride: Value, row: Value, column: Value, exists: Value
@@ -51,44 +59,74 @@ class Tiles(Kernel[_Spec]):
             for w in ptx.load("global", address, Int32, 4, exists, at)
         ]
 
-    def values(self, source: Value, row: Value, column: Value) -> list[list[Value]]:
-        """This thread's 8 rows of 8."""
+    def _piece(self, source: Value, row: Value) -> Value:
+        """Where row 0 would be of the matrix that has this row."""
         spec = self.spec
         for later in (spec.second, spec.third):
             origin = ptx.advanced(later.address, (-later.first_row, spec.source_stride))
             source = select((later.address != 0) & (row >= later.first_row), origin, source)
+        return source
+
+    def values(self, source: Value, row: Value, column: Value) -> list[list[Value]]:
+        """This thread's 8 rows of 8."""
+        spec, source = self.spec, self._piece(source, row)
         vectors = [
             self.load(source, spec.source_stride, row + i, column, column < spec.columns)
             for i in range(8)
         ]
         return [ptx.unpack(words, spec.dtype) for words in vectors]
 
+    def inputs(self, source: Value, row: Value, column: Value) -> list[Value]:
+        """The addresses that an element is made from."""
+        steps = (row, self.spec.source_stride), (column, ITEM_BYTES[self.spec.dtype])
+        return [ptx.advanced(self._piece(source, row), *steps)]
+
+    def _prefetch(self, source: Value, cta: Value) -> None:
+        """That keeps the memory busy while CTAs compute. A thread takes half a row of the tile."""
+        spec, thread = self.spec, thread_index()
+        tile = ptx.unsigned_divmod(cta, self.tiles_across)
+        row, column = TILE * tile[0] + (thread >> 1), TILE * tile[1] + TILE // 2 * (thread & 1)
+        with when((row < spec.rows) & (column < spec.columns)):
+            for address in self.inputs(source, row, column):
+                for offset in range(0, TILE // 2 * ITEM_BYTES[spec.dtype], 128):
+                    instruction(f"prefetch.global.L2 [$0+{offset}];", address)
+
     def run(self, maps: Maps) -> None:
-        spec, thread, cta = self.spec, thread_index(), cta_index()
-        shape, batch = (spec.rows, spec.columns), cta_index(1)
+        spec, thread, cta, batch = self.spec, thread_index(), cta_index(), cta_index(1)
         if spec.has_amax:  # backwards, as the end of the tensor is still in the L2
             cta, batch = cta_count() - 1 - cta, spec.batches - 1 - batch
-        sides = _of_batch(spec.plain, batch), _of_batch(spec.transposed, batch)
+        self.arena = Arena(size=self.shared_bytes)
+        self._entries = self.arena.take(_ENTRY_BYTES)
+        self._sides = _of_batch(spec.plain, batch), _of_batch(spec.transposed, batch)
         source = ptx.advanced(spec.source, (batch, spec.source_batch_stride))
-        tile = ptx.unsigned_divmod(cta, ptx.ceil_div(shape[1], _TILE))
-        within = (thread >> 6) * 32 + (thread & 24), (thread & 32) * 2 + (thread & 7) * 8
-        row, column = (_TILE * index + offset for index, offset in zip(tile, within, strict=True))
+        tile = ptx.unsigned_divmod(cta, self.tiles_across)
+        self._within = (thread >> 6) * 32 + (thread & 24), (thread & 32) * 2 + (thread & 7) * 8
         await_earlier_kernels()
-        rows = self.values(source, row, column)
+        rows = self.values(source, *self._corner(tile))
+        self._prefetch(source, maximum(cta - spec.ahead, 0) if spec.has_amax else cta + spec.ahead)
+        self.quantize(rows, tile)
+
+    def _corner(self, tile: Sequence[Value]) -> list[Value]:
+        """This thread's first row and column."""
+        return [TILE * index + offset for index, offset in zip(tile, self._within, strict=True)]
+
+    def quantize(self, rows: list[list[Value]], tile: Sequence[Value]) -> None:
+        spec, thread, sides, within = self.spec, thread_index(), self._sides, self._within
+        shape, (row, column) = (spec.rows, spec.columns), self._corner(tile)
         lines = rows, list(map(list, zip(*rows, strict=True)))
 
         # Entry 128 * side + i is the amax of the tile's row or column i.
-        entries, side = Arena(size=_SHARED_BYTES).take(4 * (_THREADS + 1)), thread >> 7
+        entries, side = self._entries, thread >> 7
         output = Side(*(select(side == 0, *pair) for pair in zip(*sides, strict=True)))
         along, across = (select(side == 0, tile[i], tile[1 - i]) for i in (0, 1))
-        line, shares = _TILE * along + (thread & (_TILE - 1)), output.rows_share_scale
+        line, shares = TILE * along + (thread & (TILE - 1)), output.rows_share_scale
         exists = (line < select(side == 0, *shape)) & (output.scales != 0)
         amax_address = output.amax + Int64(select(shares != 0, 0, line)) * 4
         if spec.has_amax:
             amax = ptx.load("global", amax_address, Float32, guard=exists)[0]
         else:
             amax = _tile_amax(entries, lines, within, sides, shares)
-        is_spokesman = exists & ((shares == 0) | (thread & (_TILE - 1) == 0))
+        is_spokesman = exists & ((shares == 0) | (thread & (TILE - 1) == 0))
         if spec.out_dtype == "none":
             instruction(
                 "@$2 red.global.max.s32 [$0], $1;", amax_address, ptx.as_bits(amax), is_spokesman
@@ -111,7 +149,7 @@ class Tiles(Kernel[_Spec]):
             zip(sides, ((row, column), (column, row)), strict=True)
         ):
             with when((target.data != 0) & (place[1] < shape[1 - index])):
-                factors = entries + 4 * (_TILE * index + within[index])
+                factors = entries + 4 * (TILE * index + within[index])
                 for i, values in enumerate(lines[index]):
                     factor = ptx.load("shared", factors, Float32, offset=4 * i)[0]
                     address = target.data + Int64(place[0] + i) * target.stride + Int64(place[1])
@@ -133,7 +171,7 @@ def _larger(a: Value, b: Value) -> Value:
 
 def _tile_amax(entries: Value, lines: tuple, within: tuple, sides: tuple, shares: Value) -> Value:
     """This thread's entry. As integers, magnitudes keep their order, and NaN is the largest."""
-    thread, shared = thread_index(), entries + 4 * _THREADS
+    thread, shared = thread_index(), entries + 4 * THREADS
     for address in (entries + 4 * thread, shared):
         ptx.store("shared", address, [0])
     ptx.sync_threads()
@@ -150,6 +188,6 @@ def _tile_amax(entries: Value, lines: tuple, within: tuple, sides: tuple, shares
     for side, distances in enumerate(((1, 2, 4), (8, 16))):
         with when((sides[side].rows_share_scale == 0) & (sides[side].scales != 0)):
             for i, values in enumerate(lines[side]):
-                contribute(entries + 4 * (_TILE * side + within[side] + i), values, distances)
+                contribute(entries + 4 * (TILE * side + within[side] + i), values, distances)
     ptx.sync_threads()
     return ptx.load("shared", select(shares != 0, shared, entries + 4 * thread), Float32)[0]

@@ -24,9 +24,12 @@ class RopeNormBackwardKernel(Kernel[RopeNormBackward]):
         lane = (TokenLane if self.spec.is_flat else Lane)(self.spec)
         sums, values = (Registers(LANE_ELEMENTS, Float32(0)) for _ in range(2))
         await_earlier_kernels()
-        for head in lane.heads():
-            source = lane.load(head, lane.group.unnormalised, lane.normalises)
-            grads = lane.rotated(head, lane.load(head, lane.group.source), -1.0)
+        for head, _ in lane.heads():
+            inputs = (lane.group.unnormalised, lane.normalises), (lane.group.source, True)
+            words = [lane.load(head, *rows) for rows in inputs]
+            angles = lane.angles(head)  # requested before anything waits for the words
+            source, grads = (ptx.unpack(each, self.spec.dtype) for each in words)
+            grads = lane.rotated(angles, grads, -1.0)
             values.set(grads)
             with when(lane.normalises):
                 # Without an epsilon, the zeros of a head past the end would give NaN.

@@ -4,6 +4,7 @@
 """
 
 from ...specs.rope.kernels import LANE_ELEMENTS, Rope
+from ..common import ptx
 from ..common.dsl import Float32, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.wgmma import Registers
@@ -13,16 +14,23 @@ from .token_lanes import TokenLane
 
 class RopeKernel(Kernel[Rope]):
     def launch(self) -> Launch:
-        return launch_of(self.spec, 0, 768 if self.spec.has_full_tables else 1024)
+        spec = self.spec
+        return launch_of(spec, 0, 1024 if spec.is_flat and not spec.has_full_tables else 768)
 
     def run(self, maps: Maps) -> None:
-        lane = (TokenLane if self.spec.is_flat else Lane)(self.spec)
-        values = Registers(LANE_ELEMENTS, Float32(0))
+        spec, values = self.spec, Registers(LANE_ELEMENTS, Float32(0))
+        lane = (TokenLane if spec.is_flat else Lane)(spec)
         await_earlier_kernels()
-        for head in lane.heads():
-            source = lane.load(head, lane.group.source)
+        for head, following in lane.heads():
+            words, angles = lane.load(head, lane.group.source), []
+            if not spec.is_flat:  # whose barrier needs more CTAs, and so fewer registers
+                lane.prefetch(following)
+                angles = lane.angles(head)
+            source = ptx.unpack(words, spec.dtype)
             values.set(source)
             with when(lane.normalises):
                 weights, factor = lane.weights(), lane.norm_factor(source)
                 values.set([x * factor * w for x, w in zip(source, weights, strict=True)])
-            lane.store(head, lane.rotated(head, values.get(), self.spec.direction))
+            lane.store(
+                head, lane.rotated(angles or lane.angles(head), values.get(), spec.direction)
+            )

@@ -23,7 +23,18 @@ from ...specs.rope.kernels import (
     Rows,
 )
 from ..common import ptx
-from ..common.dsl import Float32, Int32, Value, cta_index, either, loop, select, thread_index
+from ..common.dsl import (
+    Float32,
+    Int32,
+    Value,
+    cta_index,
+    either,
+    instruction,
+    loop,
+    select,
+    thread_index,
+    when,
+)
 from ..common.kernel import Launch
 from ..common.wgmma import Registers
 
@@ -46,11 +57,14 @@ def _selected(condition: Value, first: Any, second: Any) -> Any:
     return type(first)(*(_selected(condition, *pair) for pair in zip(first, second, strict=True)))
 
 
-def _load_vector(address: Value, column: Value, dtype: str, guard: Value) -> list[Value]:
-    first = ptx.advanced(address, (column, ITEM_BYTES[dtype]))
-    offsets = range(0, VECTOR * ITEM_BYTES[dtype], 16)
-    words = [word for at in offsets for word in ptx.load("global", first, Int32, 4, guard, at)]
-    return ptx.unpack(words, dtype)
+def _load_words(places: Sequence[tuple], dtype: str) -> list[Value]:
+    """A vector at each address and column, where its guard holds."""
+    size, words = ITEM_BYTES[dtype], []
+    for address, column, guard in places:
+        for offset in range(0, VECTOR * size, 16):
+            first = ptx.advanced(address, (column, size))
+            words += ptx.load("global", first, Int32, 4, guard, offset)
+    return words
 
 
 def launch_of(spec: Rope | RopeNormBackward, shared_bytes: int, threads_per_sm: int) -> Launch:
@@ -75,7 +89,7 @@ class Lane:
             Int32(THREADS) >> problem.log_lanes,
             thread_index() >> problem.log_lanes,
         )
-        first = (thread_index() & (self.lanes - 1)) * LANE_ELEMENTS
+        first = self._first = (thread_index() & (self.lanes - 1)) * LANE_ELEMENTS
         self._pair, self.columns = (first - problem.start) >> 1, [first, first + VECTOR]
         self._rotates = (self._pair >= 0) & (2 * self._pair < self.group.rotary_dim)
         if not spec.interleaved:
@@ -86,21 +100,36 @@ class Lane:
             ]
         self.normalises = self.reads_weights = self.group.weight != 0
 
-    def heads(self) -> Iterator[Head]:
-        """All threads of a CTA make the same steps, so that whole warps shuffle."""
-        problem, group = self.spec.problem, self.group
-        rows = problem.tokens * group.heads
-        for first in loop(self.cta * self.slots, rows, group.ctas * self.slots):
-            token, head = ptx.unsigned_divmod(first + self.slot, group.heads)
-            yield Head(*ptx.unsigned_divmod(token, problem.positions), head, token < problem.tokens)
+    def head_at(self, first: Value) -> Head:
+        """This thread's, in the step of its CTA that starts at row `first`."""
+        problem = self.spec.problem
+        token, head = ptx.unsigned_divmod(first + self.slot, self.group.heads)
+        return Head(*ptx.unsigned_divmod(token, problem.positions), head, token < problem.tokens)
+
+    @property
+    def rows(self) -> Value:
+        return self.spec.problem.tokens * self.group.heads
+
+    def heads(self) -> Iterator[tuple[Head, Head]]:
+        """Each with the next. All threads of a CTA make the same steps, so that warps shuffle."""
+        step = self.group.ctas * self.slots
+        for first in loop(self.cta * self.slots, self.rows, step):
+            yield self.head_at(first), self.head_at(first + step)
+
+    def prefetch(self, head: Head) -> None:
+        """Its source, into the L2. One address a lane is enough, as whole lines come."""
+        step = self._first, ITEM_BYTES[self.spec.dtype]
+        address = ptx.advanced(head.address(self.group.source), step)
+        with when(head.exists & (self._first < self.spec.problem.width)):
+            instruction("prefetch.global.L2 [$0];", address)
 
     def _places(self, address: Value, guard: Value) -> list[tuple[Value, Value, Value]]:
         return [(address, at, guard & (at < self.spec.problem.width)) for at in self.columns]
 
     def load(self, head: Head, rows: Rows, is_wanted: Value = True) -> list[Value]:
-        """Zeros past the head's end."""
+        """Packed words, with zeros past the head's end."""
         places, dtype = self._places(head.address(rows), head.exists & is_wanted), self.spec.dtype
-        return [x for *place, guard in places for x in _load_vector(*place, dtype, guard)]  # type: ignore[call-arg]
+        return _load_words(places, dtype)
 
     def store(self, head: Head, values: Sequence[Value]) -> None:
         dtype, places = self.spec.dtype, self._places(head.address(self.group.out), head.exists)
@@ -114,7 +143,7 @@ class Lane:
         values = Registers(len(places) * VECTOR, Float32(0))
 
         def load(dtype: str) -> None:
-            values.set([x for a, at, guard in places for x in _load_vector(a, at, dtype, guard)])
+            values.set(ptx.unpack(_load_words(places, dtype), dtype))
 
         either(is_float32 != 0, lambda: load("float32"), lambda: load(self.spec.dtype))
         return values.get()
@@ -125,13 +154,19 @@ class Lane:
         loaded = self._load_either_dtype(problem.has_float32_weights, places)
         return [weight + problem.weight_offset for weight in loaded]
 
-    def rotated(self, head: Head, values: Sequence[Value], direction: Value) -> list[Value]:
+    def angles(self, head: Head) -> list[Value]:
+        """The cosines, and then the sines."""
         spec, guard = self.spec, head.exists & self._rotates
         entries = [self._pair]
         if spec.has_full_tables:
             entries = [column - spec.problem.start for column in self.columns]
         places = [(head.address(t), at, guard) for t in (spec.cos, spec.sin) for at in entries]
-        angles, out = self._load_either_dtype(spec.problem.has_float32_angles, places), list(values)
+        return self._load_either_dtype(spec.problem.has_float32_angles, places)
+
+    def rotated(
+        self, angles: list[Value], values: Sequence[Value], direction: Value
+    ) -> list[Value]:
+        spec, out = self.spec, list(values)
         for pair in range(VECTOR):
             i, j = (2 * pair, 2 * pair + 1) if spec.interleaved else (pair, pair + VECTOR)
             own = (i, j) if spec.has_full_tables else (pair, pair)

@@ -7,11 +7,11 @@ A token's warps meet in shared memory, behind a barrier of the CTA.
 """
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from ...specs.rope.kernels import VECTOR, Rope, RopeNormBackward
 from ..common import ptx
-from ..common.dsl import Float32, Int32, Value, Var, loop, thread_index
+from ..common.dsl import Float32, Int32, Value, Var, thread_index
 from ..common.shared import Arena
 from .lanes import TOKEN_SUMS_BYTES, Head, Lane
 
@@ -31,12 +31,14 @@ class TokenLane(Lane):
         self._memory = Arena(size=TOKEN_SUMS_BYTES).take(TOKEN_SUMS_BYTES)
         self._buffer = Var(Int32(0))
 
-    def heads(self) -> Iterator[Head]:
-        problem = self.spec.problem
-        for first in loop(self.cta * self.slots, problem.tokens, self.group.ctas * self.slots):
-            token = first + self.slot
-            exists = self._has_head & (token < problem.tokens)
-            yield Head(*ptx.unsigned_divmod(token, problem.positions), self._head, exists)
+    def head_at(self, first: Value) -> Head:
+        problem, token = self.spec.problem, first + self.slot
+        exists = self._has_head & (token < problem.tokens)
+        return Head(*ptx.unsigned_divmod(token, problem.positions), self._head, exists)
+
+    @property
+    def rows(self) -> Value:
+        return self.spec.problem.tokens
 
     def mean_of_products(self, left: Sequence[Value], right: Sequence[Value]) -> Value:
         """Over the whole token."""

@@ -11,6 +11,7 @@ from ...specs.gemm.parts import GATED
 from ...specs.quantize import kernels as specs
 from ..gemm.matrices import Matrices
 from .quantize import QuantizeBoth
+from .recipes import RECIPES, SCALE_BLOCK
 
 
 class QuantizeActivation(QuantizeBoth):
@@ -42,4 +43,6 @@ class QuantizeActivation(QuantizeBoth):
         fields["dtype"], self._inputs = dtype_name(self.source.dtype, HALVES), Matrices()
         if self.grad_out is not None:
             fields |= {"is_gradient": True, "grad": self._inputs.whole_vectors(self.grad_out)}
+            has_blocks = RECIPES[self.recipes[0]][1] and self.hidden % SCALE_BLOCK == 0
+            fields["takes_both_halves"] = bool(has_blocks) and self.activation in GATED
         return specs.QuantizeActivation(**fields, activation=self.activation, hidden=self.hidden)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...reference import quantize as reference
 from ...runtime.checks import FLOAT8, FLOATS, check_choice, check_sizes, check_tensor, refuse_shape
+from ...runtime.hardware import gpu_of
 from ...runtime.launching import (
     address,
     aligned,
@@ -140,6 +141,7 @@ class QuantizeBoth(
             columns=width,
             plain=sides[0],
             transposed=sides[1],
+            ahead=gpu_of(self.device).sms,
         )
         if amax is not None:
             launch(spec, self.device)

@@ -14,7 +14,8 @@ from ...specs.base import Spec, ceil_div
 from ...specs.rope import kernels as specs
 from ..norm.launch import add_up
 
-_THREADS_PER_SM, _SUMMING_THREADS_PER_SM = 16_384, 1024
+_THREADS_PER_SM, _FLAT_THREADS_PER_SM, _SUMMING_THREADS_PER_SM = 3072, 16_384, 1024
+"""Of a whole launch. A CTA that prefetches needs several steps."""
 
 
 class Heads(NamedTuple):
@@ -173,7 +174,8 @@ class _Launch:
     def run(self, backward: bool) -> None:
         if not backward or all(weight is None for weight in self._weights):
             direction = -1.0 if backward else 1.0
-            return self._launch(specs.Rope, self._divide(_THREADS_PER_SM), direction=direction)
+            groups = self._divide(_FLAT_THREADS_PER_SM if self._is_flat else _THREADS_PER_SM)
+            return self._launch(specs.Rope, groups, direction=direction)
         groups, totals = self._divide(_SUMMING_THREADS_PER_SM), []
         for index, (group, heads) in enumerate(zip(groups, self._groups, strict=True)):
             if (target := heads.grad_weight) is not None:

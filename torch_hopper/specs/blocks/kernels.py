@@ -89,7 +89,7 @@ class GatedPass(Spec):
     """Over a residual stream and an update to it, whose gate has a vector for each sample."""
 
     family = "blocks"
-    choices = MappingProxyType({"dtype": FLOATS, "stream_dtype": FLOATS})
+    choices = MappingProxyType({"dtype": HALVES, "stream_dtype": FLOATS})
 
     dtype: str
     """The update's."""

@@ -433,7 +433,7 @@ class Bias(Step):
 class Gate(Bias):
     """Multiplies by the batch's vector."""
 
-    is_linear, only_tiles = False, ("128x256", "128x192p", "128x128p")
+    is_linear, only_tiles = False, ("128x256", "128x128p")
 
 
 @dataclass(frozen=True)

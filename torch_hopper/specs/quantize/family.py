@@ -23,6 +23,10 @@ def _activation_quantisers(dtype: str, name: str) -> Iterator[Spec]:
     forms = ("none", False), (_E4M3, False), (_E4M3, True)
     for form, is_gradient in product(forms, (False, True)):
         yield QuantizeActivation(dtype, *form, activation=name, is_gradient=is_gradient)
+    if name in GATED:
+        yield QuantizeActivation(
+            dtype, _E4M3, activation=name, is_gradient=True, takes_both_halves=True
+        )
 
 
 def _core() -> Iterator[Spec]:

@@ -47,6 +47,8 @@ class Quantize(Spec):
     """"none" only finds the amax."""
     has_amax: bool = False
     """Whether an earlier launch has found it."""
+    ahead: int = runtime(0)
+    """A CTA brings the tile of so many CTAs later into the L2."""
     source: Address = runtime(0)
     """A matrix whose rows are padded to a multiple of 8."""
     source_stride: Long = runtime(0)
@@ -73,6 +75,17 @@ class QuantizeActivation(Quantize):
     _: KW_ONLY
     activation: str
     is_gradient: bool = False
+    takes_both_halves: bool = False
+    """Whether a CTA gives a tile of a gate's gradient, and then the other half's."""
     grad: Matrix = runtime(Matrix())
     """The gradient of the activation's output."""
     hidden: int = runtime(0)
+
+    def validate(self) -> None:
+        super().validate()
+        is_gated = self.is_gradient and self.activation in GATED
+        is_alone = self.out_dtype != "none" and not self.has_amax
+        self.require(
+            not self.takes_both_halves or (is_gated and is_alone),
+            "that needs a gate's gradient in one launch",
+        )
