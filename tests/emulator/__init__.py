@@ -2,7 +2,7 @@
 
     dsl.py           stands in for `kernels/common/dsl.py`, and traces a kernel into a generator
     assembler.py     turns inline PTX into calls of the instructions in:
-    arithmetic.py, lanes.py, accesses.py, barriers.py, tma.py, mma.py
+    arithmetic.py, lanes.py, accesses.py, barriers.py, flags.py, tma.py, mma.py
     memory.py        global and shared memory, and the hazards on them
     dependent_launch.py  which launches may overlap, and the races between them
     machine.py       runs each warp as a coroutine

@@ -13,7 +13,7 @@ import numpy as np
 
 from torch_hopper.specs.arguments import bind, signature
 
-from . import accesses, dsl, lanes, mma  # noqa: F401  (they register their instructions)
+from . import accesses, dsl, flags, lanes, mma  # noqa: F401  (they register their instructions)
 from .barriers import Rendezvous, Signal, mbarrier
 from .dependent_launch import Grid
 from .faults import Fault

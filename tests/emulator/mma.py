@@ -173,6 +173,17 @@ def wait(warp, mask, pending):
     yield from warp.mmas.wait(int(pending))
 
 
+@models(r"mma\.sync\.aligned\.m16n8k8\.row\.col\.f32\.tf32\.tf32\.f32", "f:uuf")
+def warp_mma_of_tf32(warp, mask, a, b, c):
+    require_converged(mask)
+    a, b = (
+        (stacked(x, np.uint32) >> 13 << 13).view(np.float32).reshape(2, -1, 4).transpose(1, 0, 2)
+        for x in (a, b)
+    )
+    total = _matrix_of(stacked(c, np.float32)) + a.reshape(16, 8).astype(float) @ b.reshape(8, 8).T
+    return _registers_of(total.astype(np.float32))
+
+
 @models(r"mma\.sync\.aligned\.m16n8k\d+\.row\.col\.f32\.(\w+)\.(\w+)\.f32", "f:uuf")
 def warp_mma(warp, mask, a_name, b_name, a, b, c):
     require_converged(mask)

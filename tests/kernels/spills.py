@@ -31,10 +31,8 @@ def tolerated_bytes(spec):
         return 96 if spec.wide or spec.by_element else 0  # LayerNorm's widest rows are full
     if spec.kind == "gemm" and any(isinstance(step, LogitStep) for step in spec.epilogue):
         return 144  # in the epilogue, which the other warpgroup's main loop hides
-    if spec.kind == "delta_rule_gradients" and spec.gates_channels:
-        return 512  # three gradients, the gates and their products are more than the registers
     if spec.kind.startswith("delta_rule"):
-        return 128  # once a chunk, in kernels that wait for memory
+        return 128  # once a chunk, and mostly in precise ones
     if spec.kind in ("mamba2_gradients", "causal_conv1d_backward"):
         return 16  # once a chunk, or at a sequence's ends
     if spec.kind == "quantized_gemm":

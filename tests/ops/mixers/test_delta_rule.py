@@ -111,6 +111,26 @@ def test_other_head_sizes(kernel_device, dims, channels, dtype):
     assert_follows_recurrence(args, boundaries(kernel_device, [len(args[0]) - 1]))
 
 
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("heads", "dims", "channels", "dtype"),
+    [
+        ((1, 6), (128, 128), False, torch.bfloat16),
+        ((1, 9), (128, 24), False, torch.bfloat16),
+        ((1, 2), (96, 192), False, torch.bfloat16),
+        ((1, 2), (132, 136), False, torch.bfloat16),
+        ((1, 2), (64, 64), False, torch.float16),
+        ((1, 2), (256, 72), True, torch.float16),
+    ],
+    ids=str,
+)
+def test_precise_chunks_among_others(kernel_device, heads, dims, channels, dtype):
+    """The first head's last chunk has beta 2, and all heads' second one repeats a key."""
+    args = inputs(kernel_device, (1, 250), heads, dims, channels, dtype)
+    args[1][:, 64:128], args[3][:, 192:, 0], args[4][:, 192:, 0] = args[1][:, :1], 0, 2
+    assert_follows_recurrence(args, limit=0.007)
+
+
 @both_gates
 def test_keys_and_queries_of_any_length_without_a_norm(kernel_device, channels):
     q, k, v, g, beta, _ = inputs(kernel_device, (1, 40), channels=channels)
@@ -128,6 +148,32 @@ def test_repeated_keys(kernel_device, channels, distinct):
     assert_follows_recurrence(args)
 
 
+@both_gates
+@pytest.mark.large
+@pytest.mark.parametrize("decay", [0, 0.02, 1, 30])
+@pytest.mark.parametrize(("keys", "least_beta"), [(1, 2), (1, 1.9), (1, 0.8), (600, 1.9)])
+def test_a_barely_stable_recurrence(kernel_device, channels, keys, least_beta, decay):
+    """Near 2, beta reflects the state and forgets no rounding."""
+    args = inputs(kernel_device, (1, 600), (1, 2), (128, 128), channels)
+    args[1], args[3] = args[1][:, torch.arange(600) % keys], args[3] * decay
+    args[4] = least_beta + (2 - least_beta) * torch.rand_like(args[4], dtype=torch.float32)
+    assert_follows_recurrence(args, limit=0.01)
+
+
+@pytest.mark.parametrize("channels", [False, large(True)])
+def test_tokens_that_erase_each_other_under_a_strong_decay(kernel_device, channels):
+    q, k, v, g, beta, _ = inputs(kernel_device, (1, 40), channels=channels)
+    assert_follows_recurrence([q, k[:, :1].expand_as(k), v, g - 3, 1 - beta.float() / 50, None])
+
+
+@pytest.mark.parametrize("channels", [False, large(True)])
+def test_a_state_beyond_the_range_of_fp16(kernel_device, channels):
+    """The state's gradient is then below that range."""
+    args = inputs(kernel_device, (1, 70), dims=(64, 8), channels=channels, dtype=torch.float16)
+    args[2], args[4], args[5] = args[2] * 1e3, args[4].float() / 100, args[5] * 1e5
+    assert_follows_recurrence(args, limit=0.007, scale=1e-3)
+
+
 @pytest.mark.large
 def test_nearly_repeated_keys(kernel_device):
     """Unlike equal ones, fp16 keys would each round to bf16 in their own way."""
@@ -142,6 +188,15 @@ def test_strong_decay(kernel_device, channels):
     args = inputs(kernel_device, (1, 40), channels=channels)
     args[3] = 400 * args[3] - 20
     assert_follows_recurrence(args)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("rate", [1, 2, 4, 8, 16])
+def test_channel_gates_at_every_level(kernel_device, rate):
+    """Half of the channels decay strongly, and the others hardly."""
+    args = inputs(kernel_device, (1, 100), channels=True)
+    args[3][..., ::2] = 20 * rate * args[3][..., ::2] - rate
+    assert_follows_recurrence(args, limit=0.007)
 
 
 @both_gates
@@ -189,7 +244,8 @@ def test_falling_boundaries_touch_nothing_outside(kernel_device):
     ids=str,
 )
 def test_a_split_cuts_no_history_off(kernel_device, launched, monkeypatch, tokens, channels):
-    monkeypatch.setattr(specs, "segment_chunks", lambda *_: 1)
+    monkeypatch.setattr(specs, "segments_for", lambda *_: specs.Segments(1, 3))
+    monkeypatch.setattr(specs, "pieces_for", lambda *_: specs.Segments(2, 3))
     args = inputs(kernel_device, tokens, channels=channels)
     args[3], args[4] = args[3] / 100, args[4] / 10
     cu_seqlens = boundaries(kernel_device, tokens) if type(tokens) is list else None
@@ -200,9 +256,9 @@ def test_a_split_cuts_no_history_off(kernel_device, launched, monkeypatch, token
 @pytest.mark.parametrize("ctas", [1, 2, 8, 32, 64, 200])
 def test_one_long_sequence_fills_the_gpu(ctas):
     chunks = 2**15
-    segments = -(-chunks // specs.segment_chunks(chunks, chunks, ctas, 132))
+    segments = -(-chunks // specs.segments_for(chunks, chunks, ctas, 132).chunks)
     assert 132 / 3 <= segments * ctas <= max(132, ctas)
-    assert specs.segment_chunks(chunks, 132 * chunks, ctas, 132) == chunks
+    assert specs.segments_for(chunks, 132 * chunks, ctas, 132).chunks == chunks
 
 
 @both_gates

@@ -27,7 +27,7 @@ class Launcher:
     def __init__(self, sequences: Sequences, inputs: Sequence[Tensor], settings: Settings) -> None:
         q, k, v, g, beta = self._given = inputs
         self._sequences, self._device = sequences, q.device
-        self._gates_channels = g.dim() == v.dim()
+        self._gates_channels, self._sms = g.dim() == v.dim(), gpu_of(q.device).sms
         self._dtype, self._kept_alive = dtype_name(q.dtype, HALVES), list[Tensor | None]()
         self._keys, self._values = (round_up(x.shape[-1], _VECTOR) for x in (q, v))
         self._problem = specs.Problem(
@@ -64,16 +64,18 @@ class Launcher:
         if length <= (specs.DECODED_TOKENS if is_dense else count):
             launch(specs.DeltaDecode(**self._fields, states=states, out=rows), self._device)
         else:
-            self._scan(replace(self._prepare(), states=states, out=rows), 1)
+            self._scan(replace(self._prepare().scan(), states=states, out=rows), 1)
         self._sequences.zero_outside(out)
         return trimmed(out, self._given[2].shape[-1]), self._trimmed_states(last)
 
     def backward(self, grad_out: Tensor, state: Tensor | None, grad_last: Tensor | None) -> tuple:
         """The states of the chunks are computed again, so that the forward saves nothing."""
-        rows, grad_out = self._sequences.rows, aligned(grad_out, self._values)
+        rows, grad_out = self._sequences.rows, aligned(grad_out.bfloat16(), self._values)
         parts = ceil_div(self._keys, specs.GRADIENT_CHANNELS)
         shapes = [tensor.shape for tensor in self._padded]
-        if not self._gates_channels:
+        if self._gates_channels:
+            shapes[:2] = [shapes[3]] * 2
+        else:
             shapes[3] = torch.Size([*shapes[3][:-1], parts])
         grads = list(map(Tensor.new_empty, self._padded, shapes))
         grad_first = None if state is None else self._new_states()
@@ -82,33 +84,49 @@ class Launcher:
             grad_last=self._states_address(grad_last),
             grad_first=address(grad_first),
         )
-        scan = self._prepare()
-        items = scan.workspace.slots * self._problem.heads
-        workspace = scan.workspace._replace(
-            states=self._scratch(items, self._values, self._keys),
-            grad_states=self._scratch(items, self._values, self._keys),
-            errors=self._scratch(items, 2, CHUNK, self._values),
-            grad_updates=self._scratch(items, 2, CHUNK, self._values),
+        prepare = self._prepare()
+        workspace = prepare.workspace._replace(
+            states=self._in_two_parts(self._keys), errors=self._in_two_parts(CHUNK)
         )
-        scan = replace(scan, workspace=workspace, states=states, grad_out=rows(grad_out))
-        self._scan(replace(scan, task="states", out=rows(grads[2])), 2)
-        gradients = specs.DeltaGradients(
-            self._dtype,
-            self._gates_channels,
-            problem=self._problem,
-            inputs=self._inputs,
-            workspace=workspace,
-            grads=specs.Inputs(*map(rows, grads)),
-            grad_out=rows(grad_out),
-            inverse_root_width=self._given[0].shape[-1] ** -0.5,
-        )
-        launch(gradients, self._device)
+        scan = replace(prepare.scan(), workspace=workspace, states=states, grad_out=rows(grad_out))
+        run = self._fused_backward if specs.is_fused(prepare) else self._backward_apart
+        run(scan, specs.Inputs(*map(rows, grads)))
         self._sequences.zero_outside(*grads)
         of_state = None if grad_first is None else self._trimmed_states(grad_first)
         return *self._as_given(grads, is_in_parts=parts > 1), of_state
 
+    def _fused_backward(self, scan: specs.DeltaScan, grads: specs.Inputs) -> None:
+        pieces = self._placed(specs.pieces_for(*self._chunks, self._problem.heads, self._sms))
+        states = scan.states._replace(grad_first=0)
+        checkpoints = replace(scan, task="checkpoints", pieces=pieces, states=states)
+        self._scan(checkpoints, 2 if pieces.boundaries else 1)
+        fields = self._fields_of(scan) | {"pieces": pieces, "states": scan.states}
+        launch(specs.DeltaBackward(**fields, grads=grads), self._device)
+
+    def _backward_apart(self, scan: specs.DeltaScan, grads: specs.Inputs) -> None:
+        workspace = scan.workspace._replace(
+            grad_states=self._in_two_parts(self._keys), grad_updates=self._in_two_parts(CHUNK)
+        )
+        scan = replace(scan, task="states", workspace=workspace, out=grads.v)
+        self._scan(scan, 2)
+        gradients = specs.DeltaGradients(
+            **self._fields_of(scan),
+            grads=grads,
+            inverse_root_width=self._given[0].shape[-1] ** -0.5,
+        )
+        works = specs.cta_works(workspace.slots * gradients.target_heads, self._sms)
+        launch(replace(gradients, cta_works=works), self._device)
+
+    @staticmethod
+    def _fields_of(scan: specs.DeltaScan) -> dict[str, Any]:
+        """Those that the kernel after it shares."""
+        names = "dtype", "gates_channels", "problem", "inputs", "workspace", "grad_out"
+        return {name: getattr(scan, name) for name in names}
+
     def _as_given(self, grads: list[Tensor], is_in_parts: bool) -> list[Tensor]:
         q, k, v, g, _ = self._given
+        if grads[0].shape[-2] != q.shape[-2]:
+            grads[:2] = (x.unflatten(-2, (q.shape[-2], -1)).sum(-2) for x in grads[:2])
         grad_q, grad_k, grad_v = (trimmed(grads[i], x.shape[-1]) for i, x in enumerate((q, k, v)))
         if is_in_parts and self._problem.normalises:
             options = None, False, specs.NORM_EPS / q.shape[-1], 0.0, None, None, None
@@ -121,41 +139,64 @@ class Launcher:
             grad_g = grads[3].sum(-1) if is_in_parts else grads[3][..., 0]
         return [grad_q, grad_k, grad_v, grad_g.to(g.dtype), grads[4][..., 0]]
 
-    def _prepare(self) -> specs.DeltaScan:
-        """Returns a scan of what has been prepared."""
-        slots = self._sequences.slots(CHUNK)
-        size = specs.factor_bytes(self._fields["key_tile"], self._gates_channels)
-        items = slots * self._problem.heads
+    def _prepare(self) -> specs.DeltaPrepare:
+        prepare, slots = specs.DeltaPrepare(**self._fields), self._sequences.slots(CHUNK)
+        size = specs.factor_bytes(prepare.key_tile, self._gates_channels)
+        items, copies = slots * self._problem.heads, prepare.operand_copies
         workspace = specs.Workspace(
             slots,
             size,
             factors=self._scratch(items, size // 2),
-            pairs=self._scratch(items, 2, CHUNK, CHUNK),
-            decayed=self._scratch(items, 4, CHUNK, self._keys) if self._gates_channels else 0,
+            pairs=self._scratch(items, 4, CHUNK, CHUNK),
+            copies=self._scratch(items, copies, CHUNK, self._keys) if copies else 0,
         )
-        prepare = specs.DeltaPrepare(**self._fields, workspace=workspace)
+        prepare = replace(prepare, workspace=workspace, cta_heads=specs.cta_heads(prepare))
         launch(prepare, self._device)
-        return prepare.scan()
+        return prepare
+
+    @property
+    def _chunks(self) -> tuple[int, int]:
+        """Of the longest possible sequence, and of all."""
+        count, length, _ = self._problem.sequences
+        longest = ceil_div(length, CHUNK)
+        return longest, longest * count if self._sequences.cu_seqlens is None else longest
+
+    def _placed(self, segments: specs.Segments, directions: int = 1) -> specs.Segments:
+        """With their slots, and with memory for their boundaries."""
+        longest, slots = self._chunks[0], self._sequences.slots(CHUNK * segments.chunks)
+        segments = segments._replace(slots=slots, directions=directions)
+        if segments.chunks >= longest:
+            return segments
+        is_dense, rows = self._sequences.cu_seqlens is None, self._values + self._keys
+        boundaries = slots if is_dense else ceil_div(longest, segments.chunks)
+        summaries = self._scratch(directions, boundaries, self._problem.heads, rows, 2 * self._keys)
+        return segments._replace(boundaries=boundaries, summaries=summaries)
 
     def _scan(self, scan: specs.DeltaScan, directions: int) -> None:
-        problem, (count, length, _) = self._problem, self._problem.sequences
-        longest, is_dense = ceil_div(length, CHUNK), self._sequences.cu_seqlens is None
-        ctas = directions * problem.heads * ceil_div(self._values, 64 * scan.warpgroups)
-        total = longest * count if is_dense else longest
-        chunks = specs.segment_chunks(longest, total, ctas, gpu_of(self._device).sms)
-        segments = specs.Segments(
-            chunks, self._sequences.slots(CHUNK * chunks), directions=directions
-        )
-        if chunks < longest:
-            boundaries = segments.slots if is_dense else ceil_div(longest, chunks)
-            sizes = directions, boundaries, problem.heads, self._values + self._keys, 2 * self._keys
-            segments = segments._replace(boundaries=boundaries, summaries=self._scratch(*sizes))
+        problem, (longest, total) = self._problem, self._chunks
+
+        def ctas(values: int) -> int:
+            return directions * problem.heads * ceil_div(self._values, values)
+
+        values = 64 * scan.warpgroups
+        segments = specs.segments_for(longest, total, ctas(values), self._sms)
+        if problem.sequences.count * ctas(64) <= self._sms:
+            narrow = specs.segments_for(longest, total, ctas(64), self._sms)
+            values, segments = (64, narrow) if narrow.chunks >= longest else (values, segments)
+        scan = replace(scan, cta_values=values, segments=self._placed(segments, directions))
+        if scan.segments.boundaries:
             grad_out = scan.grad_out if directions == 2 else self._inputs.v  # any, for a descriptor
-            summaries = replace(scan, task="summaries", segments=segments, grad_out=grad_out)
-            launch(summaries, self._device)
-            combine = specs.DeltaCombine(problem=problem, segments=segments, states=scan.states)
+            launch(replace(scan, task="summaries", grad_out=grad_out), self._device)
+            combine = specs.DeltaCombine(
+                problem=problem, segments=scan.segments, states=scan.states
+            )
             launch(combine, self._device)
-        launch(replace(scan, segments=segments), self._device)
+        launch(scan, self._device)
+
+    def _in_two_parts(self, columns: int) -> int:
+        """The address of room for a matrix of each item, with the values as its rows."""
+        items = self._sequences.slots(CHUNK) * self._problem.heads
+        return self._scratch(items, 2, self._values, columns)
 
     def _scratch(self, *sizes: int) -> int:
         """The address of so many 16-bit elements."""

@@ -11,7 +11,7 @@ from itertools import product
 from types import MappingProxyType
 from typing import NamedTuple
 
-from ..base import HALVES, Address, Spec, ceil_div, runtime
+from ..base import HALVES, Address, Spec, ceil_div, require_one_of, runtime
 from .tensors import Rows, Sequences
 
 CHUNK = 64
@@ -22,23 +22,40 @@ GRADIENT_CHANNELS = 128
 NORM_EPS = 1e-6
 DECODED_TOKENS = 8
 """Up to this length, the plain recurrence still runs at the memory's rate."""
-SPLIT_FROM = 3
+FUSED_WIDTH = 128
+"""Of the keys and of the values, in `DeltaBackward`."""
+MOST_PREPARED_HEADS = 4
+"""By one CTA, which has a warp for each one's gates."""
+COPIES = MappingProxyType({"queries": 0, "keys": 1, "end_keys": 3})
+"""Where an item's copies of q and k lie. The remainders of the keys follow them."""
+_LARGEST_FUSED_GROUP = 8
+"""`DeltaBackward` rounds the gradients of q and k once for each value head."""
+_SPLIT_FROM = 3
 """A split passes over a sequence twice, so it pays only for more than so many segments."""
 _SHORTEST_SEGMENT = 4
+_MOST_CTA_WORKS = 8
+_TASKS = "outputs", "states", "checkpoints", "summaries"
 
 
 class Factor(IntEnum):
-    """Where an item's fp32 factors lie, in bytes. All but two have a value for each token."""
+    """Where an item's fp32 factors lie, in bytes. Most have a value for each token."""
 
     Q_NORM = 0
     K_NORM = 256
     LOG_DECAY = 512
-    SCALARS = 768
-    """What restores C and P; a head's decay over the whole chunk; and whether its keys repeat."""
-    BETA = 784
-    Q_SCALE = 1040
-    K_SCALE = 1296
-    END = 1552
+    DECAY = 768
+    """Under a head's gate: one, over the whole chunk."""
+    IS_PRECISE = 772
+    """This and the next three are single integers."""
+    Q_WRITTEN = 776
+    """Whether `DeltaBackward` has added this head's gradient to its group's."""
+    K_WRITTEN = 780
+    LEVELS = 784
+    """Under a gate for each channel."""
+    BETA = 800
+    Q_SCALE = 1056
+    K_SCALE = 1312
+    END = 1568
     """The keys' scale to the chunk's end; or each channel's decay over the whole chunk."""
 
 
@@ -72,19 +89,21 @@ class Workspace(NamedTuple):
     factor_bytes: int = 0
     factors: Address = 0
     pairs: Address = 0
-    """C and P."""
-    decayed: Address = 0
-    """Under a gate for each channel: Qs, Ks, Ke, and what Ke's rounding leaves."""
+    """C, P and their remainders. Only a precise chunk writes any remainder."""
+    copies: Address = 0
+    """Of q and k, where the scans cannot take those as given."""
     states: Address = 0
+    """This and the rest are transposed, and each is followed by its remainder."""
     grad_states: Address = 0
     errors: Address = 0
     grad_updates: Address = 0
-    """Like the errors, with room for what their rounding leaves."""
 
 
 class Segments(NamedTuple):
     chunks: int = 1
     """Of each segment of a sequence that is split."""
+    longest_whole: int = 1
+    """The chunks of the longest sequence that is not."""
     slots: int = 0
     boundaries: int = 0
     """Slots for the boundaries between two segments of one sequence."""
@@ -105,9 +124,7 @@ class States(NamedTuple):
 @dataclass(frozen=True)
 class _DeltaRule(Spec):
     family = "mixers"
-    choices = MappingProxyType(
-        {"dtype": HALVES, "key_tile": KEY_TILES, "task": ("outputs", "states", "summaries")}
-    )
+    choices = MappingProxyType({"dtype": HALVES, "key_tile": KEY_TILES, "task": _TASKS})
 
     dtype: str
     gates_channels: bool = False
@@ -119,6 +136,11 @@ class _DeltaRule(Spec):
 class _Chunked(_DeltaRule):
     workspace: Workspace = runtime(Workspace())
 
+    @property
+    def operand_copies(self) -> int:
+        """Of each item."""
+        return 5 if self.gates_channels else 3 * (self.dtype != "bfloat16")
+
 
 @dataclass(frozen=True)
 class DeltaPrepare(_Chunked):
@@ -128,6 +150,7 @@ class DeltaPrepare(_Chunked):
     kernel = "delta_rule.prepare:Prepare"
 
     key_tile: int = 128
+    cta_heads: int = runtime(1)
 
     def variants(self) -> Sequence[Spec]:
         decode = DeltaDecode(self.dtype, self.gates_channels, key_tile=self.key_tile)
@@ -141,14 +164,18 @@ class DeltaPrepare(_Chunked):
 
 @dataclass(frozen=True)
 class DeltaScan(_Chunked):
-    """Carries states along the chunks. The task "states" also carries their gradients back."""
+    """Carries states along the chunks. All tasks but "outputs" can carry their gradients back."""
 
     kind = "delta_rule_scan"
     kernel = "delta_rule.scan:Scan"
 
     key_tile: int = 128
     task: str = "outputs"
+    cta_values: int = runtime(64)
+    """With fewer than its warpgroups could take, a step takes less time."""
     segments: Segments = runtime(Segments())
+    pieces: Segments = runtime(Segments())
+    """Those of `DeltaBackward`, for the task "checkpoints"."""
     states: States = runtime(States())
     out: Rows = runtime(Rows())
     """Or the gradient of `v`."""
@@ -190,6 +217,32 @@ class DeltaGradients(_Chunked):
     grad_out: Rows = runtime(Rows())
     inverse_root_width: float = runtime(1.0)
     """Of the keys, without their padding."""
+    cta_works: int = runtime(1)
+    """How many chunks of a key head a CTA takes, one after the other."""
+
+    @property
+    def target_heads(self) -> int:
+        """Of dq and dk. Gates for each channel leave no registers to sum a group's."""
+        return self.problem.heads if self.gates_channels else self.problem.key_heads
+
+
+@dataclass(frozen=True)
+class DeltaBackward(_Chunked):
+    """All gradients, from each chunk's state and errors. `is_fused` says for which calls."""
+
+    kind = "delta_rule_backward"
+    kernel = "delta_rule.backward:Backward"
+
+    pieces: Segments = runtime(Segments())
+    """A CTA takes one. The gradients of the states between them take the summaries' place."""
+    states: States = runtime(States())
+    grads: Inputs = runtime(Inputs())
+    grad_out: Rows = runtime(Rows())
+
+    def validate(self) -> None:
+        super().validate()
+        require_one_of("dtype", self.dtype, ("bfloat16",))
+        require_one_of("gates_channels", self.gates_channels, (False,))
 
 
 @dataclass(frozen=True)
@@ -215,28 +268,69 @@ def key_tile_for(width: int) -> int:
     return next(tile for tile in KEY_TILES if width <= tile)
 
 
-def segment_chunks(longest: int, total: int, ctas: int, sms: int) -> int:
-    """How many chunks a segment has, given those of the longest possible sequence and of all.
+def is_fused(prepare: DeltaPrepare) -> bool:
+    """Whether `DeltaBackward` serves the call. Its shared memory holds nothing more."""
+    problem = prepare.problem
+    fits = max(prepare.key_tile, problem.value_width) <= FUSED_WIDTH and not prepare.operand_copies
+    return fits and problem.heads <= _LARGEST_FUSED_GROUP * problem.key_heads
+
+
+def _even_share(total: int, ctas: int, sms: int) -> int:
+    return max(ceil_div(total, max(sms // ctas, 1)), _SHORTEST_SEGMENT)
+
+
+def segments_for(longest: int, total: int, ctas: int, sms: int) -> Segments:
+    """Of a scan, given the chunks of the longest possible sequence and of all.
 
     A segment takes `ctas` CTAs. The states at the boundaries follow one after the other, so there
     are no more segments than each has chunks.
     """
-    chunks = max(ceil_div(total, max(sms // ctas, 1)), math.isqrt(longest), _SHORTEST_SEGMENT)
-    return chunks if longest > SPLIT_FROM * chunks else longest
+    chunks = max(_even_share(total, ctas, sms), math.isqrt(longest))
+    return _split(longest, chunks, _SPLIT_FROM * chunks)
 
 
-def _both_ways(prepare: DeltaPrepare) -> list[Spec]:
-    return [prepare, prepare.scan("states"), DeltaGradients(prepare.dtype, prepare.gates_channels)]
+def pieces_for(longest: int, total: int, heads: int, sms: int) -> Segments:
+    """Of `DeltaBackward`. A scan of all but a sequence's first piece finds their boundaries.
+
+    Several sequences of one length gain nothing from a short second piece.
+    """
+    chunks = _even_share(total, heads, sms)
+    return _split(longest, chunks, chunks + chunks // (8 if total == longest else 2))
+
+
+def _split(longest: int, chunks: int, longest_whole: int) -> Segments:
+    return (
+        Segments(chunks, longest_whole) if longest > longest_whole else Segments(longest, longest)
+    )
+
+
+def cta_heads(prepare: DeltaPrepare) -> int:
+    """Those of a group share their keys' products, unless their copies take the keys' memory."""
+    group = 1 if prepare.operand_copies else prepare.problem.heads // prepare.problem.key_heads
+    return max(heads for heads in range(1, MOST_PREPARED_HEADS + 1) if group % heads == 0)
+
+
+def cta_works(works: int, sms: int) -> int:
+    """More hide each other's loads, and fewer leave less of a last wave."""
+    return min(max(works // (8 * sms), 1), _MOST_CTA_WORKS)
+
+
+def _both_ways(prepare: DeltaPrepare, any_values: bool = False) -> list[Spec]:
+    apart = [prepare.scan("states"), DeltaGradients(prepare.dtype, prepare.gates_channels)]
+    fused = [prepare.scan("checkpoints"), DeltaBackward("bfloat16")] if is_fused(prepare) else []
+    return [prepare, *fused, *(apart if any_values or not fused else [])]
 
 
 def core() -> Iterator[Spec]:
     for gates_channels in (False, True):
-        yield from _both_ways(DeltaPrepare("bfloat16", gates_channels))
+        yield from _both_ways(DeltaPrepare("bfloat16", gates_channels), any_values=True)
 
 
 def rest() -> Iterator[Spec]:
     for dtype, gates_channels, key_tile in product(HALVES, (False, True), KEY_TILES):
-        yield from _both_ways(DeltaPrepare(dtype, gates_channels, key_tile=key_tile))
+        yield from _both_ways(
+            DeltaPrepare(dtype, gates_channels, key_tile=key_tile), any_values=True
+        )
 
 
 def forecast(spec: Spec) -> list[Spec]:

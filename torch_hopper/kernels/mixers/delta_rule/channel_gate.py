@@ -1,24 +1,33 @@
-"""A gate for each key channel: decays go into the operands, as products that never exceed 1.
+"""A gate for each key channel: decays go into the operands.
 
-Each two tokens of a chunk lie in the two halves of exactly one aligned block, of 2, 4, ... or 64
-tokens. For each of these six *levels*, earlier tokens are decayed to their block's middle, and
-later ones from it. One MMA then gives the level's pairs of both P and A^T, as its left operand has
-q for the later tokens and k for the earlier ones.
+The decay between two tokens of a block is a product of one factor for each, measured from the
+block's middle. Under mild gates, the whole chunk is such a block. Under stronger ones, half of
+those factors would overflow. Then that *level* gives only the pairs that lie on both sides of the
+middle, whose factors are at most 1, and the next level takes the halves as its blocks.
 
-Tiles have 64 key channels as their rows, so all products of gates stay within four lanes.
+Tiles have 64 key channels as their rows, so all sums of gates stay within four lanes.
 """
 
 import operator
-from itertools import accumulate
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ....specs.mixers.delta_rule import CHUNK, GRADIENT_CHANNELS
-from ....specs.mixers.tensors import Rows
+from ....specs.mixers.delta_rule import CHUNK, GRADIENT_CHANNELS, Factor
 from ...common import ptx, wgmma
-from ...common.dsl import Float32, TensorMap, Value, when
-from ...common.mma import Accumulator, SharedMatrix
+from ...common.dsl import (
+    Float32,
+    Int32,
+    Uint32,
+    Value,
+    Var,
+    instruction,
+    loop,
+    minimum,
+    repeat_while,
+    select,
+)
+from ...common.mma import Accumulator, PackedTile, SharedMatrix
 from ...common.register_tiles import (
-    PerColumn,
     PerRow,
     RegisterTile,
     column_offsets,
@@ -27,180 +36,258 @@ from ...common.register_tiles import (
     where,
 )
 from ...common.shared import Arena, Tile
+from ...common.wgmma import row_values
 from .. import staging
-from ..staging import Target, columns_of, sync_consumers
-from .gate import GateBackward, Item, StateTerms, Totals, pinned
-from .precision import has_two_parts, in_parts
+from ..staging import columns_of, sync_consumers
+from .gate import GateBackward, Item, StateTerms, Totals, log2_of, pinned
+from .precision import in_parts, operand, packed, start_product, transposed, widened
 from .sums import along_rows
 
-_LEVELS = 6
+_ALL, _STRIPS = range(CHUNK), [range(first, first + 16) for first in range(0, CHUNK, 16)]
+"""Of the tokens. Beside three gradients, the registers hold only a strip of anything else."""
+_MOST_LEVELS = 6
+_RANGE = 56.0
+"""Of a factor, in powers of two. It leaves the rest of bf16's to q, k and their gradients."""
 
 
-class Decayed(NamedTuple):
-    """What the scan gets, and what that takes."""
+class Level(NamedTuple):
+    index: Value
+    count: Value  # type: ignore[assignment]
 
-    dtype: str
-    operands: TensorMap
-    decays: Value
-    """The address of each channel's, over the whole chunk."""
-    lengths: Value
-    """Those that q and then k have had, in shared memory."""
+    @property
+    def half(self) -> Value:
+        """Of a block."""
+        return Int32(CHUNK // 2) >> self.index
+
+    def masked(self, pairs: RegisterTile, warp: Value) -> RegisterTile:
+        """Two tokens first differ in the bit of the half of the smallest block that holds both."""
+        lowest = select(self.index + 1 == self.count, 1, self.half)
+        rows = elementwise(lambda row: pinned(row ^ first_column()), PerRow.indices(warp))
+
+        def keep(pair: Value, row: Value, offset: int) -> Value:
+            return select(
+                Uint32((row ^ offset) - lowest) < Uint32(2 * self.half - lowest), pair, 0.0
+            )
+
+        return elementwise(keep, pairs, rows, column_offsets(CHUNK))
 
 
-def _places(item: Item, tensor: Rows, channels: PerRow) -> tuple[RegisterTile, RegisterTile]:
-    """The address of each of the thread's gates, and whether it exists.
+@dataclass(frozen=True)
+class Gates:
+    """A warp's 16 channels of fp32 [token, channel] in shared memory, as TMA has swizzled them.
 
-    Addresses go step by step, as the compiler would keep each multiple of the stride.
+    `accumulate` replaces them with the base-2 logarithms of the decays from the chunk's start.
     """
-    first = ptx.advanced(
-        item.chunk.address(tensor, first_column(), item.head), (channels.values[0], 4)
+
+    tile: Tile
+    warp: Value
+
+    def _address(self, token: Value, row: int) -> Value:
+        channel = 16 * (self.warp & 1) + 8 * row + (ptx.lane_index() >> 2)
+        return self.tile.from_panel(self.warp >> 1).lane_address(token, 0, 4 * channel)
+
+    def _places(self, tokens: range) -> list[tuple[Value, int]]:
+        firsts = [self._address(first_column() + odd, row) for row in (0, 1) for odd in (0, 1)]
+        return [(at, token * self.tile.pitch) for token in tokens[::8] for at in firsts]
+
+    def load(self, tokens: range = _ALL) -> RegisterTile:
+        places = self._places(tokens)
+        return RegisterTile(ptx.load("shared", at, Float32, offset=x)[0] for at, x in places)
+
+    def store(self, values: RegisterTile) -> None:
+        for (address, offset), value in zip(self._places(_ALL), values, strict=True):
+            ptx.store("shared", address, [value], offset=offset)
+
+    def at(self, token: Value) -> PerRow:
+        return PerRow(ptx.load("shared", self._address(token, row), Float32)[0] for row in (0, 1))
+
+    def middles(self, half: Value, tokens: range = _ALL) -> RegisterTile:
+        """For each token, the value at the last one of its block's first half."""
+        firsts = (first_column() + offset & -2 * half for offset in tokens[::8])
+        return RegisterTile(
+            x for first in firsts for y in self.at(first + half - 1) for x in (y, y)
+        )
+
+    def accumulate(self) -> RegisterTile:
+        gates = elementwise(log2_of, self.load())
+        logs = along_rows(operator.add, gates, CHUNK)[0] + gates
+        self.store(logs)
+        ptx.sync_warp()
+        return logs
+
+    def levels_needed(self, logs: RegisterTile) -> Value:
+        count = Var(Int32(1))
+
+        def overflows() -> Value:
+            distances = elementwise(ptx.fabs, logs - self.middles(Level(count.get() - 1, 0).half))
+            largest = ptx.tree_reduce(ptx.fmax, distances.values)
+            return ptx.any_lane((largest > _RANGE) & (count.get() < _MOST_LEVELS))
+
+        with repeat_while(overflows):
+            count.add(1)
+        return count.get()
+
+    def factors(self, level: Level, as_later: bool, tokens: range = _ALL) -> RegisterTile:
+        """Those that would overflow meet no pair of this level."""
+        logs = self.load(tokens) - self.middles(level.half, tokens)
+        return elementwise(lambda x: ptx.exp2(ptx.fmin(x if as_later else -x, _RANGE)), logs)
+
+    def whole_chunk(self) -> tuple[RegisterTile, RegisterTile, PerRow]:
+        """The decays from the start, to the end, and over all."""
+        logs, last = self.load(), self.at(CHUNK - 1)
+        return tuple(elementwise(ptx.exp2, x) for x in (logs, last - logs, last))
+
+
+def decayed_pairs(
+    item: Item, gates: Tile, levels: Value, scratch: Tile, is_precise: bool
+) -> RegisterTile:
+    """q_i . k_j below the diagonal, and k_i . k_j above it."""
+    warp, pairs, matrices = (
+        item.warp,
+        Accumulator(CHUNK),
+        [operand(scratch.stage(i)) for i in range(5)],
     )
-    steps = [tensor.row_stride, 7 * tensor.row_stride] * (CHUNK // 8)
-    addresses = PerColumn(accumulate(steps[:-1], initial=first)) + PerRow([0, 32])
-    tokens = where(channels < item.problem.key_width, item.chunk.tokens - first_column(), 0)
-    return addresses, elementwise(pinned, tokens) > column_offsets(CHUNK)
-
-
-def _gates(item: Item, channels: PerRow) -> RegisterTile:
-    def load(address: Value, exists: Value) -> Value:
-        return ptx.load("global", address, Float32, guard=exists)[0]
-
-    return elementwise(ptx.exp2, elementwise(load, *_places(item, item.g, channels)) * ptx.LOG2_E)
-
-
-def _is_later(level: int) -> PerColumn:
-    return (PerColumn.indices(CHUNK) & 1 << level) != 0
-
-
-def _decays(gates: RegisterTile, level: int) -> RegisterTile:
-    before, after = along_rows(operator.mul, gates, 1 << level)
-    return where(_is_later(level), before * gates, after)
-
-
-def _of_level(pairs: RegisterTile, level: int, warp: Value) -> RegisterTile:
-    first = first_column() >> level
-    partners = elementwise(lambda row: pinned((row >> level ^ 1) - first), PerRow.indices(warp))
-    offsets = elementwise(lambda offset: offset >> level, column_offsets(CHUNK))
-    return where(partners == offsets, pairs, 0.0)
-
-
-def _whole_chunk(gates: RegisterTile) -> tuple[RegisterTile, RegisterTile, PerRow]:
-    """The decays from the start, to the end, and over all."""
-    before, to_end = along_rows(operator.mul, gates, CHUNK)
-    from_start = before * gates
-    return from_start, to_end, PerRow((from_start * to_end).values[0:4:2])
-
-
-def add_decayed_pairs(
-    item: Item, panel: Value, pairs: Accumulator, scratch: Tile, results: Decayed
-) -> None:
-    """Of 64 channels: q_i . k_j below the diagonal, and k_i . k_j above it.
-
-    Here q and k have been scaled to length 1, so that fp16 holds them.
-    """
-    warp, channels = item.warp, PerRow.indices(item.warp) + 64 * panel
-    gates, dtype = _gates(item, channels), results.dtype
-    left, right = (SharedMatrix(scratch.stage(index), "float16") for index in range(2))
-
-    def load(matrix: SharedMatrix) -> RegisterTile:
-        return columns_of(matrix, panel).T.load(warp)
-
-    for level in range(_LEVELS):
-        gates = elementwise(pinned, gates)
-        decays = _decays(gates, level)
-        with staging.filling(warp):
-            k = load(item.k)
-            left.store(where(_is_later(level), load(item.q), k) * decays, warp)
-            right.store(k * decays, warp)
-        pairs.set(pairs.tile + _of_level(left.T @ right, level, warp))
-        pairs.pin()
-
-    from_start, to_end, over_all = _whole_chunk(gates)
-    for channel, decay in zip(channels, over_all, strict=True):
-        address = ptx.advanced(results.decays, (channel, 4))
-        ptx.store("global", address, [decay], ptx.lane_index() & 3 == 0)
-    staged = [
-        SharedMatrix(scratch.stage(index), dtype).T for index in range(3 + has_two_parts(dtype))
-    ]
-    with staging.filling(warp):
-        staged[0].store(load(item.q) * PerColumn.load(results.lengths, CHUNK) * from_start, warp)
-        k = load(item.k) * PerColumn.load(results.lengths + 4 * CHUNK, CHUNK)
-        staged[1].store(k * from_start, warp)
-        for matrix, part in zip(staged[2:], in_parts(k * to_end, dtype), strict=True):
-            matrix.store(part, warp)
-    targets = (Target(results.operands, [0, 4 * item.index + i], 64 * panel) for i in range(4))
-    staging.send(warp, *zip((matrix.tile for matrix in staged), targets, strict=False))
+    queries, later, earlier = (
+        matrices[:1],
+        matrices[1:3][: 1 + is_precise],
+        matrices[3:][: 1 + is_precise],
+    )
+    for index in loop(0, levels):
+        level, scores, overlaps = Level(index, levels), Accumulator(CHUNK), Accumulator(CHUNK)
+        for panel in loop(0, item.q.columns // 64):
+            logs = Gates(gates, 4 * panel + warp)
+            as_later, as_earlier = (logs.factors(level, x) for x in (True, False))
+            q, k = (columns_of(matrix, panel).T.load(warp) for matrix in (item.q, item.k))
+            with staging.filling(warp):
+                tiles = q * as_later, k * as_later, k * as_earlier
+                for tile, parts in zip(tiles, (queries, later, earlier), strict=True):
+                    for part, matrix in zip(in_parts(tile, len(parts) == 2), parts, strict=True):
+                        matrix.store(part, warp)
+            start_product(scores, transposed(queries), earlier)
+            start_product(overlaps, transposed(earlier), later)
+            wgmma.finish(scores, overlaps)
+        is_lower = PerRow.indices(warp) - first_column() > column_offsets(CHUNK)
+        pairs.set(pairs.tile + level.masked(where(is_lower, scores.tile, overlaps.tile), warp))
+    return pairs.tile
 
 
 class ChannelGateBackward(GateBackward):
-    """Its MMAs are in bf16, whose range a strong decay needs.
+    """As under a head's gate, each pair is added at one token and subtracted at another.
 
-    A gate's gradient is summed from the decays that hold that gate, so nothing has to cancel.
+    The gradient of the gates takes their place in `tile`.
     """
 
     def __init__(self, arena: Arena) -> None:
-        self._pairs, self._levels = arena.tiles(CHUNK, CHUNK, 2), arena.tiles(CHUNK, CHUNK, _LEVELS)
+        self.tile = arena.tiles(CHUNK, 2 * GRADIENT_CHANNELS)
+        self._pairs, self._of_level = (arena.tiles(CHUNK, CHUNK, 2) for _ in range(2))
 
-    def share(self, item: Item, pairs: RegisterTile) -> None:
-        matrix = SharedMatrix(self._pairs.stage(item.warp >> 2), "bfloat16")
-        matrix.store(pairs.tril(item.warp & 3, -1), item.warp & 3)
+    def add(
+        self, item: Item, pairs: RegisterTile, terms: StateTerms, totals: Totals, is_precise: bool
+    ) -> None:
+        warp, gates, net = item.warp, Gates(self.tile, item.warp), Accumulator(CHUNK)
+        kept, levels = operand(self._pairs.stage(warp >> 2)), item.factors.count(Factor.LEVELS)
+        rounded, *remainder = in_parts(pairs.tril(warp & 3, -1), is_precise)
+        kept.store(rounded, warp & 3)
+        net.fill(-0.0)
+        gates.accumulate()
+        whole = self._add_state_terms(item, gates, terms, totals, net)
+        for _ in loop(0, 2) if is_precise else range(1):
+            for index in loop(0, levels):
+                level = Level(index, levels)
+                sync_consumers()
+                masked = level.masked(kept.load(warp & 3), warp & 3)
+                operand(self._of_level.stage(warp >> 2)).store(masked, warp & 3)
+                ptx.fence_async_proxy()
+                self._add_level(item, gates, level, totals, net, is_precise)
+            for part in remainder:
+                kept.store(part, warp & 3)
+        ptx.sync_warp()
+        gates.store(along_rows(operator.add, net.tile, CHUNK)[1] + net.tile + whole)
 
-    def _level(self, level: int) -> SharedMatrix:
-        return SharedMatrix(self._levels.stage(level), "bfloat16")
+    def _add_state_terms(
+        self, item: Item, gates: Gates, terms: StateTerms, totals: Totals, net: Accumulator
+    ) -> PerRow:
+        """Returns what all gates of a channel get. The last token's key meets none of them."""
+        last, to_end = gates.at(CHUNK - 1), PerRow([0.0, 0.0])
+        decayed_tokens = minimum(item.chunk.tokens, CHUNK) - 1 - first_column()
+        for tokens in _STRIPS:
+            logs, (q, k) = gates.load(tokens), _keys_of(item, tokens)
+            of_q, of_k = (_strip(x, tokens) * elementwise(ptx.exp2, logs) for x in terms[:2])
+            of_end = _strip(terms.end_k, tokens) * elementwise(ptx.exp2, last - logs)
+            ends = where(column_offsets(16) + tokens.start < decayed_tokens, of_end * k, 0.0)
+            to_end += PerRow(sum(row_values(ends.values, row)) for row in (0, 1))
+            _add(totals.q, tokens, of_q)
+            _add(totals.k, tokens, of_k + of_end)
+            _add(net, tokens, of_q * q + of_k * k - ends)
+        to_end = PerRow(ptx.lanes_reduce(operator.add, part, 4) for part in to_end)
+        return terms.decay * elementwise(ptx.exp2, last) + to_end
 
-    def _sort_into_levels(self, warp: Value) -> None:
-        scores, overlaps = (SharedMatrix(self._pairs.stage(i), "bfloat16") for i in range(2))
-        pairs = scores.load(warp & 3) + overlaps.T.load(warp & 3)
-        for group in range(2):
-            with when(warp >> 2 == group):
-                for level in range(group, _LEVELS, 2):
-                    self._level(level).store(_of_level(pairs, level, warp & 3), warp & 3)
-        ptx.fence_async_proxy()
+    def _add_level(
+        self,
+        item: Item,
+        gates: Gates,
+        level: Level,
+        totals: Totals,
+        net: Accumulator,
+        is_precise: bool,
+    ) -> None:
+        scores, overlaps = (operand(self._of_level.stage(index)) for index in range(2))
+        as_query, as_later, as_earlier = (Accumulator(CHUNK) for _ in range(3))
+        queries, later, earlier = [], [], []
+        for tokens in _STRIPS:
+            factors = gates.factors(level, True, tokens)
+            for strips, given in zip((queries, later), _keys_of(item, tokens), strict=True):
+                strips.append(_pinned_parts(given * factors, is_precise))
         sync_consumers()
+        start_product(as_earlier, _joined(queries), [scores], accumulate=False)
+        start_product(as_earlier, _joined(later), [overlaps])
+        wgmma.finish(as_earlier)
+        for tokens in _STRIPS:
+            factors, product = gates.factors(level, False, tokens), _strip(as_earlier.tile, tokens)
+            earlier.append(_pinned_parts(_load(item.k, item.warp, tokens) * factors, is_precise))
+            _add(totals.k, tokens, product * factors)
+            _add(net, tokens, -product * widened(earlier[-1]))
+        keys = _joined(earlier)
+        start_product(as_query, keys, [scores.T], accumulate=False)
+        start_product(as_later, keys, [overlaps.T], accumulate=False)
+        wgmma.finish(as_query, as_later)
+        for tokens in _STRIPS:
+            factors = gates.factors(level, True, tokens)
+            sides = zip(totals[:2], (as_query, as_later), _keys_of(item, tokens), strict=True)
+            for total, whole, given in sides:
+                product = _strip(whole.tile, tokens)
+                _add(total, tokens, product * factors)
+                _add(net, tokens, product * widened(in_parts(given * factors, is_precise)))
 
-    def finish(self, item: Item, terms: StateTerms, totals: Totals) -> None:
-        warp = item.warp
-        channels = PerRow.indices(warp) + GRADIENT_CHANNELS * totals.part
 
-        def load(matrix: SharedMatrix) -> RegisterTile:
-            return matrix.T.load(warp)
+def _load(matrix: SharedMatrix, warp: Value, tokens: range) -> RegisterTile:
+    first = columns_of(matrix, warp >> 2).tile.from_row(tokens.start)
+    return SharedMatrix(Tile(first.address, len(tokens), 64), matrix.dtype).T.load(warp & 3)
 
-        def add(total: Accumulator, more: RegisterTile) -> None:
-            total.set(total.tile + more)
-            total.pin()
 
-        def add_through(decays: RegisterTile, level: int) -> None:
-            """Given each decay times its gradient."""
-            before, after = along_rows(operator.add, decays, 1 << level)
-            add(grad_gates, where(_is_later(level), after + decays, before))
+def _keys_of(item: Item, tokens: range) -> list[RegisterTile]:
+    """And the queries before them."""
+    return [_load(matrix, item.warp, tokens) for matrix in (item.q, item.k)]
 
-        gates, grad_gates = _gates(item, channels), Accumulator(CHUNK)
-        from_start, to_end, over_all = _whole_chunk(gates)
-        of_q, of_k, of_end = terms.q * from_start, terms.k * from_start, terms.end_k * to_end
-        add(totals.q, of_q)
-        add(totals.k, of_k + of_end)
-        k = load(item.k)
-        starts = of_q * load(item.q) + of_k * k
-        add(grad_gates, along_rows(operator.add, of_end * k, CHUNK)[0] + terms.decay * over_all)
-        add(grad_gates, along_rows(operator.add, starts, CHUNK)[1] + starts)
 
-        self._sort_into_levels(warp)
-        for level in range(_LEVELS):
-            gates = elementwise(pinned, gates)
-            is_later, decays, pairs = _is_later(level), _decays(gates, level), self._level(level)
-            product = Accumulator(CHUNK)
-            for index, part in enumerate(in_parts(load(item.k) * decays, "bfloat16")):
-                product.start(part, pairs.T, accumulate=index > 0)
-            wgmma.finish(product)
-            of_left = product.tile * decays
-            add(totals.q, where(is_later, of_left, -0.0))
-            add(totals.k, where(is_later, -0.0, of_left))
-            add_through(of_left * where(is_later, load(item.q), load(item.k)), level)
-            of_right = (where(is_later, load(item.q), load(item.k)) * decays) @ pairs * decays
-            add(totals.k, of_right)
-            add_through(of_right * load(item.k), level)
+def _strip(tile: RegisterTile, tokens: range) -> RegisterTile:
+    return RegisterTile(tile.values[tokens.start // 2 : tokens.stop // 2])
 
-        def store(value: Value, address: Value, exists: Value) -> None:
-            ptx.store("global", address, [value], exists)
 
-        elementwise(store, grad_gates.tile, *_places(item, totals.g, channels))
+def _add(total: Accumulator, tokens: range, more: RegisterTile) -> None:
+    values, sums = total.get(), _strip(total.tile, tokens) + more
+    values[tokens.start // 2 : tokens.stop // 2] = instruction("", updated=sums.values)
+    total.set(values)
+
+
+def _pinned_parts(strip: RegisterTile, is_precise: bool) -> list[PackedTile]:
+    parts = in_parts(strip, is_precise)
+    for part in parts:
+        part.pin()
+    return parts
+
+
+def _joined(strips: list[list[PackedTile]]) -> list[PackedTile]:
+    return [
+        packed([x for strip in part for x in strip.get()]) for part in zip(*strips, strict=True)
+    ]

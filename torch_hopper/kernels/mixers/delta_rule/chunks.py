@@ -3,19 +3,15 @@
 from typing import NamedTuple
 
 from ....specs.base import FLOATS, HALVES
-from ....specs.mixers.delta_rule import CHUNK, NORM_EPS, SPLIT_FROM, Factor, Problem, Segments
+from ....specs.mixers.delta_rule import CHUNK, NORM_EPS, Factor, Problem, Segments, Workspace
 from ....specs.mixers.tensors import Rows, Sequences
 from ...common import ptx, tma
-from ...common.dsl import (
-    Float32,
-    Int32,
-    TensorMap,
-    Value,
-    minimum,
-    select,
-)
-from ...common.register_tiles import PerColumn, PerRow
-from ..sequences import Slots, Span
+from ...common.dsl import Float32, Int32, Int64, TensorMap, Value, minimum, select, when
+from ...common.pipeline import PipelineState
+from ...common.register_tiles import PerColumn, PerRow, RegisterTile, elementwise
+from ...common.shared import Tile
+from ..sequences import Slots, Span, sequence_map
+from ..staging import Target
 
 
 class Chunk(NamedTuple):
@@ -58,10 +54,23 @@ class Segment(NamedTuple):
     @classmethod
     def of(cls, span: Span, index: Value, segments: Segments) -> "Segment":
         chunks, first = ptx.ceil_div(span.length, CHUNK), index * segments.chunks
-        is_split = chunks > SPLIT_FROM * segments.chunks
+        is_split = chunks > segments.longest_whole
         count = select(is_split, ptx.ceil_div(chunks, segments.chunks), 1)
         chunks = select(is_split, minimum(chunks - first, segments.chunks), chunks)
         return cls(span, index, count, first, chunks)
+
+    def chunk(self, sequences: Sequences, step: Value, is_reversed: bool) -> Chunk:
+        index = self.first_chunk + (self.chunks - 1 - step if is_reversed else step)
+        return Chunk(self.span, CHUNK * index, Slots(sequences, CHUNK).first(self.span) + index)
+
+    def boundary(
+        self, problem: Problem, segments: Segments, direction: int, head: Value, at_end: bool
+    ) -> tuple[Value, Value]:
+        """The address of the summary at one end, and whether another segment lies there."""
+        index = self.index + int(at_end)
+        slot = boundary_slots(problem, segments).first(self.span) + index
+        address = summary_address(problem, segments, direction, slot, head)
+        return address, (index > 0) & (index < self.count)
 
 
 def boundary_slots(problem: Problem, segments: Segments) -> Slots:
@@ -83,15 +92,78 @@ def state_address(problem: Problem, states: Value, sequence: Value, head: Value)
     return select(states != 0, address, states)
 
 
+class StoredState(NamedTuple):
+    """A state in global memory, which is absent at address 0."""
+
+    problem: Problem
+    address: Value
+    is_transposed: Value
+    """As it is between two segments."""
+    value_channels: Value
+
+    def _places(self, values: PerRow, columns: int) -> tuple[RegisterTile, RegisterTile]:
+        """The address of each element of a tile of S^T, and whether it exists."""
+        problem, keys = self.problem, PerColumn.indices(columns)
+        value_stride = select(self.is_transposed, 4 * problem.key_width, 4)
+        key_stride = select(self.is_transposed, 4, 4 * problem.value_width)
+        rows = elementwise(lambda value: self.address + Int64(value * value_stride), values)
+        width = select(self.address != 0, problem.key_width, Int32(0))
+        exists = (values < self.value_channels) & (keys < width)
+        return rows + elementwise(Int64, keys * key_stride), exists
+
+    def load(self, values: PerRow, columns: int) -> RegisterTile:
+        def element(address: Value, exists: Value) -> Value:
+            return ptx.load("global", address, Float32, guard=exists)[0]
+
+        return elementwise(element, *self._places(values, columns))
+
+    def store(self, values: PerRow, tile: RegisterTile) -> None:
+        def element(value: Value, address: Value, exists: Value) -> None:
+            ptx.store("global", address, [value], exists)
+
+        elementwise(element, tile, *self._places(values, tile.columns))
+
+
+def group_of(problem: Problem) -> Value:
+    """How many value heads share a key head."""
+    return ptx.unsigned_divmod(problem.heads, problem.key_heads)[0]
+
+
 def key_head_of(problem: Problem, head: Value) -> Value:
-    group = ptx.unsigned_divmod(problem.heads, problem.key_heads)[0]
-    return ptx.unsigned_divmod(head, group)[0]
+    return ptx.unsigned_divmod(head, group_of(problem))[0]
 
 
-def matrix_map(address: Value, count: Value, rows: Value, columns: Value) -> TensorMap:
-    """On the host: of contiguous 16-bit matrices, which move in boxes of 64 x 64."""
+def matrix_map(
+    address: Value, count: Value, rows: Value, columns: Value, box_rows: int = CHUNK
+) -> TensorMap:
+    """On the host: of contiguous 16-bit matrices, which move in boxes of 64 columns."""
     strides = [2 * columns, 2 * columns * rows]
-    return tma.tile_map(address, [columns, rows, count], strides, CHUNK, CHUNK)
+    return tma.tile_map(address, [columns, rows, count], strides, box_rows, CHUNK)
+
+
+def gate_map(problem: Problem, gates: Rows) -> TensorMap:
+    """On the host: of fp32 gates for each channel, each of which counts as two columns."""
+    doubled = gates._replace(width=2 * gates.width)
+    return sequence_map(doubled, problem.sequences, problem.heads, CHUNK, CHUNK)
+
+
+def load_tiles(position: PipelineState, *tiles: tuple[Tile, Target]) -> None:
+    """By one warp: fills the stage that it has waited for."""
+    with when(ptx.elected()):
+        position.full.arrive_expecting(sum(tile.size for tile, _ in tiles))
+        for tile, (descriptor, outer, column) in tiles:
+            tma.load_tile(descriptor, tile, outer, position.full, column)
+    position.advance()
+
+
+def factor_address(workspace: Workspace, item: Value, factor: Factor = Factor.Q_NORM) -> Value:
+    return ptx.advanced(workspace.factors, (item, workspace.factor_bytes)) + int(factor)
+
+
+def is_precise(workspace: Workspace, item: Value) -> Value:
+    """By a whole warp."""
+    address = factor_address(workspace, item, Factor.IS_PRECISE)
+    return ptx.any_lane(ptx.load("global", address, Int32)[0] != 0)
 
 
 def load_beta(problem: Problem, address: Value, exists: Value) -> Value:
@@ -105,13 +177,6 @@ def load_beta(problem: Problem, address: Value, exists: Value) -> Value:
 def inverse_norm(problem: Problem, square: Value) -> Value:
     inverse = ptx.compute("rsqrt.approx.f32", Float32, square + NORM_EPS)
     return select(problem.normalises != 0, inverse, 1.0)
-
-
-class Scalars(NamedTuple):
-    of_corrections: Value
-    of_scores: Value
-    decay: Value
-    repeats: Value
 
 
 class Factors(NamedTuple):
@@ -128,11 +193,16 @@ class Factors(NamedTuple):
     def rows(self, factor: Factor, warp: Value) -> PerRow:
         return PerRow.load(self.address + int(factor), warp)
 
-    def scalars(self) -> Scalars:
-        return Scalars(*ptx.load("shared", self.address + int(Factor.SCALARS), Float32, 4))
+    def count(self, factor: Factor) -> Value:
+        return ptx.uniform(ptx.load("shared", self.address + int(factor), Int32)[0])
 
-    def decay(self, first_channel: int, channels: int) -> Value:
+    @property
+    def is_precise(self) -> Value:
+        (flag,) = ptx.load("shared", self.address + int(Factor.IS_PRECISE), Int32)
+        return ptx.any_lane(flag != 0)
+
+    def decay(self, first_channel: int = 0, channels: int = 0) -> Value:
         """Over the whole chunk."""
         if self.gates_channels:
             return PerColumn.load(self.address + (Factor.END + 4 * first_channel), channels)
-        return self.scalars().decay
+        return ptx.load("shared", self.address + int(Factor.DECAY), Float32)[0]

@@ -4,10 +4,18 @@ from typing import NamedTuple
 
 from ....specs.mixers.delta_rule import Problem
 from ....specs.mixers.tensors import Rows
+from ...common import ptx
 from ...common.dsl import Value, instruction
 from ...common.mma import Accumulator, SharedMatrix
 from ...common.register_tiles import PerRow, RegisterTile
 from .chunks import Chunk, Factors
+
+_RESET = -150.0
+"""In powers of two. A gate this strong already gives 0, and does not swamp a sum of gates."""
+
+
+def log2_of(gate: Value) -> Value:
+    return ptx.fmax_nan(gate * ptx.LOG2_E, _RESET)
 
 
 def pinned(value: Value) -> Value:
@@ -24,7 +32,6 @@ class Item(NamedTuple):
     warp: Value
     q: SharedMatrix
     k: SharedMatrix
-    g: Rows
     factors: Factors
 
     @property
@@ -56,18 +63,14 @@ class Totals(NamedTuple):
 
 
 class GateBackward:
-    """Two warpgroups have 64 key channels each. Both pass a barrier between the two methods."""
+    """Two warpgroups have 64 key channels each."""
 
-    def share(self, item: Item, pairs: RegisterTile) -> None:
-        """Takes the gradient of P from the first warpgroup, and that of A from the second.
+    def add(
+        self, item: Item, pairs: RegisterTile, terms: StateTerms, totals: Totals, is_precise: bool
+    ) -> None:
+        """Adds the gradients of q and k but for P's diagonal, and gives that of g.
 
-        Both lack their decay and their mask.
-        """
-        raise NotImplementedError
-
-    def finish(self, item: Item, terms: StateTerms, totals: Totals) -> None:
-        """Adds the gradients of q and k but for P's diagonal, and writes that of g.
-
-        It passes another barrier, behind which `share` may write again.
+        `pairs` is the gradient of P in the first warpgroup, and that of A in the second. Both lack
+        their decay and their mask. It passes a barrier of both warpgroups.
         """
         raise NotImplementedError

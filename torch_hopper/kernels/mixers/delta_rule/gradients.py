@@ -1,4 +1,4 @@
-"""The gradients of q, k, g and beta, for one chunk of one key head and all its value heads.
+"""The gradients of q, k, g and beta, for a few pairs of a chunk and a key head.
 
 A producer warp streams each head's dO, dU, E, S and dS' in blocks of 64 value channels. Each of two
 consumer warpgroups has 64 key channels as its rows, and sums over the values:
@@ -10,6 +10,8 @@ Those two then cross in shared memory, and `head_gate.py` or `channel_gate.py` t
 the decays. The diagonal of dU E^T is beta's gradient.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from ....specs.mixers.delta_rule import (
@@ -21,9 +23,9 @@ from ....specs.mixers.delta_rule import (
     factor_bytes,
 )
 from ...common import ptx, tma, wgmma
-from ...common.dsl import Float32, Value, cta_index, loop, select, thread_index, when
+from ...common.dsl import Float32, Value, cta_index, loop, minimum, select, thread_index, when
 from ...common.kernel import Kernel, Launch, Maps
-from ...common.mma import Accumulator, SharedMatrix
+from ...common.mma import Accumulator, PackedTile, SharedMatrix
 from ...common.pipeline import Pipeline, PipelineState, initialise_pipelines
 from ...common.register_tiles import PerColumn, PerRow, RegisterTile, where
 from ...common.roles import run_roles, specialised_launch
@@ -31,11 +33,12 @@ from ...common.shared import Arena, Tile
 from .. import staging
 from ..sequences import sequence_map
 from ..staging import Target, columns_of, sync_consumers
+from . import chunks
 from .channel_gate import ChannelGateBackward
-from .chunks import Chunk, Factors, Scalars, matrix_map
+from .chunks import Chunk, Factors, gate_map, load_tiles, matrix_map
 from .gate import Item, StateTerms, Totals, pinned
-from .head_gate import HeadGateBackward
-from .precision import has_two_parts
+from .head_gate import HeadGateBackward, diagonal_of
+from .precision import in_either_precision, operand
 from .sums import column_sums
 
 _STAGES, _WARPS, _VECTOR_BYTES = 2, 8, 4 * CHUNK
@@ -46,187 +49,220 @@ _ZEROS = MAX_HEAD_DIM
 class Work(NamedTuple):
     chunk: Chunk
     key_head: Value
+    target_head: Value
+    """Of the gradients of q and k."""
     part: Value
     first_head: Value
     stop_head: Value
 
 
+class Positions(NamedTuple):
+    keys: PipelineState
+    gates: PipelineState
+    factors: PipelineState
+    blocks: PipelineState
+
+
 class Gradients(Kernel[DeltaGradients]):
     def tensor_maps(self) -> Maps:
         spec, problem, workspace = self.spec, self.spec.problem, self.spec.workspace
-        items = workspace.slots * problem.heads
-        keys, values = problem.key_width, problem.value_width
+        items, values = workspace.slots * problem.heads, problem.value_width
         maps = {"grad_out": sequence_map(spec.grad_out, problem.sequences, problem.heads, 64, 64)}
         tensors = *spec.inputs[:2], *spec.grads[:2]
         for name, tensor in zip(("q", "k", "grad_q", "grad_k"), tensors, strict=True):
-            maps[name] = sequence_map(tensor, problem.sequences, problem.key_heads, CHUNK, 64)
-        for name in ("states", "grad_states"):
-            maps[name] = matrix_map(getattr(workspace, name), items, values, keys)
-        for name in ("errors", "grad_updates"):
-            maps[name] = matrix_map(getattr(workspace, name), 2 * items, CHUNK, values)
+            heads = spec.target_heads if name.startswith("grad") else problem.key_heads
+            maps[name] = sequence_map(tensor, problem.sequences, heads, CHUNK, 64)
+        for name in ("states", "grad_states", "errors", "grad_updates"):
+            columns = problem.key_width if name.endswith("states") else CHUNK
+            maps[name] = matrix_map(getattr(workspace, name), 2 * items, values, columns)
+        if spec.gates_channels:
+            maps |= {
+                "g": gate_map(problem, spec.inputs.g),
+                "grad_g": gate_map(problem, spec.grads.g),
+            }
         return maps
 
     @property
     def _parts(self) -> Value:
         return ptx.ceil_div(self.spec.problem.key_width, GRADIENT_CHANNELS)
 
+    @property
+    def _works(self) -> Value:
+        return self.spec.workspace.slots * self.spec.target_heads * self._parts
+
     def launch(self) -> Launch:
-        spec = self.spec
-        return specialised_launch(spec.workspace.slots * spec.problem.key_heads * self._parts, 2)
+        return specialised_launch(ptx.ceil_div(self._works, self.spec.cta_works), 2)
 
     def run(self, maps: Maps) -> None:
         spec, self.maps, arena = self.spec, maps, Arena()
-        self._q, self._k = (self._matrix(arena.tiles(CHUNK, GRADIENT_CHANNELS)) for _ in range(2))
+        self._q, self._k = (
+            SharedMatrix(arena.tiles(CHUNK, GRADIENT_CHANNELS), spec.dtype) for _ in range(2)
+        )
         self._states = arena.tiles(64, GRADIENT_CHANNELS, 2 * _STAGES)
         self._tokens = arena.tiles(CHUNK, 64, 3 * _STAGES)
         self._gate = (ChannelGateBackward if spec.gates_channels else HeadGateBackward)(arena)
         self._factor_bytes = factor_bytes(0, spec.gates_channels)
         self._factors = arena.take(_STAGES * self._factor_bytes)
-        self._diagonal = arena.take(_VECTOR_BYTES)
+        self._diagonals = arena.take(_STAGES * _VECTOR_BYTES)
         self._dots = arena.take(_WARPS * 2 * _VECTOR_BYTES)
         self._projection = arena.take(4 * _VECTOR_BYTES)
-        self._keys = Pipeline(arena, 1).add_producers()
-        self._heads, self._blocks = (
-            Pipeline(arena, _STAGES).add_producers().add_consumers(_WARPS) for _ in range(2)
-        )
+        self._pipelines = [
+            Pipeline(arena, stages).add_producers().add_consumers(_WARPS)
+            for stages in (1, 1, _STAGES, _STAGES)
+        ]
         initialise_pipelines(arena)
-        run_roles([self._produce], self._consume, 2)
+        run_roles(
+            [partial(self._on_works, self._produce)],
+            lambda warp: self._on_works(partial(self._consume, warp)),
+            2,
+        )
 
-    def _matrix(self, tile: Tile) -> SharedMatrix:
-        return SharedMatrix(tile, self.spec.dtype)
+    def _on_works(self, run: Callable[[Positions, Work], None]) -> None:
+        problem, first = self.spec.problem, cta_index() * self.spec.cta_works
+        at, targets = Positions(*map(PipelineState, self._pipelines)), self.spec.target_heads
+        group = 1 if self.spec.gates_channels else chunks.group_of(problem)
+        for index in loop(first, minimum(first + self.spec.cta_works, self._works)):
+            rest, part = ptx.unsigned_divmod(index, self._parts)
+            slot, target = ptx.unsigned_divmod(rest, targets)
+            chunk = Chunk.in_slot(problem.sequences, slot)
+            with when(chunk.exists):
+                key_head = chunks.key_head_of(problem, target * group)
+                run(at, Work(chunk, key_head, target, part, target * group, (target + 1) * group))
 
-    def _work(self) -> Work:
-        problem = self.spec.problem
-        rest, part = ptx.unsigned_divmod(cta_index(), self._parts)
-        slot, key_head = ptx.unsigned_divmod(rest, problem.key_heads)
-        group = ptx.unsigned_divmod(problem.heads, problem.key_heads)[0]
-        chunk = Chunk.in_slot(problem.sequences, slot)
-        return Work(chunk, key_head, part, key_head * group, (key_head + 1) * group)
+    def _item(self, work: Work, head: Value) -> Value:
+        return work.chunk.slot * self.spec.problem.heads + head
 
-    def _global_factors(self, work: Work, head: Value) -> Value:
-        spec = self.spec
-        item = work.chunk.slot * spec.problem.heads + head
-        return ptx.advanced(spec.workspace.factors, (item, spec.workspace.factor_bytes))
-
-    def _produce(self) -> None:
-        problem, maps, work = self.spec.problem, self.maps, self._work()
-        keys, heads, blocks = map(PipelineState, (self._keys, self._heads, self._blocks))
-        chunk, first_key = work.chunk, GRADIENT_CHANNELS * work.part
-        with when(chunk.exists):
+    def _produce(self, at: Positions, work: Work) -> None:
+        """q, k and the gates come last, as their buffers come back last."""
+        spec, maps, first_key = self.spec, self.maps, GRADIENT_CHANNELS * work.part
+        for head in loop(work.first_head, work.stop_head):
+            item, size = self._item(work, head), self._factor_bytes
+            target, full = self._factors + at.factors.wait_empty() * size, at.factors.full
             with when(ptx.elected()):
-                keys.full.arrive_expecting(2 * self._q.tile.size)
-                for name, matrix in (("q", self._q), ("k", self._k)):
-                    outer = chunk.coordinates(work.key_head)
-                    tma.load_tile(maps[name], matrix.tile, outer, keys.full, first_key)
-            for head in loop(work.first_head, work.stop_head):
-                size = self._factor_bytes
-                target = self._factors + heads.wait_empty() * size
-                with when(ptx.elected()):
-                    heads.full.arrive_expecting(size)
-                    tma.load_bytes(target, self._global_factors(work, head), size, heads.full)
-                heads.advance()
-                offset = Factor.SCALARS + 4 * Scalars._fields.index("repeats")
-                address = self._global_factors(work, head)
-                (repeats,) = ptx.load("global", address, Float32, offset=offset)
-                for turn in loop(0, self._passes(repeats)):
-                    for value in loop(0, problem.value_width, 64):
-                        self._load_block(blocks, work, head, value, turn)
-
-    def _passes(self, repeats: Value) -> Value:
-        """Over the values. A second adds the products of E's remainder, and a third of dU's."""
-        return select(ptx.uniform(repeats) != 0.0, 3, 1) if has_two_parts(self.spec.dtype) else 1
+                full.arrive_expecting(size)
+                tma.load_bytes(target, chunks.factor_address(spec.workspace, item), size, full)
+            at.factors.advance()
+            for turn in loop(0, _passes(chunks.is_precise(spec.workspace, item))):
+                for value in loop(0, spec.problem.value_width, 64):
+                    self._load_block(at.blocks, work, head, value, turn)
+            if isinstance(self._gate, ChannelGateBackward):
+                source = Target(maps["g"], work.chunk.coordinates(head), 2 * first_key)
+                at.gates.wait_empty()
+                load_tiles(at.gates, (self._gate.tile, source))
+            with when(head == work.first_head):
+                outer = work.chunk.coordinates(work.key_head)
+                sources = (Target(maps[name], outer, first_key) for name in "qk")
+                at.keys.wait_empty()
+                load_tiles(at.keys, *zip((self._q.tile, self._k.tile), sources, strict=True))
 
     def _load_block(
         self, blocks: PipelineState, work: Work, head: Value, value: Value, turn: Value
     ) -> None:
-        maps, item = self.maps, work.chunk.slot * self.spec.problem.heads + head
-        first_key, is_second, is_third = GRADIENT_CHANNELS * work.part, turn == 1, turn == 2
+        maps, item, first_key = self.maps, self._item(work, head), GRADIENT_CHANNELS * work.part
+        of_forward, of_backward = ([value, 2 * item + part] for part in (turn & 1, turn >> 1))
         sources = (
-            Target(maps["states"], [value, item], select(is_second, _ZEROS, first_key)),
-            Target(maps["grad_states"], [value, item], select(is_third, _ZEROS, first_key)),
-            Target(maps["grad_out"], work.chunk.coordinates(head), select(is_third, _ZEROS, value)),
-            Target(maps["grad_updates"], [0, 2 * item + (turn >> 1)], value),
-            Target(maps["errors"], [0, 2 * item + (turn & 1)], value),
+            Target(maps["states"], of_forward, first_key),
+            Target(maps["grad_states"], of_backward, first_key),
+            Target(
+                maps["grad_out"], work.chunk.coordinates(head), select(turn == 2, _ZEROS, value)
+            ),
+            Target(maps["grad_updates"], of_backward),
+            Target(maps["errors"], of_forward),
         )
-        tiles = [matrix.tile for matrix in self._block(blocks.wait_empty())]
-        with when(ptx.elected()):
-            blocks.full.arrive_expecting(sum(tile.size for tile in tiles))
-            for tile, (descriptor, outer, column) in zip(tiles, sources, strict=True):
-                tma.load_tile(descriptor, tile, outer, blocks.full, column)
-        blocks.advance()
+        load_tiles(blocks, *zip(self._block(blocks.wait_empty()), sources, strict=True))
 
-    def _block(self, stage: Value) -> list[SharedMatrix]:
-        """S^T, dS'^T, dO, dU and E."""
+    def _block(self, stage: Value) -> list[Tile]:
+        """S^T, dS'^T, dO, dU^T and E^T."""
         tiles = [self._states.stage(2 * stage + index) for index in range(2)]
-        tiles += [self._tokens.stage(3 * stage + index) for index in range(3)]
-        return list(map(self._matrix, tiles))
+        return tiles + [self._tokens.stage(3 * stage + index) for index in range(3)]
 
-    def _consume(self, warp: Value) -> None:
-        spec, work = self.spec, self._work()
-        keys, heads, blocks = map(PipelineState, (self._keys, self._heads, self._blocks))
+    def _consume(self, warp: Value, at: Positions, work: Work) -> None:
+        spec, gate = self.spec, self._gate
         totals = Totals(Accumulator(CHUNK), Accumulator(CHUNK), spec.grads.g, work.part)
-        with when(work.chunk.exists):
-            keys.wait_full()
-            for head in loop(work.first_head, work.stop_head):
-                address = self._factors + heads.wait_full() * self._factor_bytes
-                factors, g = Factors(address, spec.gates_channels), spec.inputs.g
-                terms, pairs = self._sum_over_values(warp, blocks, factors)
-                item = Item(
-                    spec.problem, work.chunk, head, pinned(warp), self._q, self._k, g, factors
-                )
-                self._share(item, pairs, work.part)
+        for total in totals[:2]:
+            total.fill(-0.0)
+        heads = work.first_head, work.stop_head
+        for head in heads[:1] if spec.gates_channels else loop(*heads):
+            stage = at.factors.wait_full()
+            factors = Factors(self._factors + stage * self._factor_bytes, spec.gates_channels)
+            terms, pairs = self._sum_over_values(warp, at.blocks, factors)
+            item = Item(spec.problem, work.chunk, head, pinned(warp), self._q, self._k, factors)
+            diagonal = self._diagonals + stage * _VECTOR_BYTES
+            pairs = self._of_given_pairs(item, pairs, diagonal, work.part)
+            at.keys.wait_full()
+            if spec.gates_channels:
+                at.gates.wait_full()
+            add = partial(gate.add, item, pairs, _scaled(terms, factors), totals)
+            in_either_precision(factors.is_precise, add)
+            if isinstance(gate, ChannelGateBackward):
                 ptx.fence_async_proxy()
-                sync_consumers()
-                diagonal = PerColumn.load(self._diagonal, CHUNK)
-                totals.q.set(totals.q.tile + self._k.T.load(warp) * diagonal)
-                totals.k.set(totals.k.tile + self._q.T.load(warp) * diagonal)
-                self._gate.finish(item, _scaled(terms, factors), totals)
-                ptx.finish_shared_accesses()
-                heads.release()
-            self._write(work, warp, totals)
+                staging.sync_warpgroup(warp)
+                first = 2 * (GRADIENT_CHANNELS * work.part + 64 * (warp >> 2))
+                target = Target(self.maps["grad_g"], work.chunk.coordinates(head), first)
+                staging.send(warp, (columns_of(operand(gate.tile), warp >> 2, 128).tile, target))
+            of_diagonal = PerColumn.load(diagonal, CHUNK)
+            totals.q.set(totals.q.tile + self._k.T.load(warp) * of_diagonal)
+            totals.k.set(totals.k.tile + self._q.T.load(warp) * of_diagonal)
+            tma.wait_sources_read()
+            ptx.finish_shared_accesses()
+            at.factors.release()
+            if spec.gates_channels:
+                at.gates.release()
+        self._write(work, warp, totals)
+        ptx.finish_shared_accesses()
+        at.keys.release()
 
     def _sum_over_values(
         self, warp: Value, blocks: PipelineState, factors: Factors
     ) -> tuple[StateTerms, RegisterTile]:
         sums = of_q, of_k, of_end, pairs = [Accumulator(CHUNK) for _ in range(4)]
         of_decay, group = wgmma.Registers(2, Float32(0)), warp >> 2
-        count = ptx.ceil_div(self.spec.problem.value_width, 64)
-        for _ in loop(0, count * self._passes(factors.scalars().repeats)):
-            *states, grad_out, grad_updates, errors = self._block(blocks.wait_full())
+        count = ptx.ceil_div(self.spec.problem.value_width, 64) * _passes(factors.is_precise)
+        for _ in loop(0, count):
+            *states, grad_out, grad_updates, errors = map(operand, self._block(blocks.wait_full()))
             state, grad_state = (columns_of(matrix, group).T for matrix in states)
+            of_pairs = PackedTile(64, "bfloat16")
+            for index, matrix in enumerate((grad_out, grad_updates.T)):
+                with when(group == index):
+                    of_pairs.pack(matrix.load(warp & 3))
+            of_q.start(state, grad_out.T, accumulate=True)
+            of_k.start(state, grad_updates, accumulate=True)
+            of_end.start(grad_state, errors, accumulate=True)
+            pairs.start(of_pairs, errors, accumulate=True)
+            if not self.spec.gates_channels:  # the totals leave no registers for what follows
+                wgmma.finish(*sums)
             products = state.load(warp & 3) * grad_state.load(warp & 3)
             of_decay.set(PerRow(of_decay.get()) + products.reduce_rows())
             of_decay.pin()
-            of_q.start(state, grad_out.T, accumulate=True)
-            of_k.start(state, grad_updates.T, accumulate=True)
-            of_end.start(grad_state, errors.T, accumulate=True)
-            pairs.start(self._matrix(grad_out.tile.stage(group)), errors.T, accumulate=True)
             wgmma.finish(*sums)
             ptx.finish_shared_accesses()
             blocks.release()
         return StateTerms(of_q.tile, of_k.tile, of_end.tile, PerRow(of_decay.get())), pairs.tile
 
-    def _share(self, item: Item, pairs: RegisterTile, part: Value) -> None:
+    def _of_given_pairs(
+        self, item: Item, pairs: RegisterTile, shared_diagonal: Value, part: Value
+    ) -> RegisterTile:
+        """Shares the diagonal of P's gradient, and writes the gradient of beta."""
         factors, warp, is_of_scores = item.factors, item.warp & 3, item.warp < 4
         q_norm, k_norm = (factors.rows(norm, warp) for norm in (Factor.Q_NORM, Factor.K_NORM))
-        tokens, beta = PerRow.indices(warp), factors.rows(Factor.BETA, warp)
+        beta, diagonal = factors.rows(Factor.BETA, warp), diagonal_of(pairs, warp)
         of_rows = where(is_of_scores, q_norm * item.problem.scale, -(k_norm * beta))
-        diagonal = where(tokens == PerColumn.indices(CHUNK), pairs, 0.0).reduce_rows()
         with when(is_of_scores):
-            (diagonal * of_rows * k_norm * beta).store(self._diagonal, warp)
+            (diagonal * of_rows * k_norm * beta).store(shared_diagonal, warp)
         writes = ~is_of_scores & (part == 0) & (ptx.lane_index() & 3 == 0)
-        for token, gradient in zip(tokens, diagonal, strict=True):
+        for token, gradient in zip(PerRow.indices(warp), diagonal, strict=True):
             with when(writes & (token < item.chunk.tokens)):
                 address = item.chunk.address(self.spec.grads.beta, token, item.head)
                 ptx.store_rounded(address, 0, gradient, item.problem.beta_dtype)
-        of_columns = factors.columns(Factor.K_NORM) * factors.columns(Factor.BETA)
-        self._gate.share(item, pairs * of_rows * of_columns)
+        return pairs * of_rows * (factors.columns(Factor.K_NORM) * factors.columns(Factor.BETA))
 
     def _write(self, work: Work, warp: Value, totals: Totals) -> None:
         """So far the norms count as constants. Their gradient takes away what is along q or k."""
         spec, thread, group = self.spec, thread_index() - 128, warp >> 2
         matrices, gradients = (self._q, self._k), (totals.q.tile, totals.k.tile)
-        address = ptx.advanced(self._global_factors(work, work.first_head), (thread, 4))
+        address = ptx.advanced(
+            chunks.factor_address(spec.workspace, self._item(work, work.first_head)), (thread, 4)
+        )
         (norm,) = ptx.load("global", address, Float32, guard=thread < 2 * CHUNK)
         given = [matrix.T.load(warp) for matrix in matrices]
         for index, (tile, gradient) in enumerate(zip(given, gradients, strict=True)):
@@ -243,7 +279,7 @@ class Gradients(Kernel[DeltaGradients]):
                 address = self._projection + 4 * thread
                 ptx.store("shared", address, [value], offset=2 * _VECTOR_BYTES * index)
         sync_consumers()
-        results, outer = [], work.chunk.coordinates(work.key_head)
+        results, outer = [], work.chunk.coordinates(work.target_head)
         for index, name in enumerate(("grad_q", "grad_k")):
             along, scale = (
                 PerColumn.load(self._projection + (index + i) * _VECTOR_BYTES, CHUNK)
@@ -263,3 +299,8 @@ def _scaled(terms: StateTerms, factors: Factors) -> StateTerms:
         k=terms.k * -(factors.columns(Factor.K_SCALE) * beta),
         end_k=terms.end_k * (factors.columns(Factor.END) * beta),
     )
+
+
+def _passes(is_precise: Value) -> Value:
+    """Over the values. A second has the remainders of S and E, and a third those of dS' and dU."""
+    return select(is_precise, 3, 1)

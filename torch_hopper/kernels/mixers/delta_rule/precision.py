@@ -1,54 +1,55 @@
-"""Products with more precision than bf16 operands give, and with bf16's range."""
+"""bf16 operands in one part, or in two: the rounded value, and what rounding leaves."""
 
-from ...common import ptx, wgmma
-from ...common.dsl import Value, maximum
-from ...common.mma import Accumulator, PackedTile, SharedMatrix
-from ...common.register_tiles import PerRow, RegisterTile, elementwise
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
 
-_ONE = 127 << 23
-_HEADROOM = 14 << 23
-
-
-def fp16_scales(largest: Value) -> tuple[Value, Value]:
-    """The power of two that takes this magnitude to between 2^14 and 2^15, and its inverse."""
-    inverse = maximum((ptx.as_bits(largest) & 0xFF << 23) - _HEADROOM, 1 << 23)
-    return ptx.as_float(2 * _ONE - inverse), ptx.as_float(inverse)
+from ...common import ptx
+from ...common.dsl import Value, either
+from ...common.mma import Accumulator, Left, PackedTile, SharedMatrix
+from ...common.register_tiles import RegisterTile
+from ...common.shared import Tile
 
 
-class ScaledProduct:
-    """Starts `left @ right * factor` in fp16, with each row of `left` scaled into its range."""
-
-    def __init__(self, left: RegisterTile, right: SharedMatrix, factor: Value) -> None:
-        largest = elementwise(ptx.fabs, left).reduce_rows(ptx.fmax)
-        scale, inverse = map(PerRow, zip(*map(fp16_scales, largest), strict=True))
-        self._total, self._factor = Accumulator(right.columns), inverse * factor
-        self._total.start(left * scale, right, accumulate=False)
-
-    def result(self, pending: int = 0) -> RegisterTile:
-        wgmma.finish(self._total, pending=pending)
-        return self._total.tile * self._factor
+def operand(tile: Tile) -> SharedMatrix:
+    return SharedMatrix(tile, "bfloat16")
 
 
-def rounded(tile: RegisterTile, dtype: str) -> PackedTile:
-    packed = PackedTile(tile.columns, dtype)
-    packed.pack(tile)
-    return packed
+def transposed(parts: Sequence[SharedMatrix]) -> list[SharedMatrix]:
+    return [part.T for part in parts]
 
 
-def widened(packed: PackedTile) -> RegisterTile:
-    return RegisterTile(ptx.unpack(packed.get(), packed.dtype))
+def in_parts(tile: RegisterTile, is_precise: bool) -> list[PackedTile]:
+    words: list[list[Value]] = [[] for _ in range(1 + is_precise)]
+    for pair in zip(tile.values[::2], tile.values[1::2], strict=True):
+        words[0] += ptx.pack(pair, "bfloat16")
+        if is_precise:  # pair by pair, which takes the fewest registers
+            rounded = ptx.unpack(words[0][-1:], "bfloat16")
+            words[1] += ptx.pack(list(map(operator.sub, pair, rounded)), "bfloat16")
+    return list(map(packed, words))
 
 
-def remainder(tile: RegisterTile, dtype: str) -> RegisterTile:
-    """What rounding leaves."""
-    return tile - widened(rounded(tile, dtype))
+def packed(words: Sequence[Value]) -> PackedTile:
+    tile = PackedTile(4 * len(words), "bfloat16")
+    tile.set(words)
+    return tile
 
 
-def has_two_parts(dtype: str) -> bool:
-    return dtype == "bfloat16"
+def widened(parts: Sequence[PackedTile]) -> RegisterTile:
+    first, *rest = (RegisterTile(ptx.unpack(part.get(), part.dtype)) for part in parts)
+    return sum(rest, first)
 
 
-def in_parts(tile: RegisterTile, dtype: str) -> list[PackedTile]:
-    """Whose sum has at least fp16's precision."""
-    parts = [tile, remainder(tile, dtype)] if has_two_parts(dtype) else [tile]
-    return [rounded(part, dtype) for part in parts]
+def start_product(
+    total: Accumulator, left: Sequence[Left], right: Sequence[SharedMatrix], accumulate: bool = True
+) -> int:
+    """Leaves out the product of the two remainders. Returns the number of groups of MMAs."""
+    products = [*((part, right[0]) for part in left), *((left[0], part) for part in right[1:])]
+    for index, product in enumerate(products):
+        total.start(*product, accumulate=accumulate or index > 0)
+    return len(products)
+
+
+def in_either_precision(is_precise: Value, work: Callable[[bool], None]) -> None:
+    """No MMA may be running."""
+    either(is_precise, partial(work, True), partial(work, False))

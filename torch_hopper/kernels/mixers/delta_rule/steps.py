@@ -4,8 +4,7 @@ All tiles are transposed, with 64 value channels as their rows. So each result i
 left operand as it lies in the registers, and warps exchange nothing.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ....specs.mixers.delta_rule import CHUNK, Factor
@@ -15,35 +14,40 @@ from ...common.mma import Accumulator, PackedTile, SharedMatrix
 from ...common.register_tiles import RegisterTile
 from ..staging import columns_of
 from .chunks import Factors
-from .precision import ScaledProduct, in_parts, rounded, widened
+from .precision import in_parts, start_product, transposed
 
 _WIDEST_WHOLE = 128
-Result = Callable[..., None]
-"""Takes tiles while the last MMAs of a step run."""
+Parts = Sequence[SharedMatrix]
+StateResult = Callable[[int, list[PackedTile]], None]
+"""Takes a first key channel, and the parts of the state from there, while the first MMAs run."""
+Result = Callable[[RegisterTile], None]
+"""Takes a tile while the last MMAs of a step run."""
 
 
 class Stage(NamedTuple):
     """Under a gate for each head, q and k are as given, and their decay is in the factors."""
 
-    queries: SharedMatrix
-    keys: SharedMatrix
-    end_keys: SharedMatrix
-    end_remainder: SharedMatrix | None
-    """What the rounding of decayed `end_keys` has left."""
-    corrections: SharedMatrix
-    """C."""
-    scores: SharedMatrix
-    """P."""
+    factors: Factors
     values: SharedMatrix
     """Or the gradient of the output."""
-    factors: Factors
+    keys: Parts
+    end_keys: Parts
+    corrections: Parts
+    """C."""
+    queries: Parts = ()
+    scores: Parts = ()
+    """P."""
+
+    @property
+    def is_precise(self) -> bool:
+        return len(self.corrections) == 2
 
 
 class State:
     """S^T or its gradient. A wide one comes in pieces, of which one at a time is packed."""
 
-    def __init__(self, width: int, dtype: str) -> None:
-        self._width, self._dtype = width if width <= _WIDEST_WHOLE else 64, dtype
+    def __init__(self, width: int) -> None:
+        self._width = width if width <= _WIDEST_WHOLE else 64
         self._pieces = [Accumulator(self._width) for _ in range(width // self._width)]
 
     @property
@@ -54,82 +58,101 @@ class State:
         for index, piece in enumerate(self._pieces):
             piece.set(tile.values[index * len(piece) :][: len(piece)])
 
-    def times(self, *keys: SharedMatrix) -> list[RegisterTile]:
-        """`self @ keys.T` for each."""
-        results = [Accumulator(CHUNK) for _ in keys]
-        for index, piece in enumerate(self._pieces):
-            packed = rounded(piece.tile, self._dtype)
-            for result, matrix in zip(results, keys, strict=True):
-                result.start(packed, columns_of(matrix, index, self._width).T, accumulate=index > 0)
-            wgmma.finish(*results)
-        return [result.tile for result in results]
+    def _columns(self, parts: Parts, index: int) -> list[SharedMatrix]:
+        return [columns_of(part, index, self._width) for part in parts]
 
-    def aside(self, tile: RegisterTile) -> Callable[[], RegisterTile]:
-        """Keeps it for later. Beside a wide state, only 16 bits leave the MMAs enough registers."""
-        if len(self._pieces) == 1:
-            return lambda: tile
-        packed = rounded(tile, self._dtype)
-        packed.pin()
-        return partial(widened, packed)
+    def start_reading(
+        self, stage: Stage, result: StateResult, *products: tuple[Accumulator, Parts]
+    ) -> int:
+        """Starts `self @ keys.T` for each. Returns the last one's groups of MMAs."""
+        for index, piece in enumerate(self._pieces):
+            if index:
+                wgmma.finish(*(total for total, _ in products))
+            parts, first = in_parts(piece.tile, stage.is_precise), index * self._width
+            for total, keys in products:
+                right = transposed(self._columns(keys, index))
+                groups = start_product(total, parts, right, accumulate=index > 0)
+            result(first, parts)
+        return groups
 
     def decay(self, factors: Factors) -> None:
         for index, piece in enumerate(self._pieces):
             piece.set(piece.tile * factors.decay(index * self._width, self._width))
+            piece.pin()
 
-    def start_adding(self, *products: tuple[PackedTile, SharedMatrix]) -> int:
+    def start_adding(self, left: list[PackedTile], right: Parts) -> int:
         """Returns the number of groups of MMAs."""
-        for index, piece in enumerate(self._pieces):
-            for left, right in products:
-                piece.start(left, columns_of(right, index, self._width), accumulate=True)
-        return len(self._pieces) * len(products)
+        pieces = enumerate(self._pieces)
+        return sum(start_product(piece, left, self._columns(right, i)) for i, piece in pieces)
 
     def finish(self) -> None:
         wgmma.finish(*self._pieces)
 
 
+def _make_room(is_precise: bool, *running: Accumulator) -> None:
+    """Beside operands in two parts, the registers hold nothing that could be done meanwhile."""
+    if is_precise:
+        wgmma.finish(*running)
+
+
 def forward(
-    state: State, stage: Stage, warp: Value, result: Result, has_output: bool = False
+    state: State, stage: Stage, warp: Value, state_result: StateResult, result: Result
 ) -> None:
-    """`result` gets the output, or else the errors."""
-    factors, dtype = stage.factors, stage.keys.dtype
-    recalled, *answers = state.times(stage.keys, *[stage.queries] * has_output)
-    kept = [state.aside(tile * factors.columns(Factor.Q_SCALE)) for tile in answers]
-    of_corrections, of_scores, *_ = factors.scalars()
-    errors = stage.values.T.load(warp) - recalled * factors.columns(Factor.K_SCALE)
+    """`result` gets the output if there are queries, and else the errors."""
+    factors, is_precise, has_output = stage.factors, stage.is_precise, bool(stage.queries)
+    errors, out = Accumulator(CHUNK), Accumulator(CHUNK)
+    products = [(errors, stage.keys), (out, stage.queries)][: 1 + has_output]
+    pending = state.start_reading(stage, state_result, *products)
+    _make_room(is_precise, errors, out)
+    values, k_scale = stage.values.T.load(warp), factors.columns(Factor.K_SCALE)
+    wgmma.finish(errors, pending=pending * has_output)
+    errors.set(values - errors.tile * k_scale)
     beta = factors.columns(Factor.BETA)
-    correction = ScaledProduct(errors * beta, stage.corrections.T, of_corrections)
+    updates = in_parts(errors.tile * beta, is_precise)
+    if has_output:
+        wgmma.finish(out)
+    start_product(errors, updates, transposed(stage.corrections))
     state.decay(factors)
-    errors -= correction.result()
-    updates = errors * beta
-    within = ScaledProduct(updates, stage.scores.T, of_scores) if has_output else None
-    parts = in_parts(updates * factors.columns(Factor.END), dtype)
-    products = [(part, stage.end_keys) for part in parts]
-    if stage.end_remainder:
-        products.append((parts[0], stage.end_remainder))
-    pending = state.start_adding(*products)
-    if within:
-        result(within.result(pending) + kept[0]())
-    else:
-        result(errors)
+    if has_output:
+        out.set(out.tile * factors.columns(Factor.Q_SCALE))
+        out.pin()
+    to_end = factors.columns(Factor.END) * beta
+    wgmma.finish(errors)
+    if has_output:
+        start_product(out, in_parts(errors.tile * beta, is_precise), transposed(stage.scores))
+        _make_room(is_precise, out)
+    pending = state.start_adding(in_parts(errors.tile * to_end, is_precise), stage.end_keys)
+    if has_output:
+        wgmma.finish(out, pending=pending)
+    result((out if has_output else errors).tile)
     state.finish()
 
 
-def backward(grad_state: State, stage: Stage, warp: Value, result: Result) -> None:
-    """`result` gets the gradients of the updates and of the values."""
-    factors, dtype = stage.factors, stage.keys.dtype
-    later, *remainder = grad_state.times(*filter(None, (stage.end_keys, stage.end_remainder)))
-    later = sum(remainder, later)
-    of_corrections, of_scores, *_ = factors.scalars()
-    grad_out = stage.values.T.load(warp)
-    within = ScaledProduct(grad_out, stage.scores, of_scores)
-    of_queries = rounded(grad_out * factors.columns(Factor.Q_SCALE), dtype)
-    grad_updates = later * factors.columns(Factor.END) + within.result()
+def backward(
+    grad_state: State, stage: Stage, warp: Value, state_result: StateResult, result: Result
+) -> None:
+    """`result` gets the gradient of the updates."""
+    factors, is_precise = stage.factors, stage.is_precise
+    later, grad_updates = Accumulator(CHUNK), Accumulator(CHUNK)
+    grad_state.start_reading(stage, state_result, (later, stage.end_keys))
+    _make_room(is_precise, later)
+    grad_out = in_parts(stage.values.T.load(warp), False)
+    start_product(grad_updates, grad_out, stage.scores, accumulate=False)
+    to_end = factors.columns(Factor.END)
+    wgmma.finish(later, grad_updates)
+    grad_updates.set(grad_updates.tile + later.tile * to_end)
     beta = factors.columns(Factor.BETA)
-    correction = ScaledProduct(grad_updates * beta, stage.corrections, of_corrections)
+    start_product(grad_updates, in_parts(grad_updates.tile * beta, is_precise), stage.corrections)
+    _make_room(is_precise, grad_updates)
     grad_state.decay(factors)
-    grad_updates -= correction.result()
-    grad_values = grad_updates * beta
-    parts = in_parts(grad_values * -factors.columns(Factor.K_SCALE), dtype)
-    grad_state.start_adding((of_queries, stage.queries), *((part, stage.keys) for part in parts))
-    result(grad_updates, grad_values)
+    of_queries = stage.values.T.load(warp) * factors.columns(Factor.Q_SCALE)
+    pending = grad_state.start_adding(in_parts(of_queries, is_precise), stage.queries)
+    if is_precise:
+        grad_state.finish()
+    of_keys = -(factors.columns(Factor.K_SCALE) * beta)
+    wgmma.finish(grad_updates, pending=pending)
+    grad_state.start_adding(in_parts(grad_updates.tile * of_keys, is_precise), stage.keys)
+    if is_precise:
+        grad_state.finish()
+    result(grad_updates.tile)
     grad_state.finish()

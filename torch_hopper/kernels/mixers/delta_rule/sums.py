@@ -72,3 +72,10 @@ def column_sums(tile: RegisterTile) -> list[Value]:
             for lower, upper in zip(sums[:half], sums[half:], strict=True)
         ]
     return sums
+
+
+def summed(address: Value, words: int, count: int, stride: int) -> list[Value]:
+    """Of `count` vectors of fp32 in shared memory."""
+    offsets = range(0, count * stride, stride)
+    vectors = [ptx.load("shared", address, Float32, words, offset=offset) for offset in offsets]
+    return [sum(rest, first) for first, *rest in zip(*vectors, strict=True)]

@@ -1,0 +1,393 @@
+"""All gradients of one head along one piece of a sequence, last chunk first, under a head's gate.
+
+dS stays in the registers of two consumer warpgroups, so neither it nor dU passes through memory.
+For each chunk, with a barrier after each line:
+
+    64 value channels each    `steps.backward`, which leaves dS' and dV in shared memory
+    64 key channels each      dO S^T, dV S^T and E dS'^T; and dO E^T or dV E^T, which give dP or dA
+                              dP K, dA K, dP^T Q and dA^T K; their products with q and k
+
+Those products give the gate's gradient as in `head_gate.py`, and what the norms take away. dq and
+dk then replace q and k, and three warps beside the producer write them and the other gradients
+(`backward_results.py`). A precise chunk takes three passes over the second line.
+"""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from itertools import chain, product
+from typing import NamedTuple
+
+from ....specs.mixers.delta_rule import CHUNK, FUSED_WIDTH, DeltaBackward, Factor, factor_bytes
+from ...common import ptx, tma, wgmma
+from ...common.dsl import Float32, Int64, Value, cta_index, loop, select, thread_index, when
+from ...common.kernel import Kernel, Launch, Maps
+from ...common.mma import Accumulator, PackedTile, SharedMatrix
+from ...common.pipeline import Pipeline, PipelineState, initialise_pipelines
+from ...common.register_tiles import PerRow, RegisterTile, where
+from ...common.roles import run_roles, specialised_launch
+from ...common.shared import Arena, Tile
+from .. import staging
+from ..sequences import Slots, sequence_map
+from ..staging import Target, columns_of, sync_consumers, sync_warpgroup
+from . import backward_results, chunks, head_gate, steps
+from .backward_results import Dots, Sums
+from .chunks import Chunk, Factors, Segment, StoredState, load_tiles, matrix_map
+from .gate import pinned
+from .precision import in_either_precision, in_parts, operand, start_product, transposed
+from .sums import column_sums
+
+_STAGES, _WARPS, _WRITERS = 2, 8, 3
+_FACTOR_BYTES = factor_bytes(FUSED_WIDTH, False)
+
+
+class Stage(NamedTuple):
+    """What stays until a chunk's gradients are written."""
+
+    q: SharedMatrix
+    k: SharedMatrix
+    factors: Factors
+    sums: Sums
+
+
+class Positions(NamedTuple):
+    stages: PipelineState
+    pairs: PipelineState
+    grad_out: PipelineState
+    saved: PipelineState
+    """S and E."""
+    results: PipelineState
+
+
+class Terms(NamedTuple):
+    """Tokens are their rows."""
+
+    pairs: Accumulator
+    end_k: Accumulator
+    q: Accumulator
+    k: Accumulator
+
+
+class Backward(Kernel[DeltaBackward]):
+    def tensor_maps(self) -> Maps:
+        spec, problem, workspace = self.spec, self.spec.problem, self.spec.workspace
+        items, sequences = workspace.slots * problem.heads, problem.sequences
+        maps = {"pairs": matrix_map(workspace.pairs, 4 * items, CHUNK, CHUNK)}
+        for name, columns in (("states", problem.key_width), ("errors", CHUNK)):
+            address = getattr(workspace, name)
+            maps[name] = matrix_map(address, 2 * items, problem.value_width, columns, FUSED_WIDTH)
+        for name, tensor in (("q", spec.inputs.q), ("k", spec.inputs.k)):
+            maps[name] = sequence_map(tensor, sequences, problem.key_heads, CHUNK, CHUNK)
+        for name, tensor in (("grad_out", spec.grad_out), ("grad_v", spec.grads.v)):
+            maps[name] = sequence_map(tensor, sequences, problem.heads, CHUNK, CHUNK)
+        return maps
+
+    def launch(self) -> Launch:
+        return specialised_launch(self.spec.pieces.slots * self.spec.problem.heads, 2)
+
+    def run(self, maps: Maps) -> None:
+        self.maps, arena = maps, Arena()
+        self._keys = arena.tiles(CHUNK, FUSED_WIDTH, 2 * _STAGES)
+        self._pairs = arena.tiles(CHUNK, CHUNK, 4)
+        self._grad_out, self._grad_values, self._errors, self._state, self._grad_state = (
+            operand(arena.tiles(*shape))
+            for shape in [(CHUNK, FUSED_WIDTH)] * 2
+            + [(FUSED_WIDTH, CHUNK)]
+            + [(FUSED_WIDTH,) * 2] * 2
+        )
+        self._factors = arena.take(_STAGES * _FACTOR_BYTES)
+        self._sums, self._diagonal = arena.take(_STAGES * Sums.BYTES), arena.take(4 * CHUNK)
+        self._pipelines = [
+            Pipeline(arena, _STAGES).add_producers().add_consumers(_WRITERS),
+            *(Pipeline(arena, 1).add_producers().add_consumers(_WARPS) for _ in range(3)),
+            Pipeline(arena, _STAGES).add_producers(_WARPS),
+        ]
+        initialise_pipelines(arena)
+        writers = [partial(self._write, name) for name in ("q", "k", "gates")]
+        run_roles([self._produce, *writers], self._consume, 2, busy_producers=True)
+
+    def _start(self) -> Positions:
+        """Finds the CTA's work."""
+        problem, pieces = self.spec.problem, self.spec.pieces
+        slot, self._head = ptx.unsigned_divmod(cta_index(), problem.heads)
+        span, index = Slots(problem.sequences, CHUNK * pieces.chunks).locate(slot)
+        self._piece = Segment.of(span, index, pieces)
+        self._exists = (index >= 0) & (index < self._piece.count)
+        self._steps = select(self._exists, self._piece.chunks, 0)
+        return Positions(*map(PipelineState, self._pipelines))
+
+    def _chunk(self, step: Value) -> Chunk:
+        return self._piece.chunk(self.spec.problem.sequences, step, is_reversed=True)
+
+    def _stage(self, index: Value) -> Stage:
+        q, k = (operand(self._keys.stage(2 * index + offset)) for offset in range(2))
+        factors = Factors(self._factors + index * _FACTOR_BYTES, False)
+        return Stage(q, k, factors, Sums(self._sums + index * Sums.BYTES))
+
+    def _produce(self) -> None:
+        spec, maps, at = self.spec, self.maps, self._start()
+        key_head = chunks.key_head_of(spec.problem, self._head)
+
+        def load(position: PipelineState, *sources: tuple[Tile, str, list[Value]]) -> None:
+            position.wait_empty()
+            load_tiles(position, *((tile, Target(maps[x], outer)) for tile, x, outer in sources))
+
+        for step in loop(0, self._steps):
+            chunk, stage, full = (
+                self._chunk(step),
+                self._stage(at.stages.wait_empty()),
+                at.stages.full,
+            )
+            item, tokens = (
+                chunk.slot * spec.problem.heads + self._head,
+                chunk.coordinates(self._head),
+            )
+            with when(ptx.elected()):
+                full.arrive_expecting(2 * stage.q.tile.size + _FACTOR_BYTES)
+                factors = chunks.factor_address(spec.workspace, item)
+                tma.load_bytes(stage.factors.address, factors, _FACTOR_BYTES, full)
+                for name, matrix in (("q", stage.q), ("k", stage.k)):
+                    tma.load_tile(maps[name], matrix.tile, chunk.coordinates(key_head), full)
+            at.stages.advance()
+            is_precise = chunks.is_precise(spec.workspace, item)
+            pairs = [(self._pairs.stage(i), "pairs", [0, 4 * item + i]) for i in range(4)]
+            in_either_precision(
+                is_precise, lambda both, x=pairs: load(at.pairs, *x[: 2 + 2 * both])
+            )
+            load(at.grad_out, (self._grad_out.tile, "grad_out", tokens))
+            for part in loop(0, select(is_precise, 2, 1)):
+                outer = [0, 2 * item + part]
+                load(
+                    at.saved,
+                    (self._errors.tile, "errors", outer),
+                    (self._state.tile, "states", outer),
+                )
+
+    def _write(self, name: str) -> None:
+        spec, at = self.spec, self._start()
+        for step in loop(0, self._steps):
+            chunk, stage = self._chunk(step), self._stage(at.results.wait_full())
+            if name == "gates":
+                backward_results.write_gates(spec, chunk, self._head, stage.sums, stage.factors)
+            else:
+                backward_results.add_to_group(
+                    spec, chunk, self._head, name, getattr(stage, name).tile
+                )
+            ptx.finish_shared_accesses()
+            at.stages.release()
+            at.results.advance()
+
+    def _consume(self, warp: Value) -> None:
+        at, state, values = self._start(), steps.State(FUSED_WIDTH), PerRow.indices(warp)
+        state.set(self._grad_state_at(at_end=True).load(values, FUSED_WIDTH))
+        for step in loop(0, self._steps):
+            stage = self._stage(at.stages.wait_full())
+            work = partial(self._step, warp, at, step, state, stage)
+            in_either_precision(stage.factors.is_precise, work)
+            ptx.sync_warp()
+            at.results.full.arrive()
+            at.results.advance()
+            at.stages.advance()
+        self._grad_state_at(at_end=False).store(values, state.tile)
+
+    def _grad_state_at(self, at_end: bool) -> StoredState:
+        spec, problem, piece = self.spec, self.spec.problem, self._piece
+        inner, is_inner = piece.boundary(problem, spec.pieces, 0, self._head, at_end)
+        states = spec.states.grad_last if at_end else spec.states.grad_first
+        outer = chunks.state_address(problem, states, piece.span.index, self._head)
+        address = select(is_inner, inner if at_end else Int64(0), outer)
+        return StoredState(problem, address, is_inner, select(self._exists, problem.value_width, 0))
+
+    def _step(
+        self,
+        warp: Value,
+        at: Positions,
+        step: Value,
+        state: steps.State,
+        stage: Stage,
+        is_precise: bool,
+    ) -> None:
+        warp, of_decay = pinned(warp), Float32(0)
+        terms = Terms(*(Accumulator(CHUNK) for _ in range(4)))
+        state_parts, value_parts = self._scan(warp, at, state, stage, is_precise)
+        if is_precise:
+            remainder = operand(Tile(self._pairs.address, FUSED_WIDTH, FUSED_WIDTH))
+            remainder.store(state_parts[1], warp)
+            ptx.fence_async_proxy()
+            sync_consumers()
+            of_decay += self._add_pass(warp, terms, remainder)
+            sync_consumers()
+            self._grad_values.T.store(value_parts[0], warp)
+            restore_state = self._set_aside(state)
+            ptx.fence_async_proxy()
+            sync_consumers()
+        with when(warp == 0):
+            target = Target(self.maps["grad_v"], self._chunk(step).coordinates(self._head))
+            staging.send(warp, (self._grad_values.tile, target))
+        if is_precise:
+            of_decay += self._add_pass(warp, terms, self._grad_state)
+            ptx.finish_shared_accesses()
+            at.saved.release()
+            at.saved.wait_full()
+
+        starts = self._pass(warp, terms, self._grad_state, accumulate=is_precise)
+        for start in starts:
+            start()
+        wgmma.finish(terms.pairs, pending=3)
+        parts = self._grad_pairs(warp, terms.pairs.tile, stage.factors, is_precise)
+        stage.sums.store_decay(warp, of_decay + self._decay_term(warp, self._grad_state))
+        wgmma.finish(terms.end_k, pending=2)
+        sync_warpgroup(warp)
+        for part, matrix in zip(parts, self._pairs_of(warp >> 2, is_precise), strict=True):
+            matrix.store(part, warp & 3)
+        wgmma.finish(terms.q, terms.k)
+        ptx.finish_shared_accesses()
+        at.grad_out.release()
+        at.saved.release()
+        self._through_pairs(pinned(warp), stage, terms, is_precise)
+        if is_precise:
+            restore_state()
+            ptx.finish_shared_accesses()
+            at.pairs.release()
+
+    def _set_aside(self, state: steps.State) -> Callable[[], None]:
+        """Half of it, in the place of C and P: a precise chunk's passes need its registers."""
+        values, address = state.tile.values, self._pairs.address + 16 * (thread_index() - 128)
+        half = len(values) // 2
+        offsets = {first: 4 * 32 * _WARPS * first for first in range(0, half, 4)}
+        for first, offset in offsets.items():
+            ptx.store("shared", address, values[first : first + 4], offset=offset)
+
+        kept = wgmma.Registers(half, Float32(0))
+        kept.set(value + 0.0 for value in values[half:])  # out of the MMA's block of registers
+        kept.pin()
+
+        def restore() -> None:
+            vectors = (ptx.load("shared", address, Float32, 4, offset=x) for x in offsets.values())
+            state.set(RegisterTile([*chain(*vectors), *kept.get()]))
+
+        return restore
+
+    def _scan(
+        self, warp: Value, at: Positions, state: steps.State, stage: Stage, is_precise: bool
+    ) -> list[list[PackedTile]]:
+        """Returns the parts of dS' and of dV. It has shared the first of dS', and dV's last."""
+        parts = []
+
+        def share_state(_: int, of_state: list[PackedTile]) -> None:
+            self._grad_state.store(of_state[0], warp)
+            parts.append(of_state)
+
+        def result(grad_updates: RegisterTile) -> None:
+            at.saved.wait_full()
+            stage.sums.store_beta(warp, column_sums(grad_updates * self._errors.load(warp)))
+            parts.append(in_parts(grad_updates * stage.factors.columns(Factor.BETA), is_precise))
+            self._grad_values.T.store(parts[1][-1], warp)
+
+        pairs = [operand(self._pairs.stage(index)) for index in range(2 + 2 * is_precise)]
+        keys = [stage.k]
+        operands = stage.factors, self._grad_out, keys, keys, pairs[::2], [stage.q], pairs[1::2]
+        at.pairs.wait_full()
+        at.grad_out.wait_full()
+        steps.backward(state, steps.Stage(*operands), warp, share_state, result)
+        ptx.finish_shared_accesses()
+        if not is_precise:
+            at.pairs.release()
+        sync_consumers()
+        return parts
+
+    def _pass(
+        self, warp: Value, terms: Terms, grad_state: SharedMatrix, accumulate: bool
+    ) -> list[Callable[[], None]]:
+        """What starts each of its MMAs."""
+        state, of_pairs = columns_of(self._state, warp >> 2), self._grad_out.tile.stage(warp >> 2)
+        products = [
+            (terms.pairs, operand(of_pairs), self._errors),  # dV follows dO
+            (terms.end_k, self._errors.T, columns_of(grad_state, warp >> 2)),
+            (terms.k, self._grad_values, state),
+            (terms.q, self._grad_out, state),
+        ]
+        return [partial(total.start, *pair, accumulate=accumulate) for total, *pair in products]
+
+    def _add_pass(self, warp: Value, terms: Terms, grad_state: SharedMatrix) -> Value:
+        """The first is that of the remainders of dS' and dV, where dO has none."""
+        is_first = grad_state is not self._grad_state
+        for start in self._pass(warp, terms, grad_state, accumulate=not is_first)[: 4 - is_first]:
+            start()
+        wgmma.finish(*terms)
+        if is_first:
+            terms.pairs.set(where(warp < 4, 0.0, terms.pairs.tile))
+        return self._decay_term(warp, grad_state)
+
+    def _decay_term(self, warp: Value, grad_state: SharedMatrix) -> Value:
+        """This thread's share of the sum of S * dS'."""
+        panels = [columns_of(matrix, warp >> 2).tile for matrix in (self._state, grad_state)]
+        totals = wgmma.Registers(2, Float32(0))
+        for row, column in product((0, 64), range(0, 64, 16)):
+            words = (x.from_row(16 * (warp & 3) + row).read_block(column) for x in panels)
+            products = list(map(operator.mul, *(ptx.unpack(x, "bfloat16") for x in words)))
+            totals.set(sum(products[index::2], x) for index, x in enumerate(totals.get()))
+            totals.pin()
+        return operator.add(*totals.get())
+
+    def _pairs_of(self, warpgroup: Value, is_precise: bool) -> list[SharedMatrix]:
+        """dP or dA takes the place of the half of dS' that its warpgroup has read."""
+        first = Tile(columns_of(self._grad_state, warpgroup).tile.address, CHUNK, CHUNK)
+        return [operand(first.stage(part)) for part in range(1 + is_precise)]
+
+    def _grad_pairs(
+        self, warp: Value, pairs: RegisterTile, factors: Factors, is_precise: bool
+    ) -> list[PackedTile]:
+        """Of q_i . k_j or of k_i . k_j as given, for j < i. That of q_i . k_i is shared apart."""
+        rows, is_of_scores = warp & 3, warp < 4
+        q_norm, k_norm = (factors.rows(norm, rows) for norm in (Factor.Q_NORM, Factor.K_NORM))
+        of_rows = where(is_of_scores, q_norm * self.spec.problem.scale, -k_norm)
+        pairs *= factors.columns(Factor.K_NORM) * factors.columns(Factor.BETA)
+        diagonal = head_gate.diagonal_of(pairs, rows) * of_rows
+        for row, value in zip(PerRow.indices(rows), diagonal, strict=True):
+            writes = is_of_scores & (ptx.lane_index() & 3 == 0)
+            ptx.store("shared", self._diagonal + 4 * row, [value], writes)
+        decayed = pairs * of_rows * head_gate.between(factors, rows)
+        return in_parts(decayed.tril(rows, -1), is_precise)
+
+    def _through_pairs(self, warp: Value, stage: Stage, terms: Terms, is_precise: bool) -> None:
+        rows, factors, as_earlier = warp & 3, stage.factors, Accumulator(CHUNK)
+        q, k = (columns_of(matrix, warp >> 2) for matrix in (stage.q, stage.k))
+        scores, overlaps = (self._pairs_of(warpgroup, is_precise) for warpgroup in range(2))
+
+        def dot(tile: RegisterTile, matrix: SharedMatrix) -> PerRow:
+            return (tile * matrix.load(rows)).reduce_rows()
+
+        terms.q.set(terms.q.tile * factors.rows(Factor.Q_SCALE, rows))
+        terms.k.set(terms.k.tile * -factors.rows(Factor.K_SCALE, rows))
+        terms.q.pin()
+        terms.k.pin()
+        sync_consumers()
+        start_product(terms.q, scores, [k])
+        start_product(terms.k, overlaps, [k])
+        pending = start_product(as_earlier, transposed(scores), [q], accumulate=False)
+        pending += start_product(as_earlier, transposed(overlaps), [k])
+        to_end = factors.rows(Factor.END, rows) * factors.rows(Factor.BETA, rows)
+        of_end, diagonal = dot(terms.end_k.tile, k) * to_end, PerRow.load(self._diagonal, rows)
+        of_diagonal = dot(q.load(rows), k) * diagonal
+        wgmma.finish(terms.q, terms.k, pending=pending)
+        of_query, of_later = dot(terms.q.tile, q), dot(terms.k.tile, k)
+        terms.k.set(terms.k.tile + terms.end_k.tile * to_end)
+        terms.k.pin()
+        wgmma.finish(as_earlier)
+        of_earlier = dot(as_earlier.tile, k)
+        along_k = of_later + of_earlier + of_end + of_diagonal
+        dots = Dots(of_query + of_later - of_earlier, of_end, of_query + of_diagonal, along_k)
+        stage.sums.store_dots(warp, dots)
+        grad_k = terms.k.tile + as_earlier.tile
+        tma.wait_sources_read()
+        sync_consumers()
+
+        both = [stage.sums.load_dots(row) for row in PerRow.indices(rows)]
+        given = q.load(rows), k.load(rows)
+        for index, (gradient, matrix) in enumerate(((terms.q.tile, q), (grad_k, k))):
+            norm = factors.rows((Factor.Q_NORM, Factor.K_NORM)[index], rows)
+            along = PerRow(x[2 + index] for x in both) * norm * norm
+            along = where(self.spec.problem.normalises != 0, along, 0.0)
+            matrix.store(gradient + given[1 - index] * diagonal - given[index] * along, rows)
+        ptx.fence_async_proxy()
