@@ -36,8 +36,9 @@ class Block(nn.Module):
 
 
 def residual(block, x):
-    hidden = block.conv(F.silu(block.norm(x)))
-    return (x + block.conv(F.silu(block.norm(hidden)))) / 1.0
+    for _ in range(2):
+        x = (x + block.conv(F.silu(block.norm(x)))) / 1.0
+    return x
 
 
 def decoder(block, x):
@@ -48,7 +49,7 @@ def decoder(block, x):
 def writes_through_a_view(block, x):
     hidden = block.conv(block.norm(x))
     hidden.view(2, -1)[:, :9] = 0
-    return block.conv(block.norm(hidden)).view(2, -1).cumsum(1)
+    return block.conv(block.norm(hidden)).view(2, -1).flip(1)
 
 
 def checkpointed(block, x):
@@ -56,7 +57,7 @@ def checkpointed(block, x):
 
 
 def pair(model, device, layout, dtype=torch.bfloat16):
-    plain = model.to(device, dtype, memory_format=layout)
+    plain = nn.Module.to(model, device, dtype, memory_format=layout)
     x = randn(2, 48, 4, 5, device=device, dtype=dtype).contiguous(memory_format=layout)
     return copy.deepcopy(plain), plain, x.requires_grad_()
 
@@ -137,11 +138,11 @@ def test_an_autoencoder_of_diffusers(device, layout):
     }
     model = diffusers.AutoencoderKL(48, block_out_channels=[48, 64], norm_num_groups=8, **kinds)
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    ours, plain, x = pair(
-        nn.Sequential(model.encoder, nn.Conv2d(8, 4, 1), model.decoder), device, layout, dtype
+    ours, plain, x = pair(model, device, layout, dtype)
+    assert torch_hopper.optimize(ours).blocks == ["encoder", "decoder"]
+    (actual,), (expected,) = (
+        results(lambda x, m=m: m(x).sample, [x], [x])[0] for m in (ours, plain)
     )
-    torch_hopper.optimize(ours)
-    (actual,), (expected,) = (results(f, [x], [x])[0] for f in (ours, plain))
     assert_alike(actual, expected)
     assert actual.stride() == expected.stride()
     assert calls_of(ours, x)[1] >= 2 * 10

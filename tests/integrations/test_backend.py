@@ -382,7 +382,7 @@ def test_a_norm_that_is_also_read_in_fp32_is_not_narrowed(layers):
 
 @pytest.mark.parametrize(
     ("head_dim", "mask", "count"),
-    [(16, None, 1), (12, "bool", 1), (16, "additive", 1), (16, "learnt", 0), (264, None, 0)],
+    [(16, None, 1), (12, "bool", 1), (16, "additive", 1), (16, "learnt", 0), (520, None, 0)],
 )
 def test_attention_keeps_its_layout(device, head_dim, mask, count):
     def attend(q, k, v, mask):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..functional.attention import fmha
 from ..functional.sdpa import scaled_dot_product_attention
-from ..specs.attention.kernels import MAX_HEAD_DIM
+from ..specs.attention.kernels import MAX_FORWARD_HEAD_DIM
 from . import views
 from .linears import either_order, scaled
 from .nodes import Call, Graph, Node
@@ -25,7 +25,7 @@ def suits(queries: Any, head_dims: list[Any], masks: list[Any], dropout_p: Any) 
     """Whether our kernels take it and win."""
     has_gradient = any(mask is not None and mask.requires_grad for mask in masks)
     is_plain = isinstance(dropout_p, int | float) and 0 <= dropout_p < 1 and not has_gradient
-    fits = all(0 < size <= MAX_HEAD_DIM for size in head_dims)
+    fits = all(0 < size <= MAX_FORWARD_HEAD_DIM for size in head_dims)
     return is_wanted() and is_plain and fits and queries >= _LEAST_QUERIES
 
 

@@ -133,7 +133,9 @@ def _shows_layout(node: Node) -> bool:
 
 
 def _replace(graph: Graph, old: Node, new: Node) -> bool:
-    if not _is_channels_last(graph, old) and _shows_layout(old):
+    is_last = _is_channels_last(graph, old)  # which its new sources would no longer tell
+    old.is_channels_last, old.is_contiguous = is_last, not is_last
+    if not is_last and _shows_layout(old):
         new = views.view(graph, Tensor.contiguous, new)
     return graph.replace({old: new})
 
