@@ -136,6 +136,15 @@ def test_a_gated_branch(kernel_device, monkeypatch, stream, gate_dtype, trains, 
     assert_follows(ours, plain, *rows, gate, new(width, width), new(width))
 
 
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_gated_sum_in_place(kernel_device, offset):
+    total = randn(37 * 264 + 1, device=kernel_device)[offset:][: 37 * 264].view(37, 264)
+    update, factor = randn(37, 264, device=kernel_device), torch.tensor(1 / 3, device=kernel_device)
+    expected = (total.float() + factor * update.float()).to(BF16)
+    torch.ops.hopper._gated_sum_(total, update, factor.expand(1, 264))
+    torch.testing.assert_close(total, expected)
+
+
 def test_every_plan_applies_the_gate(kernel_device, monkeypatch):
     batch, length, width = (5, 333, 1160) if kernel_device == "cuda" else (3, 47, 24)
     x, stream, gate, weight = (

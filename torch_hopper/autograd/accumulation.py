@@ -1,4 +1,4 @@
-"""Adds a weight's gradient to its `.grad` inside the GEMM that computes it.
+"""Adds a weight's gradient to its `.grad` inside the GEMM that computes it, or in one pass.
 
 That is done only where nothing but `AccumulateGrad` would have seen the gradient. That node still
 runs, on a sparse zero, which costs no kernel. So `.grad` stays the same tensor, the engine orders
@@ -18,13 +18,30 @@ from ..runtime.plan import Misaligned
 from ..runtime.plan_cache import CACHE, run_planned
 
 
+def _dense_gradient(node: Any) -> Tensor | None:
+    """The `.grad` of the leaf whose node this is."""
+    weight = getattr(node, "variable", None)
+    grad = None if weight is None else weight.grad
+    is_dense = type(grad) is Tensor and grad.layout == torch.strided and not grad.is_neg()
+    return grad if is_dense else None
+
+
+def add_to_gradient(node: Any, dtype: torch.dtype, add: Callable[[Tensor], Any]) -> Tensor | None:
+    """Calls `add` on a leaf's `.grad`, and gives what its node must get. None if it may not."""
+    grad = _dense_gradient(node)
+    if grad is None or not (
+        grad.dtype == dtype and grad.is_contiguous() and only_accumulates(node)
+    ):
+        return None
+    add(grad)
+    return grad.new_zeros(grad.shape, layout=torch.sparse_coo)
+
+
 def _target(summand: Summand, nodes: dict[int, Any]) -> Tensor | None:
     """The first of its weights' `.grad`, if they all lie in memory as its results would."""
     grads: list[Tensor] = []
     for place, view in summand.views.items():
-        weight = getattr(nodes.get(place), "variable", None)
-        grad = None if weight is None else weight.grad
-        if type(grad) is not Tensor or grad.layout != torch.strided or grad.is_neg():
+        if (grad := _dense_gradient(nodes.get(place))) is None:
             return None
         grads.append(grad)
         has_layout = (grad.shape, grad.stride(), grad.dtype) == view.layout

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._torch_internals import any_requires_grad
 from ..ops.blocks.blocks import GatedMlp, GatedMlpBackward, Project, ProjectBackward
 from ..ops.blocks.gated_branch import GatedBranch
-from ..ops.blocks.gated_sum import GatedSum, GatedSumBackward
+from ..ops.blocks.gated_sum import GatedSum, GatedSumBackward, GatedSumInPlace
 from ..ops.blocks.projections import FIELDS, SLOTS, Layer
 from ..ops.blocks.quantized import (
     QuantizedGatedMlp,
@@ -17,7 +17,14 @@ from ..ops.blocks.quantized import (
     QuantizedProject,
     QuantizedProjectBackward,
 )
-from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
+from .registry import (
+    Context,
+    Gradients,
+    Needs,
+    register_gradient,
+    register_mutation,
+    register_no_gradient,
+)
 
 _LAYER_ARGUMENTS = SLOTS * FIELDS
 _SCALES = slice(Layer._fields.index("scale"), _LAYER_ARGUMENTS, FIELDS)
@@ -191,6 +198,7 @@ def _branch_backward(ctx: Context, needs: Needs, grad: Tensor | None, *others: A
 register_gradient(GatedBranch, _save_branch, _branch_backward, is_pure=True)
 register_gradient(GatedSum, _save_gated_sum, _gated_sum_backward, is_pure=True)
 register_no_gradient(GatedSumBackward)
+register_mutation(GatedSumInPlace)
 for _call, _backward_call, _saving, _backward in (
     (Project, ProjectBackward, _save_project, _project_backward),
     (GatedMlp, GatedMlpBackward, _save_mlp, _mlp_backward),

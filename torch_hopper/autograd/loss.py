@@ -5,8 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from .._torch_internals import is_last_backward
+from ..ops.blocks.gated_sum import GatedSumInPlace
 from ..ops.loss.private import LogitStatistics, LogitStatisticsBackward, SummedLoss, TokenMetrics
 from ..ops.loss.scaling import ScaleGradient, ScaleGradientInPlace
+from ..runtime.checks import HALVES
+from ..specs.blocks.kernels import VECTOR
+from .accumulation import add_to_gradient
 from .registry import (
     Context,
     Gradients,
@@ -46,6 +50,19 @@ def scaled_gradient(gradient: Tensor | None, factor: Tensor, is_needed: bool) ->
     return gradient.detach()
 
 
+def _accumulated(ctx: Context, gradient: Tensor | None, factor: Tensor) -> Tensor | None:
+    """Scales the weight's gradient and adds it to `.grad` in one pass, if that may be done."""
+    if gradient is None or factor.dim() or not is_last_backward(gradient, factor):
+        return None
+    if gradient.dtype not in HALVES or gradient.shape[1] % VECTOR:
+        return None
+
+    def add(total: Tensor) -> None:
+        GatedSumInPlace.op(total, gradient, factor.expand(1, gradient.shape[1]))
+
+    return add_to_gradient(ctx.next_functions[1][0], gradient.dtype, add)
+
+
 def _summed_backward(
     ctx: Context, needs: Needs, grad: Tensor | None, *others: Tensor | None
 ) -> Gradients:
@@ -54,9 +71,10 @@ def _summed_backward(
     if grad is None:
         return {}
     of_input, of_weight, of_bias = ctx.saved_tensors
+    added = _accumulated(ctx, of_weight, grad) if needs.weight else None
     return {
         "input": scaled_gradient(of_input, grad, needs.input),
-        "weight": scaled_gradient(of_weight, grad, needs.weight),
+        "weight": scaled_gradient(of_weight, grad, needs.weight) if added is None else added,
         "bias": scaled_gradient(of_bias, grad, needs.bias),
     }
 

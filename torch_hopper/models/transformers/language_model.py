@@ -8,6 +8,7 @@ from torch import nn
 from ...nn.adoption import change_class, check_forward
 from ...recognition.verdicts import Unsuitable
 from .. import linears
+from ..embeddings import adding_rows
 from ..logits import Deferred, Head
 
 
@@ -37,7 +38,8 @@ class LanguageModel(nn.Module):
             return super().forward(*args, **keywords)
         head.defers = True
         try:
-            outputs = super().forward(*args, **keywords)
+            with adding_rows(self):
+                outputs = super().forward(*args, **keywords)
         finally:
             head.defers = False
         if isinstance(outputs, tuple):

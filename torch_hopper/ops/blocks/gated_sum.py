@@ -8,7 +8,7 @@ from torch import Tensor
 from ...reference.gemm import widened
 from ...runtime.checks import HALVES, check_tensor, floats_on, refuse_shape
 from ...runtime.hardware import gpu_of
-from ...runtime.launching import address, aligned, dtype_name, launch
+from ...runtime.launching import address, aligned, dtype_name, is_aligned, launch
 from ...runtime.op import Call
 from ...specs.base import ceil_div
 from ...specs.blocks import kernels as specs
@@ -34,6 +34,10 @@ class _GatedPass(Call):
 
     def wide(self, rows: Any) -> Tensor:
         return widened(by_sample(rows, self.samples))
+
+    def _plainly(self) -> Tensor:
+        total = self.wide(self.stream) + self.wide(self.gate) * self.wide(self.update)
+        return total.view(self.stream.shape)
 
     def run(self, kind: type[specs.GatedPass], out: Tensor, **fields: Any) -> None:
         gate = self.gate if self.gate.dtype == self.dtype else self.gate.float()
@@ -63,14 +67,32 @@ class GatedSum(
         return self.stream.new_empty(self.stream.shape)
 
     def reference(self) -> Tensor:
-        total = self.wide(self.stream) + self.wide(self.gate) * self.wide(self.update)
-        return self.allocate().copy_(total.view(self.stream.shape))
+        return self.allocate().copy_(self._plainly())
 
     def launch(self) -> Tensor:
         out = self.allocate()
         if out.numel():
             self.run(specs.GatedSum, out)
         return out
+
+
+class GatedSumInPlace(
+    _GatedPass, schema="_gated_sum_(Tensor(a!) residual, Tensor update, Tensor gate) -> ()"
+):
+    def __init__(self, residual: Tensor, update: Tensor, gate: Tensor) -> None:
+        super().__init__(residual, update, gate, update.dtype)
+
+    def allocate(self) -> None:
+        return None
+
+    def reference(self) -> None:
+        self.stream.copy_(self._plainly())
+
+    def launch(self) -> None:
+        if self.stream.numel() and self.stream.is_contiguous() and is_aligned(self.stream):
+            self.run(specs.GatedSum, self.stream)
+        else:
+            self.reference()
 
 
 class GatedSumBackward(
