@@ -106,6 +106,15 @@ def test_the_back_end_makes_a_residual_block_four_ops(device):
     assert compiled.ops == {"_group_norm": 2, "_conv": 2}
 
 
+def test_an_optimised_block_is_fused_under_any_compiler(device):
+    ours, plain, x = pair(Block(decoder), device, FIRST)
+    torch_hopper.optimize(ours)
+    graphs = []
+    compiled = torch.compile(ours, backend=lambda graph, _: graphs.append(graph) or graph)
+    check(compiled, ours, plain, x)
+    assert calls_of(compiled, x) == [2, 2] and graphs
+
+
 def layers():
     return nn.Sequential(
         nn.Conv2d(48, 64, 3, padding=1),

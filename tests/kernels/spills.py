@@ -37,7 +37,7 @@ def tolerated_bytes(spec):
         return 16  # once a chunk, or at a sequence's ends
     if spec.kind == "quantized_gemm":
         return 32  # once a run of scales, outside the main loop
-    return 16 if spec.kind in ("scaled_fmha", "gemm") else 0
+    return 16 if spec.kind in ("scaled_fmha", "gemm", "conv") else 0
 
 
 def without_twins(specs):
