@@ -1,6 +1,7 @@
 """Convolutions and group norms in `optimize`, `convert` and the back end."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -132,6 +133,8 @@ def test_a_lone_convolution_is_ours_where_that_is_faster(device, layout, entranc
     assert "without a bias" in skipped.pop("1") and "so few channels" in skipped.pop("2")
     assert layout is LAST or "torch.channels_last" in skipped.pop("0")
     assert not skipped
+    torch_hopper.convert(ours)
+    ours = pickle.loads(pickle.dumps(ours))
     check(ours, ours, plain, x)
     assert calls_of(ours, x) == [0, 1 + (layout is LAST)]
     torch_hopper.restore(ours)

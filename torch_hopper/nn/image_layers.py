@@ -76,4 +76,5 @@ def adopt_if_faster(layer: nn.Module, is_model_channels_last: bool) -> None:
     _check_faster(layer, is_model_channels_last)
     if parametrize.is_parametrized(layer):
         raise Unsuitable("removing its parametrisation presumes its class")
-    adopt(layer, ImageLayer)
+    if not hasattr(layer, "keeps_signature"):  # `optimize` may have made it a block
+        adopt(layer, ImageLayer)

@@ -189,7 +189,7 @@ class GroupNormBackward(
     def launch(self) -> tuple[Tensor | None, ...]:
         if self.source.numel() == 0:
             return self.reference()
-        form = dtype_name(self.source.dtype), self.activation
+        dtype, name = dtype_name(self.source.dtype), self.activation
         summing, applying = self.sweeps(specs.GradientSums)
         out, *of_parameters = self.allocate()
         source, grad = self.readable(self.source), self.readable(self.grad)
@@ -197,14 +197,17 @@ class GroupNormBackward(
         sums = coefficients.new_empty((self.images * summing.chunks, 2, round_up(self.channels, 8)))
         tables: dict[str, Any] = {"sums": address(sums), "coefficients": address(coefficients)}
         images: dict[str, Any] = {"source": _matrix(source), "grad": _matrix(grad)}
-        launch(specs.GradientSums(*form, sweep=summing, **images, **tables), self.device)
+        launch(specs.GradientSums(dtype, name, sweep=summing, **images, **tables), self.device)
         if out is not None:
             corrections = self.new_table(self.images, 2)
             tables["corrections"] = address(corrections)
             launch(specs.Corrections(sweep=summing, **self.group_fields(), **tables), self.device)
             with writing(self.by_channel(out).mT) as target:
                 images["out"] = _matrix(target)
-                launch(specs.InputGradient(*form, sweep=applying, **images, **tables), self.device)
+                launch(
+                    specs.InputGradient(dtype, name, sweep=applying, **images, **tables),
+                    self.device,
+                )
         if any(self.needs[1:]):
             add_up(sums, self.channels, of_parameters)
         return out, *of_parameters
