@@ -45,7 +45,8 @@ class _GatedPass(Kernel[_Spec]):
     def launch(self) -> Launch:
         across, down = self._grid()
         ctas = across * down * self.spec.samples
-        return Launch(ctas, 32 * GATE_WARPS, self.shared_bytes, ctas_per_sm=3)
+        resident = 2 if self.spec.stream_dtype == "float32" else 3
+        return Launch(ctas, 32 * GATE_WARPS, self.shared_bytes, ctas_per_sm=resident)
 
     def start(self) -> list[Value]:
         """Finds this thread's place, and returns its gates."""

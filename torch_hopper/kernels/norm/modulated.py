@@ -24,7 +24,7 @@ class SamplePart(RowPart):
         super().__init__(spec)
         self._ctas = ptx.unsigned_divmod(super().ctas(), spec.samples)[0]
         self._sample, self._cta = ptx.unsigned_divmod(super().cta(), self._ctas)
-        self._first_row = self._sample * spec.problem.rows
+        self._first_row = ptx.uniform(self._sample * spec.problem.rows)
         of_all = spec.problem._replace(rows=spec.samples * spec.problem.rows)
         self._among_all = RowPart(replace(spec, problem=of_all))
 

@@ -22,7 +22,8 @@ class TokenLane(Lane):
         problem, heads = spec.problem, self.group.heads
         self._warps = (heads * self.lanes + 31) >> 5
         self.slots = ptx.unsigned_divmod(problem.threads >> 5, self._warps)[0]
-        self.slot, within = ptx.unsigned_divmod(thread_index(), 32 * self._warps)
+        slot, within = ptx.unsigned_divmod(thread_index(), 32 * self._warps)
+        self.slot = ptx.uniform(slot)
         self._head = within >> problem.log_lanes
         self._has_head = (self._head < heads) & (self.slot < self.slots)
         self.weight_column = self._head * problem.width
