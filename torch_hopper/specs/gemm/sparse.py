@@ -61,7 +61,7 @@ class SparseLoader(Loader):
 @dataclass(frozen=True)
 class SparseLoop(MainLoop):
     def tiles(self, dtype: str) -> tuple[str, ...]:
-        return "256x192", "128x256", "256x128", "128x128", "128x64", "128x16", "256x16"
+        return "128x256", "128x128", "128x64", "128x16"
 
     def block_cycles(self, tiling: Tiling) -> int:
         """Shared memory is the limit, and each strip reads as much of A as 32 columns of B."""

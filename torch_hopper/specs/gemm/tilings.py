@@ -27,8 +27,6 @@ TILINGS = {
     "256x128": Tiling(2, 2, 128),
     "128x128": Tiling(2, 1, 128),
     "128x64": Tiling(2, 1, 64),
-    "256x192": Tiling(2, 2, 192),
-    "256x16": Tiling(2, 2, 16),
     "128x16": Tiling(2, 1, 16),
     "128x192p": Tiling(2, 2, 192, ping_pong=True),
     "128x128p": Tiling(2, 2, 128, ping_pong=True),

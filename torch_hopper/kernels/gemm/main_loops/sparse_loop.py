@@ -1,7 +1,8 @@
 """All of K in one accumulator, by sparse WGMMAs.
 
 Each takes 32 of K, and reads the positions of A's values from a register of two lanes in four.
-So one word for each lane serves a block. It is loaded once the strip's last MMAs have finished.
+So one word for each lane serves a block. It is loaded once the last block's MMAs have finished, while
+the other warpgroup's still run.
 """
 
 from ....specs.gemm import sparse
@@ -18,29 +19,26 @@ class SparseLoop(MainLoop[sparse.SparseLoop]):
         return False
 
     def accumulate(self, blocks: Value) -> list[Registers]:
-        consumer = self.consumer
-        accumulators = [self.new_accumulator() for _ in consumer.rows]
+        consumer, result = self.consumer, self.new_accumulator()
 
         def step(accumulate: bool) -> None:
             stage = consumer.read.wait_full()
             consumer.read.advance()
-            for strip, result in enumerate(accumulators):
-                if accumulate:
-                    wgmma.finish(pending=len(accumulators) - 1)
-                    if result is accumulators[-1]:
-                        self.cta.stages.release(consumer.released)
-                self._start_mma(result, stage, strip, accumulate)
+            if accumulate:
+                wgmma.finish()
+                self.cta.stages.release(consumer.released)
+            self._start_mma(result, stage, accumulate)
 
         step(accumulate=False)
         for _ in loop(1, blocks):
             step(accumulate=True)
-        return accumulators
+        return [result]
 
-    def _start_mma(self, result: Registers, stage: Value, strip: int, accumulate: bool) -> None:
+    def _start_mma(self, result: Registers, stage: Value, accumulate: bool) -> None:
         tile = metadata_tile(self.cta.stages.operands(stage)[0])
-        address = tile.lane_address(self.consumer.rows[strip] >> 4, 0, 4 * ptx.lane_index())
+        address = tile.lane_address(self.consumer.rows[0] >> 4, 0, 4 * ptx.lane_index())
         (a, b), count, name = (
-            self.operands(stage, strip),
+            self.operands(stage, 0),
             len(result),
             ptx.PTX_TYPES[self.dtypes[0]],
         )
