@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
+from torch.version import hip
 
+
+@cache
 def api() -> Any:
     from cuda.bindings import driver
 
@@ -17,6 +21,11 @@ def call(name: str, *arguments: Any) -> Any:
     if status:
         raise RuntimeError(f"torch_hopper: {name} gave {status!r}")
     return next(iter(results), None)
+
+
+def current_context() -> int:
+    """This thread's. ROCm has none."""
+    return 0 if hip else int(api().cuCtxGetCurrent()[1])
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
-from . import plan_cache
+from . import driver, plan_cache
 from .op import Call, launch_of, prepare_device
 from .plan import Plan, plan_of
 from .plan_cache import CACHE, STATE, Make
@@ -31,6 +31,7 @@ def _state(witness: Tensor) -> tuple:
     return (
         *(_thread(), _is_deterministic(), _carveout(), gpu),
         gpu is not None and internals.current_stream_handle(gpu),
+        gpu is not None and driver.current_context(),
         torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
     )
 

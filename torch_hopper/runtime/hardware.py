@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._torch_internals import sm_carveout
+from .._torch_internals import current_stream_handle, sm_carveout
 from ..aot import loader, store
 from ..specs.base import SHARED_BYTES, Spec
 from . import driver
@@ -19,6 +19,7 @@ class Gpu(NamedTuple):
 
 
 H100 = Gpu(132, 3.35e12)
+_CONTEXT_SMS: dict[int, int] = {}
 
 
 @cache
@@ -27,9 +28,27 @@ def is_hopper(index: int) -> bool:
 
 
 def gpu_of(device: torch.device) -> Gpu:
-    """Without the SMs that PyTorch's carve-out leaves to other streams. At least two are kept."""
-    gpu, carveout = _whole_gpu(device), sm_carveout()
-    return gpu._replace(sms=max(gpu.sms - carveout, 2)) if carveout else gpu
+    """With the SMs that the current stream can use, which are fewer in a green context.
+
+    It leaves out those that PyTorch's carve-out reserves for other streams. At least two are kept.
+    """
+    gpu = _whole_gpu(device)
+    sms = max((green_sms(device) or gpu.sms) - (sm_carveout() or 0), 2)
+    return gpu if sms == gpu.sms else gpu._replace(sms=sms)
+
+
+def green_sms(device: torch.device) -> int:
+    """How many SMs the context of the current stream has, or 0 if it has them all."""
+    if device.type != "cuda" or not is_hopper(device.index):
+        return 0
+    status, context = driver.api().cuStreamGetCtx(current_stream_handle(device.index))
+    if status:  # a new thread has no context yet
+        return 0
+    identity = int(driver.call("cuCtxGetId", context))  # a later context may have the same handle
+    if identity not in _CONTEXT_SMS:
+        kind = driver.api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+        _CONTEXT_SMS[identity] = driver.call("cuCtxGetDevResource", context, kind).sm.smCount
+    return _CONTEXT_SMS[identity] % _whole_gpu(device).sms
 
 
 @cache
@@ -53,7 +72,7 @@ def fits_cluster(spec: Spec, device: torch.device, size: int) -> bool:
     config.gridDimX = config.gridDimY = config.gridDimZ = 1
     config.blockDimX = config.blockDimY = config.blockDimZ = 1
     config.sharedMemBytes, config.hStream = SHARED_BYTES, torch.cuda.current_stream().cuda_stream
-    kernel = _function_of(spec, int(driver.call("cuCtxGetCurrent")))
+    kernel = _function_of(spec, driver.current_context())
     return size <= driver.call("cuOccupancyMaxPotentialClusterSize", kernel, config)
 
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import _torch_internals as internals
+from . import driver
+from .hardware import green_sms
 from .plan import Misaligned, Plan, plan_of
 from .recorder import ALIGNMENT, Recorder
 from .recording import Recording
@@ -88,7 +90,11 @@ def run_planned(
             return plan(args)
         except Misaligned:
             pass
-    key += misalignments(tensors_in(args))
+    tensors = tensors_in(args)
+    key += misalignments(tensors)
+    # A green context's handles may pass to another, so its plans are only found here.
+    if tensors and (sms := green_sms(tensors[0].device)):
+        key += ("SMs", sms)
     return plan(args) if (plan := CACHE.plans.get(key)) else otherwise(key)
 
 
@@ -103,11 +109,12 @@ def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
 
     scope: dict[str, Any] = {f"_state{index}": read for index, read in enumerate(STATE)}
     parameters, parts = [], [repr(schema.name), *(f"{name}()" for name in scope)]
-    # Without a driver, asking for the current GPU raises.
-    first, scope["_gpu"] = schema.arguments[0], internals.current_gpu
+    # The current context also tells the current GPU. Without a driver, asking for it raises.
+    first = schema.arguments[0]
+    scope |= {"_context": driver.current_context, "_stream": internals.current_stream_handle}
     is_list = isinstance(first.type, torch.ListType)
     witness = f"len({first.name}) and {first.name}[0]" if is_list else first.name
-    parts.append(f"({witness}.is_cuda) and _gpu()")
+    parts.append(f"(_gpu := {witness}.get_device() + 1) and (_context(), _stream(_gpu - 1))")
     for argument in schema.arguments:
         name, kind = argument.name, str(argument.type)
         forms = {
