@@ -105,7 +105,7 @@ def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
     """
 
     def tensor(x: str) -> str:
-        return f"{x}.shape, {x}.stride(), {x}.dtype, {x}.get_device()"
+        return f"{x}.shape, {x}.stride(), {x}.dtype" + f", {x}.get_device()" * (x != first.name)
 
     scope: dict[str, Any] = {f"_state{index}": read for index, read in enumerate(STATE)}
     parameters, parts = [], [repr(schema.name), *(f"{name}()" for name in scope)]
@@ -113,8 +113,12 @@ def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
     first = schema.arguments[0]
     scope |= {"_context": driver.current_context, "_stream": internals.current_stream_handle}
     is_list = isinstance(first.type, torch.ListType)
-    witness = f"len({first.name}) and {first.name}[0]" if is_list else first.name
-    parts.append(f"(_gpu := {witness}.get_device() + 1) and (_context(), _stream(_gpu - 1))")
+    witness = (
+        f"{first.name}[0].get_device() if {first.name} else -1"
+        if is_list
+        else f"{first.name}.get_device()"
+    )
+    parts.append(f"(_gpu := ({witness})), _gpu >= 0 and _context(), _gpu >= 0 and _stream(_gpu)")
     for argument in schema.arguments:
         name, kind = argument.name, str(argument.type)
         forms = {

@@ -248,15 +248,16 @@ def test_a_copy_of_long_rows_starts_each_on_a_line_of_the_l2(k, pitch):
     assert Operands(*operands(24, 40, k, "nt", device="cpu")).a.matrix.stride == pitch
 
 
-def test_rows_that_straddle_lines_get_tiles_that_load_less():
-    def tile_area(k):
+def test_rows_that_straddle_lines_get_plans_that_load_less():
+    def loads_per_product(k):
         a, b = (torch.empty(size, k, dtype=torch.bfloat16, device="meta") for size in (1280, 192))
         with mock.patch.object(rules, "choose", wraps=rules.choose) as spy:
             Gemm(a, b.T).launch()
-        tiling = rules.choose(*spy.call_args.args).spec.tiling
-        return tiling.rows * tiling.columns
+        spec, raster, _ = rules.choose(*spy.call_args.args)
+        rows, columns = spec.tiling.rows * raster.cluster_rows, spec.tiling.columns
+        return 1 / rows + 1 / (columns * raster.cluster_columns)
 
-    assert tile_area(11512) > tile_area(11520)
+    assert loads_per_product(11512) < loads_per_product(11520)
 
 
 @pytest.mark.gpu

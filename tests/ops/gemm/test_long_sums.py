@@ -48,7 +48,7 @@ def test_each_gemm_of_fp8_linear(recipe, fill):
     ("fast", "least", "most"), [(None, -0.01, 0.01), (False, -0.01, 0.01), (True, 0.03, 1)]
 )
 def test_fast_sums_are_the_users_choice(device, monkeypatch, fast, least, most):
-    monkeypatch.setattr("torch_hopper.specs.gemm.rules._SPLITS", (1,))
+    monkeypatch.setattr("torch_hopper.specs.gemm.rules._FILLS", ())
     torch_hopper.specs.gemm.rules.choose.cache_clear()
     x = torch.rand(8, 4096, device=device).bfloat16()
     out = torch_hopper.fp8_linear(x, x, use_fast_accum=fast)

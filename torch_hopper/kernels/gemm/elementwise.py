@@ -48,7 +48,7 @@ class ElementwiseKernel(Kernel[_Spec]):
 
 
 class SplitSumKernel(ElementwiseKernel[SplitSum]):
-    vector, _LOADS = 4, 4
+    vector, _LOADS = 4, 8
 
     def compute(self, place: Place) -> None:
         spec, dtype = self.spec, self.spec.out_dtype

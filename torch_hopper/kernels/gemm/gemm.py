@@ -82,7 +82,7 @@ class GemmKernel(Kernel[Gemm]):
 
     def load(self) -> None:
         stages, queue = self.cta.stages, self.cta.queue
-        state = PipelineState(stages.pipeline)
+        state, dynamic_scheduler = PipelineState(stages.pipeline), self.cta.dynamic_scheduler
         if self.scheduler.starts_early:
             with when(self.spec.raster.prefetches_b != 0):
                 first = queue.read_uniform(PipelineState(queue.pipeline).wait_full())
@@ -94,7 +94,8 @@ class GemmKernel(Kernel[Gemm]):
             self.b.begin(work)
             for block in loop(0, work.blocks):
                 load_stage((self.a, self.b), maps, stages, state, work, block)
-                self.cta.dynamic_scheduler.note_load(block, work.blocks)
+                with when(dynamic_scheduler.is_dynamic):  # small tiles wait for this loop
+                    dynamic_scheduler.note_load(block, work.blocks)
             for step in self.steps:
                 step.load(state, work)
         stages.drain(state)

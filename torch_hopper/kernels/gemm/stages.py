@@ -1,7 +1,8 @@
 """The pipeline of stages. A stage holds one block of K of both operands."""
 
-from ...specs.gemm.kernels import Gemm
+from ...specs.gemm.kernels import Gemm, Raster
 from ...specs.gemm.parts import Loader
+from ..common import cluster
 from ..common.dsl import Int32, Value, loop, select
 from ..common.pipeline import Pipeline, PipelineState
 from ..common.shared import Arena, Tile
@@ -10,6 +11,11 @@ from ..common.shared import Arena, Tile
 def operand_tile(address: Value, lines: int, loader: Loader, spec: Gemm) -> Tile:
     units = spec.line_bytes(loader) // 2
     return Tile(address, units, lines) if loader.transposed else Tile(address, lines, units)
+
+
+def place_in_cluster(raster: Raster) -> tuple[Value, Value]:
+    """The row and the column of this CTA's tile. A cluster has 1, 2 or 4 of each."""
+    return cluster.rank() & raster.cluster_rows - 1, cluster.rank() >> (raster.cluster_rows >> 1)
 
 
 class Stages:

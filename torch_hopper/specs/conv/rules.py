@@ -52,7 +52,7 @@ def _cycles(spec: Gemm, raster: Raster, waves: float, blocks: int) -> float:
 
 def plans(spec: Gemm, problem: Problem, sms: int) -> Iterator[tuple[float, Plan]]:
     """Every way to run it, with its cycles. `spec.tile` is ignored."""
-    (m, n, k, _), whole_blocks = problem, problem.k // spec.block_k
+    (m, n, k, _), whole_blocks = problem, problem.k * ITEM_BYTES[spec.a.dtype] // BLOCK_BYTES
     for tile, cluster in product(spec.tiles, _CLUSTERS):
         whole = replace(spec, tile=tile)
         tiling, clusters = whole.tiling, sms // (cluster[0] * cluster[1])

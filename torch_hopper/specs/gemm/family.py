@@ -98,7 +98,7 @@ def _core() -> Iterator[Spec]:
     yield scaled((_E5M2, _E4M3), "bfloat16", parts.PromotingLoop())
     yield _integers("int8", "int8")
     yield from (float32.SplitIntoPieces(), *map(of_pieces, LINEAR_LAYOUTS))
-    yield from _two_layers("bfloat16", ("gelu", "gelu_tanh", "swiglu", "geglu"))
+    yield from _two_layers("bfloat16", ("gelu", "swiglu"))
 
 
 def _rest() -> Iterator[Spec]:

@@ -64,7 +64,7 @@ class Raster(NamedTuple):
 
     clusters: int = 0
     cluster_rows: int = 1
-    """Tiles of a cluster, one above the other. They share B."""
+    """Tiles of a cluster, one above the other. They share B. Only pairs fetch their tiles."""
     cluster_columns: int = 1
     band: int = 8
     """Clusters sweep the output in bands of this many of their tiles, to reuse the L2."""
@@ -138,7 +138,7 @@ class Gemm(Spec):
 
     @property
     def block_k(self) -> int:
-        return self.main_loop.depth * BLOCK_BYTES // ITEM_BYTES[self.a.dtype]
+        return self.line_bytes(self.b) // ITEM_BYTES[self.b.dtype]
 
     @property
     def block_cycles(self) -> int:
@@ -146,7 +146,7 @@ class Gemm(Spec):
 
     def line_bytes(self, loader: Loader) -> int:
         """Of one block of K, in a row of A or a column of B."""
-        return self.main_loop.depth * BLOCK_BYTES // loader.compression
+        return self.main_loop.depth * self.tiling.depth * BLOCK_BYTES // loader.compression
 
     @property
     def operand_bytes(self) -> tuple[int, int]:

@@ -272,12 +272,13 @@ class MainLoop(GemmPart):
 
     def block_cycles(self, tiling: Tiling) -> int:
         """What the tensor cores take for one block."""
-        return tiling.rows * tiling.columns // 32
+        return tiling.depth * tiling.rows * tiling.columns // 32
 
     def tiles(self, dtype: str) -> tuple[str, ...]:
         if dtype not in HALVES:
             return "128x256", "128x64", "128x192p", "128x128p", "64x128p"
-        return "128x256", "192x192", "128x64", "128x192p", "128x128p", "64x128p", "64x64p"
+        shared = "128x256", "192x192", "128x96", "128x64"
+        return *shared, "128x192p", "128x128p", "64x128p", "64x64p", "64x32p"
 
     def stage_bytes(self, tiling: Tiling) -> int:
         """What a stage holds beside the operands."""

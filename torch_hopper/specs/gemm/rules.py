@@ -9,16 +9,20 @@ from typing import NamedTuple
 from ..base import ITEM_BYTES, ceil_div
 from ..tile_counter import run_length
 from .kernels import BLOCK_BYTES, FEW_ROWS, THIN, Gemm, Problem, Raster
-from .parts import Loader, Triangular
+from .parts import Batched, Loader, Triangular
 
-_SPLITS = (1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 33, 66, 132)
+_FILLS = 0.5, 1, 2, 3
+"""Split-K is weighed where it fills so many waves."""
+_PAIRS, _QUADS = ((2, 1), (1, 2)), ((2, 2), (4, 1), (1, 4))
+_STRANDED_SMS = 16
+"""Clusters of four may leave two SMs idle in each of the 8 GPCs."""
 _BAND_BYTES = 16e6
 """Of one operand, which stay in the L2 while the other streams past."""
 _LEAST_TILE_CYCLES = 1000
 """What the scheduler's warp takes to find and to publish one."""
 _GATHERED_ROW_CYCLES = 1.6
 """What a row that `cp.async` loads adds to a block."""
-_STRADDLING = {16: (1.9, 1.45), 32: (0.0, 0.5)}
+_STRADDLING = {16: (0.8, 1.35), 32: (0.34, 0.45), 64: (0.0, 0.38)}
 """For rows whose pitch is only a multiple of so many bytes, and which thus straddle the L2's lines:
 the cycles that each adds to its SM's intake, and the share that it adds to the L2's work."""
 
@@ -26,28 +30,36 @@ the cycles that each adds to its SM's intake, and the share that it adds to the 
 class _Costs(NamedTuple):
     """In cycles. Fitted to timings of every plan; `benchmarks/gemm_sweep.py` checks them."""
 
-    l2_byte: float
+    l2_byte: float = 1.05e-4
     """For all SMs together, when the L2 is the limit."""
-    staged_byte: float
-    """For one SM, when its own intake is the limit."""
-    loaded_byte: float
+    staged_byte: float = 0.0081
+    """For one SM, when its own intake is the limit. The next two add to it."""
+    requested_byte: float = 0.0048
+    multicast_byte: float = 0.0043
+    block: float = 246
+    """The least that a block takes, however small."""
+    loaded_byte: float = 0.0019
     """What each load adds in any case, mostly through the power that it draws."""
-    tile: float
+    tile: float = 80
     """Of a tile's start and end, where both warpgroups share it."""
-    stored_byte: float
-    activation: float
+    stored_byte: float = 0.022
+    activation: float = 0.08
     """For each element."""
-    last_epilogue: float
-    """How much longer the epilogue takes when one warpgroup does it alone."""
-    cluster: float
-    split: float
+    last_epilogue: tuple[float, float] = 0.64, 2.06
+    """What the last one adds, in epilogues, as nothing hides it: if shared, and in ping-pong."""
+    cluster: float = 70
+    late_start: float = 750
+    """Of each following kernel, if fewer than half of the SMs are free for its start."""
+    split: float = 2700
     """More than its time on the GPU, as a further launch also costs the host."""
-    split_part: float
-    split_element: float
-    memory_byte: float
+    split_part: float = 140
+    split_element: float = 0.0022
+    memory_byte: float = 5.5e-4
+    reread: float = 0.4
+    """The share that an operand's time in memory grows by, if several clusters read it."""
 
 
-_COSTS = _Costs(1.3e-4, 0.0145, 0.0019, 100, 0.022, 0.08, 3.6, 600, 4700, 150, 0.0044, 5.5e-4)
+_COSTS = _Costs()
 _SHARING = 1.04
 """The time of a dense 16-bit main loop that shares a tile, relative to ping-pong."""
 
@@ -70,9 +82,15 @@ class _Form:
         self.ctas, self.tiling = cluster[0] * cluster[1], tiling
         self._rows, self._columns = tiling.rows * cluster[0], spec.tile_width * cluster[1]
         self._divides, self._block_k = spec.scheduler.divides, spec.block_k
+        self._can_split, self._halves = spec.can_split, spec.b.halves
         self._tile_rows, self.mma_cycles = tiling.rows, spec.block_cycles
-        self._staged = sum(spec.operand_bytes) * costs.staged_byte
+        shared = zip(spec.operand_bytes, reversed(cluster), strict=True)
+        self._staged = sum(
+            size * (costs.staged_byte + (sharers > 1) * costs.multicast_byte)
+            for size, sharers in shared
+        )
         self._line_bytes = spec.line_bytes(spec.a), spec.line_bytes(spec.b)
+        self.least_block = max(self.mma_cycles, self._staged, costs.block)
         self._gathering = 0 if spec.a.uses_tma else tiling.rows * _GATHERED_ROW_CYCLES
         self._sharing = _SHARING if ITEM_BYTES[spec.a.dtype] == 2 and not self._divides else 1
         activation = (not spec.is_linear) * costs.activation
@@ -100,35 +118,65 @@ class _Form:
             k = k // batches + self._block_k // 2
         return rows, columns, work_count, -(-k // self._block_k)
 
+    def outgrows(self, problem: Problem) -> bool:
+        """Whether half of each cluster would have nothing to compute."""
+        (rows, columns), (m, n, _, _) = self.cluster, problem
+        return (rows > 1 and 2 * m <= self._rows) or (columns > 1 and 2 * n <= self._columns)
+
+    def clusters(self, sms: int) -> int:
+        """How many run at once."""
+        return (sms if self.ctas <= 2 else sms - _STRANDED_SMS) // self.ctas
+
+    def splits(self, work_count: int, blocks: int, sms: int) -> list[int]:
+        """Those that are worth weighing, in order. Clusters of four take only one wave."""
+        clusters, most = self.clusters(sms), max(blocks // 2, 1)
+        if self.ctas > 2 and work_count > clusters:
+            return []
+        if not self._can_split or work_count > 1.5 * clusters:
+            return [1]
+        fills = _FILLS[:2] if self.ctas > 2 else _FILLS
+        counts = (min(int(fill * clusters / max(work_count, 1)), most) for fill in fills)
+        return sorted({1, *counts} - {0})
+
     def cycles(
-        self, m: int, work_count: int, blocks: int, is_split: bool, sms: int, straddling: tuple
+        self,
+        problem: Problem,
+        work_count: int,
+        blocks: int,
+        is_split: bool,
+        sms: int,
+        straddling: tuple,
     ) -> tuple[float, int]:
         """What the SMs take, and how many are busy. `straddling` is A's and B's."""
-        clusters, costs = sms // self.ctas, _COSTS
+        clusters, costs = self.clusters(sms), _COSTS
         ctas, epilogue = min(clusters, work_count) * self.ctas, self._epilogues[is_split]
-        # Rows past the end are zeros that TMA does not load.
-        a, b = min(self._tile_rows, m) / self.cluster[1], self.tiling.columns / self.cluster[0]
-        (intake_a, share_a), (intake_b, share_b) = straddling
-        intake = self._staged + a * intake_a + b * intake_b
-        a, b = a * self._line_bytes[0], b * self._line_bytes[1]
-        loaded = a + b
+        a = min(self._tile_rows, problem.m) / self.cluster[1] * self._line_bytes[0]
+        b = (
+            min(self.tiling.columns, problem.n * self._halves)
+            / self.cluster[0]
+            * self._line_bytes[1]
+        )
+        (intake_a, share_a), (intake_b, share_b), loaded = *straddling, a + b
+        intake = self._staged + loaded * costs.requested_byte
+        intake += (a * intake_a + b * intake_b) / BLOCK_BYTES
         l2 = (loaded + a * share_a + b * share_b) * ctas * costs.l2_byte
         # A soft maximum: a second limit that is near costs time too.
-        limit = (self.mma_cycles**6 + intake**6 + l2**6) ** (1 / 6)
+        limit = (self.mma_cycles**6 + intake**6 + l2**6 + costs.block**6) ** (1 / 6)
         main_loop = blocks * (limit + loaded * costs.loaded_byte + self._gathering)
         waves: float = -(-work_count // clusters)
         if waves > 1:  # at the power limit, a last wave that leaves SMs idle runs a little faster
             waves -= 0.2 * (waves - work_count / clusters)
         if self.tiling.ping_pong:
             each = max(main_loop, main_loop / 2 + epilogue)
-            busy = waves * each + costs.last_epilogue * epilogue
+            busy = waves * each
         else:
             busy = waves * (main_loop * self._sharing + epilogue + costs.tile)
+        busy += costs.last_epilogue[self.tiling.ping_pong] * epilogue
         return max(busy, (waves - 1) * _LEAST_TILE_CYCLES * self.ctas), ctas
 
     def plan(self, problem: Problem, splits: int, sms: int) -> Plan:
         (rows, columns, work_count, blocks), spec = self.shape(problem), self.specs[splits > 1]
-        work_count, blocks, clusters = work_count * splits, -(-blocks // splits), sms // self.ctas
+        work_count, blocks, clusters = work_count * splits, -(-blocks // splits), self.clusters(sms)
         sides = self._rows, self.tiling.columns * self.cluster[1]
         # Bands run along the longer side, whose operand is then read least often.
         flipped = rows * sides[0] > columns * sides[1]
@@ -147,7 +195,8 @@ class _Form:
         caching = map(int, (streams_a, streams_b, rows == 1))
         raster = Raster(clusters, *self.cluster, band, int(flipped), splits, *caching)
         tile_cycles = blocks * self.mma_cycles + _LEAST_TILE_CYCLES
-        return Plan(spec, raster, run_length(work_count / clusters, tile_cycles))
+        run = run_length(work_count / clusters, tile_cycles) if self.ctas <= 2 else 0
+        return Plan(spec, raster, run)
 
 
 @cache
@@ -156,20 +205,22 @@ def _forms(spec: Gemm) -> list[_Form]:
     shares_a = spec.a.uses_tma and not is_one_column
     # Beside gathered rows, a shared B saves less than the taller tiles waste at a group's end.
     shares_b = spec.b.uses_tma and (spec.a.uses_tma or spec.a.transposed)
-    clusters = [(1, 1), *[(2, 1)] * shares_b, *[(1, 2)] * shares_a]
-    return [_Form(replace(spec, tile=tile), pair) for tile in spec.tiles for pair in clusters]
-
-
-def _most_splits(ctas: int, blocks: int, sms: int) -> int:
-    return max(min(blocks // 4, 3 * sms // max(ctas, 1)), 1)
+    is_plain = spec.scheduler == Batched() and spec.a.uses_tma and spec.b.uses_tma
+    clusters = [
+        (rows, columns)
+        for rows, columns in ((1, 1), *_PAIRS, *_QUADS * is_plain)
+        if (shares_b or rows == 1) and (shares_a or columns == 1)
+    ]
+    return [_Form(replace(spec, tile=tile), shape) for shape in clusters for tile in spec.tiles]
 
 
 def plans(spec: Gemm, problem: Problem, sms: int) -> Iterator[Plan]:
     """Every way to run a GEMM. `spec.tile` is ignored."""
     for form in _forms(spec):
         _, _, work_count, blocks = form.shape(problem)
-        most = _most_splits(work_count * form.ctas, blocks, sms) if spec.can_split else 1
-        yield from (form.plan(problem, splits, sms) for splits in _SPLITS if splits <= most)
+        yield from (
+            form.plan(problem, splits, sms) for splits in form.splits(work_count, blocks, sms)
+        )
 
 
 def _straddling(loader: Loader, size: int, k: int) -> tuple[float, float]:
@@ -182,28 +233,32 @@ def _straddling(loader: Loader, size: int, k: int) -> tuple[float, float]:
 def choose(spec: Gemm, problem: Problem, sms: int) -> Plan:
     """The fastest of `plans`. Each new shape pays for this, so a lower bound rules most out."""
     (m, n, k, batches), divides, costs = problem, spec.scheduler.divides, _COSTS
-    lines = m * (1 if divides else batches) + n * (1 if divides == "k" else batches)
-    memory = k * lines * ITEM_BYTES[spec.a.dtype] * costs.memory_byte
-    per_split, can_split = costs.split_part + batches * m * n * costs.split_element, spec.can_split
+    line = k * ITEM_BYTES[spec.a.dtype] * costs.memory_byte
+    of_a = line * m * (1 if divides else batches) / spec.a.compression
+    of_b = line * n * (1 if divides == "k" else batches)
+    per_split = costs.split_part + batches * m * n * costs.split_element
     least, best = math.inf, None
     straddling = _straddling(spec.a, m, k), _straddling(spec.b, n, k)
     for form in _forms(spec):
-        _, _, whole_work, whole_blocks = form.shape(problem)
-        clusters, extra = sms // form.ctas, costs.cluster * (form.ctas - 1)
-        ctas = whole_work * form.ctas
-        may_split = can_split and ctas <= 1.5 * sms
-        most = _most_splits(ctas, whole_blocks, sms) if may_split else 1
-        for splits in _SPLITS:
+        if form.outgrows(problem):
+            continue
+        rows, columns, whole_work, whole_blocks = form.shape(problem)
+        if whole_work * form.ctas * whole_blocks * form.least_block >= least * sms:
+            continue
+        memory = of_a + of_b + costs.reread * (of_a * (columns > 1) + of_b * (rows > 1))
+        for splits in form.splits(whole_work, whole_blocks, sms):
             total = costs.split + splits * per_split if splits > 1 else 0
-            if splits > most or max(total, memory) + extra >= least:
+            if max(total, memory) >= least:
                 break
             work_count, blocks = whole_work * splits, -(-whole_blocks // splits)
-            if total + max(work_count / clusters, 1) * blocks * form.mma_cycles >= least:
+            if (
+                total + -(-work_count // form.clusters(sms)) * 0.8 * blocks * form.least_block
+                >= least
+            ):
                 continue
-            busy, ctas = form.cycles(m, work_count, blocks, splits > 1, sms, straddling)
-            # Fewer SMs keep too few bytes in flight.
-            slowed = memory * (1 + 0.4 * max(1 - ctas / 112, 0))
-            total = ((total + busy) ** 4 + slowed**4) ** (1 / 4) + extra
+            busy, ctas = form.cycles(problem, work_count, blocks, splits > 1, sms, straddling)
+            total = ((total + busy) ** 4 + memory**4) ** (1 / 4) + costs.cluster * (form.ctas > 1)
+            total += costs.late_start * (2 * ctas > sms) * min(splits, 2)
             if total < least:
                 least, best = total, (form, splits)
     assert best

@@ -7,4 +7,4 @@ from .tma_loader import TmaLoader
 
 class GatedLoader(TmaLoader):
     def piece_coordinates(self, work: Work, strided: Value, piece: Value) -> list[Value]:
-        return self.layout.coordinates(work, strided, half=piece)
+        return self.layout.coordinates(work, self._inside(strided), half=piece)

@@ -27,4 +27,4 @@ class PairedLoader(TmaLoader):
         return select(piece == 0, first, second)
 
     def piece_coordinates(self, work: Work, strided: Value, piece: Value) -> list[Value]:
-        return self.layout.coordinates(work, strided)
+        return self.layout.coordinates(work, self._inside(strided))

@@ -1,8 +1,8 @@
 """All of K in one accumulator, by sparse WGMMAs.
 
 Each takes 32 of K, and reads the positions of A's values from a register of two lanes in four.
-So one word for each lane serves a block. It is loaded once the last block's MMAs have finished, while
-the other warpgroup's still run.
+So one word for each lane serves a block. It is loaded once the last block's MMAs have finished,
+while the other warpgroup's still run.
 """
 
 from ....specs.gemm import sparse

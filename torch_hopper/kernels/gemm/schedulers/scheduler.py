@@ -5,12 +5,13 @@ from typing import TypeVar
 
 from ....specs.gemm import parts
 from ....specs.gemm.kernels import Problem
-from ...common import cluster, ptx
+from ...common import ptx
 from ...common.dsl import Int32, Value, maximum, minimum, select, when
 from ...common.kernel import Maps, await_earlier_kernels, release_later_kernels
 from ...common.pipeline import PipelineState
 from ...common.segments import SegmentSearch
 from ..part import GemmPart
+from ..stages import place_in_cluster
 from ..work import Work
 
 Declared = TypeVar("Declared", bound=parts.Scheduler)
@@ -72,10 +73,11 @@ class Scheduler(GemmPart[Declared]):
         step, lane = select((band & 1) == 0, step, along - 1 - step), band * raster.band + lane
         row = select(flipped, step, lane) * raster.cluster_rows
         column = select(flipped, lane, step) * raster.cluster_columns
+        down, right = place_in_cluster(raster)
         return Work(
             blocks=maximum(ptx.ceil_div(k, spec.block_k), 1),
-            row=(row + (cluster.rank() & (raster.cluster_rows - 1))) * spec.tiling.rows,
-            column=(column + (cluster.rank() & (raster.cluster_columns - 1))) * spec.tile_width,
+            row=(row + down) * spec.tiling.rows,
+            column=(column + right) * spec.tile_width,
         )
 
     def seek(

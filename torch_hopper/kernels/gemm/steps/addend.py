@@ -100,7 +100,8 @@ class Addend(Step[parts.Addend]):
                     words = (
                         warp_rows.read_words() if dtype == "float32" else warp_rows.read_operand()
                     )
-                    for index, term in enumerate(ptx.unpack(words, dtype), column // 2):
+                    indices = range(column // 2, len(strip))  # a panel may pass the tile's end
+                    for index, term in zip(indices, ptx.unpack(words, dtype), strict=False):
                         strip[index] = ptx.fma(term, self.part.beta, strip[index])
             for registers, added in zip(tile.accumulators, values, strict=True):
                 registers.set(added)

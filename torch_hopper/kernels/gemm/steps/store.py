@@ -34,7 +34,8 @@ class Store(Step[parts.Store]):
         panels = len(consumer.rows) * self.spec.tile_width // panel_width(self.spec)
         count = min(max(panels - consumer.writer.slots, 0), 2) * consumer.can_hold_back
         rank = 1 + len(self._layout.coordinates(Work(), 0))
-        self._held = [(Registers(rank, Int32(0)), Registers(16, Int32(0))) for _ in range(count)]
+        words = panel_width(self.spec) * ITEM_BYTES[self.part.dtype] // 8
+        self._held = [(Registers(rank, Int32(0)), Registers(words, Int32(0))) for _ in range(count)]
         self._is_due = Var(Boolean(False))
         if count:
             consumer.deferred.append(self._store_held)
