@@ -70,10 +70,10 @@ def _branch(graph: Graph, update: Node, stream: Node) -> tuple | None:
             break
     if not linear.can_add(stream, update):  # type: ignore[arg-type]
         return None
+    if as_linear(graph, update, _BLOCKS):
+        return add_gated, (update.operands[0], rounded_input(graph, update)), (gate,)
     if gate is not None:
         return gated_sum, (), (update, gate)
-    if as_linear(graph, update, _BLOCKS):
-        return add_gated, (update.operands[0], rounded_input(graph, update)), (None,)
     if update.kind == "norm":
         norm, x, *_ = update.operands
         return (add_normalised, (norm, x), ()) if x.dtype is update.dtype else None
