@@ -9,6 +9,8 @@ from .parts import Batched, Composition, Loader, LowRank, Matrix
 
 _MULTIPLES = 256, 64
 """Of the rows of all but the last matrix: the widest tile, or if transposed a block of K."""
+_LONG_K = 8192
+"""Beyond it, larger tiles under split-K beat a wave of small ones."""
 
 
 class Stack(NamedTuple):
@@ -54,5 +56,6 @@ class StackedLowRank(LowRank):
 def prefers_stack(m: int, rows: Sequence[int], columns: int, transposed: bool, sms: int) -> bool:
     """For `m` rows of A, on matrices of so many rows each. Without split-K, it must fill a wave."""
     is_whole = len(rows) > 1 and not any(size % _MULTIPLES[transposed] for size in rows[:-1])
-    n = columns if transposed else sum(rows)
-    return is_whole and min(*rows, columns) > 0 and m >= 64 and 4 * m * n >= 3 * 64 * 128 * sms
+    n, k = (columns, sum(rows)) if transposed else (sum(rows), columns)
+    tile = 64 * 128 if k <= _LONG_K else 128 * 128
+    return is_whole and min(*rows, columns) > 0 and m >= 64 and 4 * m * n >= 3 * tile * sms
