@@ -6,6 +6,7 @@ import torch
 
 from tests.emulator import emulating
 from tests.support.replaying import always_replaying
+from torch_hopper.models import any_block
 from torch_hopper.runtime.plan_cache import forget_calls
 
 HAS_GPU = torch.cuda.is_available()
@@ -60,7 +61,8 @@ def zeroed_memory(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state(request):
+def _fresh_state(request, monkeypatch):
+    monkeypatch.setattr(any_block, "LEAST_WORK", 0)  # the tests' blocks are tiny
     torch.manual_seed(0)
     torch.compiler.reset()
     forget_calls()

@@ -135,7 +135,7 @@ LASTING_SWITCHES = (
 """The ends of the names that begin compiled code, a checkpoint, a dispatch mode or a transform."""
 
 
-def become(wrapper: Tensor, tensor: Tensor) -> bool:
+def become(wrapper: Any, tensor: Tensor) -> bool:
     """Turns the Python object into that tensor, unless native code holds it. Drop `tensor` then."""
     if wrapper._use_count() > 1:
         return False

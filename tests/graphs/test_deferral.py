@@ -4,8 +4,10 @@ import copy
 import gc
 import pickle
 import sys
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -74,6 +76,16 @@ def seeded(x):
     return F.dropout(first, 0.5) * torch.rand_like(x[:, :1, :1].detach())
 
 
+def bent(x):
+    return x * torch.tanh(x)
+
+
+def scripted():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that TorchScript is deprecated
+        return torch.jit.script(bent)
+
+
 CHANGES = {
     "function": around(reverse),
     "branch_on_values": around(lambda x: x * 2 if x.sum() > 0 else x),
@@ -87,6 +99,7 @@ CHANGES = {
     "numpy": around(lambda x: x + torch.from_numpy(x.detach().numpy() ** 2)),
     "hook": around(lambda x: [x, x.register_hook(lambda grad: 3 * grad)][0]),
     "checkpoint": around(lambda x: checkpoint(lambda y: y.tanh() * y, x, use_reentrant=False)),
+    "script": around(scripted()),
     "vmap": around(torch.vmap(lambda x: x.tanh() * x)),
     "compiled": around(torch.compile(lambda x: x.tanh() * x, backend="eager", fullgraph=True)),
 }
@@ -131,6 +144,24 @@ def test_a_checkpoint_around_a_block_that_fills_a_cache():
 
     ours, plain = pair(caching)
     assert_alike(ours, plain, run=lambda x: checkpoint(ours, x, use_reentrant=False))
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_drops_the_same_twice(is_reentrant):
+    def dropping(m, x):
+        q, k, v = (part.unflatten(-1, (2, -1)).transpose(1, 2) for part in m.qkv(x).chunk(3, -1))
+        bias = m.weight[: x.shape[1]] * 1
+        first = F.scaled_dot_product_attention(q, k, v, bias, 0.5) * torch.rand(x.shape[1], 1)
+        scores = (q @ k.mT).masked_fill(m.cos[:, : x.shape[1]] * 2 > 3, -torch.inf)
+        return first + F.dropout(scores.softmax(-1), 0.5) @ v
+
+    ours, found = pair(dropping)[0], []
+    for run in (ours, partial(checkpoint, ours, use_reentrant=is_reentrant)):
+        torch.manual_seed(0)
+        out = run(x := sample().requires_grad_())
+        out.sin().sum().backward()
+        found.append((out, x.grad))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
 def test_an_error_is_pytorchs_and_leaves_nothing_behind():

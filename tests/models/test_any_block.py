@@ -78,7 +78,7 @@ def test_llama_4s_experts(top):
     report = optimize(ours := copy.deepcopy(plain))
     assert report.fused["model.layers.0.feed_forward"] == "experts", str(report)
     assert_steps_alike(ours, plain)
-    assert "aten::bmm" not in calls(lambda: step(ours, tokens()))
+    assert not calls(lambda: step(ours, tokens())).keys() & {"aten::repeat", "aten::silu"}
     for model in (ours, plain):
         model.model.layers[0].feed_forward.experts.act_fn = nn.Tanh()
     assert_steps_alike(ours, plain)

@@ -23,7 +23,8 @@ def is_wanted() -> bool:
 
 def suits(queries: Any, head_dims: list[Any], masks: list[Any], dropout_p: Any) -> bool:
     """Whether our kernels take it and win."""
-    has_gradient = any(mask is not None and mask.requires_grad for mask in masks)
+    # With dropout, a checkpoint's run without gradients must choose as the other one does.
+    has_gradient = not dropout_p and any(x is not None and x.requires_grad for x in masks)
     is_plain = isinstance(dropout_p, int | float) and 0 <= dropout_p < 1 and not has_gradient
     fits = all(0 < size <= MAX_FORWARD_HEAD_DIM for size in head_dims)
     return is_wanted() and is_plain and fits and queries >= _LEAST_QUERIES
@@ -81,12 +82,12 @@ def _uncast(graph: Graph, node: Node, dtype: torch.dtype) -> Node:
 def replace_spelt_attention(graph: Graph, node: Node) -> None:
     """`dropout(softmax(scale * q @ k.T + mask)) @ v`, whose weights nothing else reads."""
     (weights, v), options = node.operands, {}
-    if (weights := _uncast(graph, weights, node.dtype)).kind == "dropout":
+    if (weights := _uncast(graph, weights, node.dtype)).kind == "dropout" and graph.joins_dropout:
         weights, options["dropout_p"] = weights.operands
     if (weights := _uncast(graph, weights, node.dtype)).kind != "softmax":
         return
     scores = views.same(graph, weights.operands[0])
-    ways = [(scores, None)]
+    ways: list[tuple] = [(scores, None)]
     if scores.kind == "masked":
         hidden = scores.operands[1]
         ways = [(scores.operands[0], graph.call("fused", hidden, torch.logical_not, hidden))]

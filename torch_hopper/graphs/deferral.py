@@ -34,10 +34,7 @@ _QUERIES = frozenset(
         " is_floating_point is_complex"
     )
 )
-SWITCH = [True]
 _WRITES = re.compile(r"[a-z]_$|^__(setitem|iadd|isub|imul|itruediv|ipow)__$")
-_PAUSE_IS_FREE = sys.version_info < (3, 12)
-"""Later ones rewrite the running code whenever a profile function comes or goes."""
 _HAVE_NATIVE_CALLS: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
@@ -58,6 +55,7 @@ class _Deferral(TorchFunctionMode):
         self._device, self._device_type, self._kind = device, device.type, kind
         self._trace = Trace(device, Modes(*_modes(device.type)))
         self._is_busy = self._is_watching = self._is_entered = False
+        self._thread = watch.this_thread()
         self._native_caller: FrameType | None = None
 
     def __torch_function__(
@@ -68,9 +66,8 @@ class _Deferral(TorchFunctionMode):
             return function(*args, **keywords)
         if function is F.multi_head_attention_forward:
             return self._multi_head_attention(args, keywords)
-        self._is_busy, pauses = True, self._is_watching and _PAUSE_IS_FREE
-        if pauses:
-            sys.setprofile(None)
+        watch.pause(self._thread)
+        self._is_busy = True
         try:
             if function in READERS:
                 modes = _modes(self._device_type)
@@ -85,9 +82,8 @@ class _Deferral(TorchFunctionMode):
                 self._catch_up(written=self._trace.keys_of(args[0]) if writes else ())
             return function(*args, **keywords)
         finally:
-            if pauses:
-                sys.setprofile(self._on_event)
             self._is_busy = False
+            watch.resume(self._thread)
 
     def _multi_head_attention(self, args: tuple, keywords: dict) -> Any:
         """Its steps are deferred one by one."""
@@ -142,6 +138,7 @@ class _Deferral(TorchFunctionMode):
         wanted: list[int] = []
         self._is_entered, self._is_watching = bool(self.__enter__()), may_watch
         if may_watch:
+            watch.show_torchscript()
             sys.setprofile(self._on_event)
         try:
             result = _without_pending(forward(*args, **keywords), wanted)
@@ -170,7 +167,6 @@ def run_deferred(kind: type, forward: Callable, args: tuple, keywords: dict[str,
     """`forward(*args, **keywords)`, for a block of this class."""
     x = next((x for x in (*args, *keywords.values()) if isinstance(x, Tensor)), None)
     is_taken = x is not None and type(x) in PLAIN and (x.is_cuda or x.is_cpu)
-    is_taken = is_taken and SWITCH[0]
     is_within = type(internals.innermost_function_mode()) is _Deferral
     if x is None or not is_taken or is_within or internals.is_transformed():
         return forward(*args, **keywords)

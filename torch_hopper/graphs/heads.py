@@ -80,7 +80,7 @@ class _Walk:
         last, angles, is_heads_first = whole_of(self.graph, node), None, False
         if found := self.step(node, False, "rope"):
             node, angles, regroups = found[0].operands
-            if regroups:
+            if regroups or found[1]:
                 return None
         pieces = [node]
         if (found := self.step(node, False, "cat")) and found[0].operands[1] == found[1] - 3:
@@ -185,13 +185,12 @@ def _fuse_groups(graph: Graph, node: Node, given: list[Node], groups: list[tuple
 def _described(node: Node) -> AttentionCall | None:
     """Its options, if `attend_joined` takes them and nothing reads the log-sum-exp."""
     (q, k, _), (_, args, options) = node.operands, node.call
-    sinks, bias, slopes = [*args[3:], None, None, None][:3]
+    sinks, bias, slopes, seed = [*args[3:], *[None] * 4][:4]
     options = {"bias": bias, **options}
     is_aligned = options.pop("align", "bottom_right") == "bottom_right" or not options["causal"]
-    is_usual = (
-        len(q.shape) == 4 and not (sinks or slopes) and options.keys() <= {*AttentionCall._fields}
-    )
-    if not is_usual or (node.shape is None and any(item.operands[1] for item in node.users)):
+    is_usual = not (sinks or slopes or seed) and options.keys() <= {*AttentionCall._fields}
+    reads_lse = node.shape is None and any(item.operands[1] for item in node.users)
+    if not is_usual or reads_lse or len(q.shape) != 4:
         return None
     return AttentionCall(0, **options) if is_aligned or q.shape[1] == k.shape[1] else None
 
@@ -205,10 +204,9 @@ def _fuse_plain(graph: Graph, node: Node, given: list[Node]) -> bool:
     """Heads without a norm or RoPE stay where they were projected, and so do their gradients."""
     call, walk = _described(node), _Walk(graph, node.dtype)
     parts: list[Any] = [walk.columns(x, False) for x in given]
+    projection = "linear", node.dtype
     for first in (0, 1) if call else ():
-        if not all(
-            x and x.base.kind == "linear" and x.base.dtype is node.dtype for x in parts[first:]
-        ):
+        if not all(x and (x.base.kind, x.base.dtype) == projection for x in parts[first:]):
             continue
         is_alike = len({int(part.shape[3]) for part in parts[first:]}) == 1
         if is_alike and (projected := _projected(graph, parts[first:])):
@@ -227,7 +225,7 @@ def _fuse_latent(graph: Graph, node: Node, q: Node, k: Node, v: Node) -> bool:
     joined = keys and views.joined_parts(keys[0])
     if not (rotated and rotated[0].kind == "rope" and keys and joined) or joined[2]:
         return False
-    if len(joined[0].shape) != 4 or len(joined[1].shape) != 4:
+    if rotated[1] or len(joined[0].shape) != 4 or len(joined[1].shape) != 4:
         return False
     start, end = [views.transposed(graph, x) if keys[1] else x for x in joined[:2]]
     shared = views.locate(graph, end)

@@ -58,12 +58,12 @@ def fuse_adapter(graph: Graph, node: Node) -> None:
     """`base(x) + scale * up(down(dropout(x)))`. Wider adapters are rounded, as under autocast."""
     for first, second in either_order(node):
         base, (term, scale) = as_linear(graph, first), scaled(graph, second)
-        up = base and views.of_kind(graph, term, "linear")
+        up = views.of_kind(graph, term, "linear")
         down = up and views.of_kind(graph, up.operands[1], "linear")
         if not (base and down and up.shape == base.shape):
             continue
         layer, x, rate = base.operands[0], input_of(graph, down), 0.0
-        if x.kind == "dropout" and x is not input_of(graph, base):
+        if x.kind == "dropout" and graph.joins_dropout and x is not input_of(graph, base):
             x, rate = views.same(graph, x.operands[0]), x.operands[1]
         matrices = [part.operands[0] for part in (down, up)]
         is_plain = not (layer.adapter or any(m.bias or m.adapter for m in matrices))
@@ -90,7 +90,7 @@ def _swapped_halves(graph: Graph, layer: Linear) -> tuple[Linear, ...]:
     return tuple(layer._replace(weight=weights[at], bias=biases[at]) for at in (1, 0))
 
 
-def _chunks(graph: Graph, x: Node | None, sizes: Any, dim: int) -> list[Any]:
+def _chunks(graph: Graph, x: Any, sizes: Any, dim: int) -> list[Any]:
     if x is None:
         return [None, None]
     function: Any = Tensor.chunk if type(sizes) is int else Tensor.split_with_sizes
@@ -115,7 +115,7 @@ def _hidden(graph: Graph, node: Node) -> tuple[tuple[Linear, ...], Node, str] | 
     """The inner layers of an MLP, the node of one of them, and the activation."""
     if found := _activation(graph, node):
         layer = as_linear(graph, found[0])
-        return layer and ((layer.operands[0],), layer, found[1])
+        return None if layer is None else ((layer.operands[0],), layer, found[1])
     product = views.of_kind(graph, node, "mul")
     for active, up in either_order(product) if product else ():
         found = _activation(graph, active)
@@ -171,6 +171,5 @@ def fuse_activation(graph: Graph, node: Node) -> None:
     (layer,), source, activation = found
     if layer.adapter is None and layer.fp8_recipe is None and node.dtype is source.dtype:
         operands = rounded_input(graph, source), layer.weight, layer.bias
-        graph.replace(
-            {node: graph.call("fused", node, linear_act, *operands, activation=activation)}
-        )
+        new = graph.call("fused", node, linear_act, *operands, activation=activation)
+        graph.replace({node: new})

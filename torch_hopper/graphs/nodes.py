@@ -3,7 +3,7 @@
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -17,7 +17,13 @@ class Call(NamedTuple):
     keywords: dict[str, Any]
 
 
-class Node:
+if TYPE_CHECKING:  # a node takes a tensor's place in the named tuples of `blocks`
+    _StandIn = Any
+else:
+    _StandIn = object
+
+
+class Node(_StandIn):
     """A call and its result: a tensor, or a tuple of them if it has no shape.
 
     Args:
@@ -109,6 +115,9 @@ class Graph:
     """Those in which our kernels multiply."""
     takes_lone_norms = True
     """Whether one that nothing joins becomes ours."""
+    joins_dropout = False
+    """Our ops draw other masks than PyTorch's. A rule may fail in only one of a checkpoint's two
+    runs, unless they share a compiled graph."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []

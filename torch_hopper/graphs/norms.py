@@ -53,7 +53,7 @@ def fuse_spelt_norm(graph: Graph, node: Node) -> None:
         if eps is None or power != (-0.5 if node.kind == "mul" else 0.5) or x.shape[-1] > MAX_WIDTH:
             continue
         mean = views.of_kind(graph, x.operands[1], "mean") if x.kind == "sub" else None
-        uncentred = mean and views.same(graph, mean.operands[0])
+        uncentred: Any = mean and views.same(graph, mean.operands[0])
         is_centred = bool(mean) and uncentred is views.same(graph, x.operands[0])
         _as_norm(graph, node, Norm(None, None, is_centred, eps), uncentred if is_centred else x)
         return

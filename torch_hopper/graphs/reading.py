@@ -43,7 +43,7 @@ _DTYPES = *FLOATS, torch.complex64
 _FP32_EPS = torch.finfo(torch.float32).eps
 _VIEWS = (
     "view reshape flatten unflatten squeeze unsqueeze view_as reshape_as transpose permute movedim"
-    " swapaxes t narrow select expand expand_as getitem split split_with_sizes chunk unbind"
+    " swapaxes t T mT narrow select expand expand_as getitem split split_with_sizes chunk unbind"
     " contiguous"
 )
 
@@ -113,7 +113,7 @@ class _Reader:
             return self._view(self._node("view", (x,), layout.shape, x.dtype), layout)
         whole = self._node("view", (x,), None, x.dtype)
         views.set_layout(graph, whole, tuple(layout))
-        parts = []
+        parts: list[Node] = []
         for at, part in enumerate(layout):
             call = Call(operator.getitem, (whole, at), {})
             parts += (graph.add("view", (whole,), call, part.shape, x.dtype, [whole]),)
@@ -148,7 +148,7 @@ class _Reader:
         return self.cast(x, dtype)
 
     def arithmetic(self, left: Any, right: Any, *, kind: str) -> Node | None:
-        nodes = []
+        nodes: list[Node] = []
         for operand in (left, right):
             if _is_float(operand):
                 nodes += (operand,)
@@ -199,6 +199,10 @@ class _Reader:
         return self._like("masked", x, mask) if is_usual and value == -math.inf else None
 
     def matmul(self, a: Node, b: Node) -> Node | None:
+        if len(b.shape) == 2 and len(a.shape) > 1 and a.shape[-1] == b.shape[0]:
+            weight = views.same(self.graph, views.view(self.graph, Tensor.t, b))
+            self.call, self.sources = Call(F.linear, (a, weight), {}), [a, weight]
+            return self.linear(a, weight)
         fits = len(a.shape) == 4 and (*a.shape[:2], a.shape[3]) == b.shape[:-1]
         if not fits or (dtype := self.graph.product_dtype(a, b)) is None:
             return None
@@ -281,8 +285,9 @@ class _Reader:
         first, last = (block, block) if kind == "linear" else (block.inner[0], block.outer)
         if x.shape[-1] != first.weight.shape[1] or x.dtype not in self.graph.gemm_dtypes:
             return None
-        shape, call = torch.Size((*x.shape[:-1], last.weight.shape[0])), (function, (block, x), {})
-        return self.graph.add(kind, (block, x), Call(*call), shape, x.dtype, self.sources), None
+        shape = torch.Size((*x.shape[:-1], last.weight.shape[0]))
+        call = Call(function, (block, x), {})
+        return self.graph.add(kind, (block, x), call, shape, x.dtype, self.sources), None
 
     def project(self, x: Node, residual: Any, dropped: Any, *arguments: Any) -> Any:
         layer, second, _ = _layers(arguments)

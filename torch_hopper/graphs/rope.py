@@ -70,9 +70,9 @@ def _pairs(graph: Graph, a: Node, b: Node) -> tuple[Node, bool] | None:
     first, second = views.locate(graph, a), views.locate(graph, b)
     if first.strides[-1:] == (2,) and first._replace(offset=first.offset + 1) == second:
         whole = views.widened(graph, a, 2 * a.shape[-1])
-        return whole and (whole, True)
+        return None if whole is None else (whole, True)
     whole = views.side_by_side(graph, a, b) if a.shape == b.shape and a.shape else None
-    return whole and (whole, False)
+    return None if whole is None else (whole, False)
 
 
 def _replace(graph: Graph, node: Node, x: Node, angles: Angles, regroups: bool = False) -> bool:
@@ -93,7 +93,7 @@ def _replace(graph: Graph, node: Node, x: Node, angles: Angles, regroups: bool =
     x = views.cast(graph, x, torch.promote_types(x.dtype, dtype))
     x = x if rank == 4 else views.view(graph, Tensor.unsqueeze, x, 0)
     x = x if dims[0] == 2 else views.transposed(graph, x)
-    new = graph.call("rope", x, _rotate, x, Angles(*tables, *angles[2:]), regroups)
+    new = graph.call("rope", x, _rotate, x, angles._replace(cos=tables[0], sin=tables[1]), regroups)
     new = new if dims[0] == 2 else views.transposed(graph, new)
     new = new if rank == 4 else views.view(graph, Tensor.squeeze, new, 0)
     if len(node.shape) > rank:
@@ -109,9 +109,11 @@ def fuse_rotated_half(graph: Graph, node: Node) -> None:
             continue
         place = views.locate(graph, turned)
         joined = views.joined_parts(place.base) if place.is_whole() else None
-        minus, b = _signed(graph, joined[0]) if joined else (1, None)
-        pairs = _pairs(graph, joined[1], b) if joined and minus < 0 else None
-        if joined and pairs and pairs[1] == joined[2] and are_equal(graph, pairs[0], x):
+        if joined is None:
+            continue
+        minus, b = _signed(graph, joined[0])
+        pairs = _pairs(graph, joined[1], b) if minus < 0 else None
+        if pairs and pairs[1] == joined[2] and are_equal(graph, pairs[0], x):
             _replace(graph, node, pairs[0], Angles(cos, sin, pairs[1], is_full=True))
             return
 
@@ -128,11 +130,9 @@ def fuse_rotated_pairs(graph: Graph, node: Node) -> None:
             twins = zip((*first[1:], *second[1:]), (b, cos, a, sin), strict=True)
             if (first[0], second[0]) == (1, -sign) and all(are_equal(graph, *x) for x in twins):
                 sin = sin if sign < 0 else graph.call("neg", sin, torch.neg, sin)
-                is_filled = node.kind != "put" or node.shape == pairs[0].shape
-                if is_filled:
-                    _replace(
-                        graph, node, pairs[0], Angles(cos, sin, pairs[1]), pairs[1] > joined[2]
-                    )
+                angles = Angles(cos, sin, pairs[1])
+                if node.kind != "put" or node.shape == pairs[0].shape:
+                    _replace(graph, node, pairs[0], angles, regroups=pairs[1] and not joined[2])
                 return
 
 
@@ -162,9 +162,9 @@ def whole_of(graph: Graph, node: Node, is_heads_first: bool = False) -> tuple[No
 
 def fuse_partial(graph: Graph, node: Node) -> None:
     """The rotated part of each head is joined to the rest again."""
-    joined = views.joined_parts(node) if len(node.shape) == 4 else None
+    joined: Any = views.joined_parts(node) if len(node.shape) == 4 else None
     for at in (0, 1) if joined and not joined[2] else ():
-        found, rest = whole_of(graph, joined[at]), joined[1 - at]  # type: ignore[index]
+        found, rest = whole_of(graph, joined[at]), joined[1 - at]
         if found is None or found[0].kind != "rope" or rest.shape[:-1] != node.shape[:-1]:
             continue
         (x, angles, regroups), is_heads_first = found[0].operands, found[1]

@@ -32,7 +32,6 @@ _ONLY_READ = frozenset(
 )
 """These may get an input of the deferred calls before those have run."""
 _DRAWS = re.compile("rand|dropout|bernoulli|normal_?$|uniform|multinomial")
-ONE_NODE = [True]
 _MOST_STEPS = 16_384
 
 
@@ -53,6 +52,10 @@ _ROOTS: dict[tuple[torch.device, Modes], _Step] = {}
 
 class _UnfitError(Exception):
     """A call has an argument that no graph takes."""
+
+
+def _draws(node: Node) -> bool:
+    return node.kind == "dropout" or (node.kind == "sdpa" and node.operands[3].get("dropout_p"))
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
@@ -79,7 +82,7 @@ class Trace:
         self._is_constant = True
 
     def _key(self, values: Any) -> tuple:
-        keys = []
+        keys: list[Any] = []
         for value in values:
             kind = type(value)
             if kind is Pending:
@@ -163,6 +166,7 @@ class Trace:
     def _learn(self, key: tuple) -> _Step | None:
         with internals.without_torch_dispatch():
             graph = self._whole_graph()
+            known = len(graph.nodes)
             result, index = graph.take(key), iter(range(len(self._pending), len(graph.results)))
 
         def facts(node: Node) -> dict[str, Any]:
@@ -174,7 +178,7 @@ class Trace:
             result = facts(result)
         elif type(result) is tuple:
             result = tuple(node and facts(node) for node in result)
-        draws = self._step.draws or (result is not ITSELF and "dropout" in key[0].__name__)
+        draws = self._step.draws or any(map(_draws, graph.nodes[known:]))
         step = self._step.following[key] = None if result is None else _Step(result, draws)
         return step
 
@@ -205,7 +209,7 @@ class Trace:
             with internals.without_torch_dispatch():
                 program = self._step.programs[key] = self._whole_graph().program(*key[:2])
 
-        if not held and ONE_NODE[0]:
+        if not held:
             return program.run_as_one(self._inputs)
 
         def give(index: int, value: Tensor, is_view: bool) -> Tensor:

@@ -15,10 +15,20 @@ from ..runtime.checks import HALVES
 from .nodes import FREE, Call, Graph, Node, map_nodes
 
 COPIES = {Tensor.contiguous, Tensor.to, "contiguous"}
-RESHAPES = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
-RESHAPES |= {"view": "reshape", "view_as": "reshape_as"}  # type: ignore[dict-item]
+RESHAPES: dict[Any, Any] = {Tensor.view: Tensor.reshape, Tensor.view_as: Tensor.reshape_as}
+RESHAPES |= {"view": "reshape", "view_as": "reshape_as"}
 """They do the same, for any layout."""
-_KEEP_LAYOUT = *FREE, "add", "sub", "mul", "div", "neg", "pow", "activation", "pointwise"
+_KEEP_LAYOUT: tuple[str, ...] = (
+    *FREE,
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "neg",
+    "pow",
+    "activation",
+    "pointwise",
+)
 _KEEP_LAYOUT += "conv", "group_norm", "resample"
 
 
@@ -43,12 +53,12 @@ class Place(NamedTuple):
 class _Symbol(torch.SymInt):
     """A size in a compiled graph. It equals another only if it does so in every call."""
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: Any) -> Any:
         from torch.fx.experimental.symbolic_shapes import statically_known_true
 
         return statically_known_true(torch.SymInt(self.node) == _plain(other))
 
-    def __ne__(self, other: Any) -> bool:
+    def __ne__(self, other: Any) -> Any:
         return not self == other
 
     __hash__ = torch.SymInt.__hash__
@@ -189,7 +199,7 @@ def joined_parts(node: Node) -> tuple[Node, Node, bool] | None:
     if node.kind in ("cat", "stack") and len(node.operands[0]) == 2:
         parts, dim = node.operands
         is_taken = dim == -1 or (dim == -2 and node.kind == "stack")
-        return (*parts, node.kind == "stack" and dim == -1) if is_taken else None
+        return (parts[0], parts[1], node.kind == "stack" and dim == -1) if is_taken else None
     if node.kind != "put" or (inner := node.operands[0]).kind != "put":
         return None
     (start, *first), (_, *second) = inner.operands, node.operands

@@ -5,11 +5,15 @@ runs: an autograd function's `apply`, an extension, a switch of the stream or of
 all count, but those that are known to be harmless.
 """
 
+import ctypes
 import re
 import sys
+from collections.abc import Callable
+from functools import cache
 from types import BuiltinFunctionType, ClassMethodDescriptorType, FrameType, MethodDescriptorType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._torch_internals import DISPATCHING_MODULES, LASTING_SWITCHES
@@ -21,6 +25,34 @@ _OF_TORCH = re.compile(
 """Queries, and the switches that a deferred call notes."""
 _NATIVE = BuiltinFunctionType, ClassMethodDescriptorType, MethodDescriptorType
 _VERDICTS: dict[tuple[Any, str], bool] = {}
+
+
+def _of_python(name: str, *types: Any) -> Any:
+    """From Python's C interface. Before 3.11 there is no pause, which costs only time."""
+    if sys.version_info < (3, 11):
+        return lambda *_: None
+    return ctypes.PYFUNCTYPE(*types)((name, ctypes.pythonapi))
+
+
+this_thread = _of_python("PyThreadState_Get", ctypes.c_void_p)
+pause = _of_python("PyThreadState_EnterTracing", None, ctypes.c_void_p)
+resume = _of_python("PyThreadState_LeaveTracing", None, ctypes.c_void_p)
+"""Removing the profile function instead would have Python 3.12 rewrite all the running code."""
+
+
+@cache
+def show_torchscript() -> None:
+    """No profiler is told of a call of an object, so a Python function now makes that call."""
+    kinds: Any = torch.jit.ScriptFunction, torch.ScriptMethod
+    for kind in kinds:
+        kind.__call__ = _through_python(kind.__call__.__func__)
+
+
+def _through_python(native: Callable) -> Callable:
+    def call(*args: Any, **keywords: Any) -> Any:
+        return native(*args, **keywords)
+
+    return call
 
 
 def _is_harmless(function: Any) -> bool:

@@ -6,20 +6,23 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._torch_internals import Tracing, while_tracing
 from ..graphs.deferral import run_deferred
 from ..integrations.backend import _rewrite
 from ..nn.adoption import adopt, check_forward
 from ..recognition.verdicts import Unsuitable
-from .logits import Head
 from .report import LEAVES
 from .walk import MLP_NAME, Walk
 
 _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 _PARTS = *LEAVES, "MLP", "gated MLP", "packed attention"
 _NORM_NAME = re.compile("(RMS|Layer)Norm")
+LEAST_WORK = 1.5e11
+"""In multiply-adds, of which Hopper does these in half a millisecond."""
+_PER_ELEMENT = 2000
+"""A few passes over the stream take as long as so many for each of its elements."""
 _MARK = "hopper_is_in_block"
 
 
@@ -64,7 +67,7 @@ def unfused_modules(walk: Walk) -> set[nn.Module]:
     """A block holds nothing that is skipped, and nothing fused but MLPs."""
     fused = walk.report.fused
     free = {x for name, x in walk.modules.items() if fused.get(name, "MLP") in _PARTS}
-    return {x for x in free if not (isinstance(x, Head) or hasattr(x, "get_output_embeddings"))}
+    return {x for x in free if not (hasattr(x, "get_output_embeddings"))}
 
 
 def fuse_blocks(walk: Walk) -> None:
@@ -80,6 +83,8 @@ def fuse_blocks(walk: Walk) -> None:
                 check_forward(module)
                 adopt(module, FusedBlock)
                 walk.report.blocks.append(name)
+                weights = (x for x in module.parameters() if not nn.parameter.is_lazy(x))
+                vars(module)["hopper_weights"] = sum(x.numel() for x in weights)
 
 
 def _mark(context: Any, is_in_block: bool) -> None:
@@ -104,6 +109,19 @@ def _leave(context: Any) -> None:
     _mark(context, True)
 
 
+def _is_small(block: nn.Module, arguments: tuple) -> bool:
+    """Whether the GPU would be done with the block before the host has fused it."""
+    streams = [x for x in arguments if type(x) is Tensor and x.is_cuda and x.dim() > 1]
+    weights = vars(block).get("hopper_weights")
+    if weights is None or not streams:
+        return False
+    x = max((x for x in streams if x.dim() <= streams[0].dim()), key=Tensor.numel)
+    width, length = max(x.shape[-1], 1), x.shape[1] if x.dim() == 3 else 0
+    work = x.numel() * (weights / width + 2 * length + _PER_ELEMENT)
+    # Not by the gradients' mode: a checkpoint must draw the same dropout in both its runs.
+    return work * (3 if block.training else 1) < LEAST_WORK
+
+
 class FusedBlock(nn.Module):
     """Its own `forward` runs, and the rules of `graphs` get the calls that it makes."""
 
@@ -111,6 +129,8 @@ class FusedBlock(nn.Module):
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
         if not torch.compiler.is_compiling():
+            if _is_small(self, (*args, *keywords.values())):
+                return super().forward(*args, **keywords)
             return run_deferred(type(self), super().forward, args, keywords)
         if not torch.compiler.is_dynamo_compiling():
             return super().forward(*args, **keywords)

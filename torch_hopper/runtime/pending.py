@@ -9,7 +9,7 @@ from .._torch_internals import no_torch_function
 
 def refuse_unseen_use() -> NoReturn:
     raise RuntimeError(
-        "torch_hopper: native code, TorchScript or another thread has got a tensor whose"
+        "torch_hopper: native code or another thread has got a tensor whose"
         " computation an optimised block has deferred. Name that block in optimize's `skip`."
     )
 

@@ -24,6 +24,8 @@ _EXAMPLE = "example_value"
 class _Run(Graph):
     gemm_dtypes, takes_lone_norms = HALVES, False  # Inductor joins those with their neighbours
 
+    joins_dropout = True
+
     def __init__(self, like: Tensor) -> None:
         super().__init__()
         self.like, self.device = like, like.device

@@ -69,7 +69,7 @@ class FusedDenseExperts(nn.Module):
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
         is_usual = len(args) == 1 and not keywords and gemm_dtype(args[0]) is not None
         activation = bound(self, _describe) if is_usual else None
-        weights = (self.experts.gate_up_proj, self.experts.down_proj) if activation else ()
+        weights: tuple = (self.experts.gate_up_proj, self.experts.down_proj) if activation else ()
         if activation is None or not all(map(is_plain, weights)):
             return super().forward(*args, **keywords)
         rows: Tensor = args[0].flatten(0, -2)
