@@ -254,7 +254,7 @@ def checkpointed(x, w1, b1, w2, b2):
         (sum_twice, ["_project"]),
         (sum_overwritten, ["_project"]),
         (norm_of_two_dimensions, ["_project"]),
-        (input_overwritten, []),
+        (input_overwritten, ["linear_act"]),
         (frozen_first_layer, ["linear_act"]),
         (checkpointed, ["linear_act"]),
     ],

@@ -16,6 +16,7 @@ from .graph import (
     constant,
     example,
     half_result,
+    insert,
     is_call,
     only_reader,
     replace,
@@ -64,7 +65,10 @@ def fuse_head(node: Node) -> None:
     is_summed = options["reduction"] != "none" and options["label_smoothing"] == 0
     wins = not result.requires_grad or (is_summed and layer.result.dtype == torch.bfloat16)
     if wins and can_merge(nodes):
-        operands = layer.input, rows, layer.weight, call["target"], layer.bias
+        source, dtype = layer.input, layer.result.dtype
+        if (value := source.meta["example_value"]).dtype != dtype:  # a norm can then give that
+            source = insert(layer.node, value.to(dtype), "to", source, dtype)
+        operands = source, rows, layer.weight, call["target"], layer.bias
         replace(nodes, head_loss, *operands, result.dtype, **options)
 
 
