@@ -123,6 +123,11 @@ def modulated(m, x):
     return (x.float() + gate * m.out(F.gelu(m.q(y)))).type_as(x)
 
 
+def modulated_late(m, x):
+    scale, shift, _ = m.qkv(x[:, 0]).chunk(3, 1)
+    return F.layer_norm(x, [WIDTH]) * (1 + scale)[:, None] + shift[:, None]
+
+
 def parallel(m, x):
     return m.wide(torch.cat([m.v(x), F.silu(m.q(x))], -1))
 
@@ -157,6 +162,7 @@ BLOCKS = {
     "grouped": (grouped, ATTENTION),
     "spelt": (spelt, ATTENTION),
     "modulated": (modulated, {"_modulated_norm": 1, "_gated_mlp": 1}),
+    "modulated_late": (modulated_late, {"_modulated_norm": 1}),
     "parallel": (parallel, {"_gated_mlp": 1, "_project": 2}),
     "norms_after": (norms_after, {"_norm_then_add": 1, "layer_norm": 1}),
     "in_place": (in_place, {"layer_norm": 1, "_gated_mlp": 1}),

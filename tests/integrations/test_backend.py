@@ -20,7 +20,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from tests.graphs.test_rules import attending, halves, joined
 from tests.support.accuracy import randn
+from tests.support.blocks import Own, pair, sample
 from torch_hopper.aot import kernel_list
 from torch_hopper.integrations import backend
 from torch_hopper.specs.sets import core
@@ -515,3 +517,19 @@ assert found is compile_graph
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": path},
     )
+
+
+def test_pefts_adapters_and_rope(device):
+    peft = pytest.importorskip("peft")
+    plain = Own(attending(halves)).to(device, torch.bfloat16)
+    config = peft.LoraConfig(r=8, target_modules=["q", "v", "out"], init_lora_weights=False)
+    model = peft.get_peft_model(plain, config)
+    leaves = [x for x in model.parameters() if x.requires_grad]
+    ops = check(model, sample().to(device, torch.bfloat16), leaves=leaves)
+    assert ops == {"_project": 2, "_joined_heads": 1, "fmha": 1}
+
+
+def test_both_entrances_give_the_same_ops(device):
+    ours, plain = pair(joined, device, torch.bfloat16)
+    x = sample().to(device, torch.bfloat16).requires_grad_()
+    assert check_model(ours, x) == check_model(plain, x) | {"_project": 2}

@@ -86,14 +86,29 @@ def _is_shared(value: Any, x: Node) -> bool:
     return is_float and math.prod(value.shape) < math.prod(x.shape)
 
 
+def _scale_in(graph: Graph, factor: Any) -> Node | None:
+    """If it is one plus that, also where the sum gets further dimensions only afterwards."""
+    if type(factor) is not Node:
+        return None
+    scale, one = _number_beside(graph, factor, "add")
+    if one == 1:
+        return scale
+    place = views.locate(graph, factor)
+    scale, one = _number_beside(graph, place.base, "add")
+    if one != 1 or not place.is_whole():
+        return None
+    has_middle = len(factor.shape) == 3 and factor.shape[::2] == scale.shape
+    return views.view(graph, torch.unsqueeze, scale, 1) if has_middle else None
+
+
 def fuse_modulation(graph: Graph, node: Node) -> None:
     """`norm(x) * (1 + scale) + shift`, or the same without a shift."""
     for product, shift in either_order(node) if node.kind == "add" else [(node, None)]:
         product = views.of_kind(graph, product, "mul")
         for first, factor in either_order(product) if product else ():
             found = views.of_kind(graph, first, "norm")
-            scale, one = _number_beside(graph, factor, "add") if found else (None, None)
-            if one != 1 or found.shape != node.shape or not _is_shared(scale, found):
+            scale = _scale_in(graph, factor) if found else None
+            if scale is None or found.shape != node.shape or not _is_shared(scale, found):
                 continue
             if shift is None or _is_shared(shift, found):
                 dtype, (norm, x, *_) = views.needed_dtype(node), found.operands

@@ -78,11 +78,13 @@ def _pairs(graph: Graph, a: Node, b: Node) -> tuple[Node, bool] | None:
 def _replace(graph: Graph, node: Node, x: Node, angles: Angles, regroups: bool = False) -> bool:
     """The tables broadcast against x, which has its tokens or its heads first."""
     tables: list[Any] = [views.same(graph, table) for table in angles[:2]]
-    rank, shape, width = len(x.shape), tables[0].shape, x.shape[-1] // (2 - angles.is_full)
-    is_usual = all(t.dtype in FLOATS and not t.requires_grad and t.shape == shape for t in tables)
+    # They have broadcast, so sizes that are equal now are so in every call of a compiled graph.
+    sizes, shape, other = [tuple(map(graph.hint, tensor.shape)) for tensor in (x, *tables)]
+    rank, width = len(sizes), sizes[-1] // (2 - angles.is_full)
+    is_usual = shape == other and all(t.dtype in FLOATS and not t.requires_grad for t in tables)
     if not (is_usual and rank in (3, 4) and 1 < len(shape) <= rank and shape[-1] == width):
         return False
-    sizes, shape = (1, *x.shape)[-4:], (1, 1, *shape)[-4:]
+    sizes, shape = (1, *sizes)[-4:], (1, 1, *shape)[-4:]
     dims = [dim for dim in (2, 1) if shape[dim] == 1 and shape[3 - dim] == sizes[3 - dim]]
     if not dims or shape[0] not in (1, sizes[0]) or sizes[3] > MAX_HEAD_DIM:
         return False
