@@ -124,4 +124,10 @@ def dot_of_bytes(a, b, total):
 @computes(r"prmt\.b32", "u:u")
 def permute(low, high, selector):
     both = low.astype(_U64) | high.astype(_U64) << 32
-    return sum((both >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i for i in range(4)).astype(_U32)
+
+    def byte(nibble):
+        """Its top bit asks for the sign of the byte, in all eight bits."""
+        found = both >> 8 * (nibble & 7) & 255
+        return np.where(nibble & 8, (found >> 7) * 255, found)[()]
+
+    return sum(byte(selector >> 4 * i) << 8 * i for i in range(4)).astype(_U32)

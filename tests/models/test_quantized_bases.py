@@ -33,6 +33,7 @@ def narrow_layer(layer, **options):
     options = {"quant_type": "nf4", "compute_dtype": layer.weight.dtype, **options}
     narrow = bnb.nn.Linear4bit(*layer.weight.shape[::-1], layer.bias is not None, **options)
     narrow.load_state_dict(layer.state_dict())
+    narrow.bias = layer.bias
     return narrow.to(layer.weight.device)
 
 

@@ -30,11 +30,13 @@ def random_weight(kind, *shape, device, group=64):
     return Quantized("nf4" if kind == "nested" else kind, *(x.to(device) for x in tensors))
 
 
-def forcing(tokens, splits=1):
+def forcing(tokens, splits=1, is_uneven=False):
     """The GEMM that widens in registers, with this tile. Without one, widening first."""
 
     def choose(format, problem, sms):
         found = [plan for plan in rules.plans(format, problem, sms) if plan.tokens == tokens]
+        found = [plan for plan in found if bool(plan.leaders) == is_uneven]
+        assert found or tokens is None
         return min(found, key=lambda plan: abs(plan.splits - splits), default=None)
 
     return patch.object(rules, "choose", choose)

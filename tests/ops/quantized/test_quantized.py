@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_hopper
+from tests.emulator import emulating
 from tests.support.accuracy import assert_follows, large, randn
 from tests.support.quantized_weights import KINDS, forcing, random_weight
 from torch_hopper.ops.quantized import launch
@@ -36,6 +37,7 @@ def assert_is_linear(weight, x, bias=None, residual=None):
         ("nf4", (3, 1152), 64, BF16),
         ("nf4", (2, 3, 48), 24, FP32),
         ("nf4", (9, 6), 3, FP16),
+        ("nf4", (3, 48), 16, FP32),
         ("mxfp4", (2, 5, 96), 32, BF16),
         ("mxfp4", (3, 44), 32, FP32),
         ("e4m3", (2, 130, 136), 128, FP16),
@@ -85,6 +87,20 @@ def test_tiles_runs_and_splits(kernel_device, kind, rows, n, k, tokens, splits):
     x, bias = randn(rows, k, **options), randn(n, **options, dtype=FP32 if splits > 1 else BF16)
     with forcing(tokens, splits):
         assert_is_linear(weight, x, bias, randn(rows, n, **options, dtype=bias.dtype))
+
+
+@pytest.mark.emulated
+def test_an_idle_sm_takes_the_end_of_k():
+    weight = random_weight("nf4", 264, 1024, device="cpu")
+    with emulating(sms=3), forcing(16, 2, is_uneven=True):
+        assert_is_linear(weight, randn(2, 1024, device="cpu"))
+
+
+@pytest.mark.gpu
+def test_idle_sms_take_the_end_of_k():
+    weight = random_weight("nf4", 25000, 4096, device="cuda")
+    with forcing(16, 2, is_uneven=True):
+        assert_is_linear(weight, randn(13, 4096, device="cuda"), randn(25000, device="cuda"))
 
 
 @pytest.mark.gpu

@@ -39,8 +39,11 @@ class DequantizeKernel(Kernel[Dequantize]):
         line, run = ptx.unsigned_divmod(cta_index() * _WARPS + ptx.warp_index(), self._runs(width))
         batch, row = ptx.unsigned_divmod(line, weight.rows)
         source = ptx.advanced(weight.data, (batch, weight.batch_stride), (row, weight.stride))
-        first, scales = (run * 32 * _LOADS + ptx.lane_index()) * width, Scales(self._format, weight)
-        requests = []
+        first, scales = (
+            (run * 32 * _LOADS + ptx.lane_index()) * width,
+            Scales(spec, is_ragged=width == 1),
+        )
+        start, pieces, requested = scales.start_of(batch, row), [], []
         for k in (first + 32 * width * index for index in range(_LOADS)):
             exists = (k < weight.columns) & (batch < weight.batches)
             address = source + Int64(k >> (per_byte - 1))
@@ -48,11 +51,11 @@ class DequantizeKernel(Kernel[Dequantize]):
                 words = [ptx.load_element("global", address, 1, exists)]
             else:
                 words = ptx.load("global", address, Int32, width // (4 * per_byte), exists)
-            requests.append((k, exists, words, scales.request(batch, row, k, exists)))
-        factors = [scales.decode(request[-1]) for request in requests]
+            pieces.append((k, exists, words))
+            requested += scales.request(start, k, exists)
         size = ITEM_BYTES[spec.dtype]
         target = ptx.advanced(spec.out, (line, Int64(weight.columns) * size))
-        for (k, exists, words, _), factor in zip(requests, factors, strict=True):
+        for (k, exists, words), factor in zip(pieces, scales.decode(requested), strict=True):
             values = self._vector(words) if width > 1 else 2 * [self._element(words[0], k)]
             packed = ptx.pack([value * factor for value in values], spec.dtype)
             address = ptx.advanced(target, (k, size))

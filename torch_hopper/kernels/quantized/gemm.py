@@ -3,11 +3,12 @@
 It computes the output's transpose, so the weight is the MMA's left operand.
 
     producer   one warp, whose TMA fills each stage with a block of K of the weight and of x
+    3 more     with few tokens and 4 bits: they reorder x, and pass it on through a second pipeline
     consumers  2 or 4 warpgroups. Each has 64 rows of the weight, and all the tile's tokens. It
                widens one step of K while the MMAs of the step before run.
 
-Shared memory holds the stages behind one pipeline, a table of the values of each byte, and a run of
-scales for each warp.
+Shared memory holds the stages, and a table of the values of each byte. `by_pairs.py` and
+`by_groups.py` have the two ways to widen.
 """
 
 from collections.abc import Sequence
@@ -16,18 +17,19 @@ from functools import partial
 
 from ...specs.base import ITEM_BYTES
 from ...specs.quantized.formats import FORMATS
-from ...specs.quantized.kernels import QuantizedGemm, Rows
+from ...specs.quantized.kernels import STEP_K, TILINGS, QuantizedGemm, Rows
 from ..common import ptx, tma, wgmma
-from ..common.dsl import Float32, Int32, Value, either, loop, minimum, when
+from ..common.dsl import Float32, Int32, Value, either, loop, minimum, thread_index, when
 from ..common.kernel import Kernel, Launch, Maps
 from ..common.pipeline import Pipeline, PipelineState, initialise_pipelines
 from ..common.roles import run_roles, specialised_launch
 from ..common.shared import Arena, Tile
 from ..common.wgmma import Operand, Registers
-from .tiles import Work, each_tile
-from .widening import ScaleRuns, Widening
+from .by_groups import ByGroups, reorder
+from .by_pairs import ByPairs
+from .tiles import Work, each_tile, first_corner
 
-_MOST_STAGES = 8
+_MOST_STAGES, _REORDERING_WARPS = 8, 3
 _TOKENS_IN_FLIGHT = 8
 """Of a thread's loads from the addend."""
 
@@ -51,19 +53,30 @@ class QuantizedGemmKernel(Kernel[QuantizedGemm]):
         return specialised_launch(self.spec.ctas, self.spec.tiling.warpgroups)
 
     def run(self, maps: Maps) -> None:
-        spec, arena, (warpgroups, block_k, _) = self.spec, Arena(), self.spec.tiling
-        self._widening = Widening(spec, arena)
-        self._scale_memory = arena.take(4 * warpgroups * ScaleRuns.BYTES)
+        spec, arena, (warpgroups, block_k) = self.spec, Arena(), self.spec.tiling
+        self._prefetch(maps)
+        self._widening = (ByGroups if spec.is_by_groups else ByPairs)(spec, arena)
         shapes = (spec.tokens, block_k), (spec.tile_rows, self._in_halves(block_k))
         self._stage_bytes = sum(2 * rows * columns for rows, columns in shapes)
-        stages = min((arena.free - 1024) // self._stage_bytes, _MOST_STAGES)
+        stages = min((arena.free - 1536) // self._stage_bytes, _MOST_STAGES)
         self._pipeline = Pipeline(arena, stages).add_producers().add_consumers(4 * warpgroups)
         self._x, self._weight = (arena.tiles(rows, columns, stages) for rows, columns in shapes)
+        self._ready, producers = self._pipeline, [partial(self._produce, maps)]
+        if spec.is_by_groups:
+            self._ready = Pipeline(arena, stages).add_producers(_REORDERING_WARPS)
+            producers += [partial(self._reorder, warp) for warp in range(_REORDERING_WARPS)]
         initialise_pipelines(arena)
-        run_roles([partial(self._produce, maps)], self._consume, warpgroups, busy_producers=True)
+        run_roles(producers, self._consume, warpgroups, busy_producers=True)
+
+    def _prefetch(self, maps: Maps) -> None:
+        """Memory works on the first block while the kernel before ends."""
+        with when((thread_index() == 0) & (self.spec.ends == 0)):
+            row, k = first_corner(self.spec)
+            tma.prefetch_box(maps["weight"], (self._in_halves(k), row, 0))
 
     def _produce(self, maps: Maps) -> None:
         write = PipelineState(self._pipeline)
+        policy = tma.EVICT_FIRST if self.spec.tokens < max(TILINGS) else None  # it is read once
         for work in each_tile(self.spec):
             rows, tokens = (work.first_row, work.tokens.batch), [work.tokens.first]
             for k in loop(work.first_k, work.stop_k, self.spec.tiling.block_k):
@@ -71,43 +84,49 @@ class QuantizedGemmKernel(Kernel[QuantizedGemm]):
                 with when(ptx.elected()):
                     full.arrive_expecting(self._stage_bytes)
                     weight = self._weight.stage(stage)
-                    tma.load_tile(maps["weight"], weight, rows, full, self._in_halves(k))
+                    tma.load_tile(
+                        maps["weight"], weight, rows, full, self._in_halves(k), policy=policy
+                    )
                     tma.load_tile(maps["x"], self._x.stage(stage), tokens, full, k)
                 write.advance()
 
-    def _consume(self, warp: Value) -> None:
-        spec, (_, block_k, step_k) = self.spec, self.spec.tiling
-        read, released = PipelineState(self._pipeline), PipelineState(self._pipeline)
+    def _reorder(self, warp: int) -> None:
+        spec, read, write = self.spec, PipelineState(self._pipeline), PipelineState(self._ready)
         for work in each_tile(spec):
-            first_row, sums = work.first_row + 16 * warp, Registers(spec.tokens // 2, Float32(0))
-            runs = ScaleRuns(spec, work, first_row, self._scale_memory + warp * ScaleRuns.BYTES)
-            for run in loop(work.first_k, work.stop_k, runs.length):
-                runs.begin(run)
-                for block in loop(0, minimum(runs.length, work.stop_k - run), block_k):
-                    stage = read.wait_full()
-                    read.advance()
-                    for step in range(0, block_k, step_k):
-                        words = []
-                        for k in range(step, step + step_k, 32):
-                            if k % runs.step == 0:
-                                scales = runs.of_block(block, k)
-                            tile = self._weight.stage(stage)
-                            words += self._widening.operand(tile, warp, k, scales)
-                        self._start_mma(sums, words, self._x.stage(stage), step)
-                        wgmma.finish(pending=1)
-                        if step == 0:  # the block before is done, if there is one
-                            has_earlier = run + block > work.first_k
-                            released.empty.arrive(has_earlier)
-                            released.advance(Int32(has_earlier))
+            tokens = minimum(work.tokens.stop - work.tokens.first, spec.tokens)
+            for _ in loop(work.first_k, work.stop_k, spec.tiling.block_k):
+                x = self._x.stage(read.wait_full())
+                for token in loop(warp, tokens, _REORDERING_WARPS):
+                    reorder(x, token)
+                ptx.finish_shared_accesses()
+                write.full.arrive()
+                read.advance()
+                write.advance()
+
+    def _consume(self, warp: Value) -> None:
+        spec, widening = self.spec, self._widening
+        read, released = PipelineState(self._ready), PipelineState(self._pipeline)
+        for work in each_tile(spec):
+            sums = Registers(spec.tokens // 2, Float32(0))
+            for k in widening.blocks(work, warp):
+                stage = read.wait_full()
+                read.advance()
+                for step, words in enumerate(widening.operands(self._weight.stage(stage), warp)):
+                    self._start_mma(sums, words, self._x.stage(stage), step * STEP_K)
+                    wgmma.finish(pending=1)
+                    if step == 0:  # the block before is done, if there is one
+                        released.empty.arrive(k > work.first_k)
+                        released.advance(Int32(k > work.first_k))
             wgmma.finish(sums)
             released.release()
-            _Epilogue(spec, work, first_row, sums).run()
+            widening.put_in_order(sums)
+            _Epilogue(spec, work, work.first_row + 16 * warp, sums).run()
 
     def _start_mma(self, sums: Registers, words: list[Value], x: Tile, k: int) -> None:
         left = Registers(len(words), Int32(0))
         left.set(words)
         right = replace(x, address=x.address + x.offset(0, k))
-        operand = Operand(right, k_is_rows=False, used=self.spec.tiling.step_k)
+        operand = Operand(right, k_is_rows=False, used=STEP_K)
         wgmma.start_mma(sums, left, operand, self.spec.dtype, accumulate=True)
 
 

@@ -1,4 +1,4 @@
-"""The tiles of the GEMM on a quantised weight. Each CTA takes every `ctas`-th one."""
+"""The tiles of the GEMM on a quantised weight. The schedule is static."""
 
 import operator
 from collections.abc import Iterator
@@ -56,16 +56,29 @@ def _tokens(spec: QuantizedGemm, tile: Value) -> Tokens:
     return Tokens(batch.get(), first.get(), stop.get())
 
 
+def _place(spec: QuantizedGemm, index: Value, token_tiles: Value) -> tuple[Value, Value, Value]:
+    """A tile's split, first row and tile of tokens. Neighbours share rows, which the L2 keeps."""
+    rest, token_tile = ptx.unsigned_divmod(index, token_tiles)
+    split, row_tile = ptx.unsigned_divmod(rest, ptx.ceil_div(spec.weight.rows, spec.tile_rows))
+    return split, row_tile * spec.tile_rows, token_tile
+
+
+def first_corner(spec: QuantizedGemm) -> tuple[Value, Value]:
+    """The row and the K at which this CTA starts, if the weight is one matrix."""
+    split, row, _ = _place(spec, cta_index(), ptx.ceil_div(spec.rows, spec.tokens))
+    return row, split * spec.split_k
+
+
 def each_tile(spec: QuantizedGemm) -> Iterator[Work]:
-    """From a whole warp. Neighbouring CTAs share their rows of the weight, which the L2 keeps."""
+    """From a whole warp."""
     counted = Var(ptx.ceil_div(spec.rows, spec.tokens))
     with when(ptx.any_lane(spec.ends != 0)):
         counted.set(_whole_batches(spec, spec.rows)[1])
     token_tiles = ptx.uniform(counted.get())
-    tiles = token_tiles * spec.splits * ptx.ceil_div(spec.weight.rows, spec.tile_rows)
-    for index in loop(cta_index(), tiles, spec.ctas):
-        rest, token_tile = ptx.unsigned_divmod(index, token_tiles)
-        row_tile, split = ptx.unsigned_divmod(rest, spec.splits)
+    tiles = token_tiles * ptx.ceil_div(spec.weight.rows, spec.tile_rows) * spec.splits
+    stride = select(cta_index() < spec.leaders, tiles, spec.ctas - spec.leaders)
+    for index in loop(cta_index(), tiles, stride):
+        split, first_row, token_tile = _place(spec, index, token_tiles)
         first_k = split * spec.split_k
         stop_k = minimum(first_k + spec.split_k, spec.weight.columns)
-        yield Work(_tokens(spec, token_tile), row_tile * spec.tile_rows, split, first_k, stop_k)
+        yield Work(_tokens(spec, token_tile), first_row, split, first_k, stop_k)

@@ -21,10 +21,10 @@ def widen(weight: Quantized, out: Tensor) -> None:
         weight = weight.dense()
         described, size = weight.describe(), specs.VECTOR * weight.data.shape[-1] // out.shape[-1]
         starts = weight.data.data_ptr() % ALIGNMENT, described.stride, described.batch_stride
-        is_whole = described.columns % specs.VECTOR == described.group % specs.VECTOR == 0
+        is_whole = described.columns % specs.VECTOR == 0 and weight.has_groups_of(specs.VECTOR)
         width = specs.VECTOR if is_whole and not any(start % size for start in starts) else 1
         spec = specs.Dequantize(
-            weight.format, dtype, weight=described, out=address(out), width=width
+            weight.format, dtype, weight.is_nested, weight=described, out=address(out), width=width
         )
         launch(spec, out.device)
 
@@ -33,7 +33,7 @@ def plan_for(rows: int, dtype: torch.dtype, weight: Quantized) -> rules.Plan | N
     """Of `multiply`. None where it cannot take them, or where widening first is faster."""
     *_, batches, n, k = 1, *weight.shape
     is_whole = n % 8 == weight.data.shape[-1] % ALIGNMENT == 0
-    is_whole = is_whole and weight.group % specs.scale_step(weight.format) == 0
+    is_whole = is_whole and weight.has_groups_of(specs.scale_step(weight.format))
     if not (is_whole and dtype in HALVES and rows and n and k):
         return None
     return rules.choose(weight.format, Problem(rows, n, k, batches), gpu_of(weight.data.device).sms)
@@ -73,7 +73,7 @@ def multiply(
     weight, bias, addend = weight.dense(), _as_addend(bias, x), _as_addend(addend, x)
     sums = out if plan.splits == 1 else out.new_empty(plan.splits * m, n, dtype=torch.float32)
     spec = specs.QuantizedGemm(
-        *(weight.format, dtype_name(x.dtype), plan.tokens),
+        *(weight.format, dtype_name(x.dtype), weight.is_nested, plan.tokens),
         weight=weight.describe(),
         x=_rows(x),
         rows=m,
@@ -84,6 +84,7 @@ def multiply(
         splits=plan.splits,
         split_k=plan.split_k,
         ctas=plan.ctas,
+        leaders=plan.leaders,
     )
     launch(spec, x.device)
     if plan.splits > 1:

@@ -29,12 +29,20 @@ class Quantized(NamedTuple):
         *rows, width = self.data.shape
         return torch.Size([*rows, width * FORMATS[self.format].per_byte])
 
+    @property
+    def is_nested(self) -> bool:
+        return self.scale_values is not None
+
     def dim(self) -> int:
         return self.data.dim()
 
     @property
     def group(self) -> int:
         return FORMATS[self.format].group or max(self.shape[-1] // max(self.scale.shape[-1], 1), 1)
+
+    def has_groups_of(self, multiple: int) -> bool:
+        """Whether its group is that power of two, or a larger one."""
+        return self.group >= multiple and self.group.bit_count() == 1
 
     def check(self, device: torch.device, dims: int, names: tuple = ("data", "scale")) -> None:
         check_choice("format", self.format, FORMATS)
@@ -45,9 +53,8 @@ class Quantized(NamedTuple):
             sizes = "experts, " * (dims - 2), "/2" * (format.per_byte - 1)
             refuse_shape(names[0], data, "[{}N, K{}]".format(*sizes))
         *batches, n, k = self.shape
-        check_sizes(N=n, K=k)
-        is_nested = self.scale_values is not None
-        dtype = torch.uint8 if format.has_exponents or is_nested else torch.float32
+        check_sizes(N=n, K=k, scales=scale.numel())
+        dtype = torch.uint8 if format.has_exponents or self.is_nested else torch.float32
         check_tensor(names[1], scale, device, [dtype])
         rows = [*batches, ceil_div(n, format.group_rows)]
         if format.group is None:
@@ -57,13 +64,13 @@ class Quantized(NamedTuple):
         else:
             check_tensor(names[1], scale, device, [dtype], (*rows, ceil_div(k, format.group)))
         shapes = (256,), (ceil_div(scale.numel(), NESTED_GROUP),), ()
-        for name, shape in zip(self._fields[3:] if is_nested else (), shapes, strict=False):
+        for name, shape in zip(self._fields[3:] if self.is_nested else (), shapes, strict=False):
             check_tensor(name, getattr(self, name), device, [torch.float32], shape)
 
     def reference(self) -> Tensor:
         """In fp32."""
         nested: Any = self[2:]
-        scale = self.scale if self.scale_values is None else reference.nested_scales(*nested)
+        scale = reference.nested_scales(*nested) if self.is_nested else self.scale
         return reference.dequantize(self.data, scale, FORMATS[self.format], self.group)
 
     def dense(self) -> "Quantized":
@@ -80,7 +87,7 @@ class Quantized(NamedTuple):
         has_bytes = self.scale.dtype == torch.uint8
         return specs.Weight(
             *(address(self.data), stride, batch_stride, batches, rows, columns),
-            *(self.group, self.scale.shape[-1]),
+            *(self.group, self.group.bit_length() - 1, self.scale.shape[-1]),
             scales=address(self.scale_scales if has_bytes else self.scale),
             scale_bytes=address(self.scale if has_bytes else None),
             scale_values=address(self.scale_values),

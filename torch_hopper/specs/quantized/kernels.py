@@ -10,6 +10,8 @@ from .formats import FORMATS
 
 VECTOR = 8
 """The elements that a thread dequantises at once, where they are aligned and share a scale."""
+STEP_K = 32
+"""Of one group of the GEMM's MMAs."""
 
 
 class Weight(NamedTuple):
@@ -22,6 +24,8 @@ class Weight(NamedTuple):
     rows: int = 0
     columns: int = 0
     group: int = 0
+    group_bits: int = 0
+    """Its logarithm, if it is a power of two. Only ragged elements may have another group."""
     groups: int = 0
     """Of a row."""
     scales: Address = 0
@@ -41,15 +45,23 @@ class Rows(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dequantize(Spec):
-    kind = "dequantize"
+class OnWeight(Spec):
+    is_abstract = True
     family = "quantized"
-    kernel = "dequantize:DequantizeKernel"
-    choices = MappingProxyType({"format": tuple(FORMATS), "dtype": FLOATS})
 
     format: str
     dtype: str
+    nested: bool = False
+    """Whether the scales are quantised too."""
     weight: Weight = runtime(Weight())
+
+
+@dataclass(frozen=True)
+class Dequantize(OnWeight):
+    kind = "dequantize"
+    kernel = "dequantize:DequantizeKernel"
+    choices = MappingProxyType({"format": tuple(FORMATS), "dtype": FLOATS})
+
     out: Address = runtime(0)
     """Contiguous."""
     width: int = runtime(VECTOR)
@@ -60,16 +72,9 @@ class Tiling(NamedTuple):
     warpgroups: int
     """Each takes 64 rows of the weight."""
     block_k: int
-    step_k: int
-    """Of one group of MMAs."""
 
 
-TILINGS = {
-    16: Tiling(4, 256, 64),
-    64: Tiling(4, 128, 64),
-    128: Tiling(4, 64, 32),
-    256: Tiling(2, 64, 32),
-}
+TILINGS = {16: Tiling(4, 256), 64: Tiling(4, 128), 128: Tiling(4, 64), 256: Tiling(2, 64)}
 """By the tokens of a tile."""
 
 
@@ -79,19 +84,15 @@ def scale_step(format: str) -> int:
 
 
 @dataclass(frozen=True)
-class QuantizedGemm(Spec):
+class QuantizedGemm(OnWeight):
     """`x @ weight.T + bias + addend`, for a weight with an even number of rows."""
 
     kind = "quantized_gemm"
-    family = "quantized"
     kernel = "gemm:QuantizedGemmKernel"
     choices = MappingProxyType({"format": tuple(FORMATS), "dtype": HALVES, "tokens": (*TILINGS,)})
 
-    format: str
-    dtype: str
     tokens: int = 16
     """Of a tile. They are the rows of `x`."""
-    weight: Weight = runtime(Weight())
     x: Rows = runtime(Rows())
     rows: int = runtime(0)
     ends: Address = runtime(0)
@@ -105,6 +106,13 @@ class QuantizedGemm(Spec):
     split_k: int = runtime(0)
     """A multiple of `block_k` that leaves no split empty."""
     ctas: int = runtime(0)
+    leaders: int = runtime(0)
+    """So many CTAs take only their first tile, which is long. The others share all the rest."""
+
+    @property
+    def is_by_groups(self) -> bool:
+        """Whether a lane widens all the elements of a scale."""
+        return self.tiling.block_k == 256
 
     @property
     def tiling(self) -> Tiling:
