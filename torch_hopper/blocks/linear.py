@@ -17,6 +17,7 @@ from .quantized import QuantizedWeight
 
 _ops = torch.ops.hopper
 _EMPTY_SLOT = None, None, None, None, 1.0
+_NO_MATRICES = (None,) * (1 + len(SCALE_FIELDS))
 
 
 class Adapter(NamedTuple):
@@ -132,9 +133,7 @@ def op_arguments(slots: Sequence[Any], x: Tensor) -> tuple[list, dict[str, Any]]
         return [*arguments, seed] if options else arguments, options
     arguments.append(seed)
     for index, layer in enumerate(slots):
-        data, *scales = (
-            (None, *[None] * len(SCALE_FIELDS)) if layer is None else layer.weight.matrices()
-        )
+        data, *scales = _NO_MATRICES if layer is None else layer.weight.matrices()
         arguments[index * len(_EMPTY_SLOT)] = data
         arguments += scales
     return arguments, {**options, "format": slots[0].weight.format}

@@ -51,8 +51,8 @@ class _ScaledValues:
         for selector, fourth_bits in ((codes, 0xD9C8), (codes >> 16, 0xFBEA)):
             is_upper = _permute(word << 4, word, fourth_bits)
             low, high = (
-                _permute(*plane[:2], selector) & ~is_upper
-                | _permute(*plane[2:], selector) & is_upper
+                _permute(plane[0], plane[1], selector) & ~is_upper
+                | _permute(plane[2], plane[3], selector) & is_upper
                 for plane in self._planes
             )
             found += [_permute(low, high, first_pair), _permute(low, high, first_pair + 0x2222)]

@@ -73,7 +73,10 @@ def multiply(
     weight, bias, addend = weight.dense(), _as_addend(bias, x), _as_addend(addend, x)
     sums = out if plan.splits == 1 else out.new_empty(plan.splits * m, n, dtype=torch.float32)
     spec = specs.QuantizedGemm(
-        *(weight.format, dtype_name(x.dtype), weight.is_nested, plan.tokens),
+        weight.format,
+        dtype_name(x.dtype),
+        weight.is_nested,
+        plan.tokens,
         weight=weight.describe(),
         x=_rows(x),
         rows=m,
