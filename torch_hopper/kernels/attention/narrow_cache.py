@@ -10,7 +10,6 @@ as it is filled again during the softmax.
 """
 
 from functools import partial
-from itertools import product
 
 from ...specs.attention.kernels import AttentionOverNarrowCache
 from ..common import ptx
@@ -18,13 +17,14 @@ from ..common.dsl import Int32, Value, either, instruction, loop, select
 from ..common.pipeline import PipelineState
 from ..common.roles import Role
 from ..common.shared import Arena, Tile
-from ..common.wgmma import Registers
 from .cached import Cached
 from .head_scales import HeadScaledSteps, head_scale
 from .loading import Buffers, Stream
 from .work import Work
 
 _WIDENERS = 2
+_ROWS = 16
+"""Of one trip of a widening loop. Longer loops and the softmax overflow the instruction cache."""
 _TO_HALVES = (
     "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }"
 )
@@ -64,21 +64,17 @@ class NarrowCache(Cached):
         (narrow, wide), spec = self._pairs[side], self.spec
         read, written = PipelineState(narrow.pipeline), PipelineState(wide.pipeline)
         rows, dtype = self.tiling.block // _WIDENERS, spec.dtype
-        places = list(product(range(0, rows, 32), range(0, wide.tile.columns, 16)))
         with self.queue.each() as slot:
             work = self.queue.read(slot)
             # The sign of K's scale goes into K, as the softmax takes none.
             signs = None if side else select(head_scale(spec.scale_k, work) < 0, -0x7F7F7F80, 0)
             for _ in loop(0, work.blocks):
-                source = narrow.tile.stage(read.wait_full()).from_row(part * rows)
-                # In registers first, so that only the stores lie between two MMAs on the tile.
-                pieces = {place: _widened(source, *place, signs, dtype) for place in places}
+                source = narrow.tile.stage(read.wait_full())
+                written.wait_empty()
+                for row in loop(part * rows, (part + 1) * rows, _ROWS):
+                    _widen_rows(source.from_row(row), wide.tile.from_row(row), signs, dtype)
                 ptx.finish_shared_accesses()
                 read.release()
-                written.wait_empty()
-                for place, piece in pieces.items():
-                    _write(wide.tile.from_row(part * rows), *place, piece.get())
-                ptx.finish_shared_accesses()
                 written.full.arrive()
                 written.advance()
 
@@ -86,19 +82,20 @@ class NarrowCache(Cached):
         return head_scale(self.spec.scale_v, work)
 
 
-def _widened(tile: Tile, first: int, column: int, signs: Value, dtype: str) -> Registers:
-    """16 elements of each of the 32 rows from `first` on, a row for each lane."""
-    address = tile.from_row(first).lane_address(ptx.lane_index(), column // 2)
-    narrow = ptx.load("shared", address, Int32, 4)
+def _widen_rows(narrow: Tile, wide: Tile, signs: Value, dtype: str) -> None:
+    """Of each 16 x 32 elements, a lane takes half a row."""
+    row, half = ptx.lane_index() & 15, ptx.lane_index() & 16
+    columns = range(0, wide.columns, 32)
+    pieces = [
+        ptx.load("shared", narrow.lane_address(row, at // 2, half), Int32, 4) for at in columns
+    ]
+    for column, piece in zip(columns, pieces, strict=True):
+        for index in range(2):
+            address = wide.lane_address(row, column, 2 * half + 16 * index)
+            ptx.store("shared", address, _widened(piece[2 * index : 2 * index + 2], signs, dtype))
+
+
+def _widened(narrow: list[Value], signs: Value, dtype: str) -> list[Value]:
     signed = narrow if signs is None else [word ^ signs for word in narrow]
     words = [x for w in signed for x in instruction(_TO_HALVES, w, outputs=[Int32] * 2, pure=True)]
-    piece = Registers(len(words), Int32(0))
-    piece.set(words if dtype == "float16" else ptx.pack(ptx.unpack(words, "float16"), dtype))
-    piece.pin()
-    return piece
-
-
-def _write(tile: Tile, first: int, column: int, words: list[Value]) -> None:
-    for half in range(2):
-        address = tile.from_row(first).lane_address(ptx.lane_index(), column + 8 * half)
-        ptx.store("shared", address, words[4 * half : 4 * half + 4])
+    return words if dtype == "float16" else ptx.pack(ptx.unpack(words, "float16"), dtype)
