@@ -1,5 +1,7 @@
 """Every kind of kernel, and every part, is reached by a test of its values."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
@@ -13,6 +15,7 @@ from tests.support.accuracy import randn, run_with_gradients
 from tests.support.attention_cases import qkv
 from tests.support.samples import SAMPLES, gated_delta_rule, leaves, mamba2_scan
 from torch_hopper.aot import kernel_list
+from torch_hopper.ops.blocks import projections
 from torch_hopper.specs.families import PART_TYPES, SPEC_TYPES
 
 hopper = torch.ops.hopper
@@ -63,6 +66,16 @@ def gated_mlp_with_adapters(device, dtype, size):
         width, in_features = args[first].shape
         args[first + 2 : first + 4] = leaves(device, dtype, (8, in_features), (width, 8))
     return op, args, options
+
+
+def stacked_layers(device, dtype, size):
+    def project(*args):
+        with patch.object(projections, "prefers_stack", lambda *_: True):  # as at a larger size
+            return hopper._project(*args)[0]
+
+    x, *tensors = leaves(device, dtype, (size, 16), *[(256, 16), (8, 16), (256, 8)] * 2)
+    layers = [[weight, None, down, up, 1.0] for weight, down, up in (tensors[:3], tensors[3:])]
+    return project, [x, None, None, *layers[0], *layers[1], None, None, None, None, 1.0], {}
 
 
 def gated_mlp_with_dropout(device, dtype, size):
@@ -166,6 +179,7 @@ CASES = [
     gated_mlp,
     gated_mlp_with_adapters,
     gated_mlp_with_dropout,
+    stacked_layers,
     mlp_with_biases,
     flat_norms,
     gated_branch,
