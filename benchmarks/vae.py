@@ -18,7 +18,8 @@ import torch_hopper
 from torch_hopper.integrations.backend import compile_graph
 
 CONTENDERS = "inductor", "plain", "eager", "backend"
-TOLERANCE = 0.1
+# Against fp32, PyTorch's own gradient in bf16 is 0.09 off, so two right ones differ by 0.1 or more.
+TOLERANCE = 0.2
 
 
 def build(contender):
