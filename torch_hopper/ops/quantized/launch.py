@@ -76,7 +76,7 @@ def multiply(
         weight.format,
         dtype_name(x.dtype),
         weight.is_nested,
-        plan.tokens,
+        tokens=plan.tokens,
         weight=weight.describe(),
         x=_rows(x),
         rows=m,
