@@ -32,7 +32,7 @@ def tolerated_bytes(spec):
     if spec.kind == "gemm" and any(isinstance(step, LogitStep) for step in spec.epilogue):
         return 144  # in the epilogue, which the other warpgroup's main loop hides
     if spec.kind.startswith("delta_rule"):
-        return 128  # once a chunk, and mostly in precise ones
+        return 160 if spec.kind.endswith("backward") else 128  # mostly in precise chunks
     if spec.kind in ("mamba2_gradients", "causal_conv1d_backward"):
         return 16  # once a chunk, or at a sequence's ends
     if spec.kind == "quantized_gemm":

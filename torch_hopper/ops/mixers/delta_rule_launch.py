@@ -100,7 +100,7 @@ class Launcher:
         states = scan.states._replace(grad_first=0)
         checkpoints = replace(scan, task="checkpoints", pieces=pieces, states=states)
         self._scan(checkpoints, 2 if pieces.boundaries else 1)
-        fields = self._fields_of(scan) | {"pieces": pieces, "states": scan.states}
+        fields: dict[str, Any] = self._fields_of(scan) | {"pieces": pieces, "states": scan.states}
         launch(specs.DeltaBackward(**fields, grads=grads), self._device)
 
     def _backward_apart(self, scan: specs.DeltaScan, grads: specs.Inputs) -> None:

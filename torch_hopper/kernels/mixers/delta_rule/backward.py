@@ -3,7 +3,7 @@
 dS stays in the registers of two consumer warpgroups, so neither it nor dU passes through memory.
 For each chunk, with a barrier after each line:
 
-    64 value channels each    `steps.backward`, which leaves dS' and dV in shared memory
+    64 value channels each    `steps.backward`, which leaves dS' and dV in shared memory; S . dS'
     64 key channels each      dO S^T, dV S^T and E dS'^T; and dO E^T or dV E^T, which give dP or dA
                               dP K, dA K, dP^T Q and dA^T K; their products with q and k
 
@@ -20,11 +20,22 @@ from typing import NamedTuple
 
 from ....specs.mixers.delta_rule import CHUNK, FUSED_WIDTH, DeltaBackward, Factor, factor_bytes
 from ...common import ptx, tma, wgmma
-from ...common.dsl import Float32, Int64, Value, cta_index, loop, select, thread_index, when
+from ...common.dsl import (
+    Float32,
+    Int64,
+    Value,
+    cta_index,
+    instruction,
+    loop,
+    minimum,
+    select,
+    thread_index,
+    when,
+)
 from ...common.kernel import Kernel, Launch, Maps
 from ...common.mma import Accumulator, PackedTile, SharedMatrix
 from ...common.pipeline import Pipeline, PipelineState, initialise_pipelines
-from ...common.register_tiles import PerRow, RegisterTile, where
+from ...common.register_tiles import PerRow, RegisterTile, elementwise, where
 from ...common.roles import run_roles, specialised_launch
 from ...common.shared import Arena, Tile
 from .. import staging
@@ -34,8 +45,14 @@ from . import backward_results, chunks, head_gate, steps
 from .backward_results import Dots, Sums
 from .chunks import Chunk, Factors, Segment, StoredState, load_tiles, matrix_map
 from .gate import pinned
-from .precision import in_either_precision, in_parts, operand, start_product, transposed
-from .sums import column_sums
+from .precision import (
+    in_either_precision,
+    in_parts,
+    operand,
+    start_product,
+    transposed,
+)
+from .sums import column_sums, is_local_diagonal, local_products
 
 _STAGES, _WARPS, _WRITERS = 2, 8, 3
 _FACTOR_BYTES = factor_bytes(FUSED_WIDTH, False)
@@ -132,16 +149,15 @@ class Backward(Kernel[DeltaBackward]):
             position.wait_empty()
             load_tiles(position, *((tile, Target(maps[x], outer)) for tile, x, outer in sources))
 
+        def load_pairs(item: Value, is_precise: bool) -> None:
+            indices = range(2 + 2 * is_precise)
+            load(at.pairs, *((self._pairs.stage(i), "pairs", [0, 4 * item + i]) for i in indices))
+
         for step in loop(0, self._steps):
-            chunk, stage, full = (
-                self._chunk(step),
-                self._stage(at.stages.wait_empty()),
-                at.stages.full,
-            )
-            item, tokens = (
-                chunk.slot * spec.problem.heads + self._head,
-                chunk.coordinates(self._head),
-            )
+            chunk = self._chunk(step)
+            stage, full = self._stage(at.stages.wait_empty()), at.stages.full
+            item = chunk.slot * spec.problem.heads + self._head
+            tokens = chunk.coordinates(self._head)
             with when(ptx.elected()):
                 full.arrive_expecting(2 * stage.q.tile.size + _FACTOR_BYTES)
                 factors = chunks.factor_address(spec.workspace, item)
@@ -150,18 +166,11 @@ class Backward(Kernel[DeltaBackward]):
                     tma.load_tile(maps[name], matrix.tile, chunk.coordinates(key_head), full)
             at.stages.advance()
             is_precise = chunks.is_precise(spec.workspace, item)
-            pairs = [(self._pairs.stage(i), "pairs", [0, 4 * item + i]) for i in range(4)]
-            in_either_precision(
-                is_precise, lambda both, x=pairs: load(at.pairs, *x[: 2 + 2 * both])
-            )
+            in_either_precision(is_precise, partial(load_pairs, item))
             load(at.grad_out, (self._grad_out.tile, "grad_out", tokens))
             for part in loop(0, select(is_precise, 2, 1)):
-                outer = [0, 2 * item + part]
-                load(
-                    at.saved,
-                    (self._errors.tile, "errors", outer),
-                    (self._state.tile, "states", outer),
-                )
+                saved = (self._errors.tile, "errors"), (self._state.tile, "states")
+                load(at.saved, *((tile, name, [0, 2 * item + part]) for tile, name in saved))
 
     def _write(self, name: str) -> None:
         spec, at = self.spec, self._start()
@@ -170,9 +179,8 @@ class Backward(Kernel[DeltaBackward]):
             if name == "gates":
                 backward_results.write_gates(spec, chunk, self._head, stage.sums, stage.factors)
             else:
-                backward_results.add_to_group(
-                    spec, chunk, self._head, name, getattr(stage, name).tile
-                )
+                tile = getattr(stage, name).tile
+                backward_results.add_to_group(spec, chunk, self._head, name, tile)
             ptx.finish_shared_accesses()
             at.stages.release()
             at.results.advance()
@@ -230,25 +238,58 @@ class Backward(Kernel[DeltaBackward]):
             at.saved.release()
             at.saved.wait_full()
 
-        starts = self._pass(warp, terms, self._grad_state, accumulate=is_precise)
-        for start in starts:
-            start()
-        wgmma.finish(terms.pairs, pending=3)
-        parts = self._grad_pairs(warp, terms.pairs.tile, stage.factors, is_precise)
-        stage.sums.store_decay(warp, of_decay + self._decay_term(warp, self._grad_state))
-        wgmma.finish(terms.end_k, pending=2)
-        sync_warpgroup(warp)
-        for part, matrix in zip(parts, self._pairs_of(warp >> 2, is_precise), strict=True):
-            matrix.store(part, warp & 3)
-        wgmma.finish(terms.q, terms.k)
+        self._last_pass(warp, terms, stage, of_decay, is_precise)
         ptx.finish_shared_accesses()
         at.grad_out.release()
         at.saved.release()
-        self._through_pairs(pinned(warp), stage, terms, is_precise)
+        self._through_pairs(pinned(warp), self._chunk(step), stage, terms, is_precise)
         if is_precise:
             restore_state()
             ptx.finish_shared_accesses()
             at.pairs.release()
+
+    def _last_pass(
+        self, warp: Value, terms: Terms, stage: Stage, of_decay: Value, is_precise: bool
+    ) -> None:
+        """Shares dP or dA: that of q_i . k_j or of k_i . k_j as given, for j < i.
+
+        A load from shared memory would wait long behind these MMAs, so the factors come first.
+        """
+        rows, factors, is_of_scores = warp & 3, stage.factors, warp < 4
+        start_pairs, start_end, start_k, start_q = self._pass(
+            warp, terms, self._grad_state, accumulate=is_precise
+        )
+        if is_precise:  # beside the earlier passes' sums, the registers allow no overlap
+            start_pairs()
+            wgmma.finish(terms.pairs)
+        q_norm, k_norm = (factors.rows(norm, rows) for norm in (Factor.Q_NORM, Factor.K_NORM))
+        of_rows = where(is_of_scores, q_norm * self.spec.problem.scale, -k_norm)
+        of_diagonal = of_rows * k_norm * factors.rows(Factor.BETA, rows)
+        of_columns = factors.columns(Factor.K_NORM) * factors.columns(Factor.BETA)
+        logs = factors.rows(Factor.LOG_DECAY, rows), factors.columns(Factor.LOG_DECAY)
+        if not is_precise:
+            start_pairs()
+            start_end()
+        weights = elementwise(ptx.exp2, logs[0] - logs[1]) * of_rows * of_columns
+        if not is_precise:
+            weights = RegisterTile(instruction("", updated=weights.values))
+            wgmma.finish(terms.pairs, pending=1)
+        diagonal = head_gate.diagonal_of(terms.pairs.tile, rows) * of_diagonal
+        parts = in_parts((terms.pairs.tile * weights).tril(rows, -1), is_precise)
+        for part in parts:
+            part.pin()
+        for start in (start_end, start_k, start_q) if is_precise else (start_k, start_q):
+            start()
+        for row, value in zip(PerRow.indices(rows), diagonal, strict=True):
+            writes = is_of_scores & (ptx.lane_index() & 3 == 0)
+            ptx.store("shared", self._diagonal + 4 * row, [value], writes)
+        if is_precise:
+            stage.sums.store_decay(warp, of_decay + self._decay_term(warp, self._grad_state))
+        wgmma.finish(terms.end_k, pending=2)
+        sync_warpgroup(warp)
+        for part, matrix in zip(parts, self._pairs_of(warp >> 2, is_precise), strict=True):
+            matrix.store(part, rows)
+        wgmma.finish(terms.q, terms.k)
 
     def _set_aside(self, state: steps.State) -> Callable[[], None]:
         """Half of it, in the place of C and P: a precise chunk's passes need its registers."""
@@ -283,6 +324,10 @@ class Backward(Kernel[DeltaBackward]):
             stage.sums.store_beta(warp, column_sums(grad_updates * self._errors.load(warp)))
             parts.append(in_parts(grad_updates * stage.factors.columns(Factor.BETA), is_precise))
             self._grad_values.T.store(parts[1][-1], warp)
+            if not is_precise:  # the sum of S * dS', which a precise chunk takes pass by pass
+                states = self._state.tile.from_row(16 * warp).read_operand(), parts[0][0].get()
+                products = where(is_local_diagonal(), local_products(*states, "bfloat16"), 0.0)
+                stage.sums.store_decay(warp, sum(products))
 
         pairs = [operand(self._pairs.stage(index)) for index in range(2 + 2 * is_precise)]
         keys = [stage.k]
@@ -335,59 +380,53 @@ class Backward(Kernel[DeltaBackward]):
         first = Tile(columns_of(self._grad_state, warpgroup).tile.address, CHUNK, CHUNK)
         return [operand(first.stage(part)) for part in range(1 + is_precise)]
 
-    def _grad_pairs(
-        self, warp: Value, pairs: RegisterTile, factors: Factors, is_precise: bool
-    ) -> list[PackedTile]:
-        """Of q_i . k_j or of k_i . k_j as given, for j < i. That of q_i . k_i is shared apart."""
-        rows, is_of_scores = warp & 3, warp < 4
-        q_norm, k_norm = (factors.rows(norm, rows) for norm in (Factor.Q_NORM, Factor.K_NORM))
-        of_rows = where(is_of_scores, q_norm * self.spec.problem.scale, -k_norm)
-        pairs *= factors.columns(Factor.K_NORM) * factors.columns(Factor.BETA)
-        diagonal = head_gate.diagonal_of(pairs, rows) * of_rows
-        for row, value in zip(PerRow.indices(rows), diagonal, strict=True):
-            writes = is_of_scores & (ptx.lane_index() & 3 == 0)
-            ptx.store("shared", self._diagonal + 4 * row, [value], writes)
-        decayed = pairs * of_rows * head_gate.between(factors, rows)
-        return in_parts(decayed.tril(rows, -1), is_precise)
-
-    def _through_pairs(self, warp: Value, stage: Stage, terms: Terms, is_precise: bool) -> None:
-        rows, factors, as_earlier = warp & 3, stage.factors, Accumulator(CHUNK)
+    def _through_pairs(
+        self,
+        warp: Value,
+        chunk: Chunk,
+        stage: Stage,
+        terms: Terms,
+        is_precise: bool,
+    ) -> None:
+        rows, factors = warp & 3, stage.factors
         q, k = (columns_of(matrix, warp >> 2) for matrix in (stage.q, stage.k))
         scores, overlaps = (self._pairs_of(warpgroup, is_precise) for warpgroup in range(2))
 
-        def dot(tile: RegisterTile, matrix: SharedMatrix) -> PerRow:
-            return (tile * matrix.load(rows)).reduce_rows()
+        def dot_keys(total: Accumulator) -> PerRow:
+            return (total.tile * k.load(rows)).reduce_rows()
 
-        terms.q.set(terms.q.tile * factors.rows(Factor.Q_SCALE, rows))
-        terms.k.set(terms.k.tile * -factors.rows(Factor.K_SCALE, rows))
-        terms.q.pin()
-        terms.k.pin()
+        to_end = factors.rows(Factor.END, rows) * factors.rows(Factor.BETA, rows)
+        scales = factors.rows(Factor.Q_SCALE, rows), -factors.rows(Factor.K_SCALE, rows), to_end
+        for total, scale in zip((terms.q, terms.k, terms.end_k), scales, strict=True):
+            total.set(total.tile * scale)
+            total.pin()
+        of_end = dot_keys(terms.end_k)
         sync_consumers()
+        diagonal = PerRow.load(self._diagonal, rows)
         start_product(terms.q, scores, [k])
         start_product(terms.k, overlaps, [k])
-        pending = start_product(as_earlier, transposed(scores), [q], accumulate=False)
-        pending += start_product(as_earlier, transposed(overlaps), [k])
-        to_end = factors.rows(Factor.END, rows) * factors.rows(Factor.BETA, rows)
-        of_end, diagonal = dot(terms.end_k.tile, k) * to_end, PerRow.load(self._diagonal, rows)
-        of_diagonal = dot(q.load(rows), k) * diagonal
+        pending = start_product(terms.end_k, transposed(scores), [q])
+        pending += start_product(terms.end_k, transposed(overlaps), [k])
         wgmma.finish(terms.q, terms.k, pending=pending)
-        of_query, of_later = dot(terms.q.tile, q), dot(terms.k.tile, k)
-        terms.k.set(terms.k.tile + terms.end_k.tile * to_end)
-        terms.k.pin()
-        wgmma.finish(as_earlier)
-        of_earlier = dot(as_earlier.tile, k)
-        along_k = of_later + of_earlier + of_end + of_diagonal
-        dots = Dots(of_query + of_later - of_earlier, of_end, of_query + of_diagonal, along_k)
-        stage.sums.store_dots(warp, dots)
-        grad_k = terms.k.tile + as_earlier.tile
+        of_later, queries = dot_keys(terms.k), q.load(rows)
+        of_query = (terms.q.tile * queries).reduce_rows()
+        of_diagonal = (queries * k.load(rows)).reduce_rows() * diagonal
+        wgmma.finish(terms.end_k)
+        of_writing = dot_keys(terms.end_k)
+        # The last token's `of_end` has no decay, so even its rounding could swamp the rest.
+        is_last = PerRow.indices(rows) >= minimum(chunk.tokens, CHUNK) - 1
+        from_start = of_query + of_later - where(is_last, 0.0, of_writing - of_end)
+        along = of_query + of_diagonal, of_later + of_writing + of_diagonal
+        stage.sums.store_dots(warp, Dots(from_start, of_end, *along))
+        gradients = terms.q.tile, terms.k.tile + terms.end_k.tile
+        norms = [factors.rows(norm, rows) for norm in (Factor.Q_NORM, Factor.K_NORM)]
         tma.wait_sources_read()
         sync_consumers()
 
         both = [stage.sums.load_dots(row) for row in PerRow.indices(rows)]
-        given = q.load(rows), k.load(rows)
-        for index, (gradient, matrix) in enumerate(((terms.q.tile, q), (grad_k, k))):
-            norm = factors.rows((Factor.Q_NORM, Factor.K_NORM)[index], rows)
-            along = PerRow(x[2 + index] for x in both) * norm * norm
-            along = where(self.spec.problem.normalises != 0, along, 0.0)
-            matrix.store(gradient + given[1 - index] * diagonal - given[index] * along, rows)
+        tiles = q.load(rows), k.load(rows)
+        for index, (gradient, matrix) in enumerate(zip(gradients, (q, k), strict=True)):
+            projection = PerRow(dots[2 + index] for dots in both) * norms[index] * norms[index]
+            projection = where(self.spec.problem.normalises != 0, projection, 0.0)
+            matrix.store(gradient + tiles[1 - index] * diagonal - tiles[index] * projection, rows)
         ptx.fence_async_proxy()

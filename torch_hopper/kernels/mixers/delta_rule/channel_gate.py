@@ -110,7 +110,7 @@ class Gates:
 
     def accumulate(self) -> RegisterTile:
         gates = elementwise(log2_of, self.load())
-        logs = along_rows(operator.add, gates, CHUNK)[0] + gates
+        logs = along_rows(gates)[0] + gates
         self.store(logs)
         ptx.sync_warp()
         return logs
@@ -202,7 +202,7 @@ class ChannelGateBackward(GateBackward):
             for part in remainder:
                 kept.store(part, warp & 3)
         ptx.sync_warp()
-        gates.store(along_rows(operator.add, net.tile, CHUNK)[1] + net.tile + whole)
+        gates.store(along_rows(net.tile)[1] + net.tile + whole)
 
     def _add_state_terms(
         self, item: Item, gates: Gates, terms: StateTerms, totals: Totals, net: Accumulator
@@ -233,7 +233,7 @@ class ChannelGateBackward(GateBackward):
     ) -> None:
         scores, overlaps = (operand(self._of_level.stage(index)) for index in range(2))
         as_query, as_later, as_earlier = (Accumulator(CHUNK) for _ in range(3))
-        queries, later, earlier = [], [], []
+        queries, later, earlier = (list[list[PackedTile]]() for _ in range(3))
         for tokens in _STRIPS:
             factors = gates.factors(level, True, tokens)
             for strips, given in zip((queries, later), _keys_of(item, tokens), strict=True):

@@ -1,4 +1,4 @@
-"""The gradients of q, k, g and beta, for a few pairs of a chunk and a key head.
+"""The gradients of q, k, g and beta, for a few chunks of key heads, one after the other.
 
 A producer warp streams each head's dO, dU, E, S and dS' in blocks of 64 value channels. Each of two
 consumer warpgroups has 64 key channels as its rows, and sums over the values:

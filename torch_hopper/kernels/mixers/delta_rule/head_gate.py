@@ -33,11 +33,11 @@ _WARPS, _VECTOR_BYTES = 8, 4 * CHUNK
 
 def log_decays(item: Item, g: Rows) -> list[Value]:
     """By one warp, in powers of two: from the chunk's start through each lane's two tokens."""
-    gates = []
+    gates: list[Value] = []
     for token in (2 * ptx.lane_index(), 2 * ptx.lane_index() + 1):
         address = item.chunk.address(g, token, item.head)
         gates += map(log2_of, ptx.load("global", address, Float32, guard=token < item.chunk.tokens))
-    return list(map(operator.add, running(operator.add, gates, CHUNK, 32)[0], gates))
+    return list(map(operator.add, running(gates, 32)[0], gates))
 
 
 def between(factors: Factors, warp: Value) -> RegisterTile:
@@ -63,8 +63,8 @@ def undecayed_pairs(item: Item) -> RegisterTile:
 
 def grad_gates(from_start: Sequence[Value], to_end: Sequence[Value], whole: Value) -> list[Value]:
     """Of a lane's two tokens, given those of the logarithms of their decays and of the chunk's."""
-    later = running(operator.add, from_start, CHUNK, 32)[1]
-    earlier = running(operator.add, to_end, CHUNK, 32)[0]
+    later = running(from_start, 32)[1]
+    earlier = running(to_end, 32)[0]
     return [sum(terms, whole) for terms in zip(from_start, later, earlier, strict=True)]
 
 

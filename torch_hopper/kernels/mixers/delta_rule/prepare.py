@@ -25,8 +25,9 @@ from .channel_gate import Gates
 from .chunks import Chunk, Factors, gate_map, load_tiles, matrix_map
 from .gate import Item
 from .precision import in_either_precision, in_parts, operand
-from .sensitivity import Keys, is_local_diagonal, local_products
+from .sensitivity import Keys
 from .solve import Solver
+from .sums import local_diagonal, local_products
 
 _TILE_BYTES, _EXCHANGE_BYTES = 2 * CHUNK * CHUNK, 128
 _SMALL_BYTES = MOST_PREPARED_HEADS * Factor.Q_SCALE + _EXCHANGE_BYTES + 16
@@ -179,8 +180,8 @@ class Prepare(Kernel[DeltaPrepare]):
 
     def _find_norms(self, item: Item) -> Keys:
         for matrix, factor in ((item.q, Factor.Q_NORM), (item.k, Factor.K_NORM)):
-            products = local_products(matrix, matrix, item.warp)
-            squares = _diagonal(products)
+            products = _local_products(matrix, matrix, item.warp)
+            squares = local_diagonal(products)
             norms = PerRow(chunks.inverse_norm(item.problem, square) for square in squares)
             norms.store(self._norms.address + int(factor), item.warp)
         return Keys.of(products, squares, norms)
@@ -231,7 +232,7 @@ class Prepare(Kernel[DeltaPrepare]):
         offsets = PerRow.indices(warp) - first_column(), column_offsets(CHUNK)
         if self.spec.gates_channels:
             pairs = channel_gate.decayed_pairs(item, self._gates, levels, self._scratch, is_precise)
-            diagonal = _diagonal(local_products(item.q, item.k, warp))
+            diagonal = local_diagonal(_local_products(item.q, item.k, warp))
             pairs = where(offsets[0] == offsets[1], diagonal, pairs)
         else:
             pairs = head_gate.undecayed_pairs(item)
@@ -274,5 +275,7 @@ class Prepare(Kernel[DeltaPrepare]):
         ptx.store("global", address, [value], thread_index() == 0)
 
 
-def _diagonal(products: RegisterTile) -> PerRow:
-    return where(is_local_diagonal(), products, 0.0).reduce_rows()
+def _local_products(left: SharedMatrix, right: SharedMatrix, warp: Value) -> RegisterTile:
+    rows = left.tile.from_row(16 * warp).read_operand()
+    columns = rows if right is left else right.tile.from_row(16 * warp).read_operand()
+    return local_products(rows, columns, left.dtype)

@@ -7,10 +7,10 @@ import operator
 from typing import NamedTuple
 
 from ...common import ptx
-from ...common.dsl import Float32, Value
-from ...common.mma import SharedMatrix
+from ...common.dsl import Value
 from ...common.register_tiles import PerColumn, PerRow, RegisterTile, elementwise, where
-from ...common.wgmma import row_values, warp_mma
+from ...common.wgmma import row_values
+from .sums import is_local_diagonal
 
 _SMALLEST_SQUARE = 2.0**-120
 _MOST_REPETITION = 4.0
@@ -24,21 +24,6 @@ they leave."""
 _STEADY_BETA, _DECAY_WEIGHT = 1.2, 32.0
 """A token adds roundings as beta^2, and takes beta (2 - beta) of the older ones along its key away.
 Above this beta, the first is over 1.5 times the second. The decay acts along all keys at once."""
-
-
-def local_products(left: SharedMatrix, right: SharedMatrix, warp: Value) -> RegisterTile:
-    """Of each row with the rows of the other matrix in its own block of eight."""
-    rows, columns = (matrix.tile.from_row(16 * warp).read_operand() for matrix in (left, right))
-    totals = [[Float32(0)] * 4] * 2
-    for first in range(0, len(rows), 4):
-        for block in range(2):
-            operands = rows[first : first + 4], columns[first + block : first + 4 : 2]
-            totals[block] = warp_mma(totals[block], *operands, left.dtype, right.dtype)
-    return RegisterTile(totals[0][:2] + totals[1][2:])
-
-
-def is_local_diagonal() -> RegisterTile:
-    return PerRow([ptx.lane_index() >> 2] * 2) == PerColumn.indices(8)
 
 
 class Keys(NamedTuple):

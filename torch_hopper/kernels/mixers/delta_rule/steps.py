@@ -14,7 +14,7 @@ from ...common.mma import Accumulator, PackedTile, SharedMatrix
 from ...common.register_tiles import RegisterTile
 from ..staging import columns_of
 from .chunks import Factors
-from .precision import in_parts, start_product, transposed
+from .precision import in_parts, start_product, transposed, widened
 
 _WIDEST_WHOLE = 128
 Parts = Sequence[SharedMatrix]
@@ -145,7 +145,8 @@ def backward(
     start_product(grad_updates, in_parts(grad_updates.tile * beta, is_precise), stage.corrections)
     _make_room(is_precise, grad_updates)
     grad_state.decay(factors)
-    of_queries = stage.values.T.load(warp) * factors.columns(Factor.Q_SCALE)
+    of_queries = stage.values.T.load(warp) if is_precise else widened(grad_out)
+    of_queries *= factors.columns(Factor.Q_SCALE)
     pending = grad_state.start_adding(in_parts(of_queries, is_precise), stage.queries)
     if is_precise:
         grad_state.finish()

@@ -1,4 +1,4 @@
-"""Sums and products along the tokens of a chunk, which are the columns of its tiles."""
+"""Sums along the tokens of a chunk, which are the columns of its tiles, and across its channels."""
 
 import operator
 from collections.abc import Sequence
@@ -6,53 +6,43 @@ from itertools import accumulate
 
 from ...common import ptx
 from ...common.dsl import Float32, Value, select
-from ...common.register_tiles import Combine, RegisterTile
-from ...common.wgmma import row_of, row_values
+from ...common.register_tiles import PerColumn, PerRow, RegisterTile, where
+from ...common.wgmma import row_of, row_values, warp_mma
 
-_NEUTRAL = {operator.add: -0.0, operator.mul: 1.0}  # the compiler drops x + -0.0, but not x + 0.0
+_NOTHING = -0.0  # the compiler drops x + -0.0, but not x + 0.0
 
 
-def running(
-    combine: Combine, values: Sequence[Value], size: int, lanes: int
-) -> tuple[list[Value], list[Value]]:
-    """For each value, all before it and all after it in its block of `size`, combined.
+def running(values: Sequence[Value], lanes: int) -> tuple[list[Value], list[Value]]:
+    """For each value, the sums of all before it and of all after it.
 
     The values lie in pairs, which go round `lanes` neighbouring lanes.
     """
-    neutral = Float32(_NEUTRAL[combine])
-    if size == 1:
-        return [neutral] * len(values), [neutral] * len(values)
-    befores, afters = [], []
-    count = max(size // lanes, 2)
-    for block in (values[first : first + count] for first in range(0, len(values), count)):
-        pairs = list(zip(block[::2], block[1::2], strict=True))
-        across = [_across_lanes(combine, combine(*pair), min(size // 2, lanes)) for pair in pairs]
-        totals = [total for *_, total in across]
-        earlier = accumulate(totals[:-1], combine, initial=neutral)
-        later = reversed(list(accumulate(totals[:0:-1], combine, initial=neutral)))
-        for pair, (before, after, _), head, tail in zip(pairs, across, earlier, later, strict=True):
-            before, after = combine(head, before), combine(after, tail)
-            befores += [before, combine(before, pair[0])]
-            afters += [combine(after, pair[1]), after]
+    pairs = list(zip(values[::2], values[1::2], strict=True))
+    across = [_across_lanes(first + second, lanes) for first, second in pairs]
+    totals, befores, afters = [total for *_, total in across], [], []
+    earlier = accumulate(totals[:-1], initial=Float32(_NOTHING))
+    later = reversed(list(accumulate(totals[:0:-1], initial=Float32(_NOTHING))))
+    for pair, (before, after, _), head, tail in zip(pairs, across, earlier, later, strict=True):
+        before, after = head + before, after + tail
+        befores += [before, before + pair[0]]
+        afters += [after + pair[1], after]
     return befores, afters
 
 
-def _across_lanes(combine: Combine, total: Value, lanes: int) -> tuple[Value, Value, Value]:
-    """The values of the lanes before this one, of those after it, and of all."""
-    before = after = Float32(_NEUTRAL[combine])
+def _across_lanes(total: Value, lanes: int) -> tuple[Value, Value, Value]:
+    """The sums of the lanes before this one, of those after it, and of all."""
+    before = after = Float32(_NOTHING)
     for distance in ptx.lane_distances(1, lanes):
         other, is_upper = ptx.shuffle(total, distance, "bfly"), ptx.lane_index() & distance != 0
-        before = select(is_upper, combine(before, other), before)
-        after = select(is_upper, after, combine(after, other))
-        total = combine(total, other)
+        before = select(is_upper, before + other, before)
+        after = select(is_upper, after, after + other)
+        total = total + other
     return before, after, total
 
 
-def along_rows(
-    combine: Combine, tile: RegisterTile, size: int
-) -> tuple[RegisterTile, RegisterTile]:
+def along_rows(tile: RegisterTile) -> tuple[RegisterTile, RegisterTile]:
     """`running` on each row."""
-    rows = [running(combine, row_values(tile.values, row), size, 4) for row in range(2)]
+    rows = [running(row_values(tile.values, row), 4) for row in range(2)]
 
     def joined(side: int) -> RegisterTile:
         values = [iter(row[side]) for row in rows]
@@ -72,6 +62,24 @@ def column_sums(tile: RegisterTile) -> list[Value]:
             for lower, upper in zip(sums[:half], sums[half:], strict=True)
         ]
     return sums
+
+
+def local_products(rows: Sequence[Value], columns: Sequence[Value], dtype: str) -> RegisterTile:
+    """Of a warp's packed rows of two tiles: each with those of the other in its block of eight."""
+    totals = [[Float32(0)] * 4] * 2
+    for first in range(0, len(rows), 4):
+        for block in range(2):
+            operands = rows[first : first + 4], columns[first + block : first + 4 : 2]
+            totals[block] = warp_mma(totals[block], *operands, dtype, dtype)
+    return RegisterTile(totals[0][:2] + totals[1][2:])
+
+
+def is_local_diagonal() -> RegisterTile:
+    return PerRow([ptx.lane_index() >> 2] * 2) == PerColumn.indices(8)
+
+
+def local_diagonal(products: RegisterTile) -> PerRow:
+    return where(is_local_diagonal(), products, 0.0).reduce_rows()
 
 
 def summed(address: Value, words: int, count: int, stride: int) -> list[Value]:
