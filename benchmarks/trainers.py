@@ -4,7 +4,8 @@
 
 The defaults are fp32 weights under bf16 autocast, checkpointing, and 8 padded examples a step. The
 text is Python's manual, and padding is not counted. Weights are random, and the first losses are
-compared. `liger` is `use_liger_kernel=True`, where that is installed.
+compared. `liger` is `use_liger_kernel=True`, where that is installed. A model of one layer first
+runs the same batches, so that no contender compiles, or plans for a new length, while it is timed.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import os
 import re
 import tempfile
 import time
-from functools import cache
+from functools import cache, partial
 from pydoc_data.topics import topics
 
 import tokenizers
@@ -120,7 +121,6 @@ def measure(trainer):
 def prepare():
     os.environ["CI"] = "1"  # or TRL would send telemetry
     disable_progress_bars()
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans for each new length
 
 
 def main():
@@ -138,7 +138,9 @@ def main():
             continue
         for workload in workloads:
             with tempfile.TemporaryDirectory() as folder:
-                run = measure(build(workload, contender, folder, arguments.steps))
+                make = partial(build, workload, contender, folder, arguments.steps)
+                make(QWEN3 | {"num_hidden_layers": 1}).train()
+                run = measure(make())
             figures = "{rate:,.0f} tokens/s, {ms:.1f} ms, {gib:.1f} GiB, first loss {loss:.4f}"
             print(workload, contender, figures.format(**run), flush=True)
             runs.setdefault(workload, {})[contender] = run

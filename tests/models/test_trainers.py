@@ -5,6 +5,8 @@ import math
 import pickle
 import re
 import runpy
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -131,6 +133,7 @@ def test_a_call_outside_autocast_stays_in_fp32(build, device, kind, parts):
         assert "fmha" not in calls(lambda: backbone(tokens))
         with trainer.accelerator.autocast():
             assert "fmha" in calls(lambda: backbone(tokens))
+        assert "fmha" in calls(lambda: backbone.bfloat16()(tokens))
 
 
 @pytest.mark.counts_calls
@@ -183,6 +186,25 @@ def test_a_callback_sees_the_clipped_gradients(build):
     norms = []
     assert_ran_alike(*build.pair("trainer", lambda: {"callbacks": [Watcher()]})[:2])
     assert norms == pytest.approx([0.3] * 4, rel=1e-4)
+
+
+def test_the_norm_covers_a_weight_that_is_unfrozen_later(build):
+    class Unfreezing(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            model.requires_grad_(True)
+
+    def parts():
+        (partly_frozen := model()).lm_head.requires_grad_(False)
+        return {"model": partly_frozen, "callbacks": [Unfreezing()]}
+
+    assert_ran_alike(*build.pair("trainer", parts)[:2])
+
+
+@pytest.mark.gpu
+def test_fsdp2_on_one_rank(tmp_path):
+    launcher = "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"
+    program = "-m", "tests.models.sharded_trainers", str(tmp_path)
+    subprocess.run([sys.executable, "-m", *launcher, *program], check=True, cwd=ROOT)
 
 
 def test_the_report_says_nothing_of_a_teachers_own_loss(build):

@@ -167,13 +167,17 @@ def metrics(trainer):
     }
 
 
-def assert_ran_alike(ours, plain):
-    """All that they have logged, and their weights."""
+def assert_logged_alike(ours, plain):
     is_rounded = plain.args.bf16 or plain.args.fp16
     actual, expected = (metrics(x) for x in (ours, plain))
     if is_rounded:  # one token or one pair decides these
         actual, expected = ({k: x[k] for k in x if "accura" not in k} for x in (actual, expected))
     tolerance = 2e-2 if is_rounded else 1e-4
     assert actual == pytest.approx(expected, rel=tolerance, abs=tolerance, nan_ok=True)
+
+
+def assert_ran_alike(ours, plain):
+    assert_logged_alike(ours, plain)
+    is_rounded = plain.args.bf16 or plain.args.fp16
     weights = [trainer.model.state_dict() for trainer in (ours, plain)]
     torch.testing.assert_close(*weights, rtol=0, atol=4e-3 if is_rounded else 1e-5)

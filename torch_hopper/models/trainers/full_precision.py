@@ -26,7 +26,7 @@ def _set_aside(backbone: Any, _: tuple) -> None:
     """Not with gradients, since a checkpoint would recompute with ours."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return
-    if not torch.is_autocast_enabled(backbone.device.type):
+    if backbone.dtype == torch.float32 and not torch.is_autocast_enabled(backbone.device.type):
         changes = list(earlier_implementations(backbone))
         vars(backbone)[_SET_ASIDE] = [(x, name, getattr(x, name)) for x, name, _ in changes]
         for change in changes:

@@ -15,8 +15,9 @@ _AROUND_STEP = "on_pre_optimizer_step", "on_optimizer_step"
 
 
 def is_ours(optimizer: Any) -> bool:
-    """Whether it was made by `replacement`."""
-    return "hopper_logged_norm" in getattr(unwrapped(optimizer), "__dict__", ())
+    """Whether it was made by `replacement`, and not restored since."""
+    inner = unwrapped(optimizer)
+    return isinstance(inner, AdamW) and hasattr(inner, "hopper_logged_norm")
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -34,9 +35,8 @@ def why_not_replaced(trainer: Any) -> str | None:
     kind, options = chosen or (None, {})
     if kind is not torch.optim.AdamW:
         return "it is not PyTorch's AdamW"
-    trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)
-    if not (trainer.accelerator.distributed_type in _REPLICATED and all(map(is_plain, trained))):
-        return "the weights are sharded"
+    if not _can_take_norm(trainer):
+        return "the weights are offloaded, or sharded otherwise than by FSDP2"
     if options.get("amsgrad"):
         return "it uses amsgrad"
     if trainer.accelerator.scaler is not None and not options.get("fused"):
@@ -44,27 +44,38 @@ def why_not_replaced(trainer: Any) -> str | None:
     return None
 
 
-def replacement(plain: torch.optim.AdamW, model: torch.nn.Module) -> AdamW:
+def _can_take_norm(trainer: Any) -> bool:
+    accelerator = trainer.accelerator
+    if accelerator.is_fsdp2:
+        from torch.distributed.fsdp import CPUOffloadPolicy
+
+        return not isinstance(accelerator.state.fsdp_plugin.cpu_offload, CPUOffloadPolicy)
+    trained = (weight for weight in trainer.model.parameters() if weight.requires_grad)
+    return accelerator.distributed_type in _REPLICATED and all(map(is_plain, trained))
+
+
+def replacement(plain: torch.optim.AdamW) -> AdamW:
     """For one that has not stepped yet."""
     settings = [plain.defaults[name] for name in ("lr", "betas", "eps", "weight_decay")]
     optimizer = AdamW([{**group, "fused": True} for group in plain.param_groups], *settings)
-    stepped = {weight for group in plain.param_groups for weight in group["params"]}
-    others = [weight for weight in model.parameters() if weight not in stepped]
-    vars(optimizer).update(hopper_logged_norm=None, hopper_other_weights=others)
+    vars(optimizer).update(hopper_logged_norm=None, hopper_other_weights=None)
     optimizer.register_step_post_hook(_finish_clipping)
     return optimizer
 
 
 def can_clip_in_step(trainer: Any) -> bool:
     """Not if a callback may look at the clipped gradients, or if the norm covers further ones."""
-    if not is_ours(trainer.optimizer) or type(unwrapped(trainer.optimizer)) is not AdamW:
+    optimizer: Any = unwrapped(trainer.optimizer)
+    if not is_ours(optimizer):
         return False
     methods = (
         getattr(x, name) for x in trainer.callback_handler.callbacks for name in _AROUND_STEP
     )
     is_unwatched = all(home_of(method) == "transformers.trainer_callback" for method in methods)
-    others = unwrapped(trainer.optimizer).hopper_other_weights
-    return is_unwatched and all(weight.grad is None for weight in others)
+    if optimizer.hopper_other_weights is None:  # only now, as FSDP2 has replaced them all
+        stepped = {weight for group in optimizer.param_groups for weight in group["params"]}
+        optimizer.hopper_other_weights = [x for x in trainer.model.parameters() if x not in stepped]
+    return is_unwatched and all(weight.grad is None for weight in optimizer.hopper_other_weights)
 
 
 def clip_in_step(trainer: Any, max_norm: float) -> Tensor:

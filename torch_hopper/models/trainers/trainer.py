@@ -48,7 +48,7 @@ class OptimizedTrainer:
         is_replaced = self.optimizer is None and not optimizer.why_not_replaced(self)
         made = super().create_optimizer(*args, **keywords)  # type: ignore[misc]
         if is_replaced and type(self.optimizer) is torch.optim.AdamW:
-            made = self.optimizer = optimizer.replacement(self.optimizer, self.model)
+            made = self.optimizer = optimizer.replacement(self.optimizer)
         return made
 
     def _clips_in_step(self) -> bool:

@@ -54,9 +54,9 @@ def _fuse(
     report: OptimizationReport,
     prefix: str,
 ) -> None:
-    has_autocast = trainer.accelerator.native_amp
+    is_mixed = trainer.accelerator.mixed_precision != "no"
     is_wide = getattr(model, "dtype", None) == torch.float32
-    if is_wide and not has_autocast and trainer.args.device.type == "cuda":
+    if is_wide and not is_mixed and trainer.args.device.type == "cuda":
         optimize_model(model, False, ["*"])
         report.skipped[prefix] = _IN_FP32
         return
@@ -71,6 +71,6 @@ def _fuse(
     report.include(prefix, of_model)
     if prefix and report.skipped.get(prefix) != "it is in skip":  # its own loss is never asked for
         report.skipped.pop(prefix, None)
-    if has_autocast:
+    if is_mixed and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):  # they cast
         allow_full_precision(model)
     fuse_losses(model, report, prefix, trainer)
