@@ -19,5 +19,6 @@ if __name__ == "__main__":
         assert type(ours.optimizer.optimizer) is torch_hopper.optim.AdamW
         assert ours.optimizer.optimizer.grad_norm is not None
         assert_logged_alike(ours, plain)
-        assert not report.skipped, report.skipped
-    assert abs(ours.state.log_history[0]["loss"] - math.log(2)) < 1e-5
+        assert "Left" not in str(report) and not report.largest_costs, str(report)
+    # FSDP2 rounds a model's outputs.
+    assert ours.state.log_history[0]["loss"] == torch.tensor(math.log(2)).bfloat16().item()

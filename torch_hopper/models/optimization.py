@@ -58,7 +58,7 @@ def optimize(
     if "trl" in sys.modules:
         from .trainers.losses import fuse_losses
 
-        fuse_losses(model, report)
+        fuse_losses(model, report, report)
     return report
 
 

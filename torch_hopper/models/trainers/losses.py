@@ -5,46 +5,55 @@ from typing import Any
 from torch import nn
 
 from ...recognition.verdicts import Unsuitable
-from ..report import OptimizationReport
+from ..report import OptimizationReport, largest_costs
 from . import token_head
 
 _SFT = "trl.trainer.sft_trainer"
 
 
 def fuse_losses(
-    model: nn.Module, report: OptimizationReport, prefix: str = "", trainer: Any = None
+    model: nn.Module,
+    report: OptimizationReport,
+    shown: OptimizationReport,
+    prefix: str = "",
+    trainer: Any = None,
 ) -> None:
-    """`report` has the model's modules, with this prefix."""
-    for name, module in model.named_modules(prefix=prefix):
+    """`report` is the model's. `shown` is the user's, in which the model has this prefix."""
+    for name, module in model.named_modules():
         has_token_head = token_head.has_token_head(module)
         if not (has_token_head or report.fused.get(name) == "loss without logits"):
             continue
-        if has_token_head:
+        if has_token_head and (found := _fuse_token_head(module, report, name)):
+            head, path = found
             is_mean = _is_from(trainer, _SFT) and trainer.args.loss_type != "dft"
-            _fuse_token_head(module, report, name, is_mean)
+            head.reset(shown, f"{prefix}.{path}" if prefix else path, is_mean)
+            head.skips_padding(module)
+            report.largest_costs = largest_costs(model, report)
         if reason := trainer and _why_not_ours(trainer, has_token_head):
             report.fused.pop(name, None)
-            report.skipped["the loss"] = reason
+            shown.skipped["the loss"] = reason
 
 
-def _fuse_token_head(model: Any, report: OptimizationReport, prefix: str, is_mean: bool) -> None:
+def _fuse_token_head(
+    model: Any, report: OptimizationReport, prefix: str
+) -> tuple[token_head.TokenHead, str] | None:
+    """Also gives the name of the head's linear layer."""
     head = model.get_output_embeddings()
     name = next(path for path, module in model.named_modules(prefix=prefix) if module is head)
     report.fused.pop(prefix, None)  # TRL never asks for the model's own loss
     steps = name.split(".")
     outers = (".".join(steps[:count]) for count in range(len(steps) + 1))
     if "it is in skip" in map(report.skipped.get, outers):
-        return
+        return None
     for table, key in ((report.fused, name), (report.skipped, name), (report.skipped, prefix)):
         table.pop(key, None)
     try:
         fused = token_head.fuse_token_head(model)
     except Unsuitable as reason:
         report.skipped[name] = str(reason)
-    else:
-        fused.reset(report, name, is_mean)
-        fused.skips_padding(model)
-        report.fused[name] = token_head.KIND
+        return None
+    report.fused[name] = token_head.KIND
+    return fused, name
 
 
 def _is_from(trainer: Any, home: str) -> bool:

@@ -68,9 +68,9 @@ def _fuse(
     stays_16_bit = fp8 and is_compared and prefix in ("", "ref_model")
     of_model = optimize_model(model, fp8 and not stays_16_bit, patterns)
     of_model.without_fp8 |= {"": _ROUNDS_ALIKE} if stays_16_bit else {}
-    report.include(prefix, of_model)
-    if prefix and report.skipped.get(prefix) != "it is in skip":  # its own loss is never asked for
-        report.skipped.pop(prefix, None)
+    if prefix and of_model.skipped.get("") != "it is in skip":  # its own loss is never asked for
+        of_model.skipped.pop("", None)
     if is_mixed and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):  # they cast
         allow_full_precision(model)
-    fuse_losses(model, report, prefix, trainer)
+    fuse_losses(model, of_model, report, prefix, trainer)
+    report.include(prefix, of_model)
