@@ -6,6 +6,7 @@
     rules.py        the order of the rules, which are in
                     linears.py, norms.py, residuals.py, rope.py, attention.py, heads.py, images.py
     deferral.py     notes the calls while a block's own `forward` runs, with traces.py and watch.py
+    multi_head.py   spells out `nn.MultiheadAttention`
     programs.py     makes the graph of those calls, and runs what the rules leave
 
 The compile back end makes the same graph of Dynamo's. What no rule matches stays as it was called.

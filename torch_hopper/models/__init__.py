@@ -3,6 +3,7 @@
     walk.py, report.py      finds the blocks of a model, and says what became of them
     linears.py, lora.py     linear layers and their adapters
     transposed_linears.py, norms.py, mlp.py, ungated_mlp.py, logits.py
+    any_block.py            all other blocks, whose operations go to the rules of `graphs`
     transformers/           attention, token mixers, decoder layers, and models as wholes
     trainers/               transformers' and TRL's trainers
     restoration.py          undoes it all
