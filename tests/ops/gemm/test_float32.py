@@ -32,7 +32,7 @@ def test_a_layer_and_its_gradients(kernel_device):
 
 def test_every_plan(kernel_device, monkeypatch):
     """One row is too large for the tensor cores, and so is summed again in each part of K."""
-    m, n, k = (300, 260, 2200) if kernel_device == "cuda" else (3, 8, 456)
+    m, n, k = (300, 260, 2200) if kernel_device == "cuda" else (3, 8, 200)
     a, b = operands(m, n, k, "nn", device=kernel_device, dtype=FLOAT)
     bias, c = (randn(*shape, device=kernel_device, dtype=FLOAT) for shape in ((n,), (m, n)))
     a[1, -1] = 1e33

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_hopper
+from tests.emulator import Machine, emulating
 from tests.support.accuracy import assert_accurate, assert_follows, randn
 from torch_hopper.ops.gemm.gemm import Gemm
 from torch_hopper.ops.gemm.launch import Operands
@@ -48,11 +49,20 @@ def plain_gemm(a, b, bias=None, c=None, *, alpha=1.0, beta=1.0):
 
 
 def every_plan(monkeypatch, run):
-    """Calls `run` once for each tile, cluster and split that the cost model weighs."""
+    """Calls `run` once for each tile, cluster and split that the cost model weighs.
+
+    The CPU back end is slow, so there a tile takes only one of its splits.
+    """
     plans = []
 
+    def weighed(spec, problem, sms):
+        found = list(rules.plans(spec, problem, sms))
+        split = {plan.spec.tile: plan for plan in found if plan.raster.splits > 1}
+        whole = [plan for plan in found if plan.raster.splits == 1]
+        return found if sms > Machine().sms else [*whole, *split.values()]
+
     def choose(*arguments):
-        plans[:] = plans or rules.plans(*arguments)
+        plans[:] = plans or weighed(*arguments)
         return plans[index]
 
     monkeypatch.setattr(rules, "choose", choose)
@@ -111,14 +121,29 @@ def test_every_plan_of_many_tiles(monkeypatch, layout, addend, sizes):
 @pytest.mark.parametrize(
     ("layout", "addend", "sizes"),
     [
-        ("nt", torch.bfloat16, (72, 136, 520)),
-        ("nn", torch.float32, (264, 520, 72)),
-        ("tn", torch.bfloat16, (520, 264, 8)),
+        ("nt", torch.bfloat16, (72, 72, 392)),
+        ("nn", torch.float32, (264, 392, 72)),
+        ("tn", torch.bfloat16, (392, 264, 8)),
     ],
     ids=str,
 )
 def test_every_plan(kernel_device, monkeypatch, layout, addend, sizes):
     check_every_plan(kernel_device, monkeypatch, layout, addend, sizes)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("cluster", [(2, 2), (4, 1), (1, 4)], ids=str)
+def test_clusters_of_four(monkeypatch, cluster):
+    """Some of their tiles lie past the end of M or of N."""
+
+    def choose(spec, problem, _sms):
+        plans = (plan for plan in rules.plans(spec, problem, 132) if plan.spec.tile == "64x64p")
+        return next(plan for plan in plans if plan.raster[1:3] == cluster)
+
+    monkeypatch.setattr(rules, "choose", choose)
+    a, b = (x.round() for x in operands(72, 72, 136, "nn", device="cpu"))
+    with emulating():
+        assert torch.equal(hopper.gemm(a, b), (a.float() @ b.float()).bfloat16())
 
 
 def check_every_plan(device, monkeypatch, layout, addend, sizes):

@@ -74,7 +74,7 @@ def test_sizes(device, dtype, sizes):
 def test_every_plan(kernel_device, monkeypatch, is_long):
     """Small integers make every sum exact."""
     on_gpu, emulated = (
-        ((392, 520, 1000), (5, 72, 520)) if is_long else ((2600, 2824, 136), (70, 136, 72))
+        ((392, 520, 1000), (5, 72, 200)) if is_long else ((2600, 2824, 136), (70, 136, 72))
     )
     m, n, k = on_gpu if kernel_device == "cuda" else emulated
     x, weight, bias = (

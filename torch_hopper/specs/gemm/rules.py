@@ -22,7 +22,7 @@ _LEAST_TILE_CYCLES = 1000
 """What the scheduler's warp takes to find and to publish one."""
 _GATHERED_ROW_CYCLES = 1.6
 """What a row that `cp.async` loads adds to a block."""
-_STRADDLING = {16: (0.8, 1.35), 32: (0.34, 0.45), 64: (0.0, 0.38)}
+_STRADDLING = {16: (0.56, 1.46), 32: (0.24, 0.52), 64: (0.0, 0.38)}
 """For rows whose pitch is only a multiple of so many bytes, and which thus straddle the L2's lines:
 the cycles that each adds to its SM's intake, and the share that it adds to the L2's work."""
 
@@ -30,12 +30,14 @@ the cycles that each adds to its SM's intake, and the share that it adds to the 
 class _Costs(NamedTuple):
     """In cycles. Fitted to timings of every plan; `benchmarks/gemm_sweep.py` checks them."""
 
-    l2_byte: float = 1.05e-4
-    """For all SMs together, when the L2 is the limit."""
-    staged_byte: float = 0.0081
-    """For one SM, when its own intake is the limit. The next two add to it."""
-    requested_byte: float = 0.0048
-    multicast_byte: float = 0.0043
+    l2_byte: tuple[float, float] = 9.5e-5, 1.3e-4
+    """For all SMs together, when the L2 is the limit: in up to two waves, and in more."""
+    staged_byte: float = 0.0016
+    """For one SM, when its own intake is the limit. The next three add to it."""
+    requested_byte: float = 0.0114
+    multicast_byte: float = 0.0067
+    missing_line: float = 0.7
+    """For each row of A or column of B that TMA fills with zeros."""
     block: float = 246
     """The least that a block takes, however small."""
     loaded_byte: float = 0.0019
@@ -50,7 +52,7 @@ class _Costs(NamedTuple):
     cluster: float = 70
     late_start: float = 750
     """Of each following kernel, if fewer than half of the SMs are free for its start."""
-    split: float = 2700
+    split: float = 2200
     """More than its time on the GPU, as a further launch also costs the host."""
     split_part: float = 140
     split_element: float = 0.0022
@@ -72,6 +74,11 @@ class Plan(NamedTuple):
     """See `run_length`."""
 
 
+def _boxes(loader: Loader, lines: int, sharers: int) -> tuple[int, float]:
+    """The rows or columns of one TMA box, and the share of the last box that a CTA loads."""
+    return (min(lines, 64), 1 / sharers) if loader.transposed else (lines // 2, 1 / max(sharers, 2))
+
+
 class _Form:
     """One tile and cluster of a spec, with all of the model that no size changes."""
 
@@ -82,14 +89,23 @@ class _Form:
         self.ctas, self.tiling = cluster[0] * cluster[1], tiling
         self._rows, self._columns = tiling.rows * cluster[0], spec.tile_width * cluster[1]
         self._divides, self._block_k = spec.scheduler.divides, spec.block_k
-        self._can_split, self._halves = spec.can_split, spec.b.halves
-        self._tile_rows, self.mma_cycles = tiling.rows, spec.block_cycles
+        self._can_split = spec.can_split
+        self.mma_cycles = spec.block_cycles
         shared = zip(spec.operand_bytes, reversed(cluster), strict=True)
         self._staged = sum(
             size * (costs.staged_byte + (sharers > 1) * costs.multicast_byte)
             for size, sharers in shared
         )
         self._line_bytes = spec.line_bytes(spec.a), spec.line_bytes(spec.b)
+        self._requested = (
+            tiling.rows * self._line_bytes[0] / cluster[1],
+            tiling.columns * self._line_bytes[1] / cluster[0],
+        )
+        self._staged += sum(self._requested) * costs.requested_byte
+        self._boxes = (
+            _boxes(spec.a, tiling.rows, cluster[1]),
+            _boxes(spec.b, tiling.columns, cluster[0]),
+        )
         self.least_block = max(self.mma_cycles, self._staged, costs.block)
         self._gathering = 0 if spec.a.uses_tma else tiling.rows * _GATHERED_ROW_CYCLES
         self._sharing = _SHARING if ITEM_BYTES[spec.a.dtype] == 2 and not self._divides else 1
@@ -150,16 +166,13 @@ class _Form:
         """What the SMs take, and how many are busy. `straddling` is A's and B's."""
         clusters, costs = self.clusters(sms), _COSTS
         ctas, epilogue = min(clusters, work_count) * self.ctas, self._epilogues[is_split]
-        a = min(self._tile_rows, problem.m) / self.cluster[1] * self._line_bytes[0]
-        b = (
-            min(self.tiling.columns, problem.n * self._halves)
-            / self.cluster[0]
-            * self._line_bytes[1]
-        )
+        a, b = self._requested
         (intake_a, share_a), (intake_b, share_b), loaded = *straddling, a + b
-        intake = self._staged + loaded * costs.requested_byte
-        intake += (a * intake_a + b * intake_b) / BLOCK_BYTES
-        l2 = (loaded + a * share_a + b * share_b) * ctas * costs.l2_byte
+        (box_a, of_a), (box_b, of_b) = self._boxes
+        missing = (-problem.m % box_a * of_a + -problem.n % box_b * of_b) * self.tiling.depth
+        intake = self._staged + (a * intake_a + b * intake_b) / BLOCK_BYTES
+        intake += missing * costs.missing_line / -(-work_count // clusters)
+        l2 = (loaded + a * share_a + b * share_b) * ctas * costs.l2_byte[work_count > 2 * clusters]
         # A soft maximum: a second limit that is near costs time too.
         limit = (self.mma_cycles**6 + intake**6 + l2**6 + costs.block**6) ** (1 / 6)
         main_loop = blocks * (limit + loaded * costs.loaded_byte + self._gathering)
@@ -192,7 +205,7 @@ class _Form:
         per_line = (problem.batches == 1) * problem.k * ITEM_BYTES[spec.a.dtype]
         streams_a = columns == 1 and problem.m * per_line > _BAND_BYTES
         streams_b = rows == 1 and problem.n * per_line > _BAND_BYTES
-        caching = map(int, (streams_a, streams_b, rows == 1))
+        caching = map(int, (streams_a, streams_b))
         raster = Raster(clusters, *self.cluster, band, int(flipped), splits, *caching)
         tile_cycles = blocks * self.mma_cycles + _LEAST_TILE_CYCLES
         run = run_length(work_count / clusters, tile_cycles) if self.ctas <= 2 else 0
@@ -245,7 +258,9 @@ def choose(spec: Gemm, problem: Problem, sms: int) -> Plan:
         rows, columns, whole_work, whole_blocks = form.shape(problem)
         if whole_work * form.ctas * whole_blocks * form.least_block >= least * sms:
             continue
-        memory = of_a + of_b + costs.reread * (of_a * (columns > 1) + of_b * (rows > 1))
+        # Groups are unequal, so their mean does not tell which are read again.
+        reread = 0 if divides else of_a * (columns > 1) + of_b * (rows > 1)
+        memory = of_a + of_b + costs.reread * reread
         for splits in form.splits(whole_work, whole_blocks, sms):
             total = costs.split + splits * per_split if splits > 1 else 0
             if max(total, memory) >= least:
