@@ -161,13 +161,16 @@ def adamw(_peers):
     count = sum(torch.Size(shape).numel() for shape in WEIGHTS)
     clip = partial(torch.nn.utils.clip_grad_norm_, max_norm=1.0)
     for dtype in (torch.bfloat16, torch.float32):
-        pair = torch.ones(2, count, device="cuda", dtype=dtype)
+        # In a graph, a copy of over 2 GiB runs at two thirds of the rate.
+        pairs = torch.ones(dtype.itemsize // 2, 2, 2 * count, device="cuda", dtype=torch.uint8)
         calls = {
             "fused": [stepping(torch.optim.AdamW, dtype, clip, fused=True, capturable=True)],
-            "copy": [lambda pair=pair: [torch.Tensor.copy_(*pair) for _ in range(4)]],
+            "copy": [lambda pairs=pairs: [torch.Tensor.copy_(*pair) for pair in [*pairs] * 4]],
         }
         ours = stepping(torch_hopper.optim.AdamW, dtype, max_grad_norm=1.0)
-        yield Contest("clipping", str(dtype).removeprefix("torch."), 4 * pair.nbytes, calls, [ours])
+        yield Contest(
+            "clipping", str(dtype).removeprefix("torch."), 4 * pairs.nbytes, calls, [ours]
+        )
 
 
 def _widened(data, scale, table):

@@ -406,3 +406,10 @@ def test_the_strategies_of_dtensor_are_built_as_we_build_them():
     assert (strategy.input_specs, strategy.redistribute_cost) == (["input"], [[1.0]])
     key = parts.RuntimeSchemaInfo(0, ["option"], needs_pytree=True)
     assert (key.static_argnum, key.static_kwargkey) == (0, ["option"])
+
+
+def test_a_guard_of_layouts_notices_all_but_values_and_addresses():
+    is_unchanged = internals.layout_guard(x := torch.ones(2, 2))
+    assert is_unchanged(torch.zeros(2, 2))
+    others = x.T, x[:1], x.half(), x.to("meta"), x.to_sparse(), torch.nn.Parameter(x, False)
+    assert not any(map(is_unchanged, others))

@@ -54,6 +54,12 @@ sm_carveout = _C._get_sm_carveout_experimental
 """How many SMs PyTorch has been asked to leave to other streams, or None."""
 
 
+def layout_guard(*tensors: Tensor) -> Callable[..., bool]:
+    """Tells whether as many others have their classes, dtypes, devices, sizes and strides."""
+    options = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    return _C._dynamo.guards.TensorGuards(*tensors, **options).check  # type: ignore[arg-type]
+
+
 def allocator(device: torch.device) -> Callable[..., Tensor]:
     """Takes sizes, strides and a dtype. Inductor's takes a third of the time of `empty`."""
     if device.type == "cuda":

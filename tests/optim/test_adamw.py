@@ -112,6 +112,17 @@ def test_layouts_dtypes_and_more_weights_than_one_launch_lists(where):
     assert_alike(ours, theirs)
 
 
+def test_a_layout_that_changes_between_steps(where):
+    def run(optimizer):
+        (weight,) = weights_in(train(optimizer, [0]))
+        weight.grad = weight.grad.T.contiguous().T
+        optimizer.step()
+        return optimizer
+
+    new = partial(weights_of, where, shapes=[(4, 6)])
+    assert_alike(run(AdamW(new())), run(torch.optim.AdamW(new(), foreach=False)))
+
+
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("max_norm", [None, 1.0])
 def test_a_gradient_that_is_not_finite_acts_as_in_pytorch(where, value, max_norm):
@@ -210,6 +221,9 @@ def test_a_step_without_gradients_does_nothing():
     optimizer = AdamW(weights_of("cpu"), max_grad_norm=1.0)
     optimizer.step()
     assert optimizer.grad_norm == 0 and not optimizer.state
+    before = copy.deepcopy(train(optimizer, [0]))
+    optimizer.zero_grad(), optimizer.step(), optimizer.step()
+    assert_alike(optimizer, before, 0)
 
 
 def test_what_it_cannot_do_is_named():

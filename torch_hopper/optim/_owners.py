@@ -83,7 +83,7 @@ class EveryRank(Local):
         return result.redistribute(self.mesh, self.placements).to_local()
 
 
-def is_distributed(tensor: Tensor) -> bool:
+def is_distributed(tensor: Tensor | type) -> bool:
     """Without importing DTensor, which takes a while."""
     return hasattr(tensor, "device_mesh")
 

@@ -1,7 +1,9 @@
 """AdamW, with the gradients' clipping inside its update."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import cached_property
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .._torch_internals import is_capturing, never_compiled
-from ..ops.adamw.batch import Batch
+from ..ops.adamw.batch import Batch, Kinds
 from ..ops.adamw.step import CountStep, SumSquares, Update, Work
 from ..reference.adamw import Settings
 from ..runtime.checks import refuse
@@ -69,11 +71,11 @@ class AdamW(torch.optim.AdamW):
         with torch.enable_grad():
             loss = closure() if closure else None
         works, key = [], 0
-        for group in self.param_groups:
-            for shards, batch in self._batches(group):
-                settings = self._settings(group, batch.weights[0].device)
-                for part, is_flat in batch.parts():
-                    works.append((shards, Work(part, is_flat, key, settings)))
+        for index, group in enumerate(self.param_groups):
+            for shards, batch in _by_shards(self._batch(group)):
+                for kind, part in self._kinds[index, shards].parts(batch):
+                    settings = self._settings(group, kind.device)
+                    works.append((shards, Work(part, kind.is_flat, key, settings)))
                     key += len(part.weights)
         tables, norm = [CountStep.run(work) for _, work in works], None
         if self.max_grad_norm is not None:
@@ -85,18 +87,17 @@ class AdamW(torch.optim.AdamW):
             Update.run(work, table, _on_device(norm, work.batch.weights[0].device))
         return loss
 
-    def _batches(self, group: dict[str, Any]) -> Iterator[tuple[_Shards, Batch]]:
-        alike, states = defaultdict(list), self.state
-        for weight in group["params"]:
-            if (grad := weight.grad) is not None:
-                if grad.layout is not torch.strided:
-                    refuse("the layout of a gradient", grad.layout, "torch.strided")
-                state = states[weight] or self._new_state(weight)
-                row = weight, grad, state["exp_avg"], state["exp_avg_sq"], state["step"]
-                shards, row = _local(row) if is_distributed(weight) else (None, row)
-                alike[shards, weight.dtype, row[0].get_device()].append(row)
-        for (shards, *_), rows in alike.items():
-            yield shards, Batch._make(map(list, zip(*rows, strict=True)))
+    @cached_property
+    def _kinds(self) -> dict[tuple[int, _Shards], Kinds]:
+        return defaultdict(Kinds)
+
+    def _batch(self, group: dict[str, Any]) -> Batch:
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        states = list(map(self.state.__getitem__, weights))
+        if not all(states):
+            states = [self.state[weight] or self._new_state(weight) for weight in weights]
+        columns = (list(map(itemgetter(x), states)) for x in ("exp_avg", "exp_avg_sq", "step"))
+        return Batch(weights, list(map(attrgetter("grad"), weights)), *columns)
 
     def _new_state(self, weight: Tensor) -> dict[str, Tensor]:
         if not weight.is_floating_point():
@@ -130,6 +131,18 @@ class AdamW(torch.optim.AdamW):
 
 def _on_device(scalar: Tensor | None, device: torch.device) -> Any:
     return None if scalar is None else scalar.to(device, torch.float32).reshape(())
+
+
+def _by_shards(batch: Batch) -> list[tuple[_Shards, Batch]]:
+    if not any(map(is_distributed, set(map(type, batch.weights)))):
+        return [(None, batch)]
+    alike = defaultdict(list)
+    for row in zip(*batch, strict=True):
+        shards, row = _local(row) if is_distributed(row[0]) else (None, row)
+        alike[shards].append(row)
+    return [
+        (shards, Batch._make(map(list, zip(*rows, strict=True)))) for shards, rows in alike.items()
+    ]
 
 
 def _local(row: tuple) -> tuple[_Shards, tuple]:

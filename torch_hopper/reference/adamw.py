@@ -45,7 +45,7 @@ def update(
     """`tensors` is the weight, its gradient, both moments, and this step's number."""
     weight, grad, exp_avg, exp_avg_sq, step = tensors
     (beta1, beta2), lr, grad = settings.betas, settings.lr, unscaled(grad, settings)
-    if grad_norm is not None:
+    if grad_norm is not None and settings.max_grad_norm is not None:
         grad = grad * (settings.max_grad_norm / (grad_norm + 1e-6)).clamp(max=1.0)
     mean = beta1 * widened(exp_avg) + (1 - beta1) * (-grad if settings.maximize else grad)
     square = beta2 * widened(exp_avg_sq) + (1 - beta2) * grad * grad

@@ -59,13 +59,11 @@ def _load(address: Value, count: int, dtype: str, guard: Value) -> list[Value]:
     return ptx.unpack([word for part in parts for word in part], dtype)
 
 
-def _store(
-    address: Value, values: Sequence[Value], dtype: str, guard: Value = None, space: str = "global"
-) -> None:
+def _store(address: Value, values: Sequence[Value], dtype: str, guard: Value = None) -> None:
     words = ptx.pack(values, dtype)
     step = math.gcd(len(words), 4)
     for first in range(0, len(words), step):
-        ptx.store(space, address, words[first : first + step], guard, 4 * first)
+        ptx.store("global", address, words[first : first + step], guard, 4 * first)
 
 
 def _times(left: Vector, right: Vector) -> Vector:
@@ -106,15 +104,13 @@ class _Piece:
     def __init__(self, spec: Convolution) -> None:
         self.spec, self.item_bytes = spec, ITEM_BYTES[spec.dtype]
         self.slot, block = ptx.unsigned_divmod(cta_index(), _blocks(spec))
-        self.first_channel = block * THREADS * spec.vector
-        self.channel = self.first_channel + thread_index() * spec.vector
+        self.channel = (block * THREADS + thread_index()) * spec.vector
         self.span, index = Slots(spec.sequences, spec.piece_rows).locate(self.slot)
         self.start, self.is_first = index * spec.piece_rows, index == 0
         self.remaining = self.span.length - self.start
         self.rows = minimum(self.remaining, spec.piece_rows)
         self.has_channels = self.channel < spec.x.width
-        self.has_rows = self.is_first | (index > 0) & (self.remaining > 0)
-        self.exists = self.has_channels & self.has_rows
+        self.exists = self.has_channels & (self.is_first | (index > 0) & (self.remaining > 0))
 
     def address(self, tensor: Rows, row: Value = 0) -> Value:
         first = self.span.address(tensor, self.start + row, 0)
@@ -223,8 +219,7 @@ class _Convolution(Kernel[_Spec]):
 
     @property
     def shared_bytes(self) -> int:
-        rings = len(self.inputs()) + isinstance(self.spec, ConvolutionBackward)
-        return max(rings * _RING_BYTES, 16 * THREADS * (self.spec.taps - 1))
+        return _RING_BYTES * (len(self.inputs()) + isinstance(self.spec, ConvolutionBackward))
 
     def launch(self) -> Launch:
         ctas = self.spec.slots * _blocks(self.spec)
@@ -243,7 +238,7 @@ class Forward(_Convolution[ConvolutionForward]):
     ctas_per_sm = 4
 
     def take(self, piece: _Piece) -> None:
-        spec, last_rows = self.spec, _Vectors(self.spec.taps - 1, self.spec.vector)
+        spec = self.spec
         with when(piece.exists):
             ring = _Ring(piece, self._memory, self.inputs(), piece.rows)
             window, target = _Filter(piece), Var(piece.address(spec.out))
@@ -255,26 +250,10 @@ class Forward(_Convolution[ConvolutionForward]):
                 _store(target.get(), _times(out, gates[1]) if gates else out, spec.dtype)
                 target.add(spec.out.row_stride)
                 ring.advance()
-            last_rows.set(window.history.get())
+            with when((piece.rows == piece.remaining) & (spec.final_state != 0)):
+                state = _by_channel(window.history.get())
+                _store(piece.state_address(spec.final_state), state, spec.dtype)
             ring.close()
-        with when(piece.has_rows & (piece.rows == piece.remaining) & (spec.final_state != 0)):
-            self._store_state(piece, _by_channel(last_rows.get()))
-
-    def _store_state(self, piece: _Piece, state: Vector) -> None:
-        """Through shared memory, as each thread's own stores would fill half sectors."""
-        spec, thread, size = self.spec, thread_index(), len(state) * piece.item_bytes
-        ptx.sync_threads()
-        _store(self._memory + size * thread, state, spec.dtype, space="shared")
-        ptx.sync_threads()
-        first = ptx.advanced(piece.state_address(spec.final_state), (thread, -size))
-        threads = minimum(
-            ptx.unsigned_divmod(spec.x.width - piece.first_channel, spec.vector)[0], THREADS
-        )
-        for start in range(0, THREADS * size, 16 * THREADS):
-            offset = start + 16 * thread
-            with when(offset < threads * size):
-                words = ptx.load("shared", self._memory + offset, Int32, 4)
-                ptx.store("global", ptx.advanced(first, (offset, 1)), words)
 
 
 class Backward(_Convolution[ConvolutionBackward]):

@@ -1,19 +1,19 @@
-"""Weights that one launch updates, and the layouts that its kernels take."""
+"""Weights with their gradients and their state, and which of them one launch can update."""
 
-from itertools import compress
-from operator import attrgetter, eq
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...runtime.checks import FLOATS, check_tensor
-
-_FACTS = Tensor.numel, Tensor.get_device, Tensor.is_contiguous, attrgetter("dtype")
+from ..._torch_internals import layout_guard
+from ...runtime.checks import FLOATS, check_choice, check_tensor
 
 
 class Batch(NamedTuple):
-    """Its weights have one dtype and one device. Each list has a tensor for each."""
+    """Each list has a tensor for each weight."""
 
     weights: list[Tensor]
     grads: list[Tensor]
@@ -21,46 +21,52 @@ class Batch(NamedTuple):
     exp_avg_sqs: list[Tensor]
     steps: list[Tensor]
 
-    def parts(self) -> list[tuple["Batch", bool]]:
-        """With whether a kernel can read each of their tensors as a plain array."""
-        if self._is_usual():
-            return [(self, True)]
-        is_flat = [_is_flat(*tensors) for tensors in zip(*self, strict=True)]
-        return [
-            (Batch._make(list(compress(x, (flat == kind for flat in is_flat))) for x in self), kind)
-            for kind in (True, False)
-            if kind in is_flat
-        ]
-
-    def _is_usual(self) -> bool:
-        """Column by column, as a loop over the weights would take twice the host time."""
-        weights, steps = self.weights, self.steps
-        for fact in _FACTS:
-            expected = list(map(fact, weights))
-            if any(list(map(fact, tensors)) != expected for tensors in self[1:4]):
-                return False
-        return (
-            weights[0].dtype in FLOATS
-            and all(map(Tensor.is_contiguous, weights))
-            and all(map(Tensor.data_ptr, weights))
-            and all(map(Tensor.data_ptr, self.grads))
-            and all(map(eq, map(Tensor.get_device, steps), map(Tensor.get_device, weights)))
-            and {step.dtype for step in steps} == {torch.float32}
-        )
+    def selected(self, places: list[int]) -> "Batch":
+        if len(places) == len(self.weights):
+            return self
+        return Batch._make(list(map(tensors.__getitem__, places)) for tensors in self)
 
 
-def _is_flat(
+class Kind(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    is_flat: bool
+    """Whether a kernel can read each tensor as a plain array."""
+
+
+class Kinds:
+    """Sorts a batch. It keeps the result while all layouts stay, which spares most host time."""
+
+    def __init__(self) -> None:
+        self._places: dict[Kind, list[int]] = {}
+        self._count = 0
+        self._is_unchanged: Callable[..., bool] = lambda: True
+
+    def parts(self, batch: Batch) -> list[tuple[Kind, Batch]]:
+        if not (len(batch.weights) == self._count and self._is_unchanged(*chain(*batch))):
+            places = defaultdict(list)
+            for place, tensors in enumerate(zip(*batch, strict=True)):
+                places[_kind_of(*tensors)].append(place)
+            self._places, self._count = places, len(batch.weights)
+            self._is_unchanged = layout_guard(*chain(*batch))
+        return [(kind, batch.selected(places)) for kind, places in self._places.items()]
+
+
+def _kind_of(
     weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, step: Tensor
-) -> bool:
-    """Whether all fill their memory in one order. A subclass that wraps tensors has no address."""
-    device, others = weight.device, (grad, exp_avg, exp_avg_sq)
+) -> Kind:
+    """Flat tensors fill their memory in one order. A subclass that wraps tensors has no address."""
+    dtype, device, others = weight.dtype, weight.device, (grad, exp_avg, exp_avg_sq)
+    check_choice("the layout of a gradient", grad.layout, [torch.strided])
     for name, tensor in zip(("a gradient", "exp_avg", "exp_avg_sq"), others, strict=True):
         check_tensor(name, tensor, device, (*FLOATS, torch.float64), weight.shape)
     check_tensor("step", step, device, (torch.float32,))
-    order = sorted(range(weight.dim()), key=weight.stride, reverse=True)
-    return weight.dtype in FLOATS and all(
-        x.dtype == weight.dtype
-        and (Tensor.data_ptr(x) or not x.numel())
-        and x.permute(order).is_contiguous()
-        for x in (weight, *others)
+    tensors = [weight, *others]
+    if not weight.is_contiguous():
+        order = sorted(range(weight.dim()), key=weight.stride, reverse=True)
+        tensors = [x.permute(order) for x in tensors]
+    is_flat = dtype in FLOATS and all(
+        x.dtype == dtype and x.is_contiguous() and (Tensor.data_ptr(x) or not x.numel())
+        for x in tensors
     )
+    return Kind(dtype, device, is_flat)

@@ -47,10 +47,9 @@ class _Pass(Call):
 
     @classmethod
     def run(cls, work: Work, *more: Any) -> Any:
-        args = work, *more
         if not work.is_flat:
-            return cls(*args).reference()
-        return (cls.on_cuda if work.batch.weights[0].is_cuda else cls.on_other_devices)(*args)
+            return cls(work, *more).reference()
+        return (cls.on_cuda if work.batch.weights[0].is_cuda else cls.on_other_devices)(work, *more)
 
     @classmethod
     def run_kernels(cls, args: tuple, options: dict[str, Any]) -> Any:  # type: ignore[override]
@@ -76,7 +75,7 @@ class CountStep(_Pass):
     def launch(self) -> Table:
         batch, most = self.batch, specs.ENTRIES_PER_LAUNCH
         sizes, (log_beta1, log_beta2) = list(map(Tensor.numel, batch[0])), self.settings.log_betas
-        *first_tiles, tiles = accumulate((-(-size // specs.TILE) for size in sizes), initial=0)
+        *first_tiles, tiles = accumulate([-(-size // specs.TILE) for size in sizes], initial=0)
         columns = [*(list(map(Tensor.data_ptr, tensors)) for tensors in batch), sizes, first_tiles]
         names, padding = (*Batch._fields, "sizes", "first_tiles"), [0] * (-len(sizes) % most)
         padded = {name: (*x, *padding) for name, x in zip(names, columns, strict=True)}
@@ -130,7 +129,7 @@ class Update(_Pass):
         settings, lr = self.settings, self.settings.lr
         spec = specs.AdamWUpdate(
             dtype_name(self.like.dtype),
-            settings.stochastic_rounding and self.like.itemsize == 2,
+            stochastic=settings.stochastic_rounding and self.like.itemsize == 2,
             table=self.table.described(),
             grad_scale=address(settings.grad_scale),
             found_inf=address(settings.found_inf),
@@ -146,5 +145,4 @@ class Update(_Pass):
         )
         if self.table.tiles:
             launch(spec, self.device)
-        for tensors in (self.batch.weights, self.batch.exp_avgs, self.batch.exp_avg_sqs):
-            torch.autograd.graph.increment_version(tensors)
+        torch.autograd.graph.increment_version(self.batch.weights)

@@ -117,7 +117,7 @@ class RatesBackward(
 class _Gate(Call):
     """`x * sigmoid(gate)`, on [batch, length, heads, D] with D a multiple of 8."""
 
-    def __init__(self, x: Tensor, gate: Tensor, grad_out: Tensor | None = None) -> None:
+    def __init__(self, x: Tensor, gate: Tensor, grad_out: Any = None) -> None:
         self.x, self.gate, self.grad_out, self.device = x, gate, grad_out, x.device
         self.sequences = Sequences("x", x, ["H", "D"], None)
         check_tensor("x", x, self.device, floats_on(self.device, HALVES))

@@ -158,7 +158,7 @@ class GatedConv1dBackward(
 
     def reference(self) -> tuple:
         (grad,), joined = self.widened(self.grad_out), self.allocate()[0]
-        arguments = grad * self.gate, None, *self.plain_arguments()
+        arguments: tuple = grad * self.gate, None, *self.plain_arguments()
         of_product, *totals, _ = CausalConv1dBackward(
             *arguments, activation=self.activation
         ).reference()

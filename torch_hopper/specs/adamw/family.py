@@ -16,5 +16,8 @@ def _steps(dtypes: Iterable[str]) -> list[Spec]:
 FAMILY = Family(
     [kernels],
     core=lambda: _steps(["bfloat16", "float32"]),
-    rest=lambda: [*_steps(FLOATS), *(kernels.AdamWUpdate(dtype, True) for dtype in HALVES)],
+    rest=lambda: [
+        *_steps(FLOATS),
+        *(kernels.AdamWUpdate(dtype, stochastic=True) for dtype in HALVES),
+    ],
 )

@@ -86,7 +86,7 @@ class _Recurrence(_Mamba2):
     def variants(self) -> Sequence[Spec]:
         fields = self.dtype, self.state_tile
         if isinstance(self, Mamba2Scan) and self.is_reversed:
-            return [Mamba2Scan(*fields, only, True) for only in (False, True)]
+            return [Mamba2Scan(*fields, states_only=x, is_reversed=True) for x in (False, True)]
         scans = Mamba2Scan(*fields), Mamba2Scan(*fields, states_only=True)
         return [*scans, Mamba2Decode(*fields), ZeroOutside()]
 
@@ -139,6 +139,8 @@ class Mamba2Gradients(_Mamba2):
     terms: Address = runtime(0)
     chunk_slots: int = runtime(1)
     ctas: int = runtime(2)
+    distance: int = runtime(1)
+    """Between the two CTAs of a chunk. As a constant, it makes the compiler spill in the loop."""
     splits: int = runtime(1)
     """Of a group's strips. Each gives its own part of both gradients."""
 
@@ -238,7 +240,7 @@ def strip_splits(strips: int, ctas: int, sms: int) -> int:
 def head_warps(problem: Problem, sms: int) -> int:
     """Of `Mamba2ExactRates`. Mostly they end at once, so all heads together get a few waves."""
     pieces = problem.sequences.count * problem.head_width // 2
-    return min(pieces, ceil_div(64 * sms, problem.heads), 256)
+    return min(pieces, ceil_div(128 * sms, problem.heads), 256)
 
 
 def _both_ways(dtype: str, state_tile: int) -> list[Spec]:

@@ -1,7 +1,7 @@
 """The gradient of `a` once more, in fp32, where it has cancelled too far for 16-bit products.
 
 It is one sum for each head, whose terms have either sign. `step_gradients.py` estimates their
-spread, of which the error is about 0.25%. Mostly the gradient's norm is not much smaller, and this
+spread, of which the error is about 0.2%. Mostly the gradient's norm is not much smaller, and this
 kernel only hands the sums on. If it is, the heads with the largest spread run the recurrence, with
 the state's derivative by `a` beside it. A warp takes two rows of the state, of 128 columns.
 """
@@ -19,8 +19,8 @@ from . import work
 from .factors import load_floats, log2_rate
 
 _WARPS, _ROWS, _COLUMNS, _TOKENS = 8, 2, GRADIENT_COLUMNS // 32, 8
-_MOST_SPREAD = 1.5
-"""Of the gradient's norm. An error of 2% is then five times the expected one."""
+_MOST_SPREAD = 2.5
+"""Of the gradient's norm. An error of 2% is then four times the expected one."""
 
 
 class ExactRates(Kernel[Mamba2ExactRates]):

@@ -73,6 +73,8 @@ class Factor(IntEnum):
     """The weight of a token in the next state."""
     STEP = 3
     """dt belongs to the earlier token of a pair."""
+    COLUMN_STEP = WRITE
+    """In its place, for the gradients: dt if a column is the earlier token, and else 1."""
 
 
 class Factors(NamedTuple):
@@ -91,16 +93,22 @@ class Factors(NamedTuple):
     def _first(self, factor: int, token: int = 0) -> Value:
         return self.address + 4 * (factor * self.tokens + token)
 
-    def write(self, steps: Sequence[Value], rate: Value, is_reversed: bool) -> None:
+    def write(
+        self,
+        steps: Sequence[Value],
+        rate: Value,
+        is_reversed: Value,
+        has_column_steps: bool = False,
+    ) -> None:
         """By one warp."""
         logs = running_sums([ptx.fmax_nan(step * rate, RESET) for step in steps])[1:]
         whole, lane = ptx.shuffle(logs[-1], 31), ptx.lane_index()
 
         def of_token(log: Value, step: Value) -> list[Value]:
             from_start, to_end = ptx.exp2(log), ptx.exp2(whole - log)
-            if is_reversed:
-                return [-log, to_end, from_start, step]
-            return [log, from_start, to_end * step, step]
+            backwards = -log, to_end, Float32(1) if has_column_steps else from_start
+            forwards = log, from_start, step if has_column_steps else to_end * step
+            return [*(select(is_reversed, *x) for x in zip(backwards, forwards, strict=True)), step]
 
         for factor, values in enumerate(zip(*map(of_token, logs, steps), strict=True)):
             ptx.store("shared", self._first(factor) + 4 * len(steps) * lane, values)

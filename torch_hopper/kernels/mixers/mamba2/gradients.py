@@ -36,23 +36,34 @@ from ....specs.mixers.mamba2 import (
 )
 from ...common import ptx, tma, wgmma
 from ...common.dsl import (
+    Float32,
     Int32,
     Value,
     cta_count,
     cta_index,
     either,
     loop,
+    map_address,
     minimum,
     select,
     set_register_limit,
+    thread_index,
     when,
 )
 from ...common.kernel import Kernel, Launch, Maps, await_earlier_kernels
-from ...common.mma import Accumulator, SharedMatrix
+from ...common.mma import Accumulator, PackedTile, SharedMatrix
 from ...common.pipeline import Pipeline, PipelineState, initialise_pipelines
-from ...common.register_tiles import PerRow, RegisterTile, elementwise
+from ...common.register_tiles import (
+    PerRow,
+    RegisterTile,
+    column_offsets,
+    elementwise,
+    first_column,
+    where,
+)
 from ...common.roles import specialised_launch
 from ...common.shared import Arena, Tile
+from ...common.wgmma import Registers
 from .. import staging
 from ..sequences import Slots, Span, sequence_map
 from ..staging import Target
@@ -63,6 +74,8 @@ from .work import SAVED_DTYPE, Producer, Strip
 
 _STAGES, _PANEL_BYTES = 3, 2 * 64 * 64
 _STAGE_BYTES = 7 * _PANEL_BYTES
+_OWN_SCORE_BYTES = 3 * _PANEL_BYTES // 4
+"""No more fit. The rest of a block's scores with itself stays in registers."""
 _BLOCKS = range(CHUNK // BLOCK)
 _MOST_LOG = 32.0
 """Keeps the decays of pairs in the wrong order finite, so that a score of 0 drops them."""
@@ -79,7 +92,8 @@ class Job(NamedTuple):
     """Which `GRADIENT_COLUMNS` of the state."""
     first_strip: Value
     strips: Value
-    is_reversed: bool
+    is_reversed: Value
+    """0 or 1."""
 
 
 class Stage(NamedTuple):
@@ -114,22 +128,19 @@ class Gradients(Kernel[Mamba2Gradients]):
     def run(self, maps: Maps) -> None:
         self.maps, arena = maps, Arena()
         self.matrices = arena.tiles(BLOCK, GRADIENT_COLUMNS, len(_BLOCKS))
-        self.scores = [SharedMatrix(arena.tiles(BLOCK, BLOCK), SAVED_DTYPE) for _ in _BLOCKS]
         self._stages = arena.take(_STAGES * _STAGE_BYTES, 1024)
+        self.scores = arena.take(len(_BLOCKS) * _OWN_SCORE_BYTES + _PANEL_BYTES)
         self._factors = Factors(arena.take(_STAGES * Factors(0, CHUNK).size), CHUNK)
         self.pipeline = Pipeline(arena, _STAGES).add_producers(2).add_consumers(4 * len(_BLOCKS))
         initialise_pipelines(arena)
         await_earlier_kernels()
         warp = ptx.warp_index()
 
-        def consume(is_reversed: bool) -> None:
-            either(warp < 8, *(partial(self._consume, is_reversed, x, warp - 4) for x in _BLOCKS))
+        def run(role: Callable[[Value, Value], None], first_warp: int, registers: int) -> None:
+            set_register_limit(registers, rises=first_warp > 0)
+            role(ptx.unsigned_divmod(cta_index(), self.spec.distance)[0] & 1, warp - first_warp)
 
-        def run(role: Callable[[bool], None], registers: int) -> None:
-            set_register_limit(registers, rises=role is consume)
-            either(cta_index() & 1 == 0, partial(role, False), partial(role, True))
-
-        either(warp < 4, partial(run, partial(self._produce, warp), 40), partial(run, consume, 232))
+        either(warp < 4, partial(run, self._produce, 0, 40), partial(run, self._consume, 4, 232))
 
     def stage(self, index: Value) -> Stage:
         def matrix(panel: int, columns: int = 64, dtype: str = self.spec.dtype) -> SharedMatrix:
@@ -145,13 +156,14 @@ class Gradients(Kernel[Mamba2Gradients]):
             factors=self._factors.stage(index),
         )
 
-    def _jobs(self, is_reversed: bool) -> Iterator[Job]:
+    def _jobs(self, is_reversed: Value) -> Iterator[Job]:
         """The schedule is static, which keeps the two neighbours together."""
         spec, problem = self.spec, self.spec.problem
         parts, strips = work.state_parts(problem), work.group_strips(problem)
         count = spec.chunk_slots * problem.groups * spec.splits * parts
         share = ptx.ceil_div(strips, spec.splits)
-        for number in loop(cta_index() >> 1, count, cta_count() >> 1):
+        run, place = ptx.unsigned_divmod(cta_index(), spec.distance)
+        for number in loop((run >> 1) * spec.distance + place, count, cta_count() >> 1):
             rest, part = ptx.unsigned_divmod(number, parts)
             rest, split = ptx.unsigned_divmod(rest, spec.splits)
             slot, group = ptx.unsigned_divmod(rest, problem.groups)
@@ -160,59 +172,66 @@ class Gradients(Kernel[Mamba2Gradients]):
             with when((index >= 0) & (index < ptx.ceil_div(span.length, CHUNK))):
                 yield Job(span, CHUNK * index, slot, group, split, part, *mine, is_reversed)
 
-    def _produce(self, warp: Value, is_reversed: bool) -> None:
+    def _descriptors(self, is_reversed: Value, first: str, second: str) -> list[Value]:
+        """Their addresses, exchanged if reversed."""
+        pair = [map_address(self.maps[name]) for name in (first, second)]
+        return [select(is_reversed == 0, *order) for order in (pair, pair[::-1])]
+
+    def _produce(self, is_reversed: Value, warp: Value) -> None:
         producer = Producer(self.pipeline, warp)
         for job in self._jobs(is_reversed):
             self._load(job, producer)
 
     def _load(self, job: Job, producer: Producer) -> None:
-        problem, maps, first_column = self.spec.problem, self.maps, GRADIENT_COLUMNS * job.part
-        order = -1 if job.is_reversed else 1
-        (rows, columns), (matrix, opposite) = ("grad_out", "x")[::order], ("c", "b")[::order]
-        state, other_state = ("states", "grad_states")[::order]
+        problem, column = self.spec.problem, GRADIENT_COLUMNS * job.part
+        rows, columns = self._descriptors(job.is_reversed, "grad_out", "x")
+        matrix, opposite = self._descriptors(job.is_reversed, "c", "b")
+        state, other_state = self._descriptors(job.is_reversed, "states", "grad_states")
         stage = self.stage(producer.stage)
 
-        def tokens(matrices: list[SharedMatrix], name: str, head: Value, column: Value) -> _Loads:
+        def tokens(
+            matrices: list[SharedMatrix], source: Value, head: Value, first: Value
+        ) -> _Loads:
             places = (job.span.coordinates(job.position + BLOCK * i, head) for i in _BLOCKS)
             pairs = zip(matrices, places, strict=True)
-            return [(block.tile, Target(maps[name], place, column)) for block, place in pairs]
+            return [(block.tile, Target(source, place, first)) for block, place in pairs]
 
         def start(loads: _Loads) -> None:
             producer.position.wait_empty()
             full = producer.position.full
             with when(ptx.elected()):
                 full.arrive_expecting(sum(tile.size for tile, _ in loads))
-                for tile, (descriptor, outer, column) in loads:
-                    tma.load_tile(descriptor, tile, outer, full, column)
+                for tile, (descriptor, outer, first) in loads:
+                    tma.load_tile(descriptor, tile, outer, full, first)
 
         def load_strip(index: Value) -> None:
             head, channel = Strip.numbered(problem, job.first_strip + index)
             steps = load_steps(problem, job.span, job.position, head, CHUNK)
             rate, place = log2_rate(problem, head), [channel, job.slot * problem.heads + head]
-            half = first_column + 64 * job.is_reversed
+            half = column + 64 * job.is_reversed
             loads = [
                 *tokens(stage.rows, rows, head, channel),
                 *tokens(stage.columns, columns, head, channel),
-                (stage.state.tile, Target(maps[state], place, first_column)),
-                (stage.other_state.tile, Target(maps[other_state], place, half)),
+                (stage.state.tile, Target(state, place, column)),
+                (stage.other_state.tile, Target(other_state, place, half)),
             ]
             start(loads)
-            stage.factors.write(steps, rate, job.is_reversed)
+            stage.factors.write(steps, rate, job.is_reversed != 0, has_column_steps=True)
+
+        def load_group(source: Value) -> None:
+            start(tokens(stage.of_group, source, job.group, column))
 
         for step in producer.steps(job.strips + 3):
-            for name, is_due in (
-                (matrix, step == 0),
-                (opposite, (step == 1) | (step > job.strips + 1)),
-            ):
-                with when(is_due):
-                    start(tokens(stage.of_group, name, job.group, first_column))
-            with when((step > 1) & (step <= job.strips + 1)):
-                load_strip(step - 2)
+            is_strip, source = (
+                (step > 1) & (step <= job.strips + 1),
+                select(step == 0, matrix, opposite),
+            )
+            either(is_strip, partial(load_strip, step - 2), partial(load_group, source))
             producer.finish_filling()
 
-    def _consume(self, is_reversed: bool, block: int, warp: Value) -> None:
-        spec, reader = self.spec, PipelineState(self.pipeline)
-        descriptor = self.maps["grad_b" if is_reversed else "grad_c"]
+    def _consume(self, is_reversed: Value, warp: Value) -> None:
+        spec, reader, block = self.spec, PipelineState(self.pipeline), warp >> 2
+        descriptor = self._descriptors(is_reversed, "grad_c", "grad_b")[0]
 
         @contextmanager
         def next_stage() -> Iterator[Stage]:
@@ -222,12 +241,17 @@ class Gradients(Kernel[Mamba2Gradients]):
 
         for job in self._jobs(is_reversed):
             with next_stage() as stage:
-                matrix = stage.of_group[block].load(warp & 3)
+                matrix, tile = (
+                    PackedTile(GRADIENT_COLUMNS, spec.dtype),
+                    _of_block(stage.of_group, block).tile,
+                )
+                matrix.set(tile.from_row(16 * (warp & 3)).read_operand())
             sums = _Sums(self, is_reversed, block, warp & 3)
             with next_stage() as stage:
                 sums.start(matrix, stage.of_group)
             with staging.filling(warp):
-                sums.matrix.store(matrix, warp & 3)
+                widened = RegisterTile(ptx.unpack(matrix.get(), spec.dtype))
+                sums.matrix.store(matrix if spec.dtype == SAVED_DTYPE else widened, warp & 3)
             for strip in loop(job.first_strip, job.first_strip + job.strips):
                 terms = work.terms_address(spec.problem, spec.terms, job.slot, strip, job.part)
                 with next_stage() as stage:
@@ -239,6 +263,11 @@ class Gradients(Kernel[Mamba2Gradients]):
             staged = SharedMatrix(sums.matrix.tile, spec.dtype)
             staging.write(warp, (gradient, staged, Target(descriptor, place, column)))
         tma.wait_sources_read()
+
+
+def _of_block(matrices: list[SharedMatrix], block: Value) -> SharedMatrix:
+    """They lie one after the other."""
+    return SharedMatrix(matrices[0].tile.stage(block), matrices[0].dtype)
 
 
 def _diagonal(tile: RegisterTile, warp: Value) -> PerRow:
@@ -253,101 +282,131 @@ def _diagonal(tile: RegisterTile, warp: Value) -> PerRow:
     return PerRow(found)
 
 
-class _Sums:
-    """Those of one warpgroup's 64 tokens over the strips."""
+class _Scores:
+    """A square tile in 16 bits. Each thread has its own part of `size` bytes of shared memory."""
 
-    def __init__(self, kernel: Gradients, is_reversed: bool, block: int, warp: Value) -> None:
-        self._kernel, self._is_reversed, self._block, self._warp = kernel, is_reversed, block, warp
+    def __init__(self, address: Value, size: int) -> None:
+        self._address, self._offsets = address + 16 * (thread_index() & 127), range(0, size, 2048)
+        self._rest = Registers((_PANEL_BYTES - size) // 512, Int32(0))
+
+    def store(self, tile: RegisterTile) -> None:
+        words = tile.packed(SAVED_DTYPE)
+        for index, offset in enumerate(self._offsets):
+            ptx.store("shared", self._address, words[4 * index : 4 * index + 4], offset=offset)
+        self._rest.set(words[4 * len(self._offsets) :])
+
+    def load(self) -> RegisterTile:
+        if len(self._rest):
+            self._rest.pin()  # or they would stay unpacked, in twice the registers
+        load = partial(ptx.load, "shared", self._address, Int32, 4, None)
+        words = [word for offset in self._offsets for word in load(offset)]
+        return RegisterTile(ptx.unpack([*words, *self._rest.get()], SAVED_DTYPE))
+
+
+class _Sums:
+    """Those of one warpgroup's 64 tokens over the strips.
+
+    Both warpgroups, and both directions, run the same code. Two copies of it would overflow the
+    instruction cache.
+    """
+
+    def __init__(self, kernel: Gradients, is_reversed: Value, block: Value, warp: Value) -> None:
+        self._is_reversed, self._block, self._warp = is_reversed != 0, block, warp
+        self._other = is_reversed
+        """The block that both see."""
+        self._sees_both = block != self._other
         self.matrix = SharedMatrix(kernel.matrices.stage(block), SAVED_DTYPE)
         self._total = Accumulator(GRADIENT_COLUMNS)
-        seen = _BLOCKS[block:] if is_reversed else _BLOCKS[block::-1]
-        self._pairs = {other: Accumulator(BLOCK) for other in seen}
+        self._own_pairs, self._other_pairs = Accumulator(BLOCK), Accumulator(BLOCK)
         """Z. The block's own is masked only at the end."""
-        self._scores: dict[int, Callable[[], RegisterTile]] = {}
-        """C B^T, or its transpose, masked and in 16 bits. Two would not fit the registers."""
+        self._own_scores = _Scores(kernel.scores + block * _OWN_SCORE_BYTES, _OWN_SCORE_BYTES)
+        self._other_scores = _Scores(kernel.scores + len(_BLOCKS) * _OWN_SCORE_BYTES, _PANEL_BYTES)
+        """C B^T, or its transpose. The block's own is masked."""
 
     def _triangle(self, tile: RegisterTile, distance: int) -> RegisterTile:
         """The pairs that are in order, and at least so far apart."""
-        return (
-            tile.triu(self._warp, distance)
-            if self._is_reversed
-            else tile.tril(self._warp, -distance)
-        )
+        edges = PerRow.indices(self._warp) - first_column()
+        edges += select(self._is_reversed, Int32(distance - 1), -distance)
+        is_seen = elementwise(operator.xor, edges >= column_offsets(BLOCK), self._is_reversed)
+        return where(is_seen, tile, 0.0)
 
-    def start(self, matrix: RegisterTile, opposite: list[SharedMatrix]) -> None:
-        for other in self._pairs:
-            scores = matrix @ opposite[other].T
-            if other == self._block:
-                self._diagonal_scores, scores = (
-                    _diagonal(scores, self._warp),
-                    self._triangle(scores, 1),
-                )
-            if len(self._pairs) == 1:
-                rounded = ptx.unpack(scores.packed(SAVED_DTYPE), SAVED_DTYPE)
-                self._scores[other] = partial(RegisterTile, rounded)
-            else:
-                self._kernel.scores[other].store(scores, self._warp)
-                self._scores[other] = partial(self._kernel.scores[other].load, self._warp)
+    def start(self, matrix: PackedTile, opposite: list[SharedMatrix]) -> None:
+        scores = matrix @ _of_block(opposite, self._block).T
+        self._diagonal_scores = _diagonal(scores, self._warp)
+        self._own_scores.store(self._triangle(scores, 1))
+        with when(self._sees_both):
+            self._other_scores.store(matrix @ _of_block(opposite, self._other).T)
 
     def _rows(self, factors: Factors, factor: Factor) -> PerRow:
         return factors.rows(factor, self._warp, BLOCK * self._block)
 
+    def _row_steps(self, factors: Factors) -> PerRow:
+        return where(self._is_reversed, self._rows(factors, Factor.STEP), 1.0)
+
     def add_strip(self, stage: Stage, terms: Value) -> None:
-        """It also writes the strip's terms for `step_gradients.py`.
-
-        The two products with the state run beside the arithmetic on the pairs.
-        """
-        rows, read = stage.rows[self._block], self._rows(stage.factors, Factor.READ)
-        products, answers, of_pairs = Accumulator(BLOCK), Accumulator(STRIP), PerRow([0.0, 0.0])
-        for count, other in enumerate(self._pairs, 1):
-            is_first, is_last = count == 1, count == len(self._pairs)
-            products.start(rows, stage.columns[other].T, accumulate=False)
-            if is_first:
-                scale = read * self._rows(stage.factors, Factor.STEP) if self._is_reversed else read
-                self._total.start(rows.load(self._warp) * scale, stage.state, accumulate=True)
-            if is_last:
-                answers.start(self.matrix, stage.state.T, accumulate=False)
-            wgmma.finish(products, pending=is_first + is_last)
-            if is_first and self._is_reversed:
-                diagonal = _diagonal(products.tile, self._warp)
-                self._store(terms, WITH_ITSELF, diagonal * self._diagonal_scores, diagonal)
-            of_pairs += self._add_pairs(stage.factors, other, products.tile)
-        if len(self._pairs) == 1:
-            address = ptx.advanced(terms, (4 * self._is_reversed + self._warp, 4))
-            ptx.store("global", address, [self._of_states(stage)], ptx.lane_index() == 0, OF_STATES)
-        wgmma.finish(answers, self._total)
+        """It also writes the strip's terms for `step_gradients.py`."""
+        rows, factors = _of_block(stage.rows, self._block), stage.factors
+        read = self._rows(factors, Factor.READ)
+        answers, products = Accumulator(STRIP), Accumulator(BLOCK)
+        answers.start(self.matrix, stage.state.T, accumulate=False)
+        self._total.start(
+            rows.load(self._warp) * (read * self._row_steps(factors)), stage.state, accumulate=True
+        )
+        wgmma.finish(answers, pending=1)
         through_state = (answers.tile * rows.load(self._warp)).reduce_rows() * read
-        if self._is_reversed:
-            self._store(terms, AS_EARLIER, through_state, of_pairs)
-        else:
-            self._store(terms, AS_LATER, through_state + of_pairs)
+        products.start(rows, _of_block(stage.columns, self._block).T, accumulate=False)
+        wgmma.finish(products, self._total)
+        diagonal = _diagonal(products.tile, self._warp)
+        self._store(
+            terms, WITH_ITSELF, self._is_reversed, diagonal * self._diagonal_scores, diagonal
+        )
+        pairs = self._add_pairs(self._own_pairs, factors, self._block, products.tile)
+        of_pairs = Registers(2, Float32(0))
+        of_pairs.set((pairs * self._own_scores.load()).reduce_rows())
 
-    def _store(self, terms: Value, first: int, *vectors: PerRow) -> None:
+        def add_other_block() -> None:
+            products = rows @ _of_block(stage.columns, self._other).T
+            pairs = self._add_pairs(self._other_pairs, factors, self._other, products)
+            sums = (pairs * self._other_scores.load()).reduce_rows()
+            of_pairs.set(sums + PerRow(of_pairs.get()))
+
+        def store_states() -> None:
+            address = ptx.advanced(terms, (4 * self._other + self._warp, 4))
+            ptx.store("global", address, [self._of_states(stage)], ptx.lane_index() == 0, OF_STATES)
+
+        either(self._sees_both, add_other_block, store_states)
+        self._store(terms, AS_EARLIER, self._is_reversed, through_state, PerRow(of_pairs.get()))
+        self._store(terms, AS_LATER, ~self._is_reversed, through_state + PerRow(of_pairs.get()))
+
+    def _store(self, terms: Value, first: int, is_due: Value, *vectors: PerRow) -> None:
         """Lanes 0 and 1 of each four take one of their two rows each."""
         lane = ptx.lane_index()
         token = BLOCK * self._block + 16 * self._warp + (lane >> 2) + 8 * (lane & 1)
         values = [select(lane & 1 == 0, *vector) for vector in vectors]
         ptx.store(
-            "global", ptx.advanced(terms, (token, 4 * len(values))), values, lane & 2 == 0, first
+            "global",
+            ptx.advanced(terms, (token, 4 * len(values))),
+            values,
+            is_due & (lane & 2 == 0),
+            first,
         )
 
-    def _add_pairs(self, factors: Factors, other: int, products: RegisterTile) -> PerRow:
-        """Returns the sum of each token's pairs with the other block. If reversed, it lacks dt."""
-        logs = self._rows(factors, Factor.LOG) - factors.columns(Factor.LOG, BLOCK * other)
-        if other == self._block:
+    def _add_pairs(
+        self, total: Accumulator, factors: Factors, block: Value, products: RegisterTile
+    ) -> RegisterTile:
+        """With the tokens of `block`. It returns them too, but if reversed without dt."""
+        logs = self._rows(factors, Factor.LOG) - factors.columns(Factor.LOG, BLOCK * block)
+        if total is self._own_pairs:
             logs = elementwise(ptx.fmin_nan, logs, _MOST_LOG)
         pairs = products * elementwise(ptx.exp2, logs)
-        if not self._is_reversed:
-            pairs *= factors.columns(Factor.STEP, BLOCK * other)
-        stepped = pairs * self._rows(factors, Factor.STEP) if self._is_reversed else pairs
-        self._pairs[other].set(self._pairs[other].tile + stepped)
-        self._pairs[other].pin()
-        return (pairs * self._scores[other]()).reduce_rows()
+        pairs *= factors.columns(Factor.COLUMN_STEP, BLOCK * block)
+        total.set(total.tile + pairs * self._row_steps(factors))
+        return pairs
 
     def _of_states(self, stage: Stage) -> Value:
         """This warp's part of the sum of decay * S * dS'. Both panels have the same swizzle."""
         offset, products = 16 * (32 * self._warp + ptx.lane_index()), list[Value]()
-        panels = stage.state.tile.from_panel(int(self._is_reversed)), stage.other_state.tile
+        panels = stage.state.tile.from_panel(self._other), stage.other_state.tile
         for first in range(0, _PANEL_BYTES, 16 * 128):
             words = (ptx.load("shared", x.address + offset, Int32, 4, offset=first) for x in panels)
             products += map(operator.mul, *(ptx.unpack(x, SAVED_DTYPE) for x in words))
@@ -355,11 +414,14 @@ class _Sums:
         return total * stage.factors.decay()
 
     def finish(self, opposite: list[SharedMatrix]) -> RegisterTile:
-        for other, pairs in self._pairs.items():
-            masked = self._triangle(pairs.tile, 0) if other == self._block else pairs.tile
-            scaled = ScaledTile(masked, opposite[other].dtype)
+        def add(pairs: RegisterTile, matrix: SharedMatrix) -> None:
+            scaled = ScaledTile(pairs, matrix.dtype)
             self._total.set(self._total.tile * scaled.inverse)
-            self._total.start(scaled, opposite[other], accumulate=True)
+            self._total.start(scaled, matrix, accumulate=True)
             wgmma.finish(self._total)
             self._total.set(self._total.tile * scaled.scale)
+
+        add(self._triangle(self._own_pairs.tile, 0), _of_block(opposite, self._block))
+        with when(self._sees_both):
+            add(self._other_pairs.tile, _of_block(opposite, self._other))
         return self._total.tile

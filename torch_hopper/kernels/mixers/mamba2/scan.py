@@ -12,6 +12,7 @@ another of its warpgroup. A sequence that is split is scanned twice. The first l
 summaries before it.
 """
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -34,9 +35,10 @@ from ...common.dsl import (
 from ...common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ...common.mma import Accumulator, PackedTile, SharedMatrix
 from ...common.pipeline import Pipeline, PipelineState, initialise_pipelines
-from ...common.register_tiles import RegisterTile, elementwise
+from ...common.register_tiles import PerColumn, PerRow, RegisterTile, elementwise, where
 from ...common.roles import specialised_launch
 from ...common.shared import Arena
+from ...common.wgmma import Registers
 from ..sequences import Slots, sequence_map
 from ..staging import columns_of
 from . import work
@@ -195,16 +197,35 @@ class Scan(Kernel[Mamba2Scan]):
                     tma.wait_sources_read()
 
     def _weigh(self, segment: Segment, warp: Value) -> None:
+        """The state warpgroups wait for this one, so it masks pairs of weights, by their bits."""
         reader, writer = PipelineState(self._pipeline), PipelineState(self._weight_pipeline)
-        triangle = RegisterTile.triu if self.spec.is_reversed else RegisterTile.tril
+        masks, scores = _pair_masks(warp, self.spec.is_reversed), Accumulator(BLOCK)
+
+        def decays_of(strip: int) -> RegisterTile:
+            factors = self._stage(reader.stage, strip).factors
+            return elementwise(
+                ptx.exp2, factors.rows(Factor.LOG, warp) - factors.columns(Factor.LOG)
+            )
+
+        def store(strip: int, decays: RegisterTile) -> None:
+            weights = PackedTile(BLOCK, self.spec.dtype)
+            weights.set(
+                map(operator.and_, (scores.tile * decays).packed(weights.dtype), masks.get())
+            )
+            self._weights_of(writer.stage, strip).store(weights, warp)
+
         for _ in loop(0, segment.blocks):
-            stage = self._stage(index := reader.wait_full(), 0)
-            scores, target = stage.queries @ stage.keys.T, writer.wait_empty()
-            for strip in loop(0, self._strips):
-                factors = self._stage(index, strip).factors
-                logs = factors.rows(Factor.LOG, warp) - factors.columns(Factor.LOG)
-                weights = triangle(scores * elementwise(ptx.exp2, logs), warp)
-                self._weights_of(target, strip).store(weights, warp)
+            stage = self._stage(reader.wait_full(), 0)
+            scores.start(stage.queries, stage.keys.T, accumulate=False)
+            first = Accumulator(BLOCK)
+            first.set(decays_of(0))
+            first.pin()
+            writer.wait_empty()
+            wgmma.finish(scores)
+            store(0, first.tile)
+            for strip in range(1, self.spec.most_strips):
+                with when(strip < self._strips):
+                    store(strip, decays_of(strip))
             ptx.finish_shared_accesses()
             writer.full.arrive()
             reader.advance()
@@ -248,6 +269,16 @@ class Scan(Kernel[Mamba2Scan]):
                 place = [column, strip.channel + 16 * warp, entry]
                 tma.store_tile(self._maps["states"], source, place)
             tma.commit_stores()
+
+
+def _pair_masks(warp: Value, is_reversed: bool) -> Registers:
+    """For a packed tile: ones where the row's token sees the column's."""
+    rows, columns = PerRow.indices(warp), PerColumn.indices(BLOCK)
+    halves = where(rows <= columns if is_reversed else rows >= columns, Int32(0xFFFF), 0).values
+    masks = Registers(BLOCK // 4, Int32(0))
+    masks.set(low | high << 16 for low, high in zip(halves[::2], halves[1::2], strict=True))
+    masks.pin()
+    return masks
 
 
 def _load_transposed(matrix: SharedMatrix, warp: Value) -> list[Value]:

@@ -74,7 +74,8 @@ class StepGradients(Kernel[Mamba2StepGradients]):
         totals, of_states = [Registers(_TOKENS, Float32(0)) for _ in range(5)], Var(Float32(0))
         for strip in loop(head * strips, (head + 1) * strips):
             for part in loop(0, parts):
-                first, terms = work.terms_address(problem, self.spec.terms, slot, strip, part), []
+                first = work.terms_address(problem, self.spec.terms, slot, strip, part)
+                terms: list[list[Value]] = []
                 for start, count in ((AS_LATER, 1), (AS_EARLIER, 2), (WITH_ITSELF, 2)):
                     load = partial(ptx.load, "global", ptx.advanced(first, (lane, 16 * count)))
                     words = [
