@@ -11,8 +11,8 @@ It is persistent and warp-specialised, as CUTLASS's cooperative and ping-pong GE
 Shared memory holds the stages, the queue, what the parts take, and in all that is left each
 consumer warp's slots for its results.
 
-Consumers either share each tile, or take whole tiles in turns (ping-pong). The two CTAs of a
-cluster have one operand in common: each loads half of it, and multicasts that to both.
+Consumers either share each tile, or take whole tiles in turns (ping-pong). The CTAs in a row
+or a column of a cluster have an operand in common: each loads a part, and multicasts that to all.
 """
 
 import operator
@@ -33,8 +33,6 @@ from .schedulers.scheduler import Scheduler
 from .steps.step import Step
 from .tile import Consumer, OutputTile
 from .work import Work
-
-_PREFETCHED_BLOCKS = 8
 
 
 class GemmKernel(Kernel[Gemm]):
@@ -83,10 +81,6 @@ class GemmKernel(Kernel[Gemm]):
     def load(self) -> None:
         stages, queue = self.cta.stages, self.cta.queue
         state, dynamic_scheduler = PipelineState(stages.pipeline), self.cta.dynamic_scheduler
-        if self.scheduler.starts_early:
-            with when(self.spec.raster.prefetches_b != 0):
-                first = queue.read_uniform(PipelineState(queue.pipeline).wait_full())
-                self.b.prefetch(first, _PREFETCHED_BLOCKS)
         await_earlier_kernels()
         with queue.each() as slot:
             work, maps = queue.read_uniform(slot), self.scheduler.maps_of(slot, "a", "b")

@@ -60,7 +60,7 @@ class DensifyKernel(ElementwiseKernel[Densify]):
     def compute(self, place: Place) -> None:
         (metadata,) = ptx.load("global", place.address(self.spec.out, "int32"), Int32)
         for half, (dense, values, exists) in enumerate(_pieces(self.spec, place)):
-            words = []
+            words: list[Value] = []
             for group, pair in enumerate(ptx.load("global", values, Int32, 4, exists)):
                 first, second = (metadata >> 16 * half + 4 * group + at & 3 for at in (0, 2))
                 a, b, c, d = (

@@ -74,8 +74,6 @@ class Raster(NamedTuple):
     streams_a: int = 0
     """Whether the L2 evicts A first, as nothing reads it again. Likewise for B."""
     streams_b: int = 0
-    prefetches_b: int = 0
-    """Whether B's first blocks go to the L2 while the kernel before still runs."""
 
 
 _USUAL_PARTS = TmaLoader, GatedLoader, Batched, MainLoop
@@ -171,7 +169,8 @@ class Gemm(Spec):
         tiles = self.main_loop.tiles(self.a.dtype)
         for part in self.parts():
             tiles = part.usable(tiles)
-        return tiles
+        # That tile fits a wave to a number of tokens, which is not a weight gradient's M or N.
+        return tuple(tile for tile in tiles if tile != "128x96" or not self.a.transposed)
 
     @property
     def is_linear(self) -> bool:

@@ -43,9 +43,6 @@ class Loader(GemmPart[Declared]):
     def load(self, maps: Maps, tile: Tile, work: Work, block: Value, full: Barrier) -> None:
         """From one thread of the loaders' warp."""
 
-    def prefetch(self, work: Work, blocks: int) -> None:
-        """Brings a tile's first `blocks` into the L2."""
-
 
 def load_stage(
     loaders: Sequence[Loader],

@@ -4,13 +4,12 @@ Where four CTAs share it, their two pairs take turns at the blocks of K, and sen
 """
 
 from collections.abc import Iterator
-from itertools import product
 
 from ....specs.base import ITEM_BYTES
 from ....specs.gemm import parts
 from ....specs.gemm.kernels import Gemm
 from ...common import ptx, tma
-from ...common.dsl import Int32, Int64, Value, either, instruction, loop, minimum, select, when
+from ...common.dsl import Int32, Int64, Value, either, instruction, select, when
 from ...common.kernel import Maps
 from ...common.pipeline import Barrier
 from ...common.shared import Tile
@@ -116,13 +115,3 @@ class TmaLoader(Loader[parts.Loader]):
                     tma.load_tile(descriptor, box, outer, full, dense, policy=policy)
 
         either(self._sharers > 1, send_one, load_both)
-
-    def prefetch(self, work: Work, blocks: int) -> None:
-        columns = range(0, self._shape.columns, self._shape.panel)
-        for block in loop(0, minimum(work.blocks, blocks)):
-            with when(ptx.elected()):
-                for piece, column in product((0, 1), columns):
-                    dense, outer = self._place(work, block, piece)
-                    tma.prefetch_box(
-                        self.descriptor(self.cta.maps, piece), [dense + column, *outer]
-                    )
