@@ -117,7 +117,8 @@ def test_a_gradient_penalty_loses_no_term(device, sample):
     """The incoming gradient is a constant here, so only the saved tensors tie it to the graph."""
     function, leaves = of_leaves(sample, device, lambda x: x.requires_grad)
     out = function(*(leaf.requires_grad_() for leaf in leaves))[0]
-    (gradient,) = torch.autograd.grad(out, leaves[0], torch.ones_like(out), create_graph=True)
+    leaf = leaves[sample.__name__ == "gated_sum"]  # a residual's gradient is the incoming one
+    (gradient,) = torch.autograd.grad(out, leaf, torch.ones_like(out), create_graph=True)
     try:
         penalty = torch.autograd.grad(gradient.square().sum(), leaves, materialize_grads=True)
     except NotImplementedError as error:

@@ -31,9 +31,11 @@ def tolerated_bytes(spec):
         return 96 if spec.wide or spec.by_element else 0  # LayerNorm's widest rows are full
     if spec.kind == "gemm" and any(isinstance(step, LogitStep) for step in spec.epilogue):
         return 144  # in the epilogue, which the other warpgroup's main loop hides
+    if spec.kind == "gemm" and spec.a.transposed and spec.b.transposed:
+        return 24  # in the loaders' warp, which places the most boxes here
     if spec.kind.startswith("delta_rule"):
         return 160 if spec.kind.endswith("backward") else 128  # mostly in precise chunks
-    if spec.kind in ("mamba2_gradients", "causal_conv1d_backward"):
+    if spec.kind in ("mamba2_gradients", "mamba2_step_gradients", "causal_conv1d_backward"):
         return 16  # once a chunk, or at a sequence's ends
     if spec.kind == "quantized_gemm":
         return 32  # once a run of scales, outside the main loop
