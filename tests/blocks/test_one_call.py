@@ -13,6 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.emulator import emulating
 from tests.support.accuracy import randn
+from torch_hopper import _torch_internals as internals
+from torch_hopper.autograd.one_node import run_as_one_node
 from torch_hopper.blocks import fp8_rule
 from torch_hopper.blocks.attention import Attention, HeadLayout, Heads, Rope
 from torch_hopper.blocks.layer import Branch, Layer, halves_of, run_whole
@@ -227,3 +229,17 @@ def test_a_step_is_captured_cold_in_a_graph():
         graph.replay()
         expected = stack.results(stack.by_ops, *inputs)[:2]
         torch.testing.assert_close((out, gradient), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reads_a_value", [False, True])
+def test_a_function_is_recorded_once_whether_it_has_a_plan_or_not(reads_a_value):
+    def doubled(_, x):
+        calls.append(internals.is_watched())
+        wide = x.to(torch.promote_types(x.dtype, torch.float64))
+        return (wide * (x[0].item() if reads_a_value else 2),)
+
+    calls, x = [], torch.full((3,), 2.0, requires_grad=True)
+    for _ in range(3):
+        run_as_one_node(doubled, None, [x])[0].sum().backward()
+    assert calls == [True, False, False][: 3 if reads_a_value else 1]
+    assert x.grad.tolist() == [6.0] * 3

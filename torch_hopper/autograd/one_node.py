@@ -18,7 +18,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from .. import _torch_internals as internals
 from ..runtime import function_plans as plans
 from ..runtime.accumulation import plan_with_accumulation
-from ..runtime.plan_cache import run_planned
+from ..runtime.plan_cache import CACHE, run_planned
 from ..runtime.recorder import Recorder
 from .accumulation import run_backward
 from .registry import Context, WithoutGradient
@@ -116,7 +116,7 @@ def _backward(ctx: Context, *grads: Tensor) -> tuple:
         return None, *template.backward(tensors)
 
     def record(key: tuple) -> Any:
-        if plans.can_record(tensors):
+        if plans.can_record(tensors) and not CACHE.is_opaque(key):
             return plans.record(key, tensors, template.recorded_backward, plan_with_accumulation)
         return template.backward(tensors)
 
@@ -133,7 +133,7 @@ def run_as_one_node(
     if torch.compiler.is_compiling() or internals.is_watched():
         return function(settings, *tensors)
     found = plans.find((function, settings, torch.is_grad_enabled()), tensors)
-    if not (found and (found[0] or plans.can_record(tensors))):
+    if not (found and (found[0] or (plans.can_record(tensors) and not CACHE.is_opaque(found[1])))):
         return function(settings, *tensors)
     if torch.is_grad_enabled() and internals.any_requires_grad(*tensors):
         return _apply(found, *tensors)

@@ -41,6 +41,10 @@ class PlanCache:
             self._add(key, None, 1)
         return weight == 1
 
+    def is_opaque(self, key: tuple) -> bool:
+        """Whether it has been recorded in vain."""
+        return self._weights.get(key, 0) > 1 and key not in self.plans
+
     def _add(self, key: tuple, plan: Plan | None, weight: int) -> None:
         with self._lock:
             self._total += weight - self._weights.pop(key, 0)

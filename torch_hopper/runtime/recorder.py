@@ -35,6 +35,8 @@ _ALLOCATORS = {
     *(_aten.new_empty.default, _aten.empty.memory_format, _aten.empty_like.default),
     *(_aten.new_empty_strided.default, _aten.empty_strided.default),
 }
+_OF_SIGNATURES = {_aten.promote_types, _aten.result_type, _aten.can_cast, _aten.is_same_size}
+"""They give no tensor, and read no value."""
 _UNREPEATABLE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _launching: ContextVar["Recorder | None"] = ContextVar("recorder", default=None)
 active_recorder = _launching.get
@@ -192,7 +194,7 @@ class Recorder(LightDispatchMode):
             self._note(result.clone().clone, (), {}, [result], [True])
         elif (writes := schema_of(op).is_mutable) and torch.Tag.inplace_view in op.tags:
             self.is_opaque |= self._find(result)[0].size != result.untyped_storage().nbytes()
-        elif writes or any(is_new) or not tensors:
+        elif writes or any(is_new) or not (tensors or op.overloadpacket in _OF_SIGNATURES):
             self.is_opaque |= not _is_repeatable(op, args, tensors)
             self._note(op, args, options, tensors, is_new)
         return result
