@@ -56,7 +56,7 @@ def scored(program):
         ("# a title", "must be one JSON object.*# a title"),
         ([MERGE], "must be a JSON object, and not list"),
         (MERGE | {"version": 3}, "version is 3"),
-        (MERGE | {"kind": "conv"}, "kind is 'conv'"),
+        (MERGE | {"kind": "fft"}, "kind is 'fft'"),
         (MERGE | {"kind": ["gemm"]}, r"kind is \['gemm'\]"),
         (MERGE | {"dtype": "int8"}, "dtype is 'int8'"),
         (MERGE | {"colour": 1}, "field of AttentionMerge is 'colour'"),

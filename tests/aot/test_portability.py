@@ -115,7 +115,7 @@ def test_the_launcher_builds_loads_and_suits_the_oldest_cpu(tmp_path):
     library = launcher.build(tmp_path)
     assert beyond_the_baseline(library) == []
     run, aligned = tvm_ffi.load_module(str(library))["run"], 4096
-    assert [run([], 0, 0, 1, address) for address in (aligned, aligned + 2)] == [False, True]
+    assert [run([], 0, 1, 0, address) for address in (aligned, aligned + 2)] == [False, True]
 
 
 @needs_compiler

@@ -190,7 +190,8 @@ def test_a_long_run_keeps_only_its_latest_plans(monkeypatch):
     with emulating():
         for rows in sorted([*range(1, 9)] * 2):
             torch.ops.hopper.rms_norm(randn(rows, 8, device="cpu"))
-        assert [key[5][0] for key in CACHE.plans] == [5, 6, 7, 8]
+        shapes = [x for key in CACHE.plans for x in key if isinstance(x, torch.Size)]
+        assert shapes == [(rows, 8) for rows in (5, 6, 7, 8)]
 
 
 def test_each_alignment_has_its_plan(kernel_device):
