@@ -37,7 +37,7 @@ def _with_signature_of(original: Any, mixin: Any) -> Callable:
         return function(self, *args, **keywords)
 
     # Dynamo limits the graphs of each code object, so every class has its own.
-    forward.__code__ = forward.__code__.replace()
+    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
     return forward
 
 

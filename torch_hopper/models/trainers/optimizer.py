@@ -32,7 +32,7 @@ def why_not_replaced(trainer: Any) -> str | None:
     chosen = trainer.optimizer_cls_and_kwargs
     if not chosen and trainer.args.optim in _ADAMW:  # asking for another may import its package
         chosen = trainer.get_optimizer_cls_and_kwargs(trainer.args)
-    kind, options = chosen or (None, {})
+    kind, options = chosen or (None, dict[str, Any]())
     if kind is not torch.optim.AdamW:
         return "it is not PyTorch's AdamW"
     if not _can_take_norm(trainer):
