@@ -533,3 +533,11 @@ def test_both_entrances_give_the_same_ops(device):
     ours, plain = pair(joined, device, torch.bfloat16)
     x = sample().to(device, torch.bfloat16).requires_grad_()
     assert check_model(ours, x) == check_model(plain, x) | {"_project": 2}
+
+
+def test_a_fused_loss_is_pytorchs_on_a_wrong_label_and_on_no_label():
+    x, weight = (torch.randn(8, 16, dtype=torch.bfloat16, requires_grad=True) for _ in range(2))
+    loss = Compiled(lambda target: F.cross_entropy(F.linear(x, weight).float(), target))
+    assert loss.run(torch.full((8,), -100)).isnan() and "_summed_loss" in loss.ops
+    with pytest.raises(RuntimeError, match="a label is out of bounds"):
+        loss.run(torch.full((8,), 8))

@@ -1,8 +1,16 @@
 """A language model's head and its loss in one, so that the logits never exist."""
 
+from typing import Any
+
 from torch import Tensor
 
+from .._torch_internals import assert_async
 from ..ops.loss.loss import LinearCrossEntropy, LinearLogProbs
+
+_WRONG_LABEL = (
+    "torch_hopper: a label is out of bounds. Each must be the ignored index (-100), or at least 0"
+    " and below the vocabulary size. After adding tokens, call model.resize_token_embeddings."
+)
 
 
 def linear_cross_entropy(
@@ -85,3 +93,16 @@ def linear_log_probs(
         logit_scale=logit_scale,
         softcap=softcap,
     )
+
+
+def with_pytorchs_edge_cases(
+    loss: Tensor, target: Tensor, classes: int, options: dict[str, Any]
+) -> Tensor:
+    """Our loss, with the answers of `F.cross_entropy` to a wrong label and to an empty batch."""
+    counts = target != options["ignore_index"]
+    is_class = target.clamp(0, classes - 1) == target
+    assert_async((is_class >= counts).all(), _WRONG_LABEL)
+    if options["reduction"] != "mean":
+        return loss
+    # The mean of no tokens is NaN. This adds that or 0, and launches nothing in the backward.
+    return loss + counts.any().acosh()

@@ -15,36 +15,23 @@ from torch import Tensor
 
 from .._torch_internals import (
     are_transforms_active,
-    assert_async,
     is_in_autograd_function,
     tree_map_only,
 )
 from ..blocks.linear import gemm_dtype, is_plain, narrowed
-from ..functional.loss import linear_cross_entropy
+from ..functional.loss import linear_cross_entropy, with_pytorchs_edge_cases
 from .linears import FusedLinear
 from .logit_formula import Formula, unavailable
 from .logit_nodes import late_logits, late_logits_and_loss
 
-_WRONG_LABEL = (
-    "torch_hopper: a label is out of bounds. Each must be the ignored index (-100), or at least 0"
-    " and below the vocabulary size. After adding tokens, call model.resize_token_embeddings."
-)
-
 
 def _fused_loss(formula: Formula, target: Tensor, options: dict[str, Any]) -> Tensor:
-    """`linear_cross_entropy`, with PyTorch's answers to a wrong label and to an empty batch."""
     hidden, weight, bias, scale, cap = formula
     rows = hidden.reshape(-1, hidden.shape[-1])
     loss = linear_cross_entropy(
         rows, weight, target, bias, logit_scale=scale * (cap or 1.0), softcap=cap or 0.0, **options
     )
-    counts = target != options["ignore_index"]
-    is_class = target.clamp(0, weight.shape[0] - 1) == target
-    assert_async((is_class >= counts).all(), _WRONG_LABEL)
-    if options["reduction"] != "mean":
-        return loss
-    # The mean of no tokens is NaN. This adds that or 0, and launches nothing in the backward.
-    return loss + counts.any().acosh()
+    return with_pytorchs_edge_cases(loss, target, weight.shape[0], options)
 
 
 def _plain_loss(options: dict[str, Any], logits: Tensor, target: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from ...functional.loss import linear_cross_entropy
+from ...functional.loss import linear_cross_entropy, with_pytorchs_edge_cases
 from .effects import can_merge
 from .graph import (
     RESHAPES,
@@ -82,7 +82,8 @@ def head_loss(
     **options: Any,
 ) -> Tensor:
     tokens = source[rows].reshape(*target.shape, source.shape[-1])
-    return linear_cross_entropy(tokens, weight, target, bias, **options).to(dtype)
+    loss = linear_cross_entropy(tokens, weight, target, bias, **options)
+    return with_pytorchs_edge_cases(loss, target, weight.shape[0], options).to(dtype)
 
 
 def _chain(loss: Node, logits: Any, rank: int) -> tuple[list[Any], Any]:
