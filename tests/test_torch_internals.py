@@ -30,9 +30,9 @@ def seen_in_transform(transform, read):
     return seen[0]
 
 
-def test_a_tensor_check_sees_each_change_of_a_signature():
+def test_a_layout_guard_sees_each_change_of_a_signature():
     x = torch.ones(2, 2)
-    check = internals.tensor_check([x, x])
+    check = internals.layout_guard(x, x)
     assert check(x, torch.zeros(2, 2))
     others = x.T, x[:1], x.double(), x.to("meta"), x.clone().requires_grad_(), None
     assert not any(check(x, other) for other in (*others, torch.nn.Parameter(x, False)))

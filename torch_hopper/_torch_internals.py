@@ -55,7 +55,7 @@ sm_carveout = _C._get_sm_carveout_experimental
 
 
 def layout_guard(*tensors: Tensor) -> Callable[..., bool]:
-    """Tells whether as many others have their classes, dtypes, devices, sizes and strides."""
+    """Tells whether as many others have their classes, layouts, devices and `requires_grad`."""
     options = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
     return _C._dynamo.guards.TensorGuards(*tensors, **options).check  # type: ignore[arg-type]
 
@@ -65,12 +65,6 @@ def allocator(device: torch.device) -> Callable[..., Tensor]:
     if device.type == "cuda":
         return _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
     return lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2], device=device)
-
-
-def tensor_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Tells whether as many others have these types, layouts, devices and `requires_grad`."""
-    guards = _C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def only_accumulates(node: Any) -> bool:

@@ -53,7 +53,7 @@ def find(work: tuple, tensors: Sequence[Any]) -> tuple[Plan | None, tuple] | Non
         return None
     key = work, signature(tensors)
     if (plan := CACHE.plans.get(key)) is not None:
-        CACHE.latest[head] = internals.tensor_check(tensors), (plan, key)
+        CACHE.latest[head] = internals.layout_guard(*tensors), (plan, key)
     return plan, key
 
 

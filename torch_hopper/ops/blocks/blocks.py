@@ -15,7 +15,6 @@ from ...specs.gemm.kernels import FEW_ROWS
 from ...specs.gemm.parts import GATED, UNGATED
 from ..gemm.linear import ActivationBackward
 from ..gemm.mlp import BackwardThroughActivation
-from .passes import Joined
 from .projections import (
     DROPOUT,
     FIELDS,
@@ -203,8 +202,7 @@ class GatedMlp(
         x, residual = _matrices(self.source, self.residual)
         if self._activates_in_gemm():
             inner, halves = self.inner, range(len(self.inner.layers))
-            biases = [layer.bias for layer in inner.layers if layer.bias is not None]
-            bias = run(Joined(biases, biases[0].dtype)) if biases[1:] else next(iter(biases), None)
+            bias = inner.bias(run)
             weights, inner_low = [inner.weight(run, half) for half in halves], inner.low(run, x)
             term = [] if inner_low is None else [inner_low, *(inner.up(run, i) for i in halves)]
             step = PairedLinearAct(x, weights, bias, self.activation, self.saves, term)

@@ -144,6 +144,11 @@ class Projections:
     def weight(self, run: Run, index: int) -> Tensor:
         return self.joined(run, [self.layers[index].weight])
 
+    def bias(self, run: Run) -> Tensor | None:
+        """One for all the layers, which each have one or none does."""
+        biases = [layer.bias for layer in self.layers if layer.bias is not None]
+        return run(Joined(biases, biases[0].dtype)) if biases[1:] else next(iter(biases), None)
+
     def plans_in_registers(self, rows: int) -> list[Any]:
         """For each layer, if all have quantised weights that are best widened by their GEMMs."""
         weights = [layer.weight for layer in self.layers if isinstance(layer.weight, Quantized)]
@@ -238,8 +243,7 @@ class Projections:
             return run(Gemm(*tensors, out_dtype=like.dtype)), None
         out = like.new_empty(x.shape[0], self.width)
         if self._are_alike() and self._stacks(out, is_backward=False):
-            biases = [layer.bias for layer in self.layers if layer.bias is not None]
-            bias = run(Joined(biases, biases[0].dtype)) if biases else None
+            bias = self.bias(run)
             term = [] if low is None else [low, *(self.up(run, i) for i in self._adapted)]
             run(StackedGemm(out, x, self._weights(run), False, bias=bias, low_rank=term))
             return out, low
