@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -93,6 +94,43 @@ def test_a_view_and_a_write_find_pytorchs_layout(device):
     torch_hopper.optimize(ours)
     check(ours, ours, plain, x)
     assert calls_of(ours, x) == [2, 2]
+
+
+BEFORE_A_CONVOLUTION = {
+    "twice": (partial(F.interpolate, scale_factor=2.0), True),
+    "to a size": (partial(F.interpolate, size=(4, 20)), True),
+    "nearly twice": (partial(F.interpolate, scale_factor=2.19), False),
+    "unevenly": (partial(F.interpolate, size=(8, 11)), False),
+    "zeros": (partial(F.pad, pad=(0, 1, 2, 3)), True),
+    "along rows": (partial(F.pad, pad=(2, 1), value=0.0), True),
+    "ones": (partial(F.pad, pad=(0, 1), value=1.0), False),
+    "cropped": (partial(F.pad, pad=(0, -1)), False),
+}
+
+
+@pytest.mark.parametrize("name", BEFORE_A_CONVOLUTION)
+def test_a_convolution_takes_over_scaling_and_padding(device, name):
+    resample, is_taken = BEFORE_A_CONVOLUTION[name]
+    ours, plain, x = pair(Block(lambda block, x: block.conv(resample(x))), device, LAST)
+    torch_hopper.optimize(ours)
+    for _ in range(3):
+        check(ours, ours, plain, x)
+    with torch.no_grad(), Calls() as calls:
+        ours(x)
+    assert is_taken != any("upsample_nearest" in str(op) or "pad" in str(op) for op in calls.ops)
+
+
+def upsampler(block, x):
+    return block.conv(F.interpolate(block.conv(F.pad(x, (0, 1))), scale_factor=2))
+
+
+def test_an_upsampler_under_autocast_and_in_the_back_end(device):
+    ours, plain, x = pair(Block(upsampler), device, LAST, torch.float32)
+    check((compiled := Compiled(ours)).run, ours, plain, x, torch.bfloat16)
+    assert compiled.ops == {"_conv": 1, "_upsampled_conv": 1}
+    torch_hopper.optimize(ours)
+    for _ in range(3):
+        check(ours, ours, plain, x, torch.bfloat16)
 
 
 def test_under_autocast(device):

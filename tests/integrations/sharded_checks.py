@@ -191,6 +191,17 @@ def norms_by_batch_and_sequence():
     compare(hopper.add_rms_norm, [x.detach().float().requires_grad_(), residual], [1, 1], 1)
 
 
+def images_by_batch_and_filters():
+    x, weight, bias = leaf(4, 6, 5, 3), leaf(8, 6, 3, 3), leaf(8)
+    args, options = [x, weight, bias, leaf(4, 8, 5, 3)], {"padding": 1, "activation": "silu"}
+    compare(hopper.conv, args, [0, None, None, 0], 0, **options)
+    compare(hopper.conv, args, [None, 0, 0, 1], 1, **options)
+    compare(hopper.conv, args[:2], [2, 1], None, stride=2)
+    compare(hopper.group_norm, [x, leaf(6), leaf(6)], [0, None, None], 0, groups=3)
+    compare(hopper.group_norm, [x.detach(), leaf(6)], [0, None], 0, groups=3)
+    compare(hopper.group_norm, [x], [1], None, groups=2, activation="silu")
+
+
 def linear_layers():
     args = [leaf(4, 8, 12), leaf(16, 12), leaf(16), leaf(4, 8, 16)]
     compare(hopper.linear, args, [0, None, None, 0], 0)
@@ -637,6 +648,7 @@ CHECKS = [
     symmetric_products_by_batch,
     sparse_and_back_to_back_layers,
     norms_by_batch_and_sequence,
+    images_by_batch_and_filters,
     linear_layers,
     quantized_layers,
     fp8_layers,

@@ -45,7 +45,11 @@ def test_flops_both_ways(sample, forward, backward):
 
 
 @pytest.mark.parametrize(
-    "sample", [samples.gemm, samples.linear, samples.grouped_rows, samples.fmha, samples.moe]
+    "sample",
+    [
+        *(samples.gemm, samples.linear, samples.grouped_rows, samples.fmha, samples.moe),
+        *(samples.conv, samples.upsampled_conv, samples.group_norm),
+    ],
 )
 def test_each_argument_alone_gets_its_gradient(sample):
     op, args, options = sample("cpu", torch.bfloat16, 8)

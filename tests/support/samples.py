@@ -312,6 +312,11 @@ def conv(device, dtype, size):
     return hopper.conv, args, {"stride": [2, 1], "padding": [1, 0]}
 
 
+def upsampled_conv(device, dtype, size):
+    args = leaves(device, dtype, (1, 20, size, 2), (12, 20, 3, 2), (12,))
+    return hopper._upsampled_conv, args, {"scale": [2, 1], "padding": [1, 0, 1, 1]}
+
+
 def group_norm(device, dtype, size):
     args = leaves(device, dtype, (2, 24, size, 3)) + leaves(device, wide(dtype), (24,), (24,))
     return hopper.group_norm, args, {"groups": 3, "activation": "silu"}
@@ -343,7 +348,7 @@ SMOOTH = [
     *(gemm, linear, linear_act, linear_act_recomputed, grouped_rows, grouped_depth, gemm_list),
     *(float32_gemm, back_to_back),
     *(linear_cross_entropy, smoothed_losses, linear_log_probs),
-    *(conv, group_norm),
+    *(conv, upsampled_conv, group_norm),
     *(moe, moe_of_gpt_oss),
     *(gated_delta_rule, packed_kimi_delta_rule),
 ]

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.conv.conv import Conv, InputGradient, ParameterGradients
+from ..ops.conv.conv import Conv, InputGradient, ParameterGradients, convolve
 from ..ops.conv.group_norm import GroupNorm, GroupNormBackward
 from ..ops.conv.images import channels_last
+from ..ops.conv.upsampled import UpsampledConv, adjoint_padding, summed_taps, summed_taps_backward
 from ..ops.gemm.linear import ActivationBackward
 from ..reference.conv import channel_sums
 from .registry import Context, Gradients, Needs, register_gradient, register_no_gradient
@@ -81,6 +82,23 @@ def _parameter_gradients_backward(
     return gradients
 
 
+def _upsampled_backward(ctx: Context, needs: Needs, grad: Tensor) -> Gradients:
+    """In the adjoint convolution, the gradient and the input change places."""
+    (source, weight, *_), scale, gradients = ctx.saved_tensors, ctx.options["scale"], {}
+    grad, adjoint = channels_last(grad), summed_taps(weight, scale).transpose(0, 1)
+    padding = adjoint_padding(weight.shape[2:], ctx.options["padding"])
+    window = {"stride": scale, "padding": padding, "dilation": [1] * len(scale)}
+    if needs.input:
+        gradients["input"] = convolve(grad, adjoint, None, None, window, "none")
+    if needs.weight:
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        of_adjoint, _ = ParameterGradients.op(source, grad, adjoint, **window, out_dtype=wide)
+        gradients["weight"] = summed_taps_backward(of_adjoint.transpose(0, 1), scale)
+    if needs.bias:
+        gradients["bias"] = channel_sums(grad)
+    return gradients
+
+
 def _save_group_norm(
     ctx: Context, outputs: tuple, source: Tensor, weight: Any = None, bias: Any = None
 ) -> tuple:
@@ -105,5 +123,6 @@ def _group_norm_backward(ctx: Context, needs: Needs, grad: Tensor | None, _: Any
 register_gradient(Conv, _save_conv, _conv_backward, is_pure=True)
 register_gradient(InputGradient, None, _input_gradient_backward)
 register_gradient(ParameterGradients, None, _parameter_gradients_backward)
+register_gradient(UpsampledConv, None, _upsampled_backward)
 register_gradient(GroupNorm, _save_group_norm, _group_norm_backward)
 register_no_gradient(GroupNormBackward)

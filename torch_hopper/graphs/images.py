@@ -5,27 +5,32 @@ that we do not see would find another layout than PyTorch's, a copy restores tha
 
     conv          x, weight, bias, the window's options
     group_norm    x, weight, bias, groups, eps
-    resample      x, which is padded or scaled up
+    padded        x, and the zeros around it as a window has them, or None for other padding
+    scaled        x, and how often each pixel is repeated in each dimension, or None if that varies
     image         one of ours
 """
 
 import math
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..blocks import images
 from ..functional.conv import group_norm
 from ..ops.conv.conv import convolve, output_size, window_of
 from ..ops.conv.images import channels_last
+from ..ops.conv.upsampled import UpsampledConv, adjoint_padding
 from ..runtime.checks import FLOATS
 from . import views
 from .nodes import Call, Graph, Node
 
 _OWN_LAYOUT = "conv", "group_norm", "image", "linear", "mlp", "norm"
 """The layout of their input does not show in their result, or they restore that themselves."""
+_EXACT_SCALES = 1, 2, 4, 8
+"""PyTorch multiplies an index by the scale's reciprocal, in fp32."""
 _FARTHEST = 4
 """So many calls may lie between two of our ops, for the second to count on the first's layout."""
 
@@ -107,18 +112,39 @@ def read_group_norm(
     return _image(reader, "group_norm", operands, input.shape, dtype, is_last)
 
 
-def read_resampling(reader: Any, x: Node, *args: Any, **keywords: Any) -> Node | None:
-    """Of `pad` with a constant, and of `interpolate` to the nearest pixel."""
-    modes = {value for value in (*args, *keywords.values()) if type(value) is str}
-    if len(x.shape) < 4 or x.dtype not in FLOATS or not modes <= {"constant", "nearest"}:
+def read_padding(
+    reader: Any, x: Node, pad: Any, mode: str = "constant", value: Any = None
+) -> Node | None:
+    if len(x.shape) < 4 or x.dtype not in FLOATS or mode != "constant":
         return None
-    is_scaled = reader.call.function is F.interpolate
-    dtype = _dtype_of(reader, x, 1) if is_scaled else x.dtype
-    shape, is_last = (
-        views.replayed(reader.graph, reader.call).shape,
-        _is_channels_last(reader.graph, x),
+    shape, spatial = views.replayed(reader.graph, reader.call).shape, 2 * (len(x.shape) - 2)
+    is_usual = not value and len(pad) <= spatial and all(type(n) is int and n >= 0 for n in pad)
+    sides = [*pad, *[0] * (spatial - len(pad))]
+    zeros = sides[-2::-2] + sides[::-2] if is_usual else None
+    return _image(reader, "padded", (x, zeros), shape, x.dtype, _is_channels_last(reader.graph, x))
+
+
+def read_scaling(
+    reader: Any,
+    x: Node,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    *_: Any,
+    **__: Any,
+) -> Node | None:
+    if len(x.shape) < 4 or x.dtype not in FLOATS or mode != "nearest":
+        return None
+    graph, shape = reader.graph, views.replayed(reader.graph, reader.call).shape
+    sizes = list(zip(x.shape[2:], shape[2:], strict=True))
+    scale = [graph.hint(new) // graph.hint(old) for old, new in sizes]
+    given = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * len(scale)
+    is_even = all(
+        n in _EXACT_SCALES and factor in (None, n) and new == n * old
+        for n, factor, (old, new) in zip(scale, given, sizes, strict=True)
     )
-    return _image(reader, "resample", (x,), shape, dtype, is_last)
+    operands, dtype = (x, scale if is_even else None), _dtype_of(reader, x, 1)
+    return _image(reader, "scaled", operands, shape, dtype, _is_channels_last(graph, x))
 
 
 def _shows_layout(node: Node) -> bool:
@@ -174,34 +200,69 @@ def _with_residual(node: Node) -> tuple[Node, Node | None]:
     return scaled if scaled and scaled.operands == (total, 1) else total, other
 
 
+def _is_patch_embedding(weight: Sequence[int], window: Any) -> bool:
+    return images.is_patch_embedding(weight, window["stride"], window["padding"])
+
+
 def _is_faster(graph: Graph, conv: Node, is_channels_last: bool) -> bool:
     _, weight, _, window = conv.operands
     shape = list(map(graph.hint, weight.shape))
     is_large = math.prod(map(graph.hint, conv.shape)) >= images.LEAST_OUTPUTS
-    is_patches = images.is_patch_embedding(shape, window["stride"], window["padding"])
-    suits = is_patches or (is_channels_last and images.fills_blocks(shape))
+    suits = _is_patch_embedding(shape, window) or (is_channels_last and images.fills_blocks(shape))
     return suits and is_large and conv.dtype in graph.gemm_dtypes
 
 
 def _conv(x: Tensor, weight: Tensor, bias: Any, residual: Any, window: Any, name: str) -> Tensor:
     """Made here, a copy serves the backward too, and a compiler can fuse it."""
-    if not images.is_patch_embedding(weight.shape, window["stride"], window["padding"]):
+    if not _is_patch_embedding(weight.shape, window):
         x, weight = channels_last(x), channels_last(weight)
     residual = None if residual is None else channels_last(residual)
     return convolve(x, weight, bias, residual, window, name)
+
+
+def _upsampled_conv(x: Tensor, weight: Tensor, bias: Any, scale: Any, padding: Any) -> Tensor:
+    return UpsampledConv.op(channels_last(x), weight, bias, scale=scale, padding=padding)
 
 
 def _group_norm(x: Tensor, weight: Any, bias: Any, groups: int, eps: float, name: str) -> Tensor:
     return group_norm(channels_last(x), weight, bias, groups=groups, eps=eps, activation=name)
 
 
+def _fuse_scaling(graph: Graph, conv: Node) -> bool:
+    x, weight, bias, window = conv.operands
+    scaled = views.of_kind(graph, x, "scaled")
+    if not scaled or not scaled.operands[1] or {*window["stride"], *window["dilation"]} != {1}:
+        return False
+    (small, scale), padding = scaled.operands, window["padding"]
+    # Each pixel within a scale is a launch of its own.
+    is_large = math.prod(map(graph.hint, conv.shape)) >= math.prod(scale) * images.LEAST_OUTPUTS
+    fits = is_large and min(adjoint_padding(list(map(int, weight.shape[2:])), padding)) >= 0
+    fits = fits and graph.product_dtype(small, weight) is conv.dtype
+    return fits and _fuse(
+        graph, conv, conv.dtype, _upsampled_conv, small, weight, bias, scale, padding
+    )
+
+
+def _inputs(graph: Graph, conv: Node) -> Iterator[tuple[Node, Any]]:
+    """Each with its window. The first may be the image before it was padded with zeros."""
+    x, weight, _, window = conv.operands
+    padded = x.kind == "padded" and x.operands[1]
+    if padded and not _is_patch_embedding(list(map(graph.hint, weight.shape)), window):
+        padding = list(map(operator.add, window["padding"], x.operands[1]))
+        yield x.operands[0], window | {"padding": padding}
+    yield x, window
+
+
 def _fuse_conv(graph: Graph, node: Node) -> bool:
-    x, weight, bias, window = node.operands
+    x, weight, bias, _ = node.operands
     if not _is_faster(graph, node, node.is_channels_last or _arrives_channels_last(graph, x)):
         return False
     last, activation = _activated(node)
     last, residual = _with_residual(last)
-    return _fuse(graph, last, node.dtype, _conv, x, weight, bias, residual, window, activation)
+    return _fuse_scaling(graph, node) or any(
+        _fuse(graph, last, node.dtype, _conv, source, weight, bias, residual, window, activation)
+        for source, window in _inputs(graph, node)
+    )
 
 
 def _fuse_group_norm(graph: Graph, node: Node) -> bool:

@@ -29,7 +29,7 @@ _KEEP_LAYOUT: tuple[str, ...] = (
     "activation",
     "pointwise",
 )
-_KEEP_LAYOUT += "conv", "group_norm", "resample"
+_KEEP_LAYOUT += "conv", "group_norm", "padded", "scaled"
 
 
 class Place(NamedTuple):

@@ -54,4 +54,5 @@ def per_channel(vector: Tensor, images: Tensor) -> Tensor:
 
 
 def channel_sums(images: Tensor) -> Tensor:
-    return widened(images).sum([0, *range(2, images.dim())])
+    dtype = torch.promote_types(images.dtype, torch.float32)
+    return images.sum([0, *range(2, images.dim())], dtype=dtype)

@@ -78,6 +78,31 @@ def test_the_reference(name):
     check(CASES[name], "cpu")
 
 
+def upsampled(x, *parameters, scale, padding):
+    x = F.interpolate(x, scale_factor=scale)
+    rank = len(scale)
+    sides = [padding[dim + after] for dim in reversed(range(rank)) for after in (0, rank)]
+    return plain(F.pad(x, sides), *parameters)
+
+
+UPSAMPLED = {
+    "decoder": ((1, 72, 3, 5), (24, 72, 3, 3), [2, 2], [1, 1, 1, 1]),
+    "video": ((2, 12, 2, 3, 1), (5, 12, 3, 1, 2), [1, 2, 4], [2, 0, 1, 0, 0, 0]),
+}
+
+
+@pytest.mark.parametrize("name", UPSAMPLED)
+def test_an_image_that_is_scaled_up_first(kernel_device, name):
+    shape, filters, scale, padding = UPSAMPLED[name]
+    x, weight, bias = (randn(*s, device=kernel_device) for s in (shape, filters, filters[:1]))
+    tensors = x + 1, weight / weight[0].numel() ** 0.5, bias
+    functions = (
+        by_pixel(function, scale=scale, padding=padding)
+        for function in (torch.ops.hopper._upsampled_conv, upsampled)
+    )
+    assert_follows(*functions, *(tensor.requires_grad_() for tensor in tensors))
+
+
 def random_case(draw):
     rank, pick = draw.randint(1, 3), draw.choice
     taps, stride, dilation, padding = (

@@ -1,6 +1,7 @@
 """`conv`, and the ops of its gradients."""
 
 import math
+import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -23,6 +24,7 @@ from ...runtime.checks import (
 )
 from ...runtime.declarations import Checkpoint, Composite
 from ...runtime.op import Call
+from ...runtime.sharding import Sharding
 from ...specs.conv.geometry import BOX
 from ...specs.gemm.parts import UNGATED
 from ..gemm.fp8_linear import saves_of
@@ -40,6 +42,14 @@ def output_size(size: int, taps: int, stride: int, before: int, after: int, dila
     return (size + before + after - (taps - 1) * dilation - 1) // stride + 1
 
 
+def _letters(given: Any) -> dict[str, str]:
+    """The batch and the filters can be split."""
+    whole = "." * (given.input.ndim - 2)
+    out = "bn" + whole
+    inputs = {"input": "b." + whole, "weight": "n." + whole, "bias": "n"}
+    return inputs | {"residual": out, "grad": out}
+
+
 class Convolution(Call):
     """What a convolution and its gradients have in common."""
 
@@ -52,6 +62,7 @@ class Convolution(Call):
         stride: Sequence[int],
         padding: Sequence[int],
         dilation: Sequence[int],
+        scale: Sequence[int] = (1, 1, 1),
     ) -> None:
         self.source, self.weight, self.device, rank = source, weight, source.device, len(stride)
         self.options = Options(stride, padding[:rank], padding[rank:], dilation)
@@ -62,7 +73,8 @@ class Convolution(Call):
             refuse_shape("input", source, f"[batch, {weight.shape[1]}] and {rank} more sizes")
         if not all(self.taps):
             refuse_shape("weight", weight, "of at least one tap")
-        sizes = list(map(output_size, source.shape[2:], self.taps, *self.options))
+        scaled = map(operator.mul, source.shape[2:], scale)
+        sizes = list(map(output_size, scaled, self.taps, *self.options))
         for dim, size in enumerate(sizes):
             if size < 1 and source.shape[2 + dim] != 0:
                 refuse_shape("input", source, "at least as large as the window, once it is padded")
@@ -82,6 +94,14 @@ class Convolution(Call):
         stride, before, after, dilation = self.options
         tiles = tuple(stride) == self.taps and not any((*before, *after)) and {*dilation} == {1}
         return tiles and (self.weight.shape[1] < BOX or math.prod(self.taps) == 1)
+
+    def plain_result(self, source: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:
+        """The convolution and its bias, by the reference."""
+        if self.is_empty:
+            result = torch.zeros_like(like)
+        else:
+            result = reference.conv(source, self.weight, self.options)
+        return result if bias is None else result + reference.per_channel(bias.contiguous(), like)
 
 
 class Conv(
@@ -109,18 +129,18 @@ class Conv(
         check_addend("bias", bias, source, weight.shape[:1])
         check_addend("residual", residual, source, self.out_shape)
 
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        letters, saves = _letters(given), given.save_preact and given.activation != "none"
+        return Sharding(letters, [letters["grad"], letters["grad"] if saves else None])
+
     def allocate(self) -> tuple[Tensor, Tensor | None]:
         out = new_images(self.source, self.out_shape)
         return out, new_images(self.source, self.out_shape) if self.saves else None
 
     def reference(self) -> tuple[Tensor, Tensor | None]:
         out, saved = self.allocate()
-        if self.is_empty:
-            preact = torch.zeros_like(out)
-        else:
-            preact = reference.conv(self.source, self.weight, self.options)
-        if self.bias is not None:
-            preact = preact + reference.per_channel(self.bias.contiguous(), out)
+        preact = self.plain_result(self.source, self.bias, out)
         result = activate(self.activation, preact)
         out.copy_(result if self.residual is None else result + self.residual)
         return out, None if saved is None else saved.copy_(preact)
@@ -157,6 +177,11 @@ class InputGradient(
     " -> Tensor",
 ):
     """Of `input`, it reads only the shape."""
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        letters = _letters(given)
+        return Sharding(letters, [letters["input"]])
 
     def allocate(self) -> Tensor:
         return new_images(self.source, self.source.shape)
@@ -199,6 +224,11 @@ class ParameterGradients(
     ) -> None:
         super().__init__(grad, source, weight, **window)
         self.bias, self.dtype = bias, out_dtype or weight.dtype
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        letters = _letters(given)
+        return Sharding(letters, [letters["weight"], None if given.bias is None else "n"])
 
     def allocate(self) -> tuple[Tensor, Tensor | None]:
         weight, bias = self.weight, self.bias

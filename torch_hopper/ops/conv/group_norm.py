@@ -22,6 +22,7 @@ from ...runtime.declarations import Composite
 from ...runtime.hardware import gpu_of
 from ...runtime.launching import address, dtype_name, launch, round_up
 from ...runtime.op import Call
+from ...runtime.sharding import Sharding
 from ...specs.conv import group_norm as specs
 from ...specs.gemm.parts import Matrix
 from ..gemm.few_rows import floats_of
@@ -37,6 +38,11 @@ _LONGEST_STRIDE = 2**31
 def _matrix(pixels: Tensor) -> Matrix:
     images, pixel, _ = pixels.stride()
     return Matrix(address(pixels), pixel * pixels.itemsize, images * pixels.itemsize)
+
+
+def _by_batch(given: Any) -> dict[str, str]:
+    images = "b" + "." * (given.input.ndim - 1)
+    return {"input": images, "grad": images, "coefficients": "b.."}
 
 
 class Normalising(Call):
@@ -113,6 +119,11 @@ class GroupNorm(
         self.eps = eps
         check_finite("eps", eps, at_least=0)
 
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        letters = _by_batch(given)
+        return Sharding(letters, [letters["input"], letters["coefficients"]])
+
     def allocate(self) -> tuple[Tensor, Tensor]:
         out = new_images(self.source, self.source.shape)
         return out, self.new_table(self.images, len(specs.COEFFICIENTS))
@@ -150,9 +161,12 @@ class GroupNorm(
 class GroupNormBackward(
     Normalising,
     schema=f"_group_norm_backward(Tensor grad, Tensor input, Tensor coefficients, {_PARAMETERS},"
-    " *, int groups, str activation, int[] needs) -> (Tensor?, Tensor?, Tensor?)",
+    " *, int groups, str activation, int[] needs) -> (Tensor, Tensor?, Tensor?)",
 ):
-    """The gradients of those among `input`, `weight` and `bias` that it `needs`."""
+    """The gradients of those among `input`, `weight` and `bias` that it `needs`.
+
+    The first may be None too. DTensor takes no op whose schema says so of its first result.
+    """
 
     def __init__(
         self,
@@ -169,6 +183,12 @@ class GroupNormBackward(
         super().__init__(source, weight, bias, groups, activation)
         self.grad, self.coefficients, self.needs = grad, coefficients, needs
         check_tensor("grad", grad, source.device, (source.dtype,), source.shape)
+
+    @classmethod
+    def sharding(cls, given: Any) -> Sharding:
+        letters = _by_batch(given)
+        outputs = zip((letters["input"], ".", "."), given.needs, strict=True)
+        return Sharding(letters, [x if needed else None for x, needed in outputs])
 
     def allocate(self) -> tuple[Tensor | None, ...]:
         wanted = zip(self.parameters, self.needs[1:], strict=True)

@@ -134,16 +134,31 @@ def _phases(axis: Axis, size: int, taps: int) -> Iterator[_Phase]:
             yield _Phase(slice(pixel, None, stride), slice(tap, None, period), backwards)
 
 
-def input_gradient(grad: Tensor, weight: Tensor, axes: Sequence[Axis], out: Tensor) -> None:
-    grad, weight = addressable(grad), addressable(weight)
+def _by_phase(
+    source: Tensor, weight: Tensor, axes: Sequence[Axis], out: Tensor
+) -> Iterator[tuple[_Operands, Tensor, Tensor]]:
+    """The convolutions that make up a transposed one, each with its taps and its part of `out`."""
+    source, weight = addressable(source), addressable(weight)
     phases = list(product(*map(_phases, axes, out.shape[1:4], weight.shape[1:4])))
     parts_of_out = [out[:, d.pixels, h.pixels, w.pixels] for d, h, w in phases]
     if sum(part.numel() for part in parts_of_out) < out.numel():
         out.zero_()
     for (d, h, w), part in zip(phases, parts_of_out, strict=True):
         taps = weight[:, d.taps, h.taps, w.taps]
-        operands = _Operands(grad, taps.shape[1:4], (d.axis, h.axis, w.axis), part)
+        yield _Operands(source, taps.shape[1:4], (d.axis, h.axis, w.axis), part), taps, part
+
+
+def input_gradient(grad: Tensor, weight: Tensor, axes: Sequence[Axis], out: Tensor) -> None:
+    for operands, taps, part in _by_phase(grad, weight, axes, out):
         operands.convolve(taps, True, [], part)
+
+
+def transposed(
+    source: Tensor, weight: Tensor, bias: Tensor | None, axes: Sequence[Axis], out: Tensor
+) -> None:
+    """`weight` has the output's channels first, and enough taps to reach each of its pixels."""
+    for operands, taps, part in _by_phase(source, weight, axes, out):
+        operands.convolve(taps, False, [operands.bias(bias)], part)
 
 
 def parameter_gradients(
