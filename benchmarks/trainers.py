@@ -1,11 +1,12 @@
 """Tokens a second of TRL's trainers at their default settings, on Qwen3-0.6B's architecture.
 
-    python benchmarks/trainers.py [--steps 30] [workload or contender ...]
+    python benchmarks/trainers.py [--steps 8] [workload or contender ...]
 
 The defaults are fp32 weights under bf16 autocast, checkpointing, and 8 padded examples a step. The
 text is Python's manual, and padding is not counted. Weights are random, and the first losses are
 compared. `liger` is `use_liger_kernel=True`, where that is installed. A model of one layer first
 runs the same batches, so that no contender compiles, or plans for a new length, while it is timed.
+The workloads are `sft` and `dpo`, and on request `sft-short` and `sft-lora`.
 """
 
 import argparse
@@ -16,7 +17,9 @@ import os
 import re
 import tempfile
 import time
-from functools import cache, partial
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from multiprocessing import get_context
 from pydoc_data.topics import topics
 
 import tokenizers
@@ -57,6 +60,7 @@ def tokenizer():
     )
 
 
+@cache
 def examples(workload):
     """`sft-short` has the first four paragraphs of each section."""
     if workload != "dpo":
@@ -68,7 +72,7 @@ def examples(workload):
     return Dataset.from_dict({"prompt": prompts, "chosen": answers, "rejected": others})
 
 
-def build(workload, contender, folder, steps, sizes=QWEN3):
+def build(workload, contender, folder, steps, sizes):
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes))
@@ -106,7 +110,7 @@ class Stopwatch(transformers.TrainerCallback):
 
 
 def measure(trainer):
-    gc.collect(), torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
+    gc.collect(), torch.cuda.reset_peak_memory_stats()
     trainer.add_callback(stopwatch := Stopwatch(trainer))
     trainer.train()
     seconds, tokens = (end - start for start, end in zip(*stopwatch.marks, strict=True))
@@ -118,37 +122,51 @@ def measure(trainer):
     }
 
 
-def prepare():
+def run(workload, contender, steps, sizes=QWEN3):
     os.environ["CI"] = "1"  # or TRL would send telemetry
     disable_progress_bars()
+    transformers.logging.set_verbosity_error()
+    with tempfile.TemporaryDirectory() as folder:
+        figures = measure(build(workload, contender, folder, steps, sizes))
+    gc.collect(), torch.cuda.empty_cache()
+    return figures
+
+
+def warmed_up(workloads, contenders, steps, sizes=QWEN3):
+    """A process for each contender, as Liger patches transformers. They warm up side by side."""
+    pools = {name: ProcessPoolExecutor(1, get_context("spawn")) for name in contenders}
+    one_layer = sizes | {"num_hidden_layers": 1}
+    runs = [pools[name].submit(run, x, name, steps, one_layer) for x in workloads for name in pools]
+    for future in runs:
+        future.result()
+    return pools
+
+
+def compare(workload, pools, steps):
+    runs = {}
+    for name, pool in pools.items():
+        runs[name] = pool.submit(run, workload, name, steps).result()
+        figures = "{rate:,.0f} tokens/s, {ms:.1f} ms, {gib:.1f} GiB, first loss {loss:.4f}"
+        print(workload, name, figures.format(**runs[name]), flush=True)
+    ours = runs.pop("hopper", None)
+    for peer, theirs in runs.items() if ours else ():
+        print(f"{workload}: {ours['rate'] / theirs['rate']:.2f} times {peer}", flush=True)
+        assert peer != "plain" or abs(ours["loss"] - theirs["loss"]) < 0.01
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("wanted", nargs="*")
-    parser.add_argument("--steps", type=int, default=30)
-    arguments, runs = parser.parse_args(), {}
-    workloads, contenders = (
-        [name for name in names if name in arguments.wanted] or names
-        for names in (WORKLOADS, CONTENDERS)
-    )
-    prepare()
-    for contender in contenders:  # Liger patches transformers, so it comes last
-        if contender == "liger" and not importlib.util.find_spec("liger_kernel"):
-            continue
-        for workload in workloads:
-            with tempfile.TemporaryDirectory() as folder:
-                make = partial(build, workload, contender, folder, arguments.steps)
-                make(QWEN3 | {"num_hidden_layers": 1}).train()
-                run = measure(make())
-            figures = "{rate:,.0f} tokens/s, {ms:.1f} ms, {gib:.1f} GiB, first loss {loss:.4f}"
-            print(workload, contender, figures.format(**run), flush=True)
-            runs.setdefault(workload, {})[contender] = run
-    for workload, of_contenders in runs.items():
-        ours = of_contenders.pop("hopper", None)
-        for peer, run in of_contenders.items() if ours else ():
-            print(f"{workload}: {ours['rate'] / run['rate']:.2f} times {peer}")
-            assert peer != "plain" or abs(ours["loss"] - run["loss"]) < 0.01
+    parser.add_argument("--steps", type=int, default=8)
+    arguments = parser.parse_args()
+    if unknown := {*arguments.wanted} - {*WORKLOADS, *CONTENDERS}:
+        parser.error(f"{sorted(unknown)} are not among {WORKLOADS + CONTENDERS}")
+    installed = CONTENDERS if importlib.util.find_spec("liger_kernel") else CONTENDERS[:-1]
+    workloads = [name for name in WORKLOADS if name in arguments.wanted] or WORKLOADS[:2]
+    contenders = [name for name in CONTENDERS if name in arguments.wanted] or installed
+    pools = warmed_up(workloads, contenders, arguments.steps)
+    for workload in workloads:
+        compare(workload, pools, arguments.steps)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,8 @@
     python benchmarks/vae.py [--side 1024] [--only inductor backend ...] [--tasks decode train]
 
 `eager` is `optimize`, and `backend` is our compile back end. The encoder and the decoder are each
-compiled whole, which takes minutes for a training step. Weights are random.
+compiled whole, which takes minutes for a training step. Weights are random. Against fp32, the image
+and each weight's gradient may have at most twice the error that the plain model has in bf16.
 """
 
 import argparse
@@ -18,8 +19,6 @@ import torch_hopper
 from torch_hopper.integrations.backend import compile_graph
 
 CONTENDERS = "inductor", "plain", "eager", "backend"
-# Against fp32, PyTorch's own gradient in bf16 is 0.09 off, so two right ones differ by 0.1 or more.
-TOLERANCE = 0.2
 
 
 def build(contender):
@@ -37,6 +36,8 @@ def build(contender):
     model = torch.nn.Module.to(model, torch.bfloat16, memory_format=torch.channels_last)
     if contender == "eager":
         torch_hopper.optimize(model)
+    elif contender == "fp32":
+        torch.nn.Module.float(model)
     elif contender != "plain":
         for half in (model.encoder, model.decoder):
             half.compile(
@@ -45,30 +46,63 @@ def build(contender):
     return model
 
 
-def images(channels, side):
-    values = torch.randn(1, channels, side, side, device="cuda")
-    return values.to(torch.bfloat16, memory_format=torch.channels_last)
+def images(channels, side, dtype):
+    values = torch.randn(1, channels, side, side, device="cuda").bfloat16()
+    return values.to(dtype, memory_format=torch.channels_last)
 
 
 def decode(model, side):
-    model, latents = model.eval(), images(16, side // 8)
-    return torch.no_grad()(lambda: model.decode(latents).sample)
+    model, latents = model.eval(), images(16, side // 8, model.dtype)
+    return torch.no_grad()(lambda: {"image": model.decode(latents).sample})
 
 
 def train(model, side):
-    """Its result is the first layer's gradient. With no learning rate, each step gives the same."""
-    optimizer, pixels = torch.optim.AdamW(model.parameters(), lr=0, fused=True), images(3, side)
+    """With no learning rate, each step gives the same gradients."""
+    weights, pixels = dict(model.named_parameters()), images(3, side, model.dtype)
+    optimizer = torch.optim.AdamW(weights.values(), lr=0, fused=True)
 
     def step():
         optimizer.zero_grad()
         (model(pixels).sample - pixels).float().square().mean().backward()
         optimizer.step()
-        return model.encoder.conv_in.weight.grad
+        return {name: weight.grad for name, weight in weights.items()}
 
     return step
 
 
 TASKS = {"decode": decode, "train": train}
+
+
+def check(task, side, steps):
+    """A rounding of the median result is allowed too, since some gradients are zero."""
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+        exact, plain = (TASKS[task](build(name), side)() for name in ("fp32", "plain"))
+
+    def errors(results):
+        return torch.stack([(results[name] - value).norm() for name, value in exact.items()])
+
+    sizes = torch.stack([value.norm() for value in exact.values()])
+    usual = errors(plain) + torch.finfo(torch.bfloat16).eps / 2 * sizes.median()
+    for name, step in steps.items():
+        worst, index = ((found := errors(step())) / usual).max(0)
+        print(
+            f"{task} {name}: error {found.norm() / sizes.norm():.4f},"
+            f" plain {errors(plain).norm() / sizes.norm():.4f};"
+            f" at worst {worst:.2f} times plain's, in {list(exact)[index]}"
+        )
+        assert worst < 2, "the results differ"
+
+
+def measure(task, steps, kernels, rounds=9):
+    times = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            times[name].append(elapsed_ms(lambda step=step: (step(), step())) / 2)
+    medians, first = {name: statistics.median(x) for name, x in times.items()}, next(iter(steps))
+    for name, ms in medians.items():
+        print(f"{task} {name}: {ms:.1f} ms, {medians[first] / ms:.3f} of {first}", flush=True)
+        longest = kernel_times(steps[name]).most_common(kernels) if kernels else []
+        print(*(f"{time:8.2f} {kernel}\n" for kernel, time in longest), end="")
 
 
 def main():
@@ -82,19 +116,8 @@ def main():
     for task in arguments.tasks:
         torch.compiler.reset()
         steps = {name: TASKS[task](build(name), arguments.side) for name in arguments.only}
-        first, *results = (step().float() for step in steps.values())
-        for result in results:
-            assert (result - first).norm() < TOLERANCE * first.norm(), "the results differ"
-        times = {name: [] for name in steps}
-        for _ in range(9):
-            for name, step in steps.items():
-                times[name].append(elapsed_ms(lambda step=step: (step(), step())) / 2)
-        medians = {name: statistics.median(values) for name, values in times.items()}
-        for name, ms in medians.items():
-            ratio = medians[arguments.only[0]] / ms
-            print(f"{task} {name}: {ms:.1f} ms, {ratio:.3f} of {arguments.only[0]}", flush=True)
-            longest = kernel_times(steps[name]).most_common(arguments.kernels)
-            print(*(f"{time:8.2f} {kernel}\n" for kernel, time in longest), end="")
+        check(task, arguments.side, steps)
+        measure(task, steps, arguments.kernels)
 
 
 if __name__ == "__main__":
