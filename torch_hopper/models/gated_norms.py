@@ -59,13 +59,6 @@ def plan_of(module: nn.Module, guard: Guard, **assumed: Any) -> Plan:
     return recognise(module, _recognise, guard, **assumed)
 
 
-def describe(module: nn.Module, guard: Guard) -> Plan | None:
-    try:
-        return plan_of(module, guard)
-    except Unsuitable:
-        return None
-
-
 class FusedGatedNorm(nn.Module):
     keeps_signature = True
 
@@ -73,7 +66,7 @@ class FusedGatedNorm(nn.Module):
         tensors = *args, *keywords.values()
         is_usual = len(tensors) == 2 and list(keywords) in ([], ["gate"])
         is_usual = is_usual and all(isinstance(x, Tensor) for x in tensors)
-        plan = bound(self, describe) if is_usual else None
+        plan = bound(self, plan_of) if is_usual else None
         if plan is not None:
             (x, gate), weight = tensors, self.weight
             fits = x.shape == gate.shape and x.shape[-1:] == weight.shape

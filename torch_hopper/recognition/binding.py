@@ -14,6 +14,7 @@ from torch import nn
 from .._torch_internals import Tracing, children_of, skipped_by_dynamo, while_tracing
 from .guards import Check, Guard
 from .recognise import isolated
+from .verdicts import Unsuitable
 
 Description = TypeVar("Description")
 Derived = TypeVar("Derived")
@@ -27,7 +28,11 @@ class _Binding:
     def __init__(self, module: nn.Module, describe: Describe) -> None:
         guard = Guard()
         guard.children(module)  # a shallow copy with other children must not match
-        self.description, self.check = describe(module, guard), Check(guard, module)
+        try:
+            self.description = describe(module, guard)
+        except Unsuitable:
+            self.description = None
+        self.check = Check(guard, module)
         self.names = {x: name for name, x in module.named_modules() if x is not module}
         self.derived: tuple = ()
         self.places = {*guard.places, *guard.attributes, *guard.entries}
@@ -52,7 +57,7 @@ class _Bindings(list):
 def bound(module: nn.Module, describe: Describe[Description]) -> Description | None:
     """What `describe(module, guard)` would give now. It must read everything through the guard.
 
-    In a graph, None also means that the graph itself has changed the module.
+    None if that raises `Unsuitable`, or if a graph that is being traced has changed the module.
     """
     if torch.compiler.is_dynamo_compiling():
         frozen = None

@@ -56,19 +56,12 @@ def plan_of(module: nn.Module, guard: Guard, **assumed: Any) -> str:
     return recognise(module, _recognise, guard, hidden_dim=_WIDTH, hidden_size=_WIDTH, **assumed)
 
 
-def _describe(module: nn.Module, guard: Guard) -> str | None:
-    try:
-        return plan_of(module, guard)
-    except Unsuitable:
-        return None
-
-
 class FusedDenseExperts(nn.Module):
     """An expert gives zeros for a score of zero, so it gets only the other tokens."""
 
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
         is_usual = len(args) == 1 and not keywords and gemm_dtype(args[0]) is not None
-        activation = bound(self, _describe) if is_usual else None
+        activation = bound(self, plan_of) if is_usual else None
         weights: tuple = (self.experts.gate_up_proj, self.experts.down_proj) if activation else ()
         if activation is None or not all(map(is_plain, weights)):
             return super().forward(*args, **keywords)

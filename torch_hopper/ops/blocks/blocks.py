@@ -190,13 +190,9 @@ class GatedMlp(
         return like.new_empty(*self.sizes, self.outer.width), preact, *lows
 
     def _activates_in_gemm(self) -> bool:
-        """That GEMM is slower than the one for few rows. A second adapter starts at a vector."""
-        first, *others = self.inner.layers
-        ranks = {0 if x.down is None else len(x.down) for x in self.inner.layers}
-        are_alike = len(ranks) == 1 and all(
-            (x.bias is None) == (first.bias is None) and min(ranks) % 8 == 0 for x in others
-        )
-        return are_alike and self.rows > FEW_ROWS and not self.inner.plans_in_registers(self.rows)
+        """That GEMM is slower than the one for few rows."""
+        inner, rows = self.inner, self.rows
+        return inner.are_alike() and rows > FEW_ROWS and not inner.plans_in_registers(rows)
 
     def composed(self, run: Run) -> tuple:
         x, residual = _matrices(self.source, self.residual)

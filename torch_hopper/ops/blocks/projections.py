@@ -210,10 +210,10 @@ class Projections:
         thin = self.down(run, index).T if is_backward else self.up(run, index)
         return [self._ranks_of(low, index), thin]
 
-    def _are_alike(self) -> bool:
+    def are_alike(self) -> bool:
         """Whether all have a bias or none, and adapters of one rank that each start at a vector."""
         ranks, has_bias = {rank for _, rank in self._ranks}, {x.bias is None for x in self.layers}
-        return len(ranks) == len(has_bias) == 1 and min(ranks) % 8 == 0
+        return len(ranks) == len(has_bias) == 1 and all(start % 8 == 0 for start, _ in self._ranks)
 
     def _stacks(self, out: Tensor, is_backward: bool) -> bool:
         widths, sms = [width for _, width in self._columns], gpu_of(out.device).sms
@@ -242,7 +242,7 @@ class Projections:
             tensors = x, self.weight(run, 0).T, self.layers[0].bias, residual
             return run(Gemm(*tensors, out_dtype=like.dtype)), None
         out = like.new_empty(x.shape[0], self.width)
-        if self._are_alike() and self._stacks(out, is_backward=False):
+        if self.are_alike() and self._stacks(out, is_backward=False):
             bias = self.bias(run)
             term = [] if low is None else [low, *(self.up(run, i) for i in self._adapted)]
             run(StackedGemm(out, x, self._weights(run), False, bias=bias, low_rank=term))
