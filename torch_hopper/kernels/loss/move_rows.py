@@ -11,6 +11,7 @@ from ..common.dsl import (
     Var,
     cta_index,
     loop,
+    minimum,
     select,
     thread_index,
     when,
@@ -19,22 +20,39 @@ from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.wgmma import Registers
 from ..gemm.logits import counted_rows
 
-_THREADS, _VECTOR = 256, 8
+_THREADS, _VECTOR, _MOST_PIECES = 256, 8, 16
 
 
 class MoveRowsKernel(Kernel[MoveRows]):
-    def launch(self) -> Launch:
+    @property
+    def _scales_in_place(self) -> Value:
+        """By one factor. If that is 1, as it is for most losses, there is nothing to do."""
+        spec = self.spec
+        return (spec.scale_stride == 0) & (spec.source.address == spec.out.address)
+
+    def _pieces(self) -> tuple[Value, Value]:
+        """Of `_THREADS` vectors: in all, and of a CTA. Fewer CTAs take less time to do nothing."""
         vectors = Int64(self.spec.rows) * Int64(self.spec.width >> 3)
-        return Launch(Int32((vectors + (_THREADS - 1)) // _THREADS), _THREADS)
+        pieces = Int32((vectors + (_THREADS - 1)) // _THREADS)
+        return pieces, select(self._scales_in_place, minimum((pieces >> 14) + 1, _MOST_PIECES), 1)
+
+    def launch(self) -> Launch:
+        return Launch(ptx.ceil_div(*self._pieces()), _THREADS)
 
     def run(self, maps: Maps) -> None:
+        pieces = self._pieces()[1]
+        await_earlier_kernels()
+        (factor,) = ptx.load("global", self.spec.scales, Float32, guard=self._scales_in_place)
+        for piece in loop(0, select(factor == 1.0, 0, pieces)):
+            self._move((cta_index() * pieces + piece) * _THREADS + thread_index())
+
+    def _move(self, index: Value) -> None:
         spec, size, out_size = (
             self.spec,
             ITEM_BYTES[self.spec.dtype],
             ITEM_BYTES[self.spec.out_dtype],
         )
-        row, vector = ptx.unsigned_divmod(cta_index() * _THREADS + thread_index(), spec.width >> 3)
-        await_earlier_kernels()
+        row, vector = ptx.unsigned_divmod(index, spec.width >> 3)
         counted = Var(spec.rows)
         with when(spec.count.address != 0):
             counted.set(counted_rows(spec.count))
