@@ -26,8 +26,8 @@ def added(monkeypatch):
     return results
 
 
-def model_and_batches(device, **config):
-    model = build("llama", dtype=torch.bfloat16, pad_token_id=1, **config).to(device)
+def model_and_batches(device, family="llama", **config):
+    model = build(family, dtype=torch.bfloat16, pad_token_id=1, **config).to(device)
     optimize(model)
     return model.train(), torch.randint(6, (3, 2, 9), device=device) ** 2  # many are equal
 
@@ -40,11 +40,50 @@ def test_micro_batches_add_up(device, added, is_tied):
     added.clear()
     for x in batches:
         (model(x, labels=x).loss / 3).backward()
-    assert added == [False, *[True] * 4] and not model.model.embed_tokens._forward_hooks
+    assert added == [False, *[True] * 4] and "forward" not in vars(model.model.embed_tokens)
     for table, terms in zip(tables, zip(*apart, strict=True), strict=True):
         expected = torch.stack(terms).float().sum(0)
         errors = (table.grad - expected).norm(dim=1)
         assert not table.grad.is_sparse and (errors <= 0.02 * expected.norm(dim=1)).all()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_rows_are_added_to_the_gradient_of_a_tied_head(device, added, monkeypatch, family):
+    """Gemma's table scales its rows."""
+    model, (x, *_) = model_and_batches(device, family, tie_word_embeddings=True)
+
+    def gradients():
+        """Of the loss, of the rows and of late logits on a kept graph; then the usual way."""
+        out = model(x, labels=x, output_hidden_states=True)
+        rows = out.hidden_states[0]
+        ends = out.loss, rows.square().sum(), out.logits.float().square().mean() + out.loss
+        found = [torch.autograd.grad(end, table, retain_graph=True)[0] for end in ends]
+        model.zero_grad()
+        model(x, labels=x).loss.backward()
+        found.append(table.grad)
+        model.zero_grad()
+        return found
+
+    table, totals, add_rows = model.lm_head.weight, [], embeddings._add_rows
+    expected = gradients()
+    monkeypatch.setattr(embeddings, "_LEAST_TIED_TOKENS", 1)
+    monkeypatch.setattr(
+        embeddings, "_add_rows", lambda *a: totals.append(a[0].data_ptr()) or add_rows(*a)
+    )
+    actual = gradients()
+    torch.testing.assert_close(actual, expected)
+    assert totals == [actual[-1].data_ptr()] and model.lm_head.tied is None
+
+
+def test_a_compiled_table_makes_its_own_lookup(added, monkeypatch):
+    (model, batches), graphs = model_and_batches("cpu", tie_word_embeddings=True), []
+    monkeypatch.setattr(embeddings, "_LEAST_TIED_TOKENS", 1)
+    table = model.lm_head.weight
+    expected = [torch.autograd.grad(model(x, labels=x).loss, table) for x in batches]
+    model.model.embed_tokens.compile(backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
+    actual = [torch.autograd.grad(model(x, labels=x).loss, table) for x in batches]
+    torch.testing.assert_close(actual, expected)
+    assert len(graphs) == 1
 
 
 def test_hooks_and_autograd_grad_see_whole_gradients(device, added):

@@ -1,21 +1,28 @@
-"""Adds an embedding's gradient to the rows of `.grad` that were looked up.
+"""Adds an embedding's gradient only to the rows that were looked up.
 
-For every micro-batch, PyTorch would fill a whole table with zeros, and then add all of it.
+Those are rows of `.grad`, or of the gradient of a head that shares the table. PyTorch would fill a
+whole table with zeros, and then add all of it.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from .. import _torch_internals as internals
 from ..autograd.accumulation import add_to_gradient
 from . import linears
+from .logits import Head
 
 _LEAST_ELEMENTS = 2**26
 """A smaller table is added sooner than the further kernels are launched."""
 _LEAST_ROWS_PER_TOKEN = 4
+_LEAST_TIED_TOKENS = 4096
+"""With fewer and no accumulation, the host limits a step, and further launches would slow it."""
 _dense_gradient = torch.ops.aten.embedding_dense_backward.default
 
 
@@ -31,47 +38,75 @@ def _add_rows(total: Tensor, grad: Tensor, tokens: Tensor, padding: int) -> None
 
 
 class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, weight: Tensor, tokens: Tensor, padding: int, out: list[Tensor]
-    ) -> Tensor:
-        ctx.save_for_backward(tokens)
-        ctx.rows, ctx.padding = len(weight), padding
-        return out[0].detach()
+    """Gives the rows, and an alias of the table for a head that shares it."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        (tokens,), found = ctx.saved_tensors, None
+    def forward(ctx: Any, weight: Tensor, tokens: Tensor, padding: int, out: list[Tensor]) -> tuple:
+        # A checkpoint may run the lookup again without this node, which so must save nothing.
+        ctx.tokens, ctx.rows, ctx.padding = tokens.clone(), len(weight), padding
+        ctx.set_materialize_grads(False)
+        return out[0].detach(), weight.detach()
 
-        def add(total: Tensor) -> None:
-            _add_rows(total, grad, tokens, ctx.padding)
-
-        if internals.is_last_backward(grad):
-            found = add_to_gradient(ctx.next_functions[0][0], grad.dtype, add)
-        if found is None:
-            found = _dense_gradient(grad, tokens, ctx.rows, ctx.padding, False)
-        return found, None, None, None
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, of_head: Tensor | None) -> Any:
+        return of_head if grad is None else _with_rows(ctx, grad, of_head), None, None, None
 
 
-def _reroute(table: nn.Embedding, args: tuple, out: Tensor) -> Tensor | None:
-    is_lookup = type(out) is Tensor and out.grad_fn and out.grad_fn.name() == "EmbeddingBackward0"
-    if not (
-        is_lookup and args and 0 < _LEAST_ROWS_PER_TOKEN * args[0].numel() <= len(table.weight)
-    ):
-        return None
-    padding = -1 if table.padding_idx is None else table.padding_idx % len(table.weight)
-    return _Lookup.apply(table.weight, args[0], padding, [out])
+def _with_rows(ctx: Any, grad: Tensor, of_head: Tensor | None) -> Tensor:
+    def add(total: Tensor) -> Tensor:
+        _add_rows(total, grad, ctx.tokens, ctx.padding)
+        return total
+
+    if of_head is None and internals.is_last_backward(grad):
+        if (found := add_to_gradient(ctx.next_functions[0][0], grad.dtype, add)) is not None:
+            return found
+    elif of_head is not None and internals.is_last_backward(grad, of_head):
+        return add(of_head)
+    whole = _dense_gradient(grad, ctx.tokens, ctx.rows, ctx.padding, False)
+    return whole if of_head is None else whole + of_head
 
 
-def _is_accumulating(table: Any) -> bool:
-    if type(table) is not nn.Embedding or not linears.is_bare(table):
-        return False
-    weight = table.weight
-    is_usual = type(weight) is nn.Parameter and not (table.sparse or table.scale_grad_by_freq)
-    return is_usual and weight.numel() >= _LEAST_ELEMENTS and weight.grad is not None
+class _Rerouting(TorchFunctionMode):
+    """Around the table's own `forward`, which may go on to scale the rows."""
+
+    def __init__(self, weight: Tensor, head: Head | None) -> None:
+        super().__init__()
+        self._weight, self._head = weight, head
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        out, weight = function(*args, **(options := kwargs or {})), self._weight
+        if not (function is F.embedding and args[1] is weight and type(out) is Tensor):
+            return out
+        is_usual = out.requires_grad and not (options["sparse"] or options["scale_grad_by_freq"])
+        if not (is_usual and 0 < _LEAST_ROWS_PER_TOKEN * args[0].numel() <= len(weight)):
+            return out
+        padding = -1 if options["padding_idx"] is None else options["padding_idx"] % len(weight)
+        out, alias = _Lookup.apply(weight, args[0], padding, [out])
+        if self._head is not None:
+            self._head.tied = weight, alias
+        return out
 
 
-def adding_rows(model: Any) -> AbstractContextManager:
+@contextmanager
+def _rerouted(table: nn.Embedding, head: Head | None) -> Iterator[None]:
+    mode, forward = _Rerouting(table.weight, head), table.forward
+
+    def watched(*args: Any, **keywords: Any) -> Any:
+        with nullcontext() if torch.compiler.is_compiling() else mode:
+            return forward(*args, **keywords)
+
+    vars(table)["forward"] = watched
+    try:
+        yield
+    finally:
+        del vars(table)["forward"]
+        if head is not None:
+            head.tied = None
+
+
+def adding_rows(model: Any, head: Head, labels: Any) -> AbstractContextManager:
     """Around one forward of a transformers model."""
     if torch.compiler.is_compiling() or internals.is_watched():
         return nullcontext()
@@ -79,4 +114,11 @@ def adding_rows(model: Any) -> AbstractContextManager:
         table = model.get_input_embeddings()
     except NotImplementedError:
         return nullcontext()
-    return table.register_forward_hook(_reroute) if _is_accumulating(table) else nullcontext()
+    if not (isinstance(table, nn.Embedding) and linears.is_bare(table)):
+        return nullcontext()
+    if type(weight := table.weight) is not nn.Parameter or weight.numel() < _LEAST_ELEMENTS:
+        return nullcontext()
+    if weight.grad is not None:
+        return _rerouted(table, None)
+    is_long = isinstance(labels, Tensor) and labels.numel() >= _LEAST_TIED_TOKENS
+    return _rerouted(table, head) if is_long and head.weight is weight else nullcontext()

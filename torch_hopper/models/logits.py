@@ -197,6 +197,8 @@ for _name in (*_ARITHMETIC, *_COMPARISONS, *_PROTOCOLS):
 class Head(FusedLinear):
     defers = False
     """Set by the model for the length of a training call."""
+    tied: tuple[Tensor, Tensor] | None = None
+    """For as long: the embedding's table, and its alias from `embeddings.py`."""
 
     def forward(self, input: Tensor) -> Any:
         # A transform of `torch.func` wraps tensors for one call, so it leaves nothing for later.
@@ -208,6 +210,8 @@ class Head(FusedLinear):
         weight, dtype = self.weight, gemm_dtype(input)
         if not (dtype and weight.dtype in (dtype, torch.float32) and is_plain(weight)):
             return super().forward(input)
+        if self.tied is not None and self.tied[0] is weight:
+            weight = self.tied[1]
         hidden = narrowed(input)
         shape = *hidden.shape[:-1], weight.shape[0]
         return Deferred(Formula(hidden, weight, self.bias), shape, hidden.dtype, hidden.device)

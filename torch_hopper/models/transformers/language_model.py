@@ -38,7 +38,7 @@ class LanguageModel(nn.Module):
             return super().forward(*args, **keywords)
         head.defers = True
         try:
-            with adding_rows(self):
+            with adding_rows(self, head, keywords["labels"]):
                 outputs = super().forward(*args, **keywords)
         finally:
             head.defers = False
