@@ -136,6 +136,15 @@ def test_each_layer_of_qwen3_5_is_one_node():
         assert x.grad_fn in dict(out.grad_fn.next_functions)
 
 
+@each_family
+def test_a_step_reads_no_mask_on_the_device(family):
+    ours, ids = hybrid_pair(family)[0], short()
+    with torch.inference_mode():
+        expected = logits(ours, ids)
+    assert_close(logits(ours, ids), expected)
+    assert not calls(lambda: ours(ids))["aten::all"]
+
+
 def test_attention_with_a_gate_reads_positions_on_three_axes():
     ours, plain, _ = hybrid_pair("qwen3_5_text")
     assert_steps_alike(ours, plain, short(), position_ids=torch.randint(50, (3, 2, 12)))

@@ -9,5 +9,6 @@ around our kernels. A call without a cache runs as one block, if the mixer has t
     plan.py         recognises the usual wiring, with samples.py and sources.py
     mixer.py        the module
     packing.py      the documents of a packed batch
+    whole_mask.py   a mask of ones that is read without a wait
     walk.py         finds them in a model
 """

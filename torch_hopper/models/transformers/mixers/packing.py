@@ -16,6 +16,7 @@ from ...._torch_internals import constant_result
 from ....integrations.transformers.documents import bounds_within_limit
 from ....integrations.transformers.masks import is_mask_of_ones
 from ....runtime.checks import refuse
+from .whole_mask import answering
 
 CACHE_NAMES = "cache", "cache_params", "past_key_values"
 PACKING_NAMES = "cu_seq_lens_q", "seq_idx"
@@ -99,4 +100,7 @@ class HybridDecoder(nn.Module):
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
         names = _argument_names(self._original.forward) if args else ()
         given = {**dict(zip(names, args, strict=False)), **keywords}
-        return super().forward(*args, **{**keywords, **_documents(self, given)})
+        keywords, mask = {**keywords, **_documents(self, given)}, keywords.get("attention_mask")
+        if not torch.compiler.is_compiling() and type(mask) is Tensor and is_mask_of_ones(mask):
+            keywords["attention_mask"] = answering(mask)
+        return super().forward(*args, **keywords)
