@@ -9,6 +9,7 @@ from torch import Tensor
 from ...reference import convolution as reference
 from ...reference.sequences import dense_parts
 from ...runtime.autocast import Autocast
+from ...runtime.backward import BackwardOfX
 from ...runtime.checks import FLOATS, check_choice, check_tensor, floats_on, refuse_shape
 from ...runtime.hardware import gpu_of
 from ...runtime.launching import address, aligned, dtype_name, launch, round_up
@@ -159,6 +160,7 @@ class CausalConv1d(
 
 
 class CausalConv1dBackward(
+    BackwardOfX,
     _WithStates,
     schema=f"_causal_conv1d_backward(Tensor grad_out, Tensor? grad_final_state, {_ARGUMENTS})"
     " -> (Tensor grad_x, Tensor grad_weight, Tensor? grad_bias, Tensor? grad_state)",
@@ -166,9 +168,8 @@ class CausalConv1dBackward(
     """The state's gradient has the dtype of x."""
 
     def __init__(self, grad_out: Tensor, grad_final: Tensor | None, *args: Any, **options: Any):
-        super().__init__(*args, **options)
-        self.grad_out, self.grad_final, dtypes = grad_out, grad_final, (self.x.dtype,)
-        check_tensor("grad_out", grad_out, self.device, dtypes, self.x.shape)
+        super().__init__(grad_out, *args, **options)
+        self.grad_final, dtypes = grad_final, (self.x.dtype,)
         if grad_final is not None:
             check_tensor("grad_final_state", grad_final, self.device, dtypes, self.state_shape)
 

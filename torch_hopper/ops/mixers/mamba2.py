@@ -8,6 +8,7 @@ from torch import Tensor
 from ...reference import mamba2 as reference
 from ...reference.sequences import dense_parts
 from ...runtime.autocast import Autocast
+from ...runtime.backward import BackwardOfX
 from ...runtime.checks import FLOATS, HALVES, check_tensor, floats_on, refuse_shape
 from ...runtime.declarations import Checkpoint
 from ...runtime.op import Call
@@ -114,15 +115,15 @@ class Mamba2Scan(_Mamba2, schema=f"mamba2_scan({_ARGUMENTS}) -> (Tensor out, Ten
 
 
 class Mamba2ScanBackward(
+    BackwardOfX,
     _Mamba2,
     schema=f"_mamba2_scan_backward(Tensor grad_out, Tensor? grad_final_state, {_ARGUMENTS})"
     " -> (Tensor grad_x, Tensor grad_dt, Tensor grad_a, Tensor grad_b, Tensor grad_c,"
     " Tensor? grad_d, Tensor? grad_state)",
 ):
     def __init__(self, grad_out: Tensor, grad_final: Tensor | None, *args: Any) -> None:
-        super().__init__(*args)
-        self.grad_out, self.grad_final = grad_out, grad_final
-        check_tensor("grad_out", grad_out, self.device, (self.x.dtype,), self.x.shape)
+        super().__init__(grad_out, *args)
+        self.grad_final = grad_final
         self.sequences.check_state("grad_final_state", grad_final, self.state_shape)
 
     def flops(self) -> int:

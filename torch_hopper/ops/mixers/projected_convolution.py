@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...runtime.backward import BackwardOfX
 from ...runtime.checks import check_tensor, refuse_shape
 from ...runtime.launching import aligned, launch
 from ...runtime.op import Call
@@ -141,15 +142,11 @@ class GatedConv1d(
 
 
 class GatedConv1dBackward(
+    BackwardOfX,
     _Gated,
     schema=f"_gated_conv1d_backward(Tensor grad_out, {_ARGUMENTS}, *, int gate, str activation)"
     f" -> {_GRADIENTS}",
 ):
-    def __init__(self, grad_out: Tensor, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self.grad_out = grad_out
-        check_tensor("grad_out", grad_out, self.device, (self.x.dtype,), self.x.shape)
-
     def flops(self) -> int:
         return 2 * super().flops()
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...reference import norm as reference
+from ...runtime.backward import BackwardOfX
 from ...runtime.checks import (
     FLOATS,
     check_choice,
@@ -134,15 +135,11 @@ class GatedRmsNorm(_GatedNorm, schema=f"gated_rms_norm({_ARGUMENTS}) -> Tensor")
 
 
 class GatedRmsNormBackward(
+    BackwardOfX,
     _GatedNorm,
     schema=f"_gated_rms_norm_backward(Tensor grad_out, {_ARGUMENTS})"
     " -> (Tensor grad_x, Tensor grad_gate, Tensor grad_weight)",
 ):
-    def __init__(self, grad_out: Tensor, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
-        self.grad_out = grad_out
-        check_tensor("grad_out", grad_out, self.device, (self.x.dtype,), self.x.shape)
-
     @classmethod
     def sharding(cls, given: Any) -> Sharding:
         rows = row_letters(given.x) + "."
