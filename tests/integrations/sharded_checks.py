@@ -152,6 +152,9 @@ def mixers_by_batch_and_heads():
     decays = (-gate(6, 8)).detach().requires_grad_()
     args = [leaf(6, 1, 8), leaf(6, 1, 8), leaf(6, 8, 8), decays, gate(6, 8), None, ends(0, 2, 6)]
     compare(hopper.gated_delta_rule, args, [None, None, 1, 1, 1, None, None], 1, qk_l2norm=True)
+    args = [*(leaf(4, 6, 8, 8) for _ in "qkv"), decays.expand(4, 6, 8), gate(4, 6, 8), state]
+    compare(torch_hopper.gated_delta_rule, args, [0] * 6, 0, qk_l2norm=True)
+    compare(hopper.gated_rms_norm, [x, leaf(4, 6, 8, 8), leaf(8)], [2, 2, None], 2)
     args = [leaf(4, 6, 16), leaf(16, 4), leaf(16), leaf(4, 16, 3)]
     compare(hopper.causal_conv1d, args, [0, None, None, 0], 0, activation="silu")
     compare(hopper.causal_conv1d, args[:2], [2, 0], 2)

@@ -361,6 +361,7 @@ def test_the_last_of_over_two_billion_elements():
     """The batch is over 65,535 too."""
     *args, _ = inputs("cuda", (1, 9), (1, 2), (128, 128))
     batch = [x.expand(66_000, *x.shape[1:]).contiguous() for x in args]
-    out, state = delta_rule(*batch)
-    assert state.numel() > 2**31
-    torch.testing.assert_close((out[-1:], state[-1:]), delta_rule(*args), rtol=0, atol=0)
+    alone, grads = results(delta_rule, args)
+    actual, _ = results(delta_rule, batch, [x.expand(66_000, *x.shape[1:]) for x in grads])
+    assert actual[1].numel() > 2**31
+    torch.testing.assert_close([x[-1:] for x in actual], alone, rtol=0, atol=0)

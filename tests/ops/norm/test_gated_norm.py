@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_hopper
-from tests.support.accuracy import assert_follows, randn
+from tests.support.accuracy import assert_follows, randn, run_with_gradients
 
 
 def plain(x, gate, weight, eps=1e-6, activation="silu", gate_first=False, groups=1):
@@ -69,6 +69,17 @@ def test_groups_that_span_a_cluster(kernel_device):
 )
 def test_the_sizes_of_models(shape, options):
     check("cuda", shape, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.huge
+def test_the_last_of_over_two_billion_elements():
+    x, gate, incoming = torch.randn(3, 2**24 + 5, 128, device="cuda", dtype=torch.bfloat16)
+    x, gate = (tensor.detach().requires_grad_() for tensor in (x, gate))
+    function = partial(torch_hopper.gated_rms_norm, weight=x.new_ones(128))
+    (out,), grads, _ = run_with_gradients(function, [x, gate], [incoming])
+    (alone,), expected, _ = run_with_gradients(function, [x[-9:], gate[-9:]], [incoming[-9:]])
+    torch.testing.assert_close([t[-9:] for t in (out, *grads)], [alone, *expected])
 
 
 def test_a_gate_in_another_dtype(kernel_device):
