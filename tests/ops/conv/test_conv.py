@@ -159,6 +159,23 @@ def test_every_tile(tile, cluster, addends):
 
 
 @pytest.mark.gpu
+def test_a_batch_of_over_65535():
+    check(Case((70_000, 64, 3), (8, 64, 2), addends=2), "cuda")
+
+
+@pytest.mark.gpu
+def test_sums_of_one_sign_do_not_drift():
+    """Over half a million pixels, and over 70,000 channels under their taps."""
+    for shape, taps in (((1, 64, 2**19), 3), ((1, 1024, 132), 69)):
+        x, weight = (torch.rand(s, device="cuda").half() for s in (shape, (64, shape[1], taps)))
+        grads = [torch.rand(shape[0], 64, shape[2] - taps + 1, device="cuda").half() / 64]
+        tensors = [x, (weight / 64).requires_grad_()]
+        *ours, _ = run_with_gradients(torch_hopper.conv, tensors, grads)
+        exact = run_with_gradients(plain, [t.double() for t in tensors], grads)[:2]
+        torch.testing.assert_close(ours, exact, check_dtype=False, rtol=2e-3, atol=0)
+
+
+@pytest.mark.gpu
 def test_float16():
     check(CASES["3x3"], "cuda", torch.float16)
 
@@ -235,7 +252,8 @@ def test_over_two_billion_elements():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"stride": 0}, "stride is 0, but must be an integer of at least 1, or 2 of them"),
+        ({"stride": 0}, "stride is 0, but must be an integer from 1 to 2.24, or 2 of them"),
+        ({"dilation": 2**32}, "dilation is 4294967296"),
         ({"padding": (1, 1, 1)}, r"padding is \(1, 1, 1\)"),
         ({"padding": "same", "stride": 2}, "1 where padding is 'same'"),
         ({"dilation": 3}, "as large as the window"),

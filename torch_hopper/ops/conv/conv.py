@@ -36,6 +36,8 @@ Option = int | Sequence[int]
 _TENSORS = "Tensor input, Tensor weight, Tensor? bias=None, Tensor? residual=None"
 _WINDOW = "int[] stride, int[] padding, int[] dilation"
 """In the private ops, `padding` has all dimensions' before, and then all dimensions' after."""
+_MOST_PIXELS = 2**24
+"""Of a stride, a padding or a dilation. The kernels' coordinates have 32 bits."""
 
 
 def output_size(size: int, taps: int, stride: int, before: int, after: int, dilation: int) -> int:
@@ -262,9 +264,11 @@ class ParameterGradients(
 
 def _for_each_dimension(name: str, value: Option, rank: int, least: int) -> list[int]:
     values = list(value) if isinstance(value, Sequence) else [value]
-    are_valid = all(isinstance(x, int | torch.SymInt) and x >= least for x in values)
+    are_valid = all(
+        isinstance(x, int | torch.SymInt) and least <= x <= _MOST_PIXELS for x in values
+    )
     if len(values) not in (1, rank) or not are_valid:
-        refuse(name, value, f"an integer of at least {least}, or {rank} of them")
+        refuse(name, value, f"an integer from {least} to 2^24, or {rank} of them")
     return list(map(int, values)) * (rank // len(values))
 
 
