@@ -97,6 +97,13 @@ def pack_pair(name, high, low):
     return pairs.view(_U32 if pairs.itemsize == 2 else np.uint16)[:, 0]
 
 
+@computes(r"max\.NaN\.xorsign\.abs\.bf16x2", "u:u")
+def larger_magnitudes(a, b):
+    """As integers, magnitudes keep their order, and NaN is the largest."""
+    low, high = (np.maximum(a & mask, b & mask) for mask in (_U32(0x7FFF), _U32(0x7FFF0000)))
+    return low | high | (a ^ b) & _U32(0x80008000)
+
+
 @computes(r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32", "u:f")
 def pack_float8(name, *pair):
     largest = _F32({"e4m3": 448, "e5m2": 57344}[name])

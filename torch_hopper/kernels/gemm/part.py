@@ -34,6 +34,8 @@ class Cta:
         """A part may add the role of a warp of its own."""
         self.epilogue_stages: list[Callable[[Work], Value]] = []
         """How many stages each step fills after a tile's operands. All producers pass them."""
+        self.prefetches: list[Callable[[Work], None]] = []
+        """Each brings a box that a tile's epilogue reads into the L2, from one thread."""
 
 
 class GemmPart(Generic[Declared]):

@@ -5,7 +5,7 @@ Beside each stage lie the scales of its rows, and then those of its columns.
 
 from ....specs.gemm import parts
 from ...common import ptx, tma
-from ...common.dsl import Float32, Value, instruction, loop, minimum, when
+from ...common.dsl import Float32, Value, cta_index, instruction, loop, minimum, when
 from ...common.kernel import await_earlier_kernels
 from ...common.pipeline import PipelineState
 from ...common.wgmma import Registers, column_of, row_of
@@ -52,18 +52,27 @@ class BlockScaledLoop(PromotingLoop[parts.BlockScaledLoop]):
             block, full = first_block + index, state.full
             with when(ptx.elected()):
                 if not part.per_column:
-                    column = minimum(work.column, problem.n - 1) >> 7
-                    source = scale_address(columns, column, block)
-                    instruction(
-                        "cp.async.ca.shared.global [$0], [$1], 4;", target + self._row_bytes, source
-                    )
+                    for half in range(self.spec.b.halves):
+                        column = minimum(work.column, problem.n - 1) + half * problem.n >> 7
+                        source = scale_address(columns, column, block)
+                        slot = target + (self._row_bytes + 4 * half)
+                        instruction("cp.async.ca.shared.global [$0], [$1], 4;", slot, source)
                     instruction("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", full.address)
                 full.arrive_expecting(sum(sizes))
                 for (scales, first, _, most), size in zip(vectors, sizes, strict=True):
                     with when(size > 0):
                         tma.load_bytes(target, scale_address(scales, first, block), size, full)
                     target += 4 * most
+                self._prefetch(work, work.blocks - 1 - index)
             state.advance()
+
+    def _prefetch(self, work: Work, blocks_left: Value) -> None:
+        """All CTAs end their tiles together, so each asks at other times for what it then reads."""
+        span, prefetches = self.part.prefetch_span, self.cta.prefetches
+        for index, prefetch in enumerate(prefetches):
+            turn = (cta_index() + index * span // len(prefetches)) & (span - 1)
+            with when((blocks_left == turn) & (span > 0)):
+                prefetch(work)
 
     def _skew(self, work: Work) -> Value:
         """How far into a vector of scales a tile starts."""
@@ -80,15 +89,15 @@ class BlockScaledLoop(PromotingLoop[parts.BlockScaledLoop]):
         """Loads the factors of this thread's rows. They include a scale that all columns share."""
         rows, first = self.consumer.rows, self._memory + stage * self._stage_bytes
         row_scales, self._stage_scales = first + 4 * self._thread_row, first
-        offsets = [256 * strip + half for strip in range(len(rows)) for half in (0, 32)]
         self._factors = [
-            ptx.load("shared", row_scales, Float32, offset=offset)[0] for offset in offsets
+            [ptx.load("shared", row_scales, Float32, offset=256 * strip + at)[0] for at in (0, 32)]
+            for strip in range(len(rows))
         ]
         if not self.part.per_column:
-            shared = ptx.load("shared", first, Float32, offset=self._row_bytes)[0]
-            self._factors = [factor * shared for factor in self._factors]
+            shared = ptx.load("shared", first, Float32, self.spec.b.halves, offset=self._row_bytes)
+            self._factors = [[x * y for x in pair] for pair in self._factors for y in shared]
 
-    def promoted(self, totals: list[Value], terms: list[Value], strip: int) -> list[Value]:
+    def promoted(self, totals: list[Value], terms: list[Value], piece: int) -> list[Value]:
         if self.part.per_column:
             address = self._stage_scales + self._row_bytes + 8 * (ptx.lane_index() & 3)
             pairs = [
@@ -96,5 +105,5 @@ class BlockScaledLoop(PromotingLoop[parts.BlockScaledLoop]):
                 for i in range(0, len(terms), 4)
             ]
             terms = [term * pairs[i >> 2][i & 1] for i, term in enumerate(terms)]
-        factors = [self._factors[2 * strip + row_of(i)] for i in range(len(terms))]
+        factors = [self._factors[piece][row_of(i)] for i in range(len(terms))]
         return list(map(ptx.fma, terms, factors, totals))

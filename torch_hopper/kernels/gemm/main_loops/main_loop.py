@@ -34,9 +34,9 @@ class MainLoop(GemmPart[Declared]):
     def overlap(self, stage: Value) -> None:
         """While the stage's MMAs run."""
 
-    def new_accumulator(self) -> Registers:
+    def new_accumulator(self, halves: int = 1) -> Registers:
         zero = Int32(0) if self.spec.a.dtype in INT8 else Float32(0)
-        return Registers(self.spec.tiling.columns // 2, zero)
+        return Registers(self.spec.tiling.columns // halves // 2, zero)
 
     def operands(self, stage: Value, strip: int) -> tuple[Operand, Operand]:
         spec, index = self.spec, self.consumer.first_strip + strip
