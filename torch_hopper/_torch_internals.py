@@ -109,6 +109,9 @@ def base_of(view: Tensor) -> Tensor:
     return view if view._base is None else view._base
 
 
+is_view: Callable[[Tensor], bool] = Tensor._is_view
+
+
 def version_of(tensor: Tensor) -> int:
     """Edits in place raise it, but not those through `.data`."""
     return tensor._version

@@ -76,14 +76,45 @@ def seeded(x):
     return F.dropout(first, 0.5) * torch.rand_like(x[:, :1, :1].detach())
 
 
+def forked_generator(x):
+    first = F.dropout(x, 0.5)
+    with torch.random.fork_rng([]):
+        second = F.dropout(x * 2, 0.5)
+    return first + second + F.dropout(x * 3, 0.5)
+
+
+def dropping_twice(x):
+    return checkpoint(F.dropout, F.dropout(x), use_reentrant=False)
+
+
+def through_complex_numbers(x):
+    pairs = x.unflatten(-1, (-1, 2)) * 1
+    numbers = torch.view_as_complex(pairs)
+    pairs *= 2
+    numbers *= 3
+    parts = torch.view_as_real(product := numbers * 2)
+    parts *= 3
+    return (pairs + torch.view_as_real(product * 2)).flatten(-2) / 9
+
+
+def gaining_a_gradient(m, x):
+    y = F.linear(x.detach(), m.q.weight.detach())
+    y += m.k(x)
+    return y * (1 + y.requires_grad)
+
+
+def hooked_and_written(x):
+    (x := x * 2).register_hook(lambda grad: 3 * grad)
+    return x.relu_()
+
+
 def bent(x):
     return x * torch.tanh(x)
 
 
-def scripted():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that TorchScript is deprecated
-        return torch.jit.script(bent)
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # that TorchScript is deprecated
+    scripted = torch.jit.script(bent)
 
 
 CHANGES = {
@@ -96,10 +127,18 @@ CHANGES = {
     "blank": around(into_a_blank),
     "input": overwritten_input,
     "random": around(seeded),
+    "other_draw": around(lambda x: F.dropout(x) + torch.empty(x.shape).exponential_()),
+    "generator": around(forked_generator),
+    "random_checkpoint": around(dropping_twice),
+    "complex": around(through_complex_numbers),
+    "gaining": gaining_a_gradient,
     "numpy": around(lambda x: x + torch.from_numpy(x.detach().numpy() ** 2)),
     "hook": around(lambda x: [x, x.register_hook(lambda grad: 3 * grad)][0]),
+    "hook_and_write": around(hooked_and_written),
+    "itself": around(lambda x: x * (1 + (x.contiguous() is x))),
+    "number": around(lambda x: x * float(x.detach().mean())),
     "checkpoint": around(lambda x: checkpoint(lambda y: y.tanh() * y, x, use_reentrant=False)),
-    "script": around(scripted()),
+    "script": around(lambda x: scripted(x)),
     "vmap": around(torch.vmap(lambda x: x.tanh() * x)),
     "compiled": around(torch.compile(lambda x: x.tanh() * x, backend="eager", fullgraph=True)),
 }
@@ -124,6 +163,40 @@ def test_a_tensor_that_it_keeps_is_plain_and_lies_on_the_gradients_way():
         found.append((torch.autograd.grad(block(sample()).sum(), block.kept), block.kept))
         assert type(block.kept) is torch.Tensor and not vars(block.kept)
     torch.testing.assert_close(*found)
+
+
+def test_a_result_keeps_its_attributes():
+    def tagging(m, x):
+        (out := usual(m, x)).tag = "kept"
+        return out
+
+    assert vars(pair(tagging)[0](sample())) == {"tag": "kept"}
+
+
+def test_a_dropped_call_stays_out_of_the_backward():
+    ours, _ = pair(lambda m, x: [m.k(x), usual(m, x)][1])
+    ours.k.weight.register_hook(lambda _: pytest.fail("its hook has run"))
+    for _ in range(3):
+        ours(sample()).sum().backward()
+    assert ours.k.weight.grad is None
+
+
+@pytest.mark.parametrize(
+    "function", [lambda m, x: usual(m, x).flatten(1), lambda m, x: (m.q(x) @ x.mT).softmax(-1) @ x]
+)
+def test_a_result_may_be_written(function):
+    blocks = pair(function)
+    for _ in range(3):  # later calls are one node
+        found = [results(m, sample(), lambda x, m=m: m(x).relu_()) for m in blocks]
+        torch.testing.assert_close(*found, rtol=1e-4, atol=2e-4)
+
+
+def test_a_module_that_holds_torchscript_is_no_block():
+    plain = Own(lambda m, x: m.out(m.activation(m.q(x))))
+    ours = copy.deepcopy(plain)
+    ours.activation = plain.activation = scripted
+    assert not optimize(ours).blocks
+    assert_alike(ours, plain)
 
 
 def test_hooks_on_its_parts():

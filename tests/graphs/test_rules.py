@@ -117,6 +117,24 @@ def spelt(m, x, gives_weights=False):
     return m.out(merged(weights @ v)), *[weights] * gives_weights
 
 
+def finite_fill(m, x):
+    """The first query sees no key, and so all alike."""
+    q, k, v = (heads(part) for part in m.qkv(x).chunk(3, -1))
+    scores = q @ k.mT * 0.2 + m.cos.view(-1, 1, LENGTH)[:HEADS].to(q.dtype)
+    future = torch.ones(LENGTH, LENGTH, dtype=torch.bool, device=x.device).triu()
+    return m.out(merged(scores.masked_fill_(future, -1e9).softmax(-1).to(v.dtype) @ v))
+
+
+def heads_in_batch(m, x, beta=1):
+    padding = m.sin.view(-1, 1, 1, LENGTH)[:2] > 1
+    q, k, v = (heads(part).flatten(0, 1) for part in m.qkv(x).chunk(3, -1))
+    slopes = m.cos.view(-1, 1, LENGTH)[:4]
+    scores = slopes.baddbmm(q, k.mT, beta=beta, alpha=0.2).view(2, HEADS, LENGTH, LENGTH)
+    scores = scores.masked_fill(padding, -math.inf)
+    out = torch.bmm(scores.view(4, LENGTH, LENGTH).softmax(-1), v)
+    return m.out(merged(out.view(2, HEADS, LENGTH, DIM)))
+
+
 def modulated(m, x):
     scale, shift, gate = m.qkv(x[:, :1]).chunk(3, -1)
     y = (F.layer_norm(x.float(), [WIDTH]) * (1 + scale) + shift).type_as(x)
@@ -160,7 +178,9 @@ BLOCKS = {
     "flat_norms": (flat_norms, ROTATED),
     "two_streams": (two_streams, ROTATED | {"_project": 3}),
     "grouped": (grouped, ATTENTION),
-    "spelt": (spelt, ATTENTION),
+    **{f.__name__: (f, ATTENTION) for f in (spelt, finite_fill, heads_in_batch)},
+    "one_head": (lambda m, x: m.out((m.q(x) @ x.mT / 8).softmax(-1) @ x), ATTENTION),
+    "lone_layer": (lambda m, x: (x @ m.q.weight.T).tanh(), {"_project": 1}),
     "modulated": (modulated, {"_modulated_norm": 1, "_gated_mlp": 1}),
     "modulated_late": (modulated_late, {"_modulated_norm": 1}),
     "parallel": (parallel, {"_gated_mlp": 1, "_project": 2}),
@@ -227,6 +247,12 @@ LOOKALIKES = {
     "keys_as_values": lambda m, x: sdpa(heads(m.q(x)), *[heads(m.k(x))] * 2),
     "scaled_values": lambda m, x: sdpa(heads(m.q(x)), *[heads(m.k(x) * 2)] * 2),
     "weights_given": lambda m, x: spelt(m, x, True),
+    "no_addend": lambda m, x: heads_in_batch(m, x, 0),
+    "half_an_addend": lambda m, x: heads_in_batch(m, x, 0.5),
+    "high_fill": lambda m, x: (m.q(x) @ x.mT).masked_fill(m.cos[:, :12] > 0, -2).softmax(-1) @ x,
+    "two_biases": lambda m, x: (m.q(x) @ x.mT / 8 + m.cos[:, :12] + x[..., :1]).softmax(-1) @ x,
+    "two_masks": lambda m, x: (m.q(x) @ x.mT / 8 + m.cos[:, :12] + m.sin[0, :12]).softmax(-1) @ x,
+    "scaled_bias": lambda m, x: ((m.q(x) @ x.mT + m.cos[:, :12]) / 8).softmax(-1) @ x,
     "detached": lambda m, x: x.detach() + m.out(F.gelu(m.q(x)).detach()),
     "gate_of_two": lambda m, x: m.out(F.silu(m.q(x)) * m.k(x.flip(1))),
     "stream_twice": lambda m, x: (y := m.q(m.norm(x))) + y + x + x,

@@ -40,7 +40,7 @@ class Compiled:
         self.run = torch.compile(function, backend=self._compile, fullgraph=True, **options)
 
     def _compile(self, module, inputs):
-        backend._rewrite(module)
+        backend.rewrite(module)
         compiler = aot_autograd(
             fw_compiler=self._count, bw_compiler=lambda graph, _: make_boxed_func(graph)
         )

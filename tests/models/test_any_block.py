@@ -45,6 +45,21 @@ def test_a_model_of_transformers(name):
     assert_steps_alike(ours, plain)
 
 
+@pytest.mark.parametrize("family", ["rembert", "mpt"])
+def test_weights_of_attention_are_computed_only_on_request(family):
+    sizes = SIZES | {"num_hidden_layers": 1, "is_decoder": True, "hidden_dropout_prob": 0.0}
+    plain = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(family, **sizes)).train()
+    layer = optimize(ours := copy.deepcopy(plain)).blocks[0]
+    assert_steps_alike(ours, plain)
+    ids = tokens()
+    assert calls(lambda: ours(ids))["fmha"] == 1
+    found = [model(ids, output_attentions=True).attentions for model in (ours, plain)]
+    torch.testing.assert_close(*found)
+    ours.get_submodule(layer).register_forward_hook(lambda *call: found.append(call[2][1]))
+    ours(ids)
+    torch.testing.assert_close(found[2], found[1][0])
+
+
 def assert_alike(ours, plain, run):
     found = []
     for model in (ours, plain):

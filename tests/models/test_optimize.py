@@ -320,7 +320,8 @@ def test_blocks_that_differ_are_left_alone():
     plain.model.layers[0].__class__ = Doubling
     report = optimize(ours := copy.deepcopy(plain))
     assert report.skipped.keys() == {"model.layers.0", "model.layers.0.mlp", "model.layers.1.mlp"}
-    assert "Left model.layers.*.mlp (2) alone: it computes something other" in str(report)
+    assert "it computes something other" in report.skipped["model.layers.0.mlp"]
+    assert "Fused model.layers.*.mlp (2): the operations of a block" in str(report)
     assert_steps_alike(ours, plain)
 
 

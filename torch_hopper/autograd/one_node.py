@@ -101,6 +101,8 @@ def _forward(ctx: Context, call: tuple[Any, tuple], *tensors: Tensor) -> tuple:
 
     outputs, ctx.to_save, template = run_planned(*call, tensors, record)
     ctx.template = template
+    if any(map(internals.is_view, outputs)):  # autograd would refuse a later write to one
+        outputs = tuple([out.detach() for out in outputs])
     if template.constants:
         ctx.mark_non_differentiable(*[outputs[at] for at in template.constants])
     return outputs

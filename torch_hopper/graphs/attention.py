@@ -9,7 +9,7 @@ from ..functional.attention import fmha
 from ..functional.sdpa import scaled_dot_product_attention
 from ..specs.attention.kernels import MAX_FORWARD_HEAD_DIM
 from . import views
-from .linears import either_order, scaled
+from .linears import scaled
 from .nodes import Call, Graph, Node
 
 _LEAST_QUERIES = 8
@@ -48,59 +48,30 @@ def _unrepeated(graph: Graph, x: Node) -> Node:
     return views.same(graph, views.view(graph, Tensor.select, repeated, 2, 0))
 
 
-def _replace(graph: Graph, node: Node, q: Node, k: Node, v: Node, options: dict[str, Any]) -> bool:
-    """By SDPA with these arguments."""
+def our_sdpa(
+    graph: Graph, node: Node, q: Node, k: Node, v: Node, options: dict[str, Any]
+) -> Node | None:
+    """With these arguments, in the place of `node`, unless it would not win."""
     mask, dropout_p = options.get("attn_mask"), options.get("dropout_p", 0.0)
     head_dims = [q.shape[-1], v.shape[-1]]
     is_taken = node.dtype in graph.gemm_dtypes and not node.is_written  # our backward reads it
     if not (is_taken and suits(graph.hint(q.shape[-2]), head_dims, [mask], dropout_p)):
-        return False
+        return None
     if len(q.shape) != 4:
-        new = graph.call("fused", node, scaled_dot_product_attention, q, k, v, **options)
-    else:
-        keys = [_unrepeated(graph, x) for x in (k, v)]
-        k, v = keys if keys[0].shape[1] == keys[1].shape[1] else (k, v)
-        q, k, v = [views.transposed(graph, views.same(graph, x)) for x in (q, k, v)]
-        causal, scale = options.get("is_causal", False), options.get("scale")
-        options = {"softmax_scale": scale, "causal": causal, "align": "top_left", "bias": mask}
-        like = torch.Size((*q.shape[:3], v.shape[3])), node.dtype
-        new = graph.call("attention", like, fmha, q, k, v, dropout_p=dropout_p, **options)
-        new = views.transposed(graph, new)
-    return graph.replace({node: views.laid_out_like(graph, node, new)})
+        return graph.call("fused", node, scaled_dot_product_attention, q, k, v, **options)
+    keys = [_unrepeated(graph, x) for x in (k, v)]
+    k, v = keys if keys[0].shape[1] == keys[1].shape[1] else (k, v)
+    q, k, v = [views.transposed(graph, views.same(graph, x)) for x in (q, k, v)]
+    causal, scale = options.get("is_causal", False), options.get("scale")
+    options = {"softmax_scale": scale, "causal": causal, "align": "top_left", "bias": mask}
+    like = torch.Size((*q.shape[:3], v.shape[3])), node.dtype
+    new = graph.call("attention", like, fmha, q, k, v, dropout_p=dropout_p, **options)
+    return views.transposed(graph, new)
 
 
 def replace_sdpa(graph: Graph, node: Node) -> None:
-    _replace(graph, node, *node.operands)
-
-
-def _uncast(graph: Graph, node: Node, dtype: torch.dtype) -> Node:
-    node = views.same(graph, node)
-    is_rounded = node.kind == "cast" and node.dtype is dtype
-    return views.same(graph, node.operands[0]) if is_rounded else node
-
-
-def replace_spelt_attention(graph: Graph, node: Node) -> None:
-    """`dropout(softmax(scale * q @ k.T + mask)) @ v`, whose weights nothing else reads."""
-    (weights, v), options = node.operands, {}
-    if (weights := _uncast(graph, weights, node.dtype)).kind == "dropout" and graph.joins_dropout:
-        weights, options["dropout_p"] = weights.operands
-    if (weights := _uncast(graph, weights, node.dtype)).kind != "softmax":
-        return
-    scores = views.same(graph, weights.operands[0])
-    ways: list[tuple] = [(scores, None)]
-    if scores.kind == "masked":
-        hidden = scores.operands[1]
-        ways = [(scores.operands[0], graph.call("fused", hidden, torch.logical_not, hidden))]
-    elif scores.kind == "add":
-        ways = [(x, mask) for x, mask in either_order(scores) if type(mask) is Node]
-    for x, mask in ways:
-        x, scale = scaled(graph, x)
-        product = views.of_kind(graph, x, "matmul")
-        if product and product.shape == scores.shape and product.dtype is node.dtype and scale > 0:
-            q, k = product.operands
-            k = views.view(graph, Tensor.transpose, k, 2, 3)
-            _replace(graph, node, q, k, v, {**options, "attn_mask": mask, "scale": scale})
-            return
+    if new := our_sdpa(graph, node, *node.operands):
+        graph.replace({node: views.laid_out_like(graph, node, new)})
 
 
 def fold_scale(graph: Graph, node: Node) -> None:

@@ -66,9 +66,9 @@ class _Deferral(TorchFunctionMode):
             return function(*args, **keywords)
         if function is F.multi_head_attention_forward:
             return self._multi_head_attention(args, keywords)
-        watch.pause(self._thread)
-        self._is_busy = True
         try:
+            self._is_busy = True
+            watch.pause(self._thread)  # in here, where an interrupt after it finds `resume`
             if function in READERS:
                 modes = _modes(self._device_type)
                 if modes != self._trace.modes and not self._trace.calls:
@@ -103,9 +103,6 @@ class _Deferral(TorchFunctionMode):
         self._trace, self._is_busy = Trace(self._device, trace.modes), True
         with ExitStack() as stack:
             stack.callback(setattr, self, "_is_busy", was_busy)
-            if self._is_watching and sys.getprofile() is not None:
-                sys.setprofile(None)
-                stack.callback(sys.setprofile, self._on_event)
             if trace.modes != _modes(self._device_type):
                 has_gradients, dtype = trace.modes
                 stack.enter_context(torch.set_grad_enabled(has_gradients))
@@ -116,6 +113,10 @@ class _Deferral(TorchFunctionMode):
         if self._is_busy:
             if frame is self._native_caller and event != "c_call":
                 self._native_caller, self._is_busy = None, False
+        elif event == "call":
+            if id(frame.f_code) not in watch.PLAIN_CODE and watch.names_torchscript(frame):
+                _HAVE_NATIVE_CALLS.add(self._kind)
+                self._end()
         elif event == "c_call" and not watch.is_harmless(frame, function):
             _HAVE_NATIVE_CALLS.add(self._kind)
             if watch.ends_deferral(function):
@@ -138,7 +139,6 @@ class _Deferral(TorchFunctionMode):
         wanted: list[int] = []
         self._is_entered, self._is_watching = bool(self.__enter__()), may_watch
         if may_watch:
-            watch.show_torchscript()
             sys.setprofile(self._on_event)
         try:
             result = _without_pending(forward(*args, **keywords), wanted)
@@ -148,7 +148,7 @@ class _Deferral(TorchFunctionMode):
 
 
 def _without_pending(result: Any, indices: list[int]) -> Any:
-    if type(result) is Pending:
+    if type(result) is Pending and len(vars(result)) == len(Pending.FACTS):  # nobody has set more
         indices.append(result.hopper_key[1])
         return _Result(indices[-1])
     return (

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._torch_internals import without_autocast
@@ -15,6 +16,8 @@ from .nodes import Graph, Node
 
 _GATE_OF = {function: name for name, function in GATED.items()}
 _HIGHEST_RANK = 256
+_MOST_NARROWING = 8
+"""A lone layer whose input is so many times as wide as its output is a router or a gate."""
 
 
 def as_linear(graph: Graph, node: Any, kinds: tuple[str, ...] = ("linear",)) -> Node | None:
@@ -151,6 +154,15 @@ def _beside_mlp(graph: Graph, node: Node, layer: Linear, x: Node) -> Node | None
         return None
     other = layer._replace(weight=first, bias=None), views.cast(graph, joined[0], node.dtype)
     return graph.call("fused", node, linear.apply, *other, mlp)
+
+
+def replace_lone_layer(graph: Graph, node: Node) -> None:
+    """One that no module of ours has made, and that no other rule has joined to anything."""
+    layer, x = node.operands
+    is_taken = graph.takes_lone_calls and node.call.function is F.linear and as_linear(graph, node)
+    if is_taken and x.shape[-1] < _MOST_NARROWING * node.shape[-1]:
+        new = graph.call("linear", node, linear.apply, layer, rounded_input(graph, node))
+        graph.replace({node: new})
 
 
 def replace_grouped(graph: Graph, node: Node) -> None:

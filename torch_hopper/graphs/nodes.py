@@ -9,6 +9,8 @@ import torch
 
 FREE = "view", "cast"
 """The kinds that only move or convert elements."""
+ALIASES = "view", "complex", "real"
+"""Those whose result may share the memory of their first operand."""
 
 
 class Call(NamedTuple):
@@ -113,8 +115,8 @@ class Graph:
     device: torch.device
     gemm_dtypes: Sequence[torch.dtype]
     """Those in which our kernels multiply."""
-    takes_lone_norms = True
-    """Whether one that nothing joins becomes ours."""
+    takes_lone_calls = True
+    """Whether a norm or a layer that nothing joins becomes ours."""
     joins_dropout = False
     """Our ops draw other masks than PyTorch's. A rule may fail in only one of a checkpoint's two
     runs, unless they share a compiled graph."""

@@ -124,5 +124,5 @@ def fuse_casts(graph: Graph, node: Node) -> None:
     has_casts = views.needed_dtype(node) is not node.dtype
     tensors = filter(None, (x, *norm[:2]))
     has_casts = has_casts or any(views.same(graph, t).dtype is not t.dtype for t in tensors)
-    if has_casts or (node.call.function in _PYTORCHS and graph.takes_lone_norms):
+    if has_casts or (node.call.function in _PYTORCHS and graph.takes_lone_calls):
         _as_norm(graph, node, norm, x)

@@ -5,6 +5,7 @@ tuple that starts with its type: `(Pending, index)`, `(Tensor, index, *facts)`, 
 """
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from ..autograd.one_node import run_as_one_node
 from ..runtime.checks import FLOATS, HALVES
 from ..runtime.pending import Pending
-from .nodes import Call, Graph, Node, map_nodes
+from .nodes import ALIASES, Call, Graph, Node, map_nodes
 from .reading import read
 from .rules import fuse
 
@@ -30,9 +31,12 @@ class Program:
     """It holds no tensor, so it serves every block that makes the same calls."""
 
     def __init__(self, graph: "TracedGraph", kept: Collection[int]) -> None:
-        self._inputs, self._results = graph.inputs, {at: graph.results[at].latest() for at in kept}
+        # An input that only a dropped call has read must stay out of the backward.
+        self._is_read = [node.is_needed for node in graph.inputs]
+        self._inputs = list(compress(graph.inputs, self._is_read))
+        self._results = {at: graph.results[at].latest() for at in kept}
         order = list(graph.in_order())
-        self._has_one_result = len(kept) == 1 and any(node.kind != "view" for node in order)
+        self._has_one_result = len(kept) == 1 and any(node.kind not in ALIASES for node in order)
         last = {source: node for node in order for source in node.sources if not source.is_kept}
         self._steps = [
             (
@@ -42,6 +46,10 @@ class Program:
             )
             for node in order
         ]
+
+    def arguments(self, inputs: list[Tensor]) -> list[Tensor]:
+        """Those of the trace's inputs that `run` and `run_as_one` take."""
+        return list(compress(inputs, self._is_read))
 
     def run_as_one(self, inputs: list[Tensor]) -> dict[int, Tensor]:
         """If nothing holds a pending tensor. An unused one of several results would get zeros."""
@@ -56,7 +64,7 @@ class Program:
             give: gets each as soon as it exists, and whether it is a view. Later calls read the
                 tensor that it returns.
         """
-        values = dict(zip(self._inputs, inputs, strict=False))
+        values = dict(zip(self._inputs, inputs, strict=True))
         for node, indices, done in self._steps:
             function, args, keywords = node.call
             args = map_nodes(values.__getitem__, args)
@@ -64,7 +72,7 @@ class Program:
             values[node] = function(*args, **keywords)
             del args, keywords
             for at in indices:
-                values[node] = give(at, values[node], node.kind == "view")
+                values[node] = give(at, values[node], node.kind in ALIASES)
             for source in done:
                 del values[source]
         return {at: values[node] for at, node in self._results.items()}
@@ -154,8 +162,8 @@ class TracedGraph(Graph):
         pending = [self._argument(key, []) for key in written]
         while pending:
             (node := pending.pop()).is_written = True
-            aliases = [user for user in node.users if user.kind == "view"]
-            aliases += node.operands[:1] if node.kind == "view" else ()
+            aliases = [user for user in node.users if user.kind in ALIASES]
+            aliases += node.operands[:1] if node.kind in ALIASES else ()
             pending += [alias for alias in aliases if not alias.is_written]
         fuse(self)
         return Program(self, kept)

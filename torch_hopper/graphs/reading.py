@@ -7,9 +7,9 @@ or None for a call that it does not know. These are the operands of the kinds th
     neg, rsqrt, sqrt, cast      x
     mean                        x, over its last dimension, which stays
     softmax                     x, over its last dimension
-    masked                      x, where it is minus infinity
+    masked                      x, where it is hidden, and whether by minus infinity
     dropout                     x, the rate
-    matmul                      two batches of matrices, of four dimensions
+    matmul                      two batches of matrices, their product's factor, an addend or None
     activation                  x, its name
     cat, stack                  the parts, the dimension from the end
     put                         what is overwritten, the range in its last dimension, the values
@@ -36,15 +36,16 @@ from ..ops.gemm.fp8_linear import joined_fp8_linear
 from ..runtime.checks import FLOATS
 from ..specs.norm.kernels import MAX_WIDTH
 from . import images, views
-from .nodes import Call, Graph, Node
+from .nodes import ALIASES, Call, Graph, Node
 
 _ops = torch.ops.hopper
 _DTYPES = *FLOATS, torch.complex64
 _FP32_EPS = torch.finfo(torch.float32).eps
+_HIDING = -1e9
+"""A score this low has no weight beside any that is not filled in."""
 _VIEWS = (
     "view reshape flatten unflatten squeeze unsqueeze view_as reshape_as transpose permute movedim"
     " swapaxes t T mT narrow select expand expand_as getitem split split_with_sizes chunk unbind"
-    " contiguous"
 )
 
 
@@ -121,11 +122,16 @@ class _Reader:
 
     def _view(self, node: Node, layout: Tensor) -> Node:
         views.set_layout(self.graph, node, layout)
+        node.requires_grad = node.operands[0].requires_grad  # `expand_as` reads only a shape
         if node.call.function not in (Tensor.contiguous, "contiguous") and node.base is not node:
             source = self.call.args[0]
             is_reshape = node.call.function in views.RESHAPES and source.is_contiguous
             node.is_contiguous = is_reshape or (node.base.is_contiguous and layout.is_contiguous())
         return node
+
+    def contiguous(self, x: Node, **keywords: Any) -> Any:
+        is_sure = x.kind in ("input", "linear", "mlp") and x.is_contiguous
+        return x if is_sure and not keywords else self.view(x, **keywords)
 
     def getitem(self, x: Node, index: Any) -> Any:
         is_view = all(map(_is_index, index)) if type(index) is tuple else _is_index(index)
@@ -155,14 +161,15 @@ class _Reader:
             elif type(operand) is not float and type(operand) is not int:
                 return None
         shape, dtype = _broadcast(nodes[0].shape, nodes[-1].shape), _promoted(nodes)
-        dtype = self.graph.result_dtype(self.call) if kind == "pow" else dtype
+        if kind == "pow" or (kind == "div" and type(left) is not Node):  # autocast may widen these
+            dtype = self.graph.result_dtype(self.call)
         node = self._node(kind, (left, right), shape, dtype)
         node.is_contiguous = (nodes[0] if nodes[0].shape == shape else nodes[-1]).is_contiguous
         return node
 
     def in_place(self, x: Node, *args: Any, function: Callable, **keywords: Any) -> Node | None:
         """The tensor holds another node from then on, which is right if it has no alias."""
-        if x.kind in ("input", "view", "other") or self._has_alias(x):
+        if x.kind in ("input", "other", *ALIASES) or self._has_alias(x):
             return None
         result = read(self.graph, Call(function, (x, *args), keywords), self.sources)
         if result is None or result.shape != x.shape:
@@ -171,7 +178,7 @@ class _Reader:
         return x.successor
 
     def _has_alias(self, x: Node, but: Node | None = None) -> bool:
-        aliases = (user for user in x.users if user.kind == "view" and user.operands[0] is x)
+        aliases = (user for user in x.users if user.kind in ALIASES and user.operands[0] is x)
         is_held = self.graph.is_held
         if any(user.kind == "other" for user in x.users):
             return True
@@ -196,17 +203,34 @@ class _Reader:
 
     def masked_fill(self, x: Node, mask: Node, value: Any) -> Node | None:
         is_usual = mask.dtype is torch.bool and _broadcast(x.shape, mask.shape) == x.shape
-        return self._like("masked", x, mask) if is_usual and value == -math.inf else None
+        is_low = type(value) is not Node and value <= max(_HIDING, torch.finfo(x.dtype).min)
+        return self._like("masked", x, mask, value == -math.inf) if is_usual and is_low else None
 
     def matmul(self, a: Node, b: Node) -> Node | None:
         if len(b.shape) == 2 and len(a.shape) > 1 and a.shape[-1] == b.shape[0]:
             weight = views.same(self.graph, views.view(self.graph, Tensor.t, b))
             self.call, self.sources = Call(F.linear, (a, weight), {}), [a, weight]
             return self.linear(a, weight)
-        fits = len(a.shape) == 4 and (*a.shape[:2], a.shape[3]) == b.shape[:-1]
-        if not fits or (dtype := self.graph.product_dtype(a, b)) is None:
+        return self._batched(a, b)
+
+    def bmm(self, a: Node, b: Node) -> Node | None:
+        return self._batched(a, b) if len(a.shape) == 3 else None
+
+    def baddbmm(
+        self, input: Node, batch1: Node, batch2: Node, *, beta: Any = 1, alpha: Any = 1
+    ) -> Node | None:
+        shape = torch.Size((*batch1.shape[:-1], batch2.shape[-1]))
+        is_usual = {type(beta), type(alpha)} <= {int, float} and beta in (0, 1) and len(shape) == 3
+        if not is_usual or _broadcast(shape, input.shape) != shape:
             return None
-        return self._node("matmul", (a, b), torch.Size((*a.shape[:3], b.shape[3])), dtype)
+        return self._batched(batch1, batch2, alpha, input if beta else None)
+
+    def _batched(self, a: Node, b: Node, factor: float = 1.0, addend: Any = None) -> Node | None:
+        fits = len(a.shape) in (3, 4) and (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
+        if not fits or (dtype := self.graph.product_dtype(*self.sources)) is None:
+            return None
+        shape = torch.Size((*a.shape[:-1], b.shape[-1]))
+        return self._node("matmul", (a, b, factor, addend), shape, dtype)
 
     def activation(self, x: Node, inplace: bool = False, *, name: str) -> Node | None:
         if inplace:
@@ -390,6 +414,7 @@ def functions_named(names: str) -> list[Any]:
     """As a mode of `__torch_function__` gets them, and as Dynamo's graph has them."""
     homes = torch, Tensor, F, operator
     spellings = [spelling for name in names.split() for spelling in (name, f"__{name}__")]
+    spellings = [name for name in spellings if name != "__float__"]  # that gives a number
     found = [getattr(home, name, None) for home in homes for name in spellings]
     functions = [x.__get__ if type(x) is type(Tensor.shape) else x for x in found]  # type: ignore[attr-defined]
     return [x for x in functions if callable(x)] + spellings
@@ -404,6 +429,7 @@ def _table() -> dict[Any, Callable]:
 
     by_names: dict[str, Callable] = {
         _VIEWS: _Reader.view,
+        "contiguous": _Reader.contiguous,
         "getitem": _Reader.getitem,
         "to type_as": _Reader.to,
         "type": _Reader.cast,
@@ -434,7 +460,10 @@ def _table() -> dict[Any, Callable]:
         "scaled_dot_product_attention": _Reader.sdpa,
         "softmax": _Reader.softmax,
         "matmul": _Reader.matmul,
+        "bmm": _Reader.bmm,
+        "baddbmm": _Reader.baddbmm,
         "masked_fill": _Reader.masked_fill,
+        "masked_fill_": partial(_Reader.in_place, function=torch.masked_fill),
         "clone sigmoid tanh erf sin cos": like("pointwise"),
     }
     by_names |= {name: partial(_Reader.activation, name=name) for name in ("relu", "silu")}

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
-from . import attention, heads, images, linears, norms, residuals, rope, views
+from . import attention, heads, images, linears, norms, residuals, rope, spelt_attention, views
 from .nodes import Graph, Node
 
 _RULES: tuple[tuple[tuple[str, ...], Callable[[Graph, Node], None]], ...] = (
     (("conv", "group_norm"), images.fuse_image),
     (("add",), linears.fuse_adapter),
     (("sdpa",), attention.replace_sdpa),
-    (("matmul",), attention.replace_spelt_attention),
+    (("matmul",), spelt_attention.replace_spelt_attention),
     (("mul", "div"), norms.fuse_spelt_norm),
     (("norm",), norms.fuse_casts),
     (("mul", "add"), norms.fuse_parameter),
@@ -29,6 +29,7 @@ _RULES: tuple[tuple[tuple[str, ...], Callable[[Graph, Node], None]], ...] = (
     (("add",), partial(residuals.fuse_sum_and_norm, is_last_chance=False)),
     (("add",), residuals.fuse_residual),
     (("add",), partial(residuals.fuse_sum_and_norm, is_last_chance=True)),
+    (("linear",), linears.replace_lone_layer),
 )
 
 

@@ -4,7 +4,6 @@ All sequences of calls that have been seen form a tree. So a known call costs on
 known sequence has its program. New sizes cost one graph for all the layers that are alike.
 """
 
-import re
 import weakref
 from collections.abc import Callable, Collection
 from typing import Any
@@ -19,10 +18,11 @@ from .attention import is_wanted
 from .nodes import Node
 from .programs import ITSELF, Modes, Program, TracedGraph
 from .reading import HEAVY, functions_named
+from .spelt_attention import is_softmax
 
 PLAIN = Tensor, nn.Parameter
 _CONSTANTS = {int, str, type(None), type(...), torch.dtype, torch.device}
-_WRITERS = frozenset(functions_named("add_ sub_ mul_ div_ pow_ copy_ setitem"))
+_WRITERS = frozenset(functions_named("add_ sub_ mul_ div_ pow_ masked_fill_ copy_ setitem"))
 _WRITERS |= frozenset(functions_named("iadd isub imul itruediv ipow"))
 _ONLY_READ = frozenset(
     functions_named(
@@ -31,7 +31,6 @@ _ONLY_READ = frozenset(
     )
 )
 """These may get an input of the deferred calls before those have run."""
-_DRAWS = re.compile("rand|dropout|bernoulli|normal_?$|uniform|multinomial")
 _MOST_STEPS = 16_384
 
 
@@ -52,6 +51,15 @@ _ROOTS: dict[tuple[torch.device, Modes], _Step] = {}
 
 class _UnfitError(Exception):
     """A call has an argument that no graph takes."""
+
+
+def _detached(ctx: Any, x: Tensor) -> Tensor:
+    ctx.set_materialize_grads(False)
+    return x.detach()
+
+
+_twin = internals.bare_apply("HopperTwin", _detached, lambda ctx, grad: grad)
+"""Another tensor on the same memory. A view would lose its hooks at a write."""
 
 
 def _draws(node: Node) -> bool:
@@ -118,11 +126,17 @@ class Trace:
     def _held(self) -> dict[int, Tensor]:
         return {at: x for at, ref in enumerate(self._pending) if (x := ref()) is not None}
 
+    def _may_gain_gradient(self, args: tuple) -> bool:
+        """By a write, after which its `requires_grad` would be out of date."""
+        return self.modes.has_gradients and not (args and getattr(args[0], "hopper_grad", False))
+
     def defer(self, function: Callable, args: tuple, keywords: dict[str, Any]) -> Any:
         """The call's result, or `NotImplemented` if it must run now."""
         known, self._is_constant, step = len(self._inputs), True, None
         try:
             writes = function in _WRITERS or ("inplace" in keywords and keywords["inplace"])
+            if writes and self._may_gain_gradient(args):
+                raise _UnfitError
             positional, named = self._key(args), self._key(keywords.values()) if keywords else ()
             key = function, positional, (*keywords,), named, (*self._held(),) if writes else ()
         except _UnfitError:
@@ -172,6 +186,7 @@ class Trace:
         def facts(node: Node) -> dict[str, Any]:
             shape, is_cuda = torch.Size(node.shape), self.device.type == "cuda"
             ours = {"hopper_key": (Pending, next(index)), "hopper_grad": node.requires_grad}
+            ours["hopper_is_softmax"] = is_softmax(node)
             return {"shape": shape, "dtype": node.dtype, "is_cuda": is_cuda, **ours}
 
         if type(result) is Node:
@@ -187,10 +202,10 @@ class Trace:
         tensors = _tensors_in((*args, *keywords.values()))
         if not all(type(x) in PLAIN and x.layout is torch.strided for x in tensors):
             return True
-        if self._step.draws and _DRAWS.search(function.__name__):
-            return True  # a seed then gives what it gave without us
-        is_harmless = function in _ONLY_READ and "out" not in keywords
-        return not is_harmless and any(map(self.keys_of, tensors))
+        if function in _ONLY_READ and "out" not in keywords:
+            return False
+        # It may draw too, and a seed must give what it gave without us.
+        return self._step.draws or any(map(self.keys_of, tensors))
 
     def keys_of(self, tensor: Any) -> tuple:
         """Of the pending tensor, or of the inputs that share its memory."""
@@ -209,18 +224,18 @@ class Trace:
             with internals.without_torch_dispatch():
                 program = self._step.programs[key] = self._whole_graph().program(*key[:2])
 
+        inputs = program.arguments(self._inputs)
         if not held:
-            return program.run_as_one(self._inputs)
+            return program.run_as_one(inputs)
 
         def give(index: int, value: Tensor, is_view: bool) -> Tensor:
             """Later calls read the very tensor, so that it lies on the way of their gradients."""
             if (tensor := held.get(index)) is None:
                 return value
-            is_linked = is_view or value.requires_grad
-            if not internals.become(tensor, value[...] if is_linked else value.detach()):
+            if not internals.become(tensor, value[...] if is_view else _twin(value)):
                 refuse_unseen_use()
             for name in Pending.FACTS:
                 del tensor.__dict__[name]
             return tensor
 
-        return program.run(self._inputs, give)
+        return program.run(inputs, give)

@@ -1,16 +1,21 @@
-"""Sees native calls before they are made, as a profiler does.
+"""Sees native calls before they are made, as a profiler does: in one thread, while a block runs.
 
 `__torch_function__` misses some that would read a deferred tensor, or change how a deferred call
-runs: an autograd function's `apply`, an extension, a switch of the stream or of the generator. So
-all count, but those that are known to be harmless.
+runs: an autograd function's `apply`, an extension, a switch of the stream, any use of a generator.
+So all count, but those that are known to be harmless.
 """
 
 import ctypes
 import re
 import sys
-from collections.abc import Callable
-from functools import cache
-from types import BuiltinFunctionType, ClassMethodDescriptorType, FrameType, MethodDescriptorType
+from types import (
+    BuiltinFunctionType,
+    ClassMethodDescriptorType,
+    CodeType,
+    FrameType,
+    MethodDescriptorType,
+    ModuleType,
+)
 from typing import Any
 
 import torch
@@ -24,7 +29,10 @@ _OF_TORCH = re.compile(
 )
 """Queries, and the switches that a deferred call notes."""
 _NATIVE = BuiltinFunctionType, ClassMethodDescriptorType, MethodDescriptorType
+_SCRIPTED = torch.jit.ScriptFunction, torch.ScriptMethod, torch.jit.ScriptModule
 _VERDICTS: dict[tuple[Any, str], bool] = {}
+PLAIN_CODE: dict[int, CodeType] = {}
+"""What is known to name no TorchScript, by its identity. A code object's hash is slow."""
 
 
 def _of_python(name: str, *types: Any) -> Any:
@@ -37,28 +45,16 @@ def _of_python(name: str, *types: Any) -> Any:
 this_thread = _of_python("PyThreadState_Get", ctypes.c_void_p)
 pause = _of_python("PyThreadState_EnterTracing", None, ctypes.c_void_p)
 resume = _of_python("PyThreadState_LeaveTracing", None, ctypes.c_void_p)
-"""Removing the profile function instead would have Python 3.12 rewrite all the running code."""
-
-
-@cache
-def show_torchscript() -> None:
-    """No profiler is told of a call of an object, so a Python function now makes that call."""
-    kinds: Any = torch.jit.ScriptFunction, torch.ScriptMethod
-    for kind in kinds:
-        kind.__call__ = _through_python(kind.__call__.__func__)
-
-
-def _through_python(native: Callable) -> Callable:
-    def call(*args: Any, **keywords: Any) -> Any:
-        return native(*args, **keywords)
-
-    return call
+"""While our own code runs. Watching that too would add a quarter to the time of noting a block's
+calls, and removing the profile function would have Python 3.12 rewrite all the running code."""
 
 
 def _is_harmless(function: Any) -> bool:
     owner, name, home = function.__self__, function.__name__, function.__module__
     if isinstance(owner, Tensor):
         return name != "as_subclass"
+    if isinstance(owner, torch.Generator):  # its state must include the deferred draws
+        return False
     if home in DISPATCHING_MODULES or function.__qualname__.split(".")[0] in DISPATCHING_MODULES:
         return True
     if home is None:  # a method, which counts by the class that defines it
@@ -77,6 +73,22 @@ def is_harmless(frame: FrameType, function: Any) -> bool:
     except KeyError:
         _VERDICTS[key] = _is_harmless(function)
     return is_harmless(frame, function)
+
+
+def is_scripted(value: Any) -> bool:
+    return issubclass(type(value), _SCRIPTED)
+
+
+def names_torchscript(frame: FrameType) -> bool:
+    """No profiler is told of a call of TorchScript. So the globals of its caller must tell."""
+    code = frame.f_code
+    values = [frame.f_globals.get(name) for name in code.co_names]
+    homes = [vars(value) for value in values if type(value) is ModuleType]
+    values += [home.get(name) for home in homes for name in code.co_names]
+    if any(map(is_scripted, values)):
+        return True
+    PLAIN_CODE[id(code)] = code
+    return False
 
 
 def ends_deferral(function: Any) -> bool:

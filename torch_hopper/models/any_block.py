@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +11,13 @@ from torch import Tensor, nn
 
 from .._torch_internals import Tracing, while_tracing
 from ..graphs.deferral import run_deferred
-from ..integrations.backend import _rewrite
+from ..graphs.watch import is_scripted
+from ..integrations.backend.rewriting import rewrite
 from ..nn.adoption import adopt, check_forward
 from ..recognition.verdicts import Unsuitable
+from . import attention_weights
 from .report import LEAVES
-from .walk import MLP_NAME, Walk
+from .walk import Walk
 
 _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 _PARTS = *LEAVES, "MLP", "gated MLP", "packed attention"
@@ -41,6 +44,8 @@ def is_stack(module: nn.Module) -> bool:
     """A list of layers. One of the steps of a single branch is none."""
     if not isinstance(module, _LISTS):
         return False
+    if isinstance(module, nn.ModuleDict) and not re.search(r"\d", "".join(module.keys())):
+        return False  # a choice by name, as of an adapter for each language
     counts = [count for count in map(_matrices, module.children()) if count > 1]
     return len(counts) > 1 or (
         bool(counts) and (counts[0] > 2 or not isinstance(module, nn.Sequential))
@@ -64,10 +69,11 @@ def _outermost(module: nn.Module, name: str, free: set[nn.Module]) -> Iterator[s
 
 
 def unfused_modules(walk: Walk) -> set[nn.Module]:
-    """A block holds nothing that is skipped, and nothing fused but MLPs."""
+    """A block holds nothing that is skipped or scripted, and nothing fused but MLPs."""
     fused = walk.report.fused
     free = {x for name, x in walk.modules.items() if fused.get(name, "MLP") in _PARTS}
-    return {x for x in free if not (hasattr(x, "get_output_embeddings"))}
+    free = {x for x in free if not any(map(is_scripted, (x, *vars(x).values())))}
+    return {x for x in free if not hasattr(x, "get_output_embeddings")}
 
 
 def fuse_blocks(walk: Walk) -> None:
@@ -75,16 +81,14 @@ def fuse_blocks(walk: Walk) -> None:
     fused, free = walk.report.fused, unfused_modules(walk)
     for name in _outermost(walk.model, "", free):
         module = walk.modules.get(name)  # a shared module has one name
-        is_mlp = name in fused or (
-            name in walk.report.skipped and MLP_NAME.search(type(module).__name__)
-        )
-        if module is not None and not is_mlp:
+        if module is not None and name not in fused:
             with suppress(Unsuitable):
                 check_forward(module)
                 adopt(module, FusedBlock)
                 walk.report.blocks.append(name)
                 weights = (x for x in module.parameters() if not nn.parameter.is_lazy(x))
                 vars(module)["hopper_weights"] = sum(x.numel() for x in weights)
+                vars(module)["hopper_flag_at"] = attention_weights.place_of_flag(module)
 
 
 def _mark(context: Any, is_in_block: bool) -> None:
@@ -98,7 +102,7 @@ def _mark(context: Any, is_in_block: bool) -> None:
 
 
 def _rewrite_blocks(module: torch.fx.GraphModule) -> None:
-    _rewrite(module, lambda node: node.meta.get(_MARK, False))
+    rewrite(module, lambda node: node.meta.get(_MARK, False))
 
 
 def _enter(context: Any) -> None:
@@ -131,7 +135,10 @@ class FusedBlock(nn.Module):
         if not torch.compiler.is_compiling():
             if _is_small(self, (*args, *keywords.values())):
                 return super().forward(*args, **keywords)
-            return run_deferred(type(self), super().forward, args, keywords)
+            forward, place = super().forward, vars(self).get("hopper_flag_at")
+            if place is not None and attention_weights.are_unwanted(self, place, args, keywords):
+                forward = partial(attention_weights.without_weights, forward)
+            return run_deferred(type(self), forward, args, keywords)
         if not torch.compiler.is_dynamo_compiling():
             return super().forward(*args, **keywords)
         while_tracing()(_enter)

@@ -22,7 +22,7 @@ _EXAMPLE = "example_value"
 
 
 class _Run(Graph):
-    gemm_dtypes, takes_lone_norms = HALVES, False  # Inductor joins those with their neighbours
+    gemm_dtypes, takes_lone_calls = HALVES, False  # Inductor joins those with their neighbours
 
     joins_dropout = True
 
