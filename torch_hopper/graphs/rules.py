@@ -5,6 +5,7 @@ from functools import partial
 
 from . import attention, heads, images, linears, norms, residuals, rope, spelt_attention, views
 from .nodes import Graph, Node
+from .widened import replace_widened
 
 _RULES: tuple[tuple[tuple[str, ...], Callable[[Graph, Node], None]], ...] = (
     (("conv", "group_norm"), images.fuse_image),
@@ -23,6 +24,7 @@ _RULES: tuple[tuple[tuple[str, ...], Callable[[Graph, Node], None]], ...] = (
     (("attention",), attention.fold_scale),
     (("attention",), heads.fuse_heads),
     (("grouped",), linears.replace_grouped),
+    (("linear",), replace_widened),
     (("linear",), linears.fuse_mlp),
     (("mul", "pow"), linears.fuse_activation),
     (("activation",), linears.fuse_activation),

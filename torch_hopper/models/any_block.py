@@ -56,11 +56,19 @@ def _is_norm(module: nn.Module) -> bool:
     return _NORM_NAME.search(type(module).__name__) is not None
 
 
+def _may_widen_its_product(module: nn.Module) -> bool:
+    """As many routers do. PyTorch's fp32 GEMM takes ten times as long as ours."""
+    code = getattr(type(module).forward, "__code__", None)
+    names = set(code.co_names if code and not hasattr(module, "in_features") else ())
+    return "linear" in names and not names.isdisjoint(("float", "float32"))
+
+
 def _outermost(module: nn.Module, name: str, free: set[nn.Module]) -> Iterator[str]:
     """It is worth a graph with two layers, or with a norm that may be spelt out or joined."""
     has_forward = not isinstance(module, nn.ModuleList | nn.ModuleDict)
     has_norm = not isinstance(module, _LISTS) and any(map(_is_norm, module.children()))
     is_large = _is_norm(module) or _matrices(module) + has_norm > 1
+    is_large = is_large or _may_widen_its_product(module)
     if has_forward and is_large and all(x in free and not is_stack(x) for x in module.modules()):
         yield name
         return
