@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from ..recognition.attributes import original_class
 
@@ -106,7 +107,8 @@ def largest_costs(model: nn.Module, report: OptimizationReport) -> tuple[str, ..
         size = _size_of_matrices(module)
         sizes["all"] += size
         around = {report.fused.get(outer) for outer in _ancestors(name)} - {None, *_WHOLES}
-        if name in report.fused or (around and name not in report.skipped):
+        is_weight = isinstance(module, ParametrizationList) and name.rsplit(".", 2)[0] in left
+        if is_weight or name in report.fused or (around and name not in report.skipped):
             continue
         if _is_attention(module) and not any(map(_is_attention, list(module.modules())[1:])):
             is_seen = report.is_in_block(name) and not _SEEN_ATTENTION.isdisjoint(
