@@ -1,6 +1,9 @@
 // Runs the kernel launches of a plan, on TVM-FFI's ABI alone.
 //
-//   run(launches, gpu, inputs, stream, address...) -> whether an input is misaligned
+//   run([launches, gpu, stream, inputs, read_context, context], address...) -> whether it refused
+//
+// It refuses if one of the first `inputs` addresses is misaligned, or if `read_context`, the address
+// of cuCtxGetCurrent or else 0, gives another context.
 //
 // A launch is [kernel, arguments, relocations]. A relocation is four numbers: an argument, its
 // entry if it is a table or else -1, one of the addresses, and an offset from that. The arguments
@@ -10,6 +13,7 @@
 #include <tvm/ffi/extra/c_env_api.h>
 
 enum { ALIGNMENT = 16 };
+enum { LAUNCHES, GPU, STREAM, INPUTS, READ_CONTEXT, CONTEXT };
 
 static TVMFFISeqCell *array(const TVMFFIAny *value) { return (TVMFFISeqCell *)(value->v_obj + 1); }
 
@@ -25,19 +29,26 @@ static int launch(const TVMFFIAny *fields, const TVMFFIAny *addresses) {
   return TVMFFIFunctionCall(fields[0].v_obj, arguments, array(&fields[1])->size, &result);
 }
 
+static int fits(const TVMFFIAny *program, const TVMFFIAny *addresses) {
+  int (*read_context)(int64_t *) = (int (*)(int64_t *))program[READ_CONTEXT].v_int64;
+  int64_t bits = 0, context = 0;
+  for (int64_t i = 0; i < program[INPUTS].v_int64; i++) bits |= addresses[i].v_int64;
+  if (read_context) read_context(&context);
+  return bits % ALIGNMENT == 0 && context == program[CONTEXT].v_int64;
+}
+
 TVM_FFI_DLL_EXPORT int __tvm_ffi_run(void *self, const TVMFFIAny *args, int32_t count,
                                      TVMFFIAny *result) {
-  const TVMFFIAny *launches = items(&args[0]), *addresses = &args[4];
-  int64_t gpu = args[1].v_int64, bits = 0;
-  for (int64_t i = 0; i < args[2].v_int64; i++) bits |= addresses[i].v_int64;
-  *result = (TVMFFIAny){.type_index = kTVMFFIBool, .v_int64 = bits % ALIGNMENT != 0};
+  const TVMFFIAny *program = items(&args[0]), *addresses = &args[1];
+  *result = (TVMFFIAny){.type_index = kTVMFFIBool, .v_int64 = !fits(program, addresses)};
   if (result->v_int64) return 0;
 
-  TVMFFIStreamHandle earlier;
-  if (TVMFFIEnvSetStream(kDLCUDA, gpu, (TVMFFIStreamHandle)args[3].v_int64, &earlier)) return -1;
+  int64_t gpu = program[GPU].v_int64;
+  TVMFFIStreamHandle earlier, stream = (TVMFFIStreamHandle)program[STREAM].v_int64;
+  if (TVMFFIEnvSetStream(kDLCUDA, gpu, stream, &earlier)) return -1;
   int status = 0;
-  for (int64_t i = 0; i < array(&args[0])->size && !status; i++)
-    status = launch(items(&launches[i]), addresses);
+  for (int64_t i = 0; i < array(&program[LAUNCHES])->size && !status; i++)
+    status = launch(items(&items(&program[LAUNCHES])[i]), addresses);
   TVMFFIEnvSetStream(kDLCUDA, gpu, earlier, 0);
   return status;
 }

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._torch_internals import only_accumulates
 from ..runtime.accumulation import Summand
-from ..runtime.plan import Misaligned
+from ..runtime.plan import Misfit
 from ..runtime.plan_cache import CACHE, run_planned
 
 
@@ -62,7 +62,7 @@ def _accumulate(ctx: Any, plan: Any, tensors: Sequence[Tensor], skipped: int) ->
     try:
         plan = accumulation.plan(tuple(chosen), len(tensors))
         gradients = list(plan([*tensors, *chosen.values()]))
-    except Misaligned:
+    except Misfit:
         return None
     for index, target in chosen.items():
         for place, view in accumulation.summands[index].views.items():

@@ -28,6 +28,12 @@ def current_context() -> int:
     return 0 if hip else int(api().cuCtxGetCurrent()[1])
 
 
+@cache
+def context_reader() -> int:
+    """The address of the C function behind `current_context`."""
+    return int(call("cuGetProcAddress", b"cuCtxGetCurrent", 12000, 0))
+
+
 @contextmanager
 def beside_capture() -> Iterator[None]:
     """Lets this thread allocate and wait while a stream captures a graph."""

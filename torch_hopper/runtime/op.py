@@ -14,7 +14,7 @@ from ..aot.kernel_list import recording
 from . import plan_cache
 from .declarations import LIBRARY, Op
 from .hardware import is_hopper
-from .plan import Misaligned
+from .plan import Misfit
 from .plan_cache import CACHE, run_planned, signature_function, tensors_in
 from .recorder import Recorder
 from .recording import mapped
@@ -145,7 +145,7 @@ def _planned(call: type[Call]) -> Callable[[tuple, dict[str, Any]], Any]:
         if plan := plan_for(key):
             try:
                 return plan(flat)
-            except Misaligned:
+            except Misfit:
                 pass
         return run_planned(None, key, flat, partial(call.plan_and_run, args, options))
 

@@ -6,10 +6,10 @@ and the arguments. Consecutive kernels are one call of `aot/launcher.c`.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import pairwise, starmap
 from operator import itemgetter, or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import tvm_ffi
@@ -17,24 +17,35 @@ from torch import Tensor
 
 from .. import _torch_internals as internals
 from ..aot import launcher
+from . import driver
 from .recorder import ALIGNMENT
 from .recording import Buffer, KernelLaunch, Layout, Recording, TorchOp, View, leaves
 from .stages import Schedule, Stage
-from .tile_counters import next_counters
+from .tile_counters import next_counters, put_back_counters
 
 Plan = Callable[[Sequence[Any]], Any]
 Slots = list[Any]
-_Kernels = tuple[Callable[..., bool], Callable[[Slots], Sequence[Tensor]]]
-"""What launches some kernels, and what finds their tensors. The former takes the stream and those
-tensors' addresses. Its result says whether one is misaligned, and so nothing has run."""
 _address_of = Tensor.data_ptr
+_SHORT = 12
+"""In tensors. A longer plan is seldom one op's, and would not repay being unrolled."""
 
 
-class Misaligned(Exception):
-    """A plan for aligned tensors was given others. It tests that, as it reads their addresses."""
+class Misfit(Exception):
+    """A plan was run in another CUDA context, or one for aligned tensors was given others.
+
+    The launcher tests both, which Python would take half a microsecond for. Nothing has run.
+    """
 
 
-def _tuple_getter(slots: list[int]) -> Callable[[Slots], Sequence[Any]]:
+class _Kernels(NamedTuple):
+    run: Callable[..., bool]
+    """Takes the program and the addresses, and says whether they are a misfit."""
+    program: Any
+    slots: tuple[int, ...]
+    """Of the tensors whose addresses it takes."""
+
+
+def _tuple_getter(slots: Sequence[int]) -> Callable[[Slots], Sequence[Any]]:
     if len(slots) > 1:
         return itemgetter(*slots)
     return itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
@@ -52,8 +63,8 @@ class _Builder:
     def __init__(self, recording: Recording) -> None:
         self._recording, self._schedule = recording, Schedule(recording)
         schedule, device = self._schedule, recording.device
-        self.gpu = device.index or 0
-        self.stream_of = internals.current_stream_handle if device.type == "cuda" else int
+        self._gpu, self._is_cuda = device.index or 0, device.type == "cuda"
+        self._stream = internals.current_stream_handle(self._gpu) if self._is_cuda else 0
         self.allocate = internals.allocator(device)
         # A buffer is allocated in the layout in which it is first wanted, which spares a view.
         wanted = (v for v in reversed(schedule.views) if v.buffer.is_empty and _fills(v))
@@ -65,7 +76,8 @@ class _Builder:
         self._slots = {buffer: slot for slot, buffer in enumerate((*first, *later))}
         self._blank = len(self._slots)
         self._slots |= {buffer: self._blank + 1 + at for buffer, at in recording.inputs.items()}
-        self.first_layouts, self.blanks = list(map(self._layout, first)), [None] * (len(later) + 1)
+        self.first_layouts = [tuple(self._layout(buffer)) for buffer in first]
+        self.blanks = [None] * (len(later) + 1)
 
     def _layout(self, buffer: Buffer) -> Layout:
         return self._layouts.get(buffer, buffer.layout)
@@ -99,8 +111,8 @@ class _Builder:
             return lambda slots: slots[root].as_strided(shape, strides, offset)
         return lambda slots: view.of(slots[root])
 
-    def launches(self, launches: list[KernelLaunch], checked: Sequence[Buffer] = ()) -> tuple:
-        """The launcher's program, what finds its tensors, and the number of its tile counters."""
+    def _relocated(self, launches: list[KernelLaunch], checked: Sequence[Buffer]) -> tuple:
+        """As the launcher takes them, with their tensors' slots and how many counters."""
         offsets, bases = self._schedule.offsets, dict.fromkeys(checked)
         for relocation in (each for launch in launches for each in launch.relocations):
             if buffer := relocation.buffer:
@@ -117,31 +129,30 @@ class _Builder:
                     base = places[buffer]
                 numbers += argument, entry, base, offset
             program.append((kernel, arguments, numbers))
-        tensors_of = _tuple_getter([self._slots[buffer] for buffer in bases])
-        return tvm_ffi.convert(program), tensors_of, counters
+        return program, tuple([self._slots[buffer] for buffer in bases]), counters
 
-    def kernels(self, launches: list[KernelLaunch], checked: Sequence[Buffer] = ()) -> _Kernels:
-        checked_of = _tuple_getter([self._slots[buffer] for buffer in checked])
+    def _kernels(
+        self, launches: list[KernelLaunch], checked: Sequence[Buffer] = (), is_first: bool = False
+    ) -> _Kernels:
+        relocated, slots, counters = self._relocated(launches, checked)
+        if not (launches or self._is_cuda):  # so a model on the CPU needs no launcher
+            return _Kernels(_are_misaligned, None, slots)
+        run, gpu, stream, context = launcher.load(), self._gpu, self._stream, (0, 0)
+        if is_first and self._is_cuda:
+            context = driver.context_reader(), driver.current_context()
 
-        def is_misaligned(*addresses: int) -> bool:
-            return reduce(or_, addresses[: len(checked)], 0) % ALIGNMENT != 0
+        def with_counters(*arguments: Any) -> bool:
+            if is_misfit := run(*arguments, *next_counters(gpu, stream, counters)):
+                put_back_counters(gpu, stream, counters)
+            return is_misfit
 
-        if not launches:  # so a model on the CPU needs no launcher
-            return lambda _, *addresses: is_misaligned(*addresses), checked_of
-        program, tensors_of, counters = self.launches(launches, checked)
-        run, gpu = partial(launcher.load(), program, self.gpu, len(checked)), self.gpu
-
-        def with_counters(stream: int, *addresses: int) -> bool:
-            # Counters that were taken and not used could bring the ring round to the last one.
-            return is_misaligned(*addresses) or run(
-                stream, *addresses, *next_counters(gpu, stream, counters)
-            )
-
-        return with_counters if counters else run, tensors_of
+        program = tvm_ffi.convert([relocated, gpu, stream, len(checked), *context])
+        return _Kernels(with_counters if counters else run, program, slots)
 
     def later_kernels(self, launches: list[KernelLaunch]) -> Callable[[Slots], Any]:
-        (run, tensors_of), gpu, stream_of = self.kernels(launches), self.gpu, self.stream_of
-        return lambda slots: run(stream_of(gpu), *map(_address_of, tensors_of(slots)))
+        run, program, places = self._kernels(launches)
+        tensors_of = _tuple_getter(places)
+        return lambda slots: run(program, *map(_address_of, tensors_of(slots)))
 
     def torch_op(self, event: TorchOp) -> Callable[[Slots], None]:
         op, names = event.op, list(event.options)
@@ -182,24 +193,68 @@ class _Builder:
 
     def first_stage(self, is_aligned: bool) -> _Kernels:
         checked = list(self._recording.inputs) if is_aligned else []
-        return self.kernels(self._schedule.stages[0].launches, checked)
+        return self._kernels(self._schedule.stages[0].launches, checked, is_first=True)
+
+    def output_slots(self) -> int | tuple[int, ...] | None:
+        """If the result is a whole tensor, or a tuple of such."""
+        outputs = self._recording.outputs
+        if type(outputs) is not tuple:
+            return self._slot(outputs)
+        slots: Any = tuple(map(self._slot, outputs))
+        return None if None in slots else slots
+
+
+def _are_misaligned(_program: None, *addresses: int) -> bool:
+    return reduce(or_, addresses, 0) % ALIGNMENT != 0
 
 
 def _made_by(stage: Stage) -> list[Buffer]:
     return [*stage.allocated, *filter(None, stage.op.results if stage.op else ())]
 
 
+@cache
+def _unrolled(made: int, addressed: tuple[int, ...], outputs: int | tuple[int, ...]) -> Callable:
+    """`plan_of`'s `run` for one stage, without its list and loops, which are half its time.
+
+    The result takes the launcher, its program, and what allocates each tensor.
+    """
+
+    def name(slot: int) -> str:
+        return (
+            f"args[{slot - made - 1}]" if slot > made else f"new{slot}" if slot < made else "None"
+        )
+
+    addresses = "".join(f"{name(slot)}.data_ptr(), " for slot in addressed)
+    result = name(outputs) if isinstance(outputs, int) else "".join(f"{name(x)}, " for x in outputs)
+    lines = [
+        f"def bind(launch, program, {''.join(f'make{slot}, ' for slot in range(made))}):",
+        "  def run(args):",
+        *(f"    new{slot} = make{slot}()" for slot in range(made)),
+        f"    if launch(program, {addresses}): raise Misfit",
+        f"    return ({result})",
+        "  return run",
+    ]
+    exec("\n".join(lines), scope := {"Misfit": Misfit})
+    return scope["bind"]
+
+
 def plan_of(recording: Recording, is_aligned: bool) -> Plan:
-    """It takes the arguments, without lists. If those recorded were aligned, so must they be."""
+    """It takes the arguments, without lists, and launches on the stream that is current now.
+
+    If those recorded were aligned, so must they be.
+    """
     builder = _Builder(recording)
     allocate, layouts, blanks = builder.allocate, builder.first_layouts, builder.blanks
-    (first, tensors_of), later = builder.first_stage(is_aligned), builder.later_stages()
-    outputs_of, gpu, stream_of = builder.getter(recording.outputs), builder.gpu, builder.stream_of
+    (first, program, addressed), later = builder.first_stage(is_aligned), builder.later_stages()
+    if not later and len(addressed) <= _SHORT and (outputs := builder.output_slots()) is not None:
+        makers = (partial(allocate, *layout) for layout in layouts)
+        return _unrolled(len(layouts), addressed, outputs)(first, program, *makers)
+    tensors_of, outputs_of = _tuple_getter(addressed), builder.getter(recording.outputs)
 
     def run(args: Sequence[Any]) -> Any:
         slots = [*starmap(allocate, layouts), *blanks, *args]
-        if first(stream_of(gpu), *map(_address_of, tensors_of(slots))):
-            raise Misaligned
+        if first(program, *map(_address_of, tensors_of(slots))):
+            raise Misfit
         if later:
             later(slots)
         return outputs_of(slots)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import _torch_internals as internals
 from . import driver
 from .hardware import green_sms
-from .plan import Misaligned, Plan, plan_of
+from .plan import Misfit, Plan, plan_of
 from .recorder import ALIGNMENT, Recorder
 from .recording import Recording
 
@@ -88,22 +88,27 @@ def forget_calls() -> None:
 def run_planned(
     plan: Plan | None, key: tuple, args: Sequence[Any], otherwise: Callable[[tuple], Any]
 ) -> Any:
-    """`plan` is that of `key`. `otherwise` gets the key, with the alignment where that is odd."""
+    """`plan` is that of `key`. `otherwise` gets the key, with any odd alignment or context."""
     if plan:
         try:
             return plan(args)
-        except Misaligned:
+        except Misfit:
             pass
     tensors = tensors_in(args)
     key += misalignments(tensors)
     # A green context's handles may pass to another, so its plans are only found here.
     if tensors and (sms := green_sms(tensors[0].device)):
         key += ("SMs", sms)
+    if plan := CACHE.plans.get(key):
+        try:
+            return plan(args)
+        except Misfit:
+            key += ("context", driver.current_context())
     return plan(args) if (plan := CACHE.plans.get(key)) else otherwise(key)
 
 
 def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
-    """Takes an op's arguments, and returns all but their alignment that its launch may depend on.
+    """Takes an op's arguments, and returns what its launch may depend on, but see `Misfit`.
 
     It is generated, because a loop that asks each argument for its type costs more host time.
     """
@@ -113,16 +118,16 @@ def signature_function(schema: torch.FunctionSchema) -> Callable[..., tuple]:
 
     scope: dict[str, Any] = {f"_state{index}": read for index, read in enumerate(STATE)}
     parameters, parts = [], [repr(schema.name), *(f"{name}()" for name in scope)]
-    # The current context also tells the current GPU. Without a driver, asking for it raises.
+    # Without a driver, asking for the current GPU raises.
     first = schema.arguments[0]
-    scope |= {"_context": driver.current_context, "_stream": internals.current_stream_handle}
+    scope |= {"_current": internals.current_gpu, "_stream": internals.current_stream_handle}
     is_list = isinstance(first.type, torch.ListType)
     witness = (
         f"{first.name}[0].get_device() if {first.name} else -1"
         if is_list
         else f"{first.name}.get_device()"
     )
-    parts.append(f"(_gpu := ({witness})), _gpu >= 0 and _context(), _gpu >= 0 and _stream(_gpu)")
+    parts.append(f"(_gpu := ({witness})), _gpu >= 0 and _current(), _gpu >= 0 and _stream(_gpu)")
     for argument in schema.arguments:
         name, kind = argument.name, str(argument.type)
         forms = {

@@ -41,6 +41,11 @@ def next_counters(gpu: int, stream: int, count: int) -> Iterable[int]:
     return islice(_ring(gpu, stream, threading.get_ident()), count)
 
 
+def put_back_counters(gpu: int, stream: int, count: int) -> None:
+    """Taken and not used, they could bring the ring round to the last launch's."""
+    list(next_counters(gpu, stream, -count % _RING_COUNTERS))
+
+
 @cache
 def _ring(gpu: int, _stream: int, _thread: int) -> Iterator[int]:
     return cycle([_new_counter(gpu) for _ in range(_RING_COUNTERS)])
