@@ -42,6 +42,7 @@ QWEN3 = {
     "tie_word_embeddings": True,
 }
 WORKLOADS, CONTENDERS = ("sft", "dpo", "sft-short", "sft-lora"), ("plain", "hopper", "liger")
+PREPARED = []
 
 
 @cache
@@ -72,7 +73,7 @@ def examples(workload):
     return Dataset.from_dict({"prompt": prompts, "chosen": answers, "rejected": others})
 
 
-def build(workload, contender, folder, steps, sizes):
+def build(workload, contender, steps, sizes):
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**sizes))
@@ -84,7 +85,7 @@ def build(workload, contender, folder, steps, sizes):
 
         parts = {"peft_config": LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")}
     settings = config(
-        folder,
+        tempfile.gettempdir(),  # nothing is saved
         max_steps=WARM_STEPS + steps,
         use_liger_kernel=contender == "liger",
         save_strategy="no",
@@ -109,8 +110,19 @@ class Stopwatch(transformers.TrainerCallback):
         control.should_log |= state.global_step == 1
 
 
-def measure(trainer):
-    gc.collect(), torch.cuda.reset_peak_memory_stats()
+def free_memory():
+    gc.collect(), torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
+
+
+def prepare(workload, contender, steps, sizes=QWEN3):
+    """Builds the trainer that this process measures next."""
+    os.environ["CI"] = "1"  # or TRL would send telemetry
+    disable_progress_bars(), transformers.logging.set_verbosity_error(), free_memory()
+    PREPARED.append(build(workload, contender, steps, sizes))
+
+
+def measure():
+    trainer = PREPARED.pop()
     trainer.add_callback(stopwatch := Stopwatch(trainer))
     trainer.train()
     seconds, tokens = (end - start for start, end in zip(*stopwatch.marks, strict=True))
@@ -122,30 +134,29 @@ def measure(trainer):
     }
 
 
-def run(workload, contender, steps, sizes=QWEN3):
-    os.environ["CI"] = "1"  # or TRL would send telemetry
-    disable_progress_bars()
-    transformers.logging.set_verbosity_error()
-    with tempfile.TemporaryDirectory() as folder:
-        figures = measure(build(workload, contender, folder, steps, sizes))
-    gc.collect(), torch.cuda.empty_cache()
-    return figures
+def warm_up(workloads, contender, steps, sizes):
+    for workload in workloads:
+        prepare(workload, contender, steps, sizes | {"num_hidden_layers": 1}), measure()
+    free_memory()
+
+
+def side_by_side(pools, function, work, *rest):
+    for future in [pool.submit(function, work, name, *rest) for name, pool in pools.items()]:
+        future.result()
 
 
 def warmed_up(workloads, contenders, steps, sizes=QWEN3):
-    """A process for each contender, as Liger patches transformers. They warm up side by side."""
+    """A process for each contender, as Liger patches transformers."""
     pools = {name: ProcessPoolExecutor(1, get_context("spawn")) for name in contenders}
-    one_layer = sizes | {"num_hidden_layers": 1}
-    runs = [pools[name].submit(run, x, name, steps, one_layer) for x in workloads for name in pools]
-    for future in runs:
-        future.result()
+    side_by_side(pools, warm_up, workloads, steps, sizes)
     return pools
 
 
 def compare(workload, pools, steps):
+    side_by_side(pools, prepare, workload, steps)
     runs = {}
     for name, pool in pools.items():
-        runs[name] = pool.submit(run, workload, name, steps).result()
+        runs[name] = pool.submit(measure).result()
         figures = "{rate:,.0f} tokens/s, {ms:.1f} ms, {gib:.1f} GiB, first loss {loss:.4f}"
         print(workload, name, figures.format(**runs[name]), flush=True)
     ours = runs.pop("hopper", None)

@@ -27,7 +27,8 @@ def _window_sums(weight: Tensor, scale: Sequence[int], is_padded: bool) -> Tenso
         taps = F.pad(taps, [0, 0, *(n - 1 for n in reversed(scale) for _ in range(2))])
     for dim, size in enumerate(scale, 1):
         taps = taps.unfold(dim, size, 1)
-    return taps.sum(list(range(-len(scale), 0))).movedim(-1, 1)
+    sums = taps.sum(list(range(-len(scale), 0)), dtype=taps.dtype)  # or autocast would widen them
+    return sums.movedim(-1, 1)
 
 
 def summed_taps(weight: Tensor, scale: Sequence[int]) -> Tensor:
