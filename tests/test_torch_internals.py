@@ -55,6 +55,15 @@ def test_clamps_gradient_at_its_bound():
         assert gradient.tolist() == [internals.CLAMP_HAS_GRADIENT_AT_BOUND] * 2
 
 
+def test_shares_storage():
+    x = torch.ones(2)
+    assert not internals.shares_storage(x)
+    product = leaf() * x.detach()
+    assert internals.shares_storage(x)
+    product.sum().backward()
+    assert not internals.shares_storage(x)
+
+
 def test_assert_async():
     internals.assert_async(torch.tensor(True), "never shown")
     with pytest.raises(RuntimeError, match="our words"):

@@ -188,6 +188,12 @@ def is_last_backward(*tensors: Tensor) -> bool:
     return is_plain and not (is_kept or is_watched())
 
 
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether any other tensor has its storage. The storage's Python object counts as one user."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) > 2
+
+
 def in_dual_level() -> bool:
     """Whether a tensor can have a forward-mode tangent."""
     return forward_ad._current_level >= 0

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ..ops.gemm.fp8_linear import Fp8Linear, Fp8LinearBackward
-from ..ops.gemm.fp8_mlp import Fp8Mlp
+from ..ops.gemm.fp8_mlp import Fp8Mlp, Fp8MlpBackward
 from ..ops.gemm.linear import ActivationBackward
 from ..ops.gemm.scaled import ScaledGemm, ScaledGroupedGemm
 from ..ops.quantize.quantize import PublicQuantize, QuantizeBoth
@@ -40,14 +40,17 @@ def _save(
     return tuple(quantized)
 
 
+def _wanted(dtypes: tuple, needs: tuple) -> list[Any]:
+    return [dtype if is_needed else None for dtype, is_needed in zip(dtypes, needs, strict=True)]
+
+
 def _layer_gradients(
-    ctx: Context, grad: Tensor, saved: Any, needs: tuple, dtypes: tuple, *activation: Any
+    ctx: Context, grad: Tensor, saved: Any, needs: tuple, dtypes: tuple
 ) -> tuple[Any, Any]:
     """Of the input and the weight."""
     if not any(needs):
         return None, None
-    wanted = (dtype if is_needed else None for dtype, is_needed in zip(dtypes, needs, strict=True))
-    return Fp8LinearBackward.op(grad, *saved, ctx.recipe, *wanted, *activation)
+    return Fp8LinearBackward.op(grad, *saved, ctx.recipe, *_wanted(dtypes, needs))
 
 
 def _of_each_weight(ctx: Context, joined: Tensor | None, *names: str) -> Gradients:
@@ -97,13 +100,18 @@ def _mlp_backward(ctx: Context, needs: Needs, grad: Tensor | None, *_: Tensor | 
     of_first, of_second = quantized[: len(quantized) // 2], quantized[len(quantized) // 2 :]
     first = needs.input, needs.weight_in or needs.second_half
     second = any(first) or needs.bias_in, needs.weight_out
-    through, of_weight_out = _layer_gradients(ctx, grad, of_second, second, ctx.second_dtypes)
-    activation: tuple = preact, ctx.activation
     of_bias_in = None
-    if needs.bias_in:
-        through = ActivationBackward.op(through, *activation)
-        activation, of_bias_in = (), through.sum(0)
-    of_input, joined = _layer_gradients(ctx, through, of_first, first, ctx.dtypes, *activation)
+    if any(first) and not needs.bias_in:
+        wanted = _wanted((*ctx.dtypes, ctx.second_dtypes[1]), (*first, needs.weight_out))
+        of_input, joined, of_weight_out = Fp8MlpBackward.op(
+            grad, preact, *quantized, ctx.activation, ctx.recipe, *wanted
+        )
+    else:
+        through, of_weight_out = _layer_gradients(ctx, grad, of_second, second, ctx.second_dtypes)
+        if needs.bias_in:
+            through = ActivationBackward.op(through, preact, ctx.activation)
+            of_bias_in = through.sum(0)
+        of_input, joined = _layer_gradients(ctx, through, of_first, first, ctx.dtypes)
     return {
         "input": of_input.view(ctx.shape) if needs.input else None,
         "weight_out": of_weight_out,
@@ -116,5 +124,7 @@ def _mlp_backward(ctx: Context, needs: Needs, grad: Tensor | None, *_: Tensor | 
 
 register_gradient(Fp8Mlp, _save_mlp, _mlp_backward, is_pure=True)
 register_gradient(Fp8Linear, _save, _backward, is_pure=True)
-for _call in (QuantizeBoth, Fp8LinearBackward, PublicQuantize, ScaledGemm, ScaledGroupedGemm):
+for _call in (Fp8LinearBackward, Fp8MlpBackward):
+    register_no_gradient(_call)
+for _call in (QuantizeBoth, PublicQuantize, ScaledGemm, ScaledGroupedGemm):
     register_no_gradient(_call)

@@ -18,6 +18,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from .. import _torch_internals as internals
 from ..runtime import function_plans as plans
 from ..runtime.accumulation import plan_with_accumulation
+from ..runtime.kept_weights import plan_with_kept_weights
 from ..runtime.plan_cache import CACHE, run_planned
 from ..runtime.recorder import Recorder
 from .accumulation import run_backward
@@ -97,7 +98,7 @@ def _forward(ctx: Context, call: tuple[Any, tuple], *tensors: Tensor) -> tuple:
         function, settings, _ = key[0]
         needs = list(map(_requires_grad, tensors))
         work = partial(_Template().forward, partial(function, settings), needs)
-        return plans.record(key, tensors, work)
+        return plans.record(key, tensors, work, plan_with_kept_weights)
 
     outputs, ctx.to_save, template = run_planned(*call, tensors, record)
     ctx.template = template

@@ -17,6 +17,7 @@ from ..nn.modules import LayerNorm, Linear, RMSNorm
 from ..recognition.attributes import home_of
 from ..recognition.verdicts import Unsuitable
 from ..runtime.checks import refuse
+from ..runtime.kept_weights import drop_copies
 from .linears import FusedLinear
 from .logits import Head
 from .trainers.trainer import is_trainer, models_of, restore_trainer
@@ -80,6 +81,7 @@ def undo(model: nn.Module, may_stay: Collection[nn.Module] = ()) -> None:
                 " and may still call ours. Remove it with `del module.forward` first."
             )
         classes[module] = old
+    drop_copies(model.parameters())
     if has_transformers_models(model):
         from .transformers import configs
 

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..specs.arguments import packer
 from ..specs.gemm.kernels import Gemm
 from ..specs.gemm.parts import Addend, Bias, Store
 from .plan import Plan, plan_of
-from .recorder import relocated
+from .recorder import with_arguments
 from .recording import Buffer, KernelLaunch, Recording, View
 from .stages import buffers_of
 
@@ -66,8 +65,8 @@ def _adding(launch: Any) -> KernelLaunch:
     addend = Addend(
         matrix=spec.output.matrix, beta=1.0, is_float32=int(spec.out_dtype == "float32")
     )
-    spec = replace(spec, epilogue=tuple(addend if x == addend else x for x in spec.epilogue))
-    return relocated(spec, launch.kernel, [launch.arguments[0], *packer(spec)(spec)])
+    epilogue = tuple(addend if x == addend else x for x in spec.epilogue)
+    return with_arguments(launch, replace(spec, epilogue=epilogue))
 
 
 class Accumulation:

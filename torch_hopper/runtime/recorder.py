@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._torch_internals import LightDispatchMode, schema_of
+from ..specs.arguments import packer
 from ..specs.base import Spec
 from .recording import (
     Buffer,
@@ -108,6 +109,11 @@ def relocated(spec: Spec, kernel: Callable[..., None], arguments: list[Any]) -> 
         else:
             arguments[index] = number(value, index, -1)
     return KernelLaunch(spec, kernel, arguments, relocations)
+
+
+def with_arguments(launch: KernelLaunch, spec: Spec) -> KernelLaunch:
+    """The same kernel, on the run-time fields of `spec`."""
+    return relocated(spec, launch.kernel, [launch.arguments[0], *packer(spec)(spec)])
 
 
 def _start(tensor: Tensor) -> int:

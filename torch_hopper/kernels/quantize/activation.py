@@ -7,11 +7,11 @@ a tile of each. The second waits in shared memory, where each thread has slots o
 from collections.abc import Sequence
 
 from ...specs.gemm.parts import GATED
-from ...specs.quantize.kernels import QuantizeActivation
+from ...specs.quantize.kernels import THREADS, TILE, QuantizeActivation
 from ..common import ptx
 from ..common.dsl import Float32, Value, select, thread_index
 from ..gemm.activations import differentiate
-from .tiles import THREADS, TILE, Tiles
+from .tiles import Tiles
 
 _ROWS_IN_FLIGHT = 4
 """All 8 rows of three inputs would not fit the registers."""

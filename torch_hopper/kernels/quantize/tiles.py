@@ -11,13 +11,15 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from ...specs.base import ITEM_BYTES
-from ...specs.quantize.kernels import LARGEST, SMALLEST_SCALE, Quantize, Side
+from ...specs.quantize.kernels import LARGEST, SMALLEST_SCALE, THREADS, TILE, Quantize, Side
 from ..common import ptx
 from ..common.dsl import (
+    Boolean,
     Float32,
     Int32,
     Int64,
     Value,
+    Var,
     cta_count,
     cta_index,
     instruction,
@@ -28,8 +30,9 @@ from ..common.dsl import (
 )
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.shared import Arena
+from .changes import has_changed
 
-TILE, THREADS, _ENTRY_BYTES = 128, 256, 2048
+_ENTRY_BYTES = 2048
 _Spec = TypeVar("_Spec", bound=Quantize)
 
 
@@ -70,11 +73,11 @@ class Tiles(Kernel[_Spec]):
     def values(self, source: Value, row: Value, column: Value) -> list[list[Value]]:
         """This thread's 8 rows of 8."""
         spec, source = self.spec, self._piece(source, row)
-        vectors = [
+        self._vectors = [
             self.load(source, spec.source_stride, row + i, column, column < spec.columns)
             for i in range(8)
         ]
-        return [ptx.unpack(words, spec.dtype) for words in vectors]
+        return [ptx.unpack(words, spec.dtype) for words in self._vectors]
 
     def inputs(self, source: Value, row: Value, column: Value) -> list[Value]:
         """The addresses that an element is made from."""
@@ -104,7 +107,13 @@ class Tiles(Kernel[_Spec]):
         await_earlier_kernels()
         rows = self.values(source, *self._corner(tile))
         self._prefetch(source, maximum(cta - spec.ahead, 0) if spec.has_amax else cta + spec.ahead)
-        self.quantize(rows, tile)
+        is_due = Var(Boolean(True))
+        if spec.can_keep:
+            with when(spec.digests != 0):
+                words = [word for vector in self._vectors for word in vector]
+                is_due.set(has_changed(spec.digests, words, THREADS // 32))
+        with when(is_due.get()):
+            self.quantize(rows, tile)
 
     def _corner(self, tile: Sequence[Value]) -> list[Value]:
         """This thread's first row and column."""
@@ -133,7 +142,7 @@ class Tiles(Kernel[_Spec]):
             )
             return
 
-        scale = ptx.fmax_nan(amax * (1 / LARGEST[spec.out_dtype]), SMALLEST_SCALE)
+        scale = scale_for(amax, spec.out_dtype)
         index = Int64(select(shares != 0, along, line)) * Int64(output.scale_stride) + Int64(
             across
         ) * Int64(output.scale_block_stride)
@@ -155,6 +164,10 @@ class Tiles(Kernel[_Spec]):
                     address = target.data + Int64(place[0] + i) * target.stride + Int64(place[1])
                     words = ptx.pack([value * factor for value in values], spec.out_dtype)
                     ptx.store("global", address, words, place[0] + i < shape[index])
+
+
+def scale_for(amax: Value, dtype: str) -> Value:
+    return ptx.fmax_nan(amax * (1 / LARGEST[dtype]), SMALLEST_SCALE)
 
 
 def _of_batch(side: Side, batch: Value) -> Side:

@@ -145,7 +145,7 @@ class Fp8Steps(Steps):
             "recipe_b": recipe,
             "out_dtype": self.layer.source.dtype,
         }
-        operands, steps = ScaledGroupedGemm(*tensors, **options).composition(has_rest=0)
+        operands, steps = ScaledGroupedGemm(*tensors, **options).grouped_composition(has_rest=0)
         return operands.store([*first, *steps], self.new_rows(n) if out is None else out)
 
     def outer_products(self, left: Transposed, right: Transposed) -> Tensor:

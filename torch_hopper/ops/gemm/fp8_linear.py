@@ -97,15 +97,19 @@ class Fp8Linear(
             check_tensor(name, tensor, self.device, FLOATS)
 
     def composed(self, run: Callable[[Call], Any]) -> tuple:
-        return self.of_quantized(run(QuantizeBoth(as_matrix(self.source), *self.of_input)), run)
+        product, saved = self.product(run(self.quantizer()), run)
+        return run(product), *saved
 
     @property
     def of_input(self) -> tuple:
         """The options with which the input is quantised."""
         return _E4M3, self.recipe.activations, self.saves[0], self.recipe.saved_inputs
 
-    def of_quantized(self, x: Any, run: Callable[[Call], Any]) -> tuple:
-        """The outputs, from the input's data, scales and their transposes."""
+    def quantizer(self) -> Call:
+        return QuantizeBoth(as_matrix(self.source), *self.of_input)
+
+    def product(self, x: Any, run: Callable[[Call], Any]) -> tuple[ScaledGemm, tuple]:
+        """The last step and what is saved, from the input's data, scales and their transposes."""
         recipes = self.recipe[:2]
         w = run(QuantizeJoined(self.weights, _E4M3, self.recipe.weights, self.saves[1]))
         options: dict[str, Any] = {
@@ -117,7 +121,7 @@ class Fp8Linear(
         step: Any = (
             ScaledGemm if self.residual is None else partial(ScaledGemmWithAddend, self.residual)
         )
-        return run(step(*operands_of(x, w), self.bias, **options)), *x[2:], *w[2:]
+        return step(*operands_of(x, w), self.bias, **options), (*x[2:], *w[2:])
 
 
 class Fp8LinearBackward(
@@ -151,29 +155,36 @@ class Fp8LinearBackward(
         in_features = (x.shape[0] for dtype, (x, _) in factors if dtype and x is not None)
         return 2 * rows * width * sum(in_features)
 
-    def composed(self, run: Callable[[Call], Any]) -> tuple:
-        recipe, (input_dtype, weight_dtype) = self.recipe, self.dtypes
-        options = recipe.gradient_dtype, recipe.activations, weight_dtype is not None
-        if self.preact is None:
-            grad = run(QuantizeBoth(self.grad_out, *options))
-        else:
-            grad = run(QuantizeActivation(self.preact, self.grad_out, self.activation, *options))
+    @property
+    def of_gradient(self) -> tuple:
+        """The options with which the output's gradient is quantised."""
+        recipe = self.recipe.activations
+        return self.recipe.gradient_dtype, recipe, self.dtypes[1] is not None, recipe
 
-        def product(step: Any, left: Any, right: Any, right_recipe: str, dtype: Any) -> Tensor:
+    def quantizer(self) -> Call:
+        if self.preact is None:
+            return QuantizeBoth(self.grad_out, *self.of_gradient)
+        return QuantizeActivation(self.preact, self.grad_out, self.activation, *self.of_gradient)
+
+    def products(self, grad: Any) -> list[Any]:
+        """The step of each gradient that is wanted, from the quantised one of the output."""
+
+        def product(step: Any, left: Any, right: Any, right_recipe: str, dtype: Any) -> Call:
             if right[0] is None:
                 raise RuntimeError(
                     "torch_hopper: this fp8 layer was traced without gradients, and saved nothing"
                 )
-            recipes: dict[str, Any] = {"recipe_a": recipe.activations, "recipe_b": right_recipe}
-            return run(step(*operands_of(left, right), **recipes, out_dtype=dtype))
+            recipes = {"recipe_a": self.recipe.activations, "recipe_b": right_recipe}
+            return step(*operands_of(left, right), **recipes, out_dtype=dtype)
 
-        of_input = ScaledGemm, grad, self.saved_weight, recipe.weights
+        of_input = ScaledGemm, grad, self.saved_weight, self.recipe.weights
         accumulating = partial(ScaledGemmWithAddend, None)
-        of_weight = accumulating, grad[2:], self.saved_input, recipe.saved_inputs
-        return (
-            input_dtype and product(*of_input, input_dtype),
-            weight_dtype and product(*of_weight, weight_dtype),
-        )
+        of_weight = accumulating, grad[2:], self.saved_input, self.recipe.saved_inputs
+        pairs = zip((of_input, of_weight), self.dtypes, strict=True)
+        return [dtype and product(*factors, dtype) for factors, dtype in pairs]
+
+    def composed(self, run: Callable[[Call], Any]) -> tuple:
+        return tuple(step and run(step) for step in self.products(run(self.quantizer())))
 
 
 def saves_of(*others: Tensor | None) -> bool:

@@ -12,8 +12,8 @@ from ...runtime.declarations import Checkpoint
 from ...runtime.launching import as_matrix, pad_hidden
 from ...runtime.op import Call, Composed
 from ...specs.gemm.parts import GATED, UNGATED
-from ..quantize.activation import QuantizeActivation
-from .fp8_linear import Fp8Linear, saves_of
+from .fp8_linear import Fp8Linear, Fp8LinearBackward, saves_of
+from .quantizing import ActivatedProduct, DifferentiatedProduct
 
 _SAVED = ", ".join(["Tensor?"] * 8)
 
@@ -58,10 +58,36 @@ class Fp8Mlp(
         return self.first.flops() + self.second.flops()
 
     def composed(self, run: Callable[[Call], Any]) -> tuple:
-        preact, *saved = run(self.first)
-        hidden = run(QuantizeActivation(preact, None, self.activation, *self.first.of_input))
-        out, *more = self.second.of_quantized(hidden, run)
-        return out, preact, *saved, *more
+        product, saved = self.first.product(run(self.first.quantizer()), run)
+        preact, *hidden = run(ActivatedProduct(product, self.activation, *self.first.of_input))
+        product, more = self.second.product(hidden, run)
+        return run(product), preact, *saved, *more
+
+
+class Fp8MlpBackward(
+    Composed,
+    schema="_fp8_mlp_backward(Tensor grad_out, Tensor preact,"
+    f" {', '.join(f'Tensor? saved{i}' for i in range(8))}, str activation, str recipe,"
+    " ScalarType? input_dtype, ScalarType? weight_in_dtype, ScalarType? weight_out_dtype)"
+    " -> (Tensor? grad_input, Tensor? grad_weight_in, Tensor? grad_weight_out)",
+):
+    """A dtype asks for that gradient, as in `_fp8_linear_backward`."""
+
+    def __init__(self, grad: Tensor, preact: Tensor, *rest: Any) -> None:
+        *saved, self.activation, recipe, of_input, of_weight_in, of_weight_out = rest
+        self.preact, self.device = preact, grad.device
+        # Of this one's `grad_out`, only the shape counts.
+        self.first = Fp8LinearBackward(preact, *saved[:4], recipe, of_input, of_weight_in)
+        self.second = Fp8LinearBackward(grad, *saved[4:], recipe, preact.dtype, of_weight_out)
+
+    def flops(self) -> int:
+        return self.first.flops() + self.second.flops()
+
+    def composed(self, run: Callable[[Call], Any]) -> tuple:
+        product, of_weight = self.second.products(run(self.second.quantizer()))
+        grad_weight_out, options = of_weight and run(of_weight), self.first.of_gradient
+        grad = run(DifferentiatedProduct(self.preact, product, self.activation, *options))
+        return *(step and run(step) for step in self.first.products(grad)), grad_weight_out
 
 
 def fp8_mlp(

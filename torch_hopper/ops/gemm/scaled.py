@@ -29,6 +29,7 @@ from . import few_rows
 from .gemm import OUT_DTYPE, GroupedGemm, check_addend, check_matrices
 from .launch import Operands
 
+SPAN = [8]
 _OPERANDS = "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b"
 _RECIPES = 'str recipe_a="tensor", str recipe_b="tensor"'
 
@@ -98,7 +99,7 @@ class ScaledGemm(
         if is_linear and sizes[0] <= FEW_ROWS and few_rows.suits(self.a, weight := self.b.T):
             scales = _described(self.scales[0], -2), _described(self.scales[1], -1)
             return few_rows.compute(self.a, weight, sizes, self.dtype, self.bias, scales=scales)
-        operands, steps = self._composition()
+        operands, steps = self.composition()
         if self.activation != "none":
             steps.append(Activation(self.activation))
         return operands.compute(steps, sizes, self.dtype)
@@ -107,7 +108,7 @@ class ScaledGemm(
     def _has_blocks(self) -> bool:
         return any(RECIPES[recipe][1] for recipe in self.recipes)
 
-    def _composition(self) -> tuple[Operands, list[Step]]:
+    def composition(self) -> tuple[Operands, list[Step]]:
         (scale_a, scale_b), operands = self.scales, Operands(self.a, self.b)
         columns, bias = _described(scale_b, -1), operands.bias(self.bias)
         if self._has_blocks:
@@ -115,7 +116,9 @@ class ScaledGemm(
                 columns = operands.dense_scales(scale_b, operands.problem.n)
             by_block = scale_a.reshape(1, 1) if scale_a.numel() == 1 else scale_a.T
             rows = operands.dense_scales(by_block, operands.problem.m)
-            operands.main_loop = BlockScaledLoop(per_column, rows=rows, columns=columns)
+            operands.main_loop = BlockScaledLoop(
+                per_column, rows=rows, columns=columns, prefetch_span=SPAN[0]
+            )
             return operands, [bias]
         is_fast = self.is_fast or self.a.dtype == torch.int8
         operands.main_loop = MainLoop() if is_fast else PromotingLoop()
@@ -144,7 +147,7 @@ class ScaledGemmWithAddend(ScaledGemm):
         suits = self.recipes == ("1x128", "128x128") and self.dtype != torch.float16
         if not (suits and self.a.numel() and self.b.numel()):
             return self._added(super().launch())
-        (operands, steps), added = self._composition(), Addend()
+        (operands, steps), added = self.composition(), Addend()
         if self.addend is not None:
             matrix, is_float32 = operands.inputs.dense_in(self.addend), self.dtype == torch.float32
             added = Addend(matrix=matrix, beta=1.0, is_float32=int(is_float32))
@@ -183,11 +186,11 @@ class ScaledGroupedGemm(
             a, b = (x.new_empty(x.shape, dtype=torch.bfloat16) for x in (self.a, self.b))
             wide = GroupedGemm(a, b, self.offs, self.bias, out_dtype=torch.float32).launch()
             return wide.to(self.dtype)
-        operands, steps = self.composition(has_rest=1)
+        operands, steps = self.grouped_composition(has_rest=1)
         return operands.compute(steps, self.a.shape[:1], self.dtype)
 
-    def composition(self, has_rest: int) -> tuple[Operands, list[Step]]:
-        (operands, steps), self.offs = self._composition(), self.offs.contiguous()
+    def grouped_composition(self, has_rest: int) -> tuple[Operands, list[Step]]:
+        (operands, steps), self.offs = self.composition(), self.offs.contiguous()
         operands.scheduler = GroupedM(offsets=address(self.offs), has_rest=has_rest)
         return operands, [*steps, ZeroRest()]
 

@@ -100,6 +100,35 @@ class QuantizeBoth(
             sides.append((data.reshape(shape).clone(), self._new_scales(side).copy_(scale)))
         return self._outputs(sides)
 
+    def new_sides(self, padding: int, amax: Tensor | None = None) -> tuple[list, list[Side]]:
+        """The tensors, for `finished`, and both sides as a kernel takes them."""
+        outputs, sides, batches = [], [Side(), Side()], math.prod(self.batch)
+        rows, sharing = math.prod(self.shapes[0][0][:-1]), RECIPES[self.recipes[0]][0]
+        for index, (shape, scales) in enumerate(self.shapes):
+            data = self.source.new_empty(
+                (*self.batch, *shape[:-1], round_up(shape[-1], padding)), dtype=self.dtype
+            )
+            scale = self._new_scales(index)
+            line, block = as_matrix(scale).stride() if scales else (0, 0)
+            sides[index] = Side(
+                address(data),
+                data.shape[-1],
+                address(scale),
+                line,
+                block * (amax is None),
+                0 if amax is None else address(amax) + 4 * index * (rows if sharing else 1),
+                data.numel() // batches,
+                scale.numel() // batches,
+                0 if amax is None else len(amax) // batches,
+                int(RECIPES[self.recipes[index]][0] != 1),
+            )
+            outputs.append((data, scale))
+        return outputs, sides
+
+    def finished(self, outputs: list[tuple[Tensor, Tensor]]) -> Any:
+        sides = zip(outputs, self.shapes, strict=True)
+        return self._outputs([(trimmed(x, shape[-1]), scale) for (x, scale), (shape, _) in sides])
+
     def launch(self) -> Any:
         if self.source.numel() == 0:
             return self.reference()
@@ -109,27 +138,7 @@ class QuantizeBoth(
         rows = math.prod(sizes)
         lines = rows + width if sharing else 2
         amax = None if span else source.new_zeros(batches * lines, dtype=torch.float32)
-        outputs, sides = [], [Side(), Side()]
-        for index, (shape, scales) in enumerate(self.shapes):
-            data = source.new_empty(
-                (*self.batch, *shape[:-1], round_up(shape[-1], 8)), dtype=self.dtype
-            )
-            scale = self._new_scales(index)
-            side_amax = 0 if amax is None else address(amax) + 4 * index * (rows if sharing else 1)
-            line, block = as_matrix(scale).stride() if scales else (0, 0)
-            sides[index] = Side(
-                address(data),
-                data.shape[-1],
-                address(scale),
-                line,
-                block * (span > 0),
-                side_amax,
-                data.numel() // batches,
-                scale.numel() // batches,
-                lines,
-                int(RECIPES[self.recipes[index]][0] != 1),
-            )
-            outputs.append((data, scale, shape[-1]))
+        outputs, sides = self.new_sides(8, amax)
         spec = self.new_spec(
             dtype=dtype_name(source.dtype),
             out_dtype="none",
@@ -148,7 +157,7 @@ class QuantizeBoth(
         launch(
             replace(spec, out_dtype=dtype_name(self.dtype), has_amax=amax is not None), self.device
         )
-        return self._outputs([(trimmed(data, width), scale) for data, scale, width in outputs])
+        return self.finished(outputs)
 
 
 class QuantizeBatch(QuantizeBoth):

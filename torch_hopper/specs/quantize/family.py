@@ -5,8 +5,9 @@ from itertools import product
 
 from ..base import FLOAT8, FLOATS, HALVES, Spec
 from ..family import Family
-from ..gemm.parts import GATED, UNGATED
-from . import kernels
+from ..gemm import parts as gemm_parts
+from ..gemm.parts import GATED, UNGATED, Bias, BlockScaledLoop, GatedLoader, TmaLoader
+from . import gemms, kernels
 from .kernels import Quantize, QuantizeActivation
 
 _E4M3, _E5M2 = FLOAT8
@@ -27,6 +28,15 @@ def _activation_quantisers(dtype: str, name: str) -> Iterator[Spec]:
         yield QuantizeActivation(
             dtype, _E4M3, activation=name, is_gradient=True, takes_both_halves=True
         )
+        yield from _quantising_gemms(dtype, name)
+
+
+def _quantising_gemms(dtype: str, name: str) -> Iterator[Spec]:
+    forward = GatedLoader(_E4M3), (Bias(), gemms.QuantizedActivation(dtype, name))
+    backward = TmaLoader(_E4M3), (gemms.QuantizedActivationBackward(dtype, name),)
+    for b, steps in (forward, backward):
+        spec = gemms.QuantizingGemm(TmaLoader(_E4M3), b, steps, main_loop=BlockScaledLoop())
+        yield from spec.variants()
 
 
 def _core() -> Iterator[Spec]:
@@ -42,8 +52,8 @@ def _rest() -> Iterator[Spec]:
 
 
 FAMILY = Family(
-    [kernels],
+    [kernels, gemms, gemm_parts],
     _core,
     _rest,
-    borrowed=["specs/gemm/parts", "specs/gemm/tilings", "kernels/gemm/activations"],
+    borrowed=["specs/gemm/*", "kernels/gemm/**/*"],
 )

@@ -4,12 +4,16 @@ from dataclasses import KW_ONLY, dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
-from ..base import FLOAT8, FLOATS, HALVES, Address, Long, Spec, runtime
+from ..base import FLOAT8, FLOATS, HALVES, Address, Long, Spec, ceil_div, runtime
 from ..gemm.parts import GATED, UNGATED, Matrix
 
 LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0, "int8": 127.0}
 SMALLEST_SCALE = 2.0**-60
 """For blocks of zeros. The product of two is still a normal number."""
+
+TILE, THREADS = 128, 256
+DIGEST_BYTES = 16
+"""Of each warp's part of a tile."""
 
 
 class Side(NamedTuple):
@@ -60,6 +64,18 @@ class Quantize(Spec):
     transposed: Side = runtime(Side())
     second: Continuation = runtime(Continuation())
     third: Continuation = runtime(Continuation())
+    digests: Address = runtime(0)
+    """Of the tiles that the results hold already, or zeros. Those are not written again."""
+
+    @property
+    def can_keep(self) -> bool:
+        """Whether it takes `digests`."""
+        return type(self) is Quantize and self.out_dtype != "none" and not self.has_amax
+
+    @property
+    def digest_bytes(self) -> int:
+        tiles = ceil_div(self.rows, TILE) * ceil_div(self.columns, TILE)
+        return tiles * THREADS // 32 * DIGEST_BYTES
 
 
 @dataclass(frozen=True)

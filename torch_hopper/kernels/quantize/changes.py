@@ -1,0 +1,38 @@
+"""Finds whether a tile differs from the one that was last quantised.
+
+Each thread takes two NH hashes of its words (Black et al., "UMAC", 1999). Philox makes those
+depend on the thread, and a warp's sums are its digest of 128 bits. A change of any kind leaves that
+the same with a chance of about 2^-64 at most.
+"""
+
+import operator
+from collections.abc import Sequence
+from hashlib import sha256
+
+from ...specs.quantize.kernels import DIGEST_BYTES
+from ..common import ptx
+from ..common.dsl import Boolean, Int32, Int64, Value, cta_index, instruction, thread_index
+from ..common.philox import philox
+
+
+def _key(*position: int) -> int:
+    return int.from_bytes(sha256(bytes(position)).digest()[:4], "little", signed=True)
+
+
+def _hash(words: Sequence[Value], which: int) -> tuple[Value, Value]:
+    keyed, total = [word + _key(which, at) for at, word in enumerate(words)], Int64(0)
+    for pair in zip(keyed[::2], keyed[1::2], strict=True):
+        total = ptx.compute("mad.wide.u32", Int64, *pair, total)
+    halves = instruction("mov.b64 {$0, $1}, $2;", total, outputs=[Int32] * 2, pure=True)
+    return philox(*halves, thread_index())
+
+
+def has_changed(digests: Value, words: Sequence[Value], warps: int) -> Value:
+    """From all threads of the CTA, which all get the answer. It stores the new digests."""
+    address = ptx.advanced(digests, (warps * cta_index() + (thread_index() >> 5), DIGEST_BYTES))
+    kept = ptx.load("global", address, Int32, 4)
+    digest = [ptx.lanes_reduce(operator.add, x, 32) for i in (0, 1) for x in _hash(words, i)]
+    differs = ptx.tree_reduce(operator.or_, list(map(operator.xor, kept, digest))) != 0
+    anywhere = ptx.compute("bar.red.or.pred", Boolean, 0, differs, pure=False)
+    ptx.store("global", address, digest, differs & (ptx.lane_index() == 0))
+    return anywhere

@@ -1,0 +1,1 @@
+"""The steps of a GEMM's epilogue that quantise."""
