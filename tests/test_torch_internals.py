@@ -55,6 +55,12 @@ def test_clamps_gradient_at_its_bound():
         assert gradient.tolist() == [internals.CLAMP_HAS_GRADIENT_AT_BOUND] * 2
 
 
+def test_packs_saved_tensors():
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.packs_saved_tensors()
+    assert not internals.packs_saved_tensors()
+
+
 def test_shares_storage():
     x = torch.ones(2)
     assert not internals.shares_storage(x)

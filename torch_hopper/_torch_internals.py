@@ -188,6 +188,11 @@ def is_last_backward(*tensors: Tensor) -> bool:
     return is_plain and not (is_kept or is_watched())
 
 
+def packs_saved_tensors() -> bool:
+    """Whether `saved_tensors_hooks` are in force, as under a checkpoint."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def shares_storage(tensor: Tensor) -> bool:
     """Whether any other tensor has its storage. The storage's Python object counts as one user."""
     storage = tensor.untyped_storage()

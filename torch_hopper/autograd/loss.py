@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._torch_internals import is_last_backward
 from ..ops.blocks.gated_sum import GatedSumInPlace
+from ..ops.loss.postponed import AddHeadGradient, HeadGradient, PostponedLoss
 from ..ops.loss.private import LogitStatistics, LogitStatisticsBackward, SummedLoss, TokenMetrics
 from ..ops.loss.scaling import ScaleGradient, ScaleGradientInPlace
 from ..runtime.checks import HALVES
@@ -63,11 +64,15 @@ def _accumulated(ctx: Context, gradient: Tensor | None, factor: Tensor) -> Tenso
     return add_to_gradient(ctx.next_functions[1][0], gradient.dtype, add)
 
 
+def _refuse_gradients(others: tuple) -> None:
+    if any(other is not None for other in others):
+        raise NotImplementedError("torch_hopper: the backward of the loss has no gradient")
+
+
 def _summed_backward(
     ctx: Context, needs: Needs, grad: Tensor | None, *others: Tensor | None
 ) -> Gradients:
-    if any(other is not None for other in others):
-        raise NotImplementedError("torch_hopper: the backward of the loss has no gradient")
+    _refuse_gradients(others)
     if grad is None:
         return {}
     of_input, of_weight, of_bias = ctx.saved_tensors
@@ -79,6 +84,35 @@ def _summed_backward(
     }
 
 
+def _save_postponed(ctx: Context, outputs: tuple, source: Tensor, weight: Tensor, *_: Any) -> tuple:
+    ctx.set_materialize_grads(False)
+    ctx.weight = len(weight), weight.dtype
+    return outputs[1:]
+
+
+def _postponed_backward(
+    ctx: Context, needs: Needs, grad: Tensor | None, *others: Tensor | None
+) -> Gradients:
+    _refuse_gradients(others)
+    if grad is None:
+        return {}
+    (of_input, of_bias, *factors), (words, dtype) = ctx.saved_tensors, ctx.weight
+
+    def add(total: Tensor) -> None:
+        AddHeadGradient.op(total, *factors, grad)
+
+    node = ctx.next_functions[1][0]
+    added = add_to_gradient(node, dtype, add) if is_last_backward(grad) else None
+    return {
+        "input": scaled_gradient(of_input, grad, needs.input),
+        "weight": HeadGradient.op(*factors, grad, words, dtype) if added is None else added,
+        "bias": scaled_gradient(of_bias, grad, needs.bias),
+    }
+
+
+register_gradient(PostponedLoss, _save_postponed, _postponed_backward)
+register_no_gradient(HeadGradient)
+register_mutation(AddHeadGradient)
 register_gradient(LogitStatistics, lambda ctx, out, *args: (*args, out), _statistics_backward)
 register_gradient(SummedLoss, _save_gradients, _summed_backward)
 register_no_gradient(LogitStatisticsBackward)

@@ -67,12 +67,9 @@ def statistics(head: Head, out: Tensor) -> Tensor:
     return out
 
 
-def gradients(head: Head, saved: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the source, the weight and the bias."""
-    weight = _multiplied_weight(head)
-    grad_source, grad_weight = weight.new_empty(head.source.shape), torch.zeros_like(weight)
-    grad_bias = weight.new_zeros(len(weight))
-    for rows, counts, source, logits, is_target in _chunks(head, weight):
+def logit_gradients(head: Head, saved: Tensor, grad: Tensor) -> Iterator[tuple[_Chunk, Tensor]]:
+    for chunk in _chunks(head, _multiplied_weight(head)):
+        rows, counts, _, logits, is_target = chunk
         shift, log_sum, _, entropy, _ = saved[rows].split(1, 1)
         _, of_log_sum, of_picked, of_entropy, of_total = grad[rows].split(1, 1)
         logs = (logits - shift - log_sum).clamp(min=-1e4)
@@ -81,8 +78,16 @@ def gradients(head: Head, saved: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, 
         grad_logits = (
             grad_logits * (1 - (logits / head.softcap).square()) if head.softcap else grad_logits
         )
-        grad_logits = grad_logits.where(counts, 0)
-        grad_source[rows] = grad_logits @ weight
-        grad_weight += grad_logits.T @ source
+        yield chunk, grad_logits.where(counts, 0)
+
+
+def gradients(head: Head, saved: Tensor, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the source, the weight and the bias."""
+    weight = _multiplied_weight(head)
+    grad_source, grad_weight = weight.new_empty(head.source.shape), torch.zeros_like(weight)
+    grad_bias = weight.new_zeros(len(weight))
+    for chunk, grad_logits in logit_gradients(head, saved, grad):
+        grad_source[chunk.rows] = grad_logits @ weight
+        grad_weight += grad_logits.T @ chunk.source
         grad_bias += grad_logits.sum(0)
     return grad_source, grad_weight, grad_bias

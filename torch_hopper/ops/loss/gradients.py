@@ -1,11 +1,12 @@
 """Multiplies chunks of the logits' gradient into those of the input, the weight and the bias."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...runtime.launching import dtype_name, trimmed
+from ...runtime.launching import address, dtype_name, trimmed
 from ...specs.gemm import parts
 from ...specs.loss.rules import Chunks
 from ..gemm.launch import Operands
@@ -22,6 +23,24 @@ def _accumulate(out: Tensor, a: Tensor, b: Tensor, scheduler: parts.Counted, add
     operands.run(
         addend if adds else parts.Addend(), parts.Store(dtype_name(out.dtype), matrix=matrix)
     )
+
+
+class WeightFactors(NamedTuple):
+    """The weight's gradient is `grad_logits.T @ (rows * scales)`, over the first `count` rows."""
+
+    grad_logits: Tensor
+    rows: Tensor
+    scales: Tensor
+    count: Tensor
+
+
+def multiply(out: Tensor, factors: WeightFactors, factor: Tensor, adds: bool) -> None:
+    """Writes or adds `factor` times the weight's gradient."""
+    grad_logits, rows, scales, count = map(Tensor.contiguous, factors)
+    scaled, scales, counted = torch.empty_like(rows), scales * factor, parts.Count(address(count))
+    move_rows(rows, scaled, len(rows), count=counted, scales=address(scales))
+    scheduler = parts.Counted(dimension="k", count=counted, accumulates=int(adds))
+    _accumulate(out, grad_logits[:, : len(out)].T, scaled, scheduler, adds)
 
 
 class Gradients:

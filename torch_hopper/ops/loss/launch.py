@@ -13,7 +13,7 @@ from ...specs.gemm import parts
 from ...specs.gemm.parts import LOGIT_TILE, Count
 from ...specs.loss import rules
 from ...specs.loss.kernels import METRICS, TokenLosses, TokenStatistics
-from .gradients import Gradients
+from .gradients import Gradients, WeightFactors
 from .logits import Logits
 
 
@@ -71,7 +71,22 @@ def one_pass(
     if not plan:
         return None
     gradients = Gradients(logits, plan, needs)
-    totals = TokenLosses(
+    _run_chunks(logits, plan, _totals(head, out, is_mean, z_loss), gradients)
+    return gradients.finish()
+
+
+def one_chunk(
+    head: Head, plan: rules.Chunks, needs: Sequence[bool], out: Tensor, is_mean: bool, z_loss: float
+) -> tuple[tuple[Tensor | None, ...], WeightFactors]:
+    """`one_pass` without the weight's GEMM, for a plan whose chunk has all tokens."""
+    logits = Logits(head)
+    gradients = Gradients(logits, plan, needs)
+    factors = _run_chunks(logits, plan, _totals(head, out, is_mean, z_loss), gradients)
+    return gradients.finish(), factors
+
+
+def _totals(head: Head, out: Tensor, is_mean: bool, z_loss: float) -> TokenLosses:
+    return TokenLosses(
         has_metrics=out.dim() == 2,
         out=address(out),
         is_mean=int(is_mean),
@@ -79,13 +94,12 @@ def one_pass(
         logit_scale=head.logit_scale,
         softcap=head.softcap,
     )
-    _run_chunks(logits, plan, totals, gradients)
-    return gradients.finish()
 
 
 def _run_chunks(
     logits: Logits, plan: rules.Chunks, totals: TokenLosses, gradients: Gradients
-) -> None:
+) -> WeightFactors:
+    """Gives those of the last chunk, if `gradients` has not used them up."""
     tokens, columns = logits.sizes[0], range(plan.columns)
     memory, summary_memory = (
         logits.new_logits(plan.rows, plan.columns),
@@ -122,3 +136,4 @@ def _run_chunks(
         )
         launch(spec, logits.device)
         gradients.add(chunk, columns, memory, spec.factors)
+    return WeightFactors(memory, chunk.source, factors, logits.count)

@@ -73,6 +73,11 @@ class Logits:
         )
         launch(self._order, self.device)
 
+    @property
+    def count(self) -> Tensor:
+        """Of the tokens that count."""
+        return self._indices[-1:]
+
     def chunks(self, rows: int) -> Iterator[Chunk]:
         """They share their memory."""
         (tokens, width, _), order = self.sizes, self._order

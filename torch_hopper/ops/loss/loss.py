@@ -10,6 +10,7 @@ from ..._torch_internals import are_transforms_active
 from ...runtime.autocast import Autocast
 from ...runtime.checks import check_choice, check_finite, refuse
 from ...runtime.declarations import Composite
+from .postponed import PostponedLoss, can_postpone
 from .private import HEAD, LOGITS, LogitStatistics, SummedLoss, counted, log_probs_of
 
 _AUTOCAST = Autocast(("input", "weight"), keeps_float32="weight")
@@ -56,8 +57,10 @@ def linear_cross_entropy(
     is_one_pass = any(needs) and not label_smoothing and source.dtype != torch.float16
     if is_one_pass and not (whole or are_transforms_active()):
         if reduction != "none":
-            is_mean = reduction == "mean"
-            return SummedLoss.op(*tensors, *needs, mean=is_mean, z_loss=z_loss, **options)[0]
+            options |= {"mean": reduction == "mean", "z_loss": z_loss}
+            if needs[1] and can_postpone(source, weight):
+                return PostponedLoss.op(*tensors, needs[0], needs[2], **options)[0]
+            return SummedLoss.op(*tensors, *needs, **options)[0]
         if not any(needs[1:]):  # only a parameter's gradient mixes the tokens
             losses = SummedLoss.op(*tensors, *needs, z_loss=z_loss, per_token=True, **options)[0]
             return losses.where(target != options.get("ignore_index", -100), 0.0)

@@ -162,7 +162,10 @@ class SummedLoss(
         loss = self.source.new_empty(self.sizes if self.is_per_token else (), dtype=self.dtype)
         return loss, *self.new_gradients(self.needs)
 
-    def _in_two_passes(self, run: Callable[[Call], Any]) -> tuple[Tensor | None, ...]:
+    def loss_and_backward(
+        self, run: Callable[[Call], Any]
+    ) -> tuple[Tensor, LogitStatisticsBackward]:
+        """The first of two passes, and the step of the second."""
         saved, ignored = run(LogitStatistics(*self.tensors, **self.options)), self.head.ignore_index
         lse, grad = saved[..., 0] + saved[..., 1], torch.zeros_like(saved)
         losses = self.z_loss * lse * lse - log_probs_of(saved, self.target, self.width, ignored)
@@ -171,7 +174,11 @@ class SummedLoss(
         backward = LogitStatisticsBackward(
             *self.tensors, saved, grad / count, *self.needs, **self.options
         )
-        return losses if self.is_per_token else losses.sum() / count, *run(backward)
+        return losses if self.is_per_token else losses.sum() / count, backward
+
+    def _in_two_passes(self, run: Callable[[Call], Any]) -> tuple[Tensor | None, ...]:
+        loss, backward = self.loss_and_backward(run)
+        return loss, *run(backward)
 
     def reference(self) -> tuple[Tensor | None, ...]:
         return self._in_two_passes(lambda call: call.reference())
