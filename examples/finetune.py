@@ -1,10 +1,11 @@
-"""Fine-tunes a language model on Python's own manual, with transformers' `Trainer`.
+"""Fine-tunes a language model on a text, or on Python's own manual, with transformers' `Trainer`.
 
-Without `--model` it trains a small Qwen3 from scratch on the manual's bytes, and downloads nothing.
+Without `--model` it trains a small Qwen3 from scratch on the text's bytes, and downloads nothing.
 """
 
 import argparse
 import tempfile
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -24,6 +25,8 @@ import torch_hopper
 def parse_arguments() -> argparse.Namespace:
     parser, has_gpu = argparse.ArgumentParser(description=__doc__), torch.cuda.is_available()
     parser.add_argument("--model", help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("--width", type=int, help="of the model that is trained from scratch")
+    parser.add_argument("--text", type=Path, help="a file in UTF-8")
     parser.add_argument("--ops", choices=["torch", "hopper", "fp8"], default="hopper")
     parser.add_argument("--lora", type=int, default=0, metavar="RANK", help="needs peft")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if has_gpu else "cpu")
@@ -33,8 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def model_and_tokens(name: str | None, width: int) -> tuple[PreTrainedModel, list[int]]:
-    text = "".join(sorted(topics.values()))
+def model_and_tokens(name: str | None, width: int, text: str) -> tuple[PreTrainedModel, list[int]]:
     if name:
         tokens = AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
         return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokens
@@ -54,7 +56,8 @@ def main() -> None:
     arguments = parse_arguments()
     width, length = (2048, 1024) if arguments.device == "cuda" else (64, 32)
     set_seed(0)
-    model, tokens = model_and_tokens(arguments.model, width)
+    text = arguments.text.read_text("utf-8") if arguments.text else "".join(sorted(topics.values()))
+    model, tokens = model_and_tokens(arguments.model, arguments.width or width, text)
     if arguments.lora:
         from peft import LoraConfig, get_peft_model
 
