@@ -21,6 +21,8 @@ from ..runtime.accumulation import plan_with_accumulation
 from ..runtime.kept_weights import plan_with_kept_weights
 from ..runtime.plan_cache import CACHE, run_planned
 from ..runtime.recorder import Recorder
+from ..runtime.recording import Recording
+from ..runtime.unstored_norms import without_stored_norms
 from .accumulation import run_backward
 from .registry import Context, WithoutGradient
 
@@ -93,12 +95,21 @@ class _Template:
         return gradients
 
 
+NORMS = [True]
+
+
+def _forward_plan(recording: Recording, is_aligned: bool) -> Any:
+    return plan_with_kept_weights(
+        without_stored_norms(recording) if NORMS[0] else recording, is_aligned
+    )
+
+
 def _forward(ctx: Context, call: tuple[Any, tuple], *tensors: Tensor) -> tuple:
     def record(key: tuple) -> Any:
         function, settings, _ = key[0]
         needs = list(map(_requires_grad, tensors))
         work = partial(_Template().forward, partial(function, settings), needs)
-        return plans.record(key, tensors, work, plan_with_kept_weights)
+        return plans.record(key, tensors, work, _forward_plan)
 
     outputs, ctx.to_save, template = run_planned(*call, tensors, record)
     ctx.template = template

@@ -43,7 +43,7 @@ def _quantizations(recording: Recording) -> list[_Quantization]:
     in_part = {view.buffer for view in leaves(recording.outputs, View) if not view.is_whole}
     for index, event in enumerate(events):
         spec: Any = event.spec if isinstance(event, KernelLaunch) else None
-        if not (isinstance(spec, Quantize) and spec.can_keep and spec.batches == 1):
+        if not (isinstance(spec, Quantize) and spec.is_one_pass and spec.batches == 1):
             continue
         is_weight = spec.plain.rows_share_scale and spec.source.buffer in recording.inputs
         if is_weight and spec.transposed.data:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...specs.norm.kernels import MAX_THREADS, SUMS_BYTES, NormForward
 from ..common import ptx
-from ..common.dsl import Value, when
+from ..common.dsl import Value, either, when
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.shared import Arena
 from .moments import Moments
@@ -76,7 +76,14 @@ class Forward(Kernel[NormForward]):
                 words = part.pack(results, spec.out_dtype)
                 part.store(target, remaining, index, words, spec.out_dtype)
 
-        part.with_parameter_dtype(write)
+        def write_scale() -> None:
+            address, is_first = ptx.advanced(spec.row_scales, (row, 4)), part.first_column == 0
+            ptx.store("global", address, [moments.scale], is_first & (remaining > 0))
+
+        if spec.can_give_scales:
+            either(spec.row_scales != 0, write_scale, lambda: part.with_parameter_dtype(write))
+        else:
+            part.with_parameter_dtype(write)
 
     def add(self, part: RowPart, source: list[Value], residual: list[Value]) -> list[Value]:
         terms = part.unpack(source, self.spec.dtype), part.unpack(residual, self.spec.residual)

@@ -40,7 +40,11 @@ class ActivationTiles(Tiles[QuantizeActivation]):
             ptx.advanced(at, (row, stride), (column, 2)) for at, stride in self._matrices(source)
         ]
 
-    def values(self, source: Value, row: Value, column: Value) -> list[list[Value]]:
+    def unpacked(self, words: list[Value]) -> list[Value]:
+        """Its `vectors` are computed, and stay fp32."""
+        return words
+
+    def vectors(self, source: Value, row: Value, column: Value) -> list[list[Value]]:
         spec, exists = self.spec, column < self.spec.columns
         has_choice = spec.is_gradient and spec.activation in GATED and not spec.takes_both_halves
         is_up, guards = column >= spec.hidden, [exists] * 3

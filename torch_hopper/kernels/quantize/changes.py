@@ -9,7 +9,7 @@ import operator
 from collections.abc import Sequence
 from hashlib import sha256
 
-from ...specs.quantize.kernels import DIGEST_BYTES
+from ...specs.quantize.kernels import DIGEST_BYTES, THREADS
 from ..common import ptx
 from ..common.dsl import Boolean, Int32, Int64, Value, cta_index, instruction, thread_index
 from ..common.philox import philox
@@ -27,12 +27,18 @@ def _hash(words: Sequence[Value], which: int) -> tuple[Value, Value]:
     return philox(*halves, thread_index())
 
 
-def has_changed(digests: Value, words: Sequence[Value], warps: int) -> Value:
-    """From all threads of the CTA, which all get the answer. It stores the new digests."""
-    address = ptx.advanced(digests, (warps * cta_index() + (thread_index() >> 5), DIGEST_BYTES))
-    kept = ptx.load("global", address, Int32, 4)
-    digest = [ptx.lanes_reduce(operator.add, x, 32) for i in (0, 1) for x in _hash(words, i)]
-    differs = ptx.tree_reduce(operator.or_, list(map(operator.xor, kept, digest))) != 0
-    anywhere = ptx.compute("bar.red.or.pred", Boolean, 0, differs, pure=False)
-    ptx.store("global", address, digest, differs & (ptx.lane_index() == 0))
-    return anywhere
+class Digest:
+    """This warp's, if there are any. It is loaded at once, so that it arrives with the tile."""
+
+    def __init__(self, digests: Value) -> None:
+        warp = THREADS // 32 * cta_index() + (thread_index() >> 5)
+        self._address = ptx.advanced(digests, (warp, DIGEST_BYTES))
+        self._kept = ptx.load("global", self._address, Int32, 4, digests != 0)
+
+    def changes_with(self, words: Sequence[Value]) -> Value:
+        """Whether that of any warp of the CTA does. It stores the new one."""
+        new = [ptx.lanes_reduce(operator.add, x, 32) for i in (0, 1) for x in _hash(words, i)]
+        differs = ptx.tree_reduce(operator.or_, list(map(operator.xor, self._kept, new))) != 0
+        anywhere = ptx.compute("bar.red.or.pred", Boolean, 0, differs, pure=False)
+        ptx.store("global", self._address, new, differs & (ptx.lane_index() == 0))
+        return anywhere

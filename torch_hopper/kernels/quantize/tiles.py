@@ -7,10 +7,11 @@ above each other, so stores fill whole sectors in both directions without passin
 memory. Scales of a whole row or tensor take two launches: one finds the amax, one applies it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import TypeVar
 
-from ...specs.base import ITEM_BYTES
+from ...specs.base import HALVES, ITEM_BYTES
 from ...specs.quantize.kernels import LARGEST, SMALLEST_SCALE, THREADS, TILE, Quantize, Side
 from ..common import ptx
 from ..common.dsl import (
@@ -30,7 +31,8 @@ from ..common.dsl import (
 )
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels
 from ..common.shared import Arena
-from .changes import has_changed
+from ..common.wgmma import Registers
+from .changes import Digest
 
 _ENTRY_BYTES = 2048
 _Spec = TypeVar("_Spec", bound=Quantize)
@@ -70,14 +72,29 @@ class Tiles(Kernel[_Spec]):
             source = select((later.address != 0) & (row >= later.first_row), origin, source)
         return source
 
-    def values(self, source: Value, row: Value, column: Value) -> list[list[Value]]:
-        """This thread's 8 rows of 8."""
+    def vectors(self, source: Value, row: Value, column: Value) -> list[list[Value]]:
+        """This thread's 8 rows of 8, as words."""
         spec, source = self.spec, self._piece(source, row)
-        self._vectors = [
-            self.load(source, spec.source_stride, row + i, column, column < spec.columns)
-            for i in range(8)
+        exists = column < spec.columns
+        return [self.load(source, spec.source_stride, row + i, column, exists) for i in range(8)]
+
+    def unpacked(self, words: list[Value]) -> list[Value]:
+        return ptx.unpack(words, self.spec.dtype)
+
+    def _normalised(self, vectors: list[list[Value]], row: Value, column: Value) -> Iterator[Value]:
+        """Rounded, as the norm's own kernel would store them."""
+        spec, (row_scales, weight, offset) = self.spec, self.spec.normalisation
+        words, first = (
+            self.load(weight, 0, 0, column, column < spec.columns),
+            ptx.advanced(row_scales, (row, 4)),
+        )
+        scales = [
+            ptx.load("global", first, Float32, 1, row + i < spec.rows, 4 * i)[0] for i in range(8)
         ]
-        return [ptx.unpack(words, spec.dtype) for words in self._vectors]
+        weights = [x + offset for x in self.unpacked(words)]
+        for vector, scale in zip(vectors, scales, strict=True):
+            pairs = zip(self.unpacked(vector), weights, strict=True)
+            yield from ptx.pack([x * scale * w for x, w in pairs], spec.dtype)
 
     def inputs(self, source: Value, row: Value, column: Value) -> list[Value]:
         """The addresses that an element is made from."""
@@ -105,15 +122,21 @@ class Tiles(Kernel[_Spec]):
         tile = ptx.unsigned_divmod(cta, self.tiles_across)
         self._within = (thread >> 6) * 32 + (thread & 24), (thread & 32) * 2 + (thread & 7) * 8
         await_earlier_kernels()
-        rows = self.values(source, *self._corner(tile))
+        digest = Digest(spec.digests) if spec.is_one_pass else None
+        vectors = self.vectors(source, *self._corner(tile))
         self._prefetch(source, maximum(cta - spec.ahead, 0) if spec.has_amax else cta + spec.ahead)
-        is_due = Var(Boolean(True))
-        if spec.can_keep:
-            with when(spec.digests != 0):
-                words = [word for vector in self._vectors for word in vector]
-                is_due.set(has_changed(spec.digests, words, THREADS // 32))
+        if digest is None:
+            return self.quantize(list(map(self.unpacked, vectors)), tile)
+        words, is_due = Registers(8 * len(vectors[0]), Int32(0)), Var(Boolean(True))
+        words.set(chain(*vectors))
+        if spec.dtype in HALVES:
+            with when(spec.normalisation.row_scales != 0):
+                words.set(self._normalised(vectors, *self._corner(tile)))
+        with when(spec.digests != 0):
+            is_due.set(digest.changes_with(words.get()))
         with when(is_due.get()):
-            self.quantize(rows, tile)
+            values = self.unpacked(words.get())
+            self.quantize([values[first : first + 8] for first in range(0, 64, 8)], tile)
 
     def _corner(self, tile: Sequence[Value]) -> list[Value]:
         """This thread's first row and column."""

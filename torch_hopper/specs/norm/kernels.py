@@ -129,6 +129,12 @@ class NormForward(Norm):
     out: Address = runtime(0)
     residual_out: Address = runtime(0)
     rows_ahead: int = runtime(0)
+    row_scales: Address = runtime(0)
+    """In the place of `out`, an fp32 factor for each row."""
+
+    @property
+    def can_give_scales(self) -> bool:
+        return self == NormForward(self.dtype, self.dtype) and self.dtype != "float32"
 
     @property
     def tiling(self) -> Tiling:

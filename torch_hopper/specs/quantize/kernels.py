@@ -39,6 +39,14 @@ class Continuation(NamedTuple):
     first_row: int = 0
 
 
+class Normalisation(NamedTuple):
+    """What RMSNorm multiplies by. The weight has the source's dtype."""
+
+    row_scales: Address = 0
+    weight: Address = 0
+    weight_offset: float = 0.0
+
+
 @dataclass(frozen=True)
 class Quantize(Spec):
     kind = "quantize"
@@ -67,9 +75,11 @@ class Quantize(Spec):
     digests: Address = runtime(0)
     """Of the tiles that the results hold already, or zeros. Those are not written again."""
 
+    normalisation: Normalisation = runtime(Normalisation())
+
     @property
-    def can_keep(self) -> bool:
-        """Whether it takes `digests`."""
+    def is_one_pass(self) -> bool:
+        """Of a stored matrix. Only then does it take `digests` and a `normalisation`."""
         return type(self) is Quantize and self.out_dtype != "none" and not self.has_amax
 
     @property
