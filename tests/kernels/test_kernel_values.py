@@ -54,6 +54,11 @@ def fp8_mlp(device, dtype, size):
     return op, args, options | {"fp8_recipe": "row"}
 
 
+def fp8_mlp_of_whole_blocks(device, dtype, size):
+    args = leaves(device, dtype, (size, 16), (512, 16), (16, 256))
+    return torch_hopper.mlp, args, {"activation": "swiglu", "fp8_recipe": "tile"}
+
+
 def gated_mlp(device, dtype, size):
     x, *weights = leaves(device, dtype, (size, 16), (24, 16), (24, 16), (16, 24))
     layers = [field for weight in weights for field in (weight, None, None, None, 1.0)]
@@ -176,6 +181,7 @@ CASES = [
     short_rows,
     mlp,
     fp8_mlp,
+    fp8_mlp_of_whole_blocks,
     gated_mlp,
     gated_mlp_with_adapters,
     gated_mlp_with_dropout,

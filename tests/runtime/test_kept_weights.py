@@ -5,6 +5,7 @@ import ctypes
 import pytest
 import torch
 
+import torch_hopper
 from tests.support.accuracy import randn
 from torch_hopper.blocks import fp8_rule
 from torch_hopper.blocks.linear import Linear, project
@@ -92,11 +93,10 @@ def test_no_write_leaves_a_copy_stale(kernel_device):
 def test_only_the_tiles_that_changed_are_written(kernel_device, dtype):
     block = Block(kernel_device, dtype)
     block.forward()
-    transposed = block.copy[0].view(torch.uint8).zero_().numel()
+    block.copy[0].view(torch.uint8).zero_()
     block.weights[1].data.view(torch.uint8)[5, 0] ^= 1  # an element's last bit
     block.forward()
-    written = block.copy[0].view(torch.uint8).any(0)
-    assert transposed and written.tolist() == [False] * 128 + [True] * 32
+    assert block.copy[0].view(torch.uint8).any(0).tolist() == [False] * 128 + [True] * 32
 
 
 def test_a_backward_sees_the_weight_of_its_own_forward(kernel_device):
@@ -118,3 +118,10 @@ def test_a_copy_needs_accumulation_and_ends_with_its_weight(kernel_device):
     assert block.copy
     to_other_memory(block.weights[0])
     assert not kept_weights._COPIES
+
+
+def test_restore_frees_the_copies(kernel_device):
+    block = Block(kernel_device)
+    block.forward()
+    torch_hopper.restore(torch.nn.ParameterList(block.weights))
+    assert block.weights[0].untyped_storage() not in kept_weights._COPIES

@@ -95,13 +95,8 @@ class _Template:
         return gradients
 
 
-NORMS = [True]
-
-
 def _forward_plan(recording: Recording, is_aligned: bool) -> Any:
-    return plan_with_kept_weights(
-        without_stored_norms(recording) if NORMS[0] else recording, is_aligned
-    )
+    return plan_with_kept_weights(without_stored_norms(recording), is_aligned)
 
 
 def _forward(ctx: Context, call: tuple[Any, tuple], *tensors: Tensor) -> tuple:

@@ -1,5 +1,8 @@
 """The GEMMs that quantise an activation, or its input's gradient, in their epilogue."""
 
+from copy import copy
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,18 +10,19 @@ import torch_hopper
 from tests.emulator import emulating
 from tests.ops.gemm.test_gemm import every_plan
 from tests.ops.gemm.test_scaled_gemm import BLOCKS, E4M3
-from tests.support.accuracy import randn
+from tests.support.accuracy import randn, run_with_gradients
 from torch_hopper.ops.gemm import quantizing
 from torch_hopper.ops.gemm.fp8_linear import operands_of
 from torch_hopper.ops.gemm.scaled import ScaledGemm
 from torch_hopper.reference import gemm as reference
+from torch_hopper.runtime.plan_cache import forget_calls
 
 
 @pytest.fixture
 def sizes(kernel_device, monkeypatch):
     """Rows that end inside a piece, and an odd number of tiles each way."""
     monkeypatch.setattr(quantizing._ThroughActivation, "composed", None)
-    return (2309, 4480, 640) if kernel_device == "cuda" else (133, 384, 144)
+    return (2309, 4480, 640) if kernel_device == "cuda" else (133, 128, 144)
 
 
 def product_of(device, rows, width, depth, dtype, bias=None):
@@ -43,8 +47,8 @@ def launched(step):
 
 
 def exact(product):
-    wide = ScaledGemm.__new__(ScaledGemm)
-    vars(wide).update(vars(product), dtype=torch.float32)
+    wide = copy(product)
+    wide.dtype = torch.float32
     return wide.reference()
 
 
@@ -61,9 +65,8 @@ def assert_quantizes(data, scale, matrix, recipe):
     assert ((data.float() * factors - matrix).abs() <= matrix.abs() / 15 + factors).all()
 
 
-@pytest.mark.parametrize(("activation", "dtype"), [("swiglu", torch.bfloat16)])
-def test_every_plan_of_the_forward(kernel_device, sizes, monkeypatch, activation, dtype):
-    rows, hidden, depth = sizes
+def test_every_plan_of_the_forward(kernel_device, sizes, monkeypatch):
+    (rows, hidden, depth), activation, dtype = sizes, "swiglu", torch.bfloat16
     bias = randn(2 * hidden, device=kernel_device, dtype=dtype)
     product = product_of(kernel_device, rows, 2 * hidden, depth, dtype, bias)
     step = quantizing.ActivatedProduct(product, activation, E4M3, "1x128", True, "128x128")
@@ -75,9 +78,8 @@ def test_every_plan_of_the_forward(kernel_device, sizes, monkeypatch, activation
         assert_quantizes(*sides[2:], activated.T, "128x128")
 
 
-@pytest.mark.parametrize(("activation", "dtype"), [("swiglu", torch.bfloat16)])
-def test_every_plan_of_the_backward(kernel_device, sizes, monkeypatch, activation, dtype):
-    rows, hidden, depth = sizes
+def test_every_plan_of_the_backward(kernel_device, sizes, monkeypatch):
+    (rows, hidden, depth), activation, dtype = sizes, "swiglu", torch.bfloat16
     preact = randn(rows, 2 * hidden, device=kernel_device, dtype=dtype)
     product = product_of(kernel_device, rows, hidden, depth, dtype)
     options = E4M3, "1x128", True, "1x128"
@@ -86,3 +88,18 @@ def test_every_plan_of_the_backward(kernel_device, sizes, monkeypatch, activatio
     for sides in every_plan(monkeypatch, lambda: launched(step)):
         assert_quantizes(*sides[:2], expected, "1x128")
         assert_quantizes(*sides[2:], expected.T, "1x128")
+
+
+def test_an_mlp_gives_what_it_gives_with_separate_quantisers(kernel_device, monkeypatch):
+    """In fp16, and with frozen weights, for which no transpose is made."""
+    x = randn(5, 16, device=kernel_device, dtype=torch.float16, grad=True)
+    weights = [
+        randn(*shape, device=kernel_device, dtype=x.dtype) / 4 for shape in ((256, 16), (16, 128))
+    ]
+    run = partial(torch_hopper.mlp, activation="geglu", fp8_recipe="tile")
+    *fused, grads = run_with_gradients(run, [x, *weights])
+    monkeypatch.setattr(quantizing._ThroughActivation, "_suits", lambda _: False)
+    forget_calls()
+    apart = run_with_gradients(run, [x, *weights], grads)[:2]
+    for (ours, *_), (expected, *_) in zip(fused, apart, strict=True):
+        assert (ours - expected).norm() <= 0.03 * expected.norm()

@@ -35,7 +35,8 @@ class Cta:
         self.epilogue_stages: list[Callable[[Work], Value]] = []
         """How many stages each step fills after a tile's operands. All producers pass them."""
         self.prefetches: list[Callable[[Work], None]] = []
-        """Each brings a box that a tile's epilogue reads into the L2, from one thread."""
+        """Each brings a box that a tile's epilogue reads into the L2, from one thread.
+        Only a block-scaled loop calls them."""
 
 
 class GemmPart(Generic[Declared]):

@@ -11,7 +11,17 @@ from hashlib import sha256
 
 from ...specs.quantize.kernels import DIGEST_BYTES, THREADS
 from ..common import ptx
-from ..common.dsl import Boolean, Int32, Int64, Value, cta_index, instruction, thread_index
+from ..common.dsl import (
+    Boolean,
+    Int32,
+    Int64,
+    Value,
+    cta_count,
+    cta_index,
+    instruction,
+    thread_index,
+    when,
+)
 from ..common.philox import philox
 
 
@@ -30,10 +40,13 @@ def _hash(words: Sequence[Value], which: int) -> tuple[Value, Value]:
 class Digest:
     """This warp's, if there are any. It is loaded at once, so that it arrives with the tile."""
 
-    def __init__(self, digests: Value) -> None:
+    def __init__(self, digests: Value, ahead: Value) -> None:
         warp = THREADS // 32 * cta_index() + (thread_index() >> 5)
         self._address = ptx.advanced(digests, (warp, DIGEST_BYTES))
         self._kept = ptx.load("global", self._address, Int32, 4, digests != 0)
+        with when((digests != 0) & (cta_index() + ahead < cta_count())):
+            later = ptx.advanced(self._address, (ahead, THREADS // 32 * DIGEST_BYTES))
+            instruction("prefetch.global.L2 [$0];", later)
 
     def changes_with(self, words: Sequence[Value]) -> Value:
         """Whether that of any warp of the CTA does. It stores the new one."""

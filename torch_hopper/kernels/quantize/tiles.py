@@ -122,7 +122,7 @@ class Tiles(Kernel[_Spec]):
         tile = ptx.unsigned_divmod(cta, self.tiles_across)
         self._within = (thread >> 6) * 32 + (thread & 24), (thread & 32) * 2 + (thread & 7) * 8
         await_earlier_kernels()
-        digest = Digest(spec.digests) if spec.is_one_pass else None
+        digest = Digest(spec.digests, spec.ahead) if spec.is_one_pass else None
         vectors = self.vectors(source, *self._corner(tile))
         self._prefetch(source, maximum(cta - spec.ahead, 0) if spec.has_amax else cta + spec.ahead)
         if digest is None:

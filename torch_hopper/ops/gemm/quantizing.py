@@ -8,20 +8,15 @@ import torch
 from torch import Tensor
 
 from ...runtime.checks import HALVES
-from ...runtime.hardware import gpu_of
 from ...runtime.launching import dtype_name
 from ...runtime.op import Call, Composed
-from ...specs.base import ceil_div
 from ...specs.gemm import parts
-from ...specs.gemm.tilings import TILINGS
 from ...specs.quantize import gemms
 from ..quantize.activation import QuantizeActivation
 from ..quantize.quantize import QuantizeBoth
 from ..quantize.recipes import SCALE_BLOCK
 from .launch import Operands
 from .scaled import ScaledGemm
-
-FUSES = [True, True]
 
 
 class _ThroughActivation(Composed):
@@ -32,22 +27,14 @@ class _ThroughActivation(Composed):
 
     def __init__(self, product: ScaledGemm, activation: str, *options: Any) -> None:
         self.product, self.activation, self.options = product, activation, options
-        self.rows, self.hidden = len(product.a), product.b.shape[1] // self.output.halves
+        self.hidden = product.b.shape[1] // self.output.halves
 
     def _suits(self) -> bool:
-        """Its tiles are large, so they must fill at least half of the SMs."""
         product, (dtype, *_, transposed) = self.product, self.options
         recipes = (*product.recipes, transposed) == ("1x128", "128x128", self.transposed_recipe)
         is_usual = recipes and dtype == torch.float8_e4m3fn and product.dtype in HALVES
-        if not (is_usual and self.activation in parts.GATED and self.hidden % SCALE_BLOCK == 0):
-            return False
-        tile_rows = TILINGS[self.output.only_tiles[0]].rows
-        tiles = ceil_div(self.rows, tile_rows) * self.hidden // SCALE_BLOCK
-        return (
-            FUSES[2 - self.output.halves]
-            and product.a.numel() > 0
-            and 2 * tiles >= gpu_of(product.device).sms
-        )
+        has_blocks = self.hidden > 0 and self.hidden % SCALE_BLOCK == 0 and product.a.numel() > 0
+        return is_usual and has_blocks and self.activation in parts.GATED
 
     def _run(
         self, operands: Operands, steps: list[parts.Step], preact: Tensor, like: Tensor

@@ -29,7 +29,6 @@ from . import few_rows
 from .gemm import OUT_DTYPE, GroupedGemm, check_addend, check_matrices
 from .launch import Operands
 
-SPAN = [8]
 _OPERANDS = "Tensor a, Tensor b, Tensor scale_a, Tensor scale_b"
 _RECIPES = 'str recipe_a="tensor", str recipe_b="tensor"'
 
@@ -116,9 +115,7 @@ class ScaledGemm(
                 columns = operands.dense_scales(scale_b, operands.problem.n)
             by_block = scale_a.reshape(1, 1) if scale_a.numel() == 1 else scale_a.T
             rows = operands.dense_scales(by_block, operands.problem.m)
-            operands.main_loop = BlockScaledLoop(
-                per_column, rows=rows, columns=columns, prefetch_span=SPAN[0]
-            )
+            operands.main_loop = BlockScaledLoop(per_column, rows=rows, columns=columns)
             return operands, [bias]
         is_fast = self.is_fast or self.a.dtype == torch.int8
         operands.main_loop = MainLoop() if is_fast else PromotingLoop()

@@ -327,8 +327,6 @@ class BlockScaledLoop(PromotingLoop):
     """Otherwise 128 columns share a scale."""
     rows: Scales = runtime(Scales())
     columns: Scales = runtime(Scales())
-    prefetch_span: int = runtime(0)
-    """The epilogue's inputs are prefetched during so many last blocks: 0, or a power of 2."""
 
     def stage_bytes(self, tiling: Tiling) -> int:
         """A group may start up to three rows into a vector."""

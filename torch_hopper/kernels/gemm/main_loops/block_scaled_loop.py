@@ -14,6 +14,9 @@ from ..scales import of_group, scale_address
 from ..work import Work
 from .promoting_loop import PromotingLoop
 
+_PREFETCHING_BLOCKS = 16
+"""The last ones of a tile."""
+
 
 class BlockScaledLoop(PromotingLoop[parts.BlockScaledLoop]):
     def join(self, cta: Cta) -> None:
@@ -68,10 +71,9 @@ class BlockScaledLoop(PromotingLoop[parts.BlockScaledLoop]):
 
     def _prefetch(self, work: Work, blocks_left: Value) -> None:
         """All CTAs end their tiles together, so each asks at other times for what it then reads."""
-        span, prefetches = self.part.prefetch_span, self.cta.prefetches
-        for index, prefetch in enumerate(prefetches):
-            turn = (cta_index() + index * span // len(prefetches)) & (span - 1)
-            with when((blocks_left == turn) & (span > 0)):
+        for index, prefetch in enumerate(self.cta.prefetches):
+            turn = cta_index() + index * _PREFETCHING_BLOCKS // len(self.cta.prefetches)
+            with when(blocks_left == turn & (_PREFETCHING_BLOCKS - 1)):
                 prefetch(work)
 
     def _skew(self, work: Work) -> Value:

@@ -42,15 +42,6 @@ class Addend(Step[parts.Addend]):
     def join(self, cta: Cta) -> None:
         super().join(cta)
         cta.epilogue_stages.append(self.stages)
-        units = range(0, 2 * self.spec.tiling.columns, 64)
-        cta.prefetches += [partial(self._prefetch, unit) for unit in units]
-
-    def _prefetch(self, unit: int, work: Work) -> None:
-        """`unit` counts 16 bits from the tile's first column."""
-        units = 1 + self.part.is_float32
-        with when(self._is_added(work) & (unit < units * self.spec.tiling.columns)):
-            place = units * work.column + unit, *self._layout.coordinates(work, work.row)
-            tma.prefetch_box(self.cta.maps["addend"], place)
 
     def _is_added(self, work: Work) -> Value:
         return (self.part.matrix.address != 0) & (work.takes_addends != 0)
