@@ -18,7 +18,7 @@ import torch_hopper
 from torch_hopper.models import any_block
 
 LAYERS, STEPS, ROUNDS = 6, 2, 3
-TOKENS = 1024, 2048, 4096, 8192, 16384, 32768
+TOKENS = {"training": (8192, 16384, 24576, 32768), "evaluation": (16384, 32768, 49152, 65536)}
 
 
 def encoder(kind, length):
@@ -57,11 +57,12 @@ def cases(device="cuda"):
     for name, make in MODELS.items():
         with torch.device(device):
             plain, batch_of = make()
-            batches = {tokens: batch_of(tokens) for tokens in TOKENS}
         torch_hopper.optimize(ours := copy.deepcopy(plain))
         ways = {"plain": (plain, 0), "parts": (ours, torch.inf), "fused": (ours, 0)}
-        for mode in ("training", "evaluation"):
-            for tokens, batch in batches.items():
+        for mode, sizes in TOKENS.items():
+            for tokens in sizes:
+                with torch.device(device):
+                    batch = batch_of(tokens)
                 runs = {
                     way: partial(steps, model, batch, mode == "training", least_work)
                     for way, (model, least_work) in ways.items()
@@ -72,7 +73,7 @@ def cases(device="cuda"):
 def choice(run):
     with mock.patch.object(any_block, "run_deferred", wraps=any_block.run_deferred) as spy:
         steps(*run.args[:-1], any_block.LEAST_WORK)
-    return "fused" if spy.called else "parts"
+    return "fused" if spy.call_count >= STEPS * LAYERS else "parts"
 
 
 def report(label, runs):

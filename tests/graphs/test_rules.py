@@ -11,6 +11,7 @@ from torch import nn
 from tests.support.blocks import DIM, HEADS, LENGTH, WIDTH, assert_alike, pair, results, sample
 from tests.support.optimized_models import calls
 from torch_hopper import optimize
+from torch_hopper.models import any_block
 
 HALF = DIM // 2
 sdpa = F.scaled_dot_product_attention
@@ -223,6 +224,14 @@ def test_a_compiled_block_gets_the_same_ops(name):
     torch.testing.assert_close(results(ours, sample(), compiled), results(ours, sample()))
     made = calls(lambda: results(ours, sample(), compiled))
     assert made.items() >= BLOCKS[name][1].items()
+
+
+@pytest.mark.gpu
+def test_a_small_call_keeps_pytorchs_attention(monkeypatch):
+    monkeypatch.setattr(any_block, "LEAST_WORK", 1e8)
+    ours, x = pair(joined, "cuda", torch.bfloat16)[0], sample().to("cuda", torch.bfloat16)
+    assert not calls(lambda: ours(x))["fmha"]
+    assert calls(lambda: ours(x.repeat(32, 1, 1)))["fmha"] == 1
 
 
 def unrotated(m, x, cos, sin, sign=-1, swap=False):

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.support.optimized_models import calls
 from torch_hopper import optimize
@@ -79,8 +80,9 @@ def test_a_model_is_fused_and_right(device, name, is_compiled):
     assert not any("attention" in cost for cost in report.largest_costs), str(report)
     for block in blocks if is_compiled else ():
         block.compile(backend="aot_eager", fullgraph=True)
-    found = [results(model, inputs) for model in (ours, plain, copy.deepcopy(plain).float())]
-    for actual, theirs, exact in zip(*found, strict=True):
+    with sdpa_kernel(SDPBackend.MATH):  # cuDNN's gives NaN in Flux's backward
+        others = [results(model, inputs) for model in (plain, copy.deepcopy(plain).float())]
+    for actual, theirs, exact in zip(results(ours, inputs), *others, strict=True):
         assert (actual - exact).norm() <= 2 * (theirs - exact).norm()
     made = calls(lambda: run(ours, inputs))
     assert made.items() >= expected.items() and not made.keys() & LEFT, made

@@ -110,6 +110,7 @@ class _Deferral(TorchFunctionMode):
             return trace.run(wanted, written)
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        """A block makes about a thousand events, so the usual ones call nothing."""
         if self._is_busy:
             if frame is self._native_caller and event != "c_call":
                 self._native_caller, self._is_busy = None, False
@@ -117,13 +118,18 @@ class _Deferral(TorchFunctionMode):
             if id(frame.f_code) not in watch.PLAIN_CODE and watch.names_torchscript(frame):
                 _HAVE_NATIVE_CALLS.add(self._kind)
                 self._end()
-        elif event == "c_call" and not watch.is_harmless(frame, function):
-            _HAVE_NATIVE_CALLS.add(self._kind)
-            if watch.ends_deferral(function):
-                self._end()
-            else:
-                self._catch_up()
-                self._native_caller, self._is_busy = frame, True
+        elif event == "c_call" and function not in watch.HARMLESS:
+            self._before_native_call(frame, function)
+
+    def _before_native_call(self, frame: FrameType, function: Any) -> None:
+        if watch.is_harmless(frame, function):
+            return
+        _HAVE_NATIVE_CALLS.add(self._kind)
+        if watch.ends_deferral(function):
+            self._end()
+        else:
+            self._catch_up()
+            self._native_caller, self._is_busy = frame, True
 
     def _end(self, wanted: Collection[int] = ()) -> dict[int, Tensor]:
         self._is_busy = True

@@ -31,6 +31,8 @@ _OF_TORCH = re.compile(
 _NATIVE = BuiltinFunctionType, ClassMethodDescriptorType, MethodDescriptorType
 _SCRIPTED = torch.jit.ScriptFunction, torch.ScriptMethod, torch.jit.ScriptModule
 _VERDICTS: dict[tuple[Any, str], bool] = {}
+HARMLESS: set[Any] = set()
+"""Those of the harmless functions that are no methods, and so hold no object."""
 PLAIN_CODE: dict[int, CodeType] = {}
 """What is known to name no TorchScript, by its identity. A code object's hash is slow."""
 
@@ -72,6 +74,8 @@ def is_harmless(frame: FrameType, function: Any) -> bool:
         return _VERDICTS[key] or frame.f_globals.get("__name__") in DISPATCHING_MODULES
     except KeyError:
         _VERDICTS[key] = _is_harmless(function)
+    if _VERDICTS[key] and isinstance(function.__self__, ModuleType | None):
+        HARMLESS.add(function)
     return is_harmless(frame, function)
 
 

@@ -22,8 +22,11 @@ from .walk import Walk
 _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 _PARTS = *LEAVES, "MLP", "gated MLP", "packed attention"
 _NORM_NAME = re.compile("(RMS|Layer)Norm")
-LEAST_WORK = 1.5e11
-"""In multiply-adds, of which Hopper does these in half a millisecond."""
+LEAST_WORK = 4.8e11
+"""The multiply-adds that take Hopper as long as a fused layer takes the host, about 1.6 ms.
+benchmarks/small_blocks.py measures it."""
+_PARTS_OF_A_LAYER = 8
+"""Its linear layers and norms. A block with fewer takes the host less."""
 _PER_ELEMENT = 2000
 """A few passes over the stream take as long as so many for each of its elements."""
 _MARK = "hopper_is_in_block"
@@ -84,6 +87,11 @@ def unfused_modules(walk: Walk) -> set[nn.Module]:
     return {x for x in free if not hasattr(x, "get_output_embeddings")}
 
 
+def _share_of_a_layer(block: nn.Module) -> float:
+    parts = _matrices(block) + sum(map(_is_norm, block.modules()))
+    return min(parts / _PARTS_OF_A_LAYER, 1.0)
+
+
 def fuse_blocks(walk: Walk) -> None:
     """After all others."""
     fused, free = walk.report.fused, unfused_modules(walk)
@@ -96,6 +104,7 @@ def fuse_blocks(walk: Walk) -> None:
                 walk.report.blocks.append(name)
                 weights = (x for x in module.parameters() if not nn.parameter.is_lazy(x))
                 vars(module)["hopper_weights"] = sum(x.numel() for x in weights)
+                vars(module)["hopper_share"] = _share_of_a_layer(module)
                 vars(module)["hopper_flag_at"] = attention_weights.place_of_flag(module)
 
 
@@ -131,7 +140,7 @@ def _is_small(block: nn.Module, arguments: tuple) -> bool:
     width, length = max(x.shape[-1], 1), x.shape[1] if x.dim() == 3 else 0
     work = x.numel() * (weights / width + 2 * length + _PER_ELEMENT)
     # Not by the gradients' mode: a checkpoint must draw the same dropout in both its runs.
-    return work * (3 if block.training else 1) < LEAST_WORK
+    return work * (3 if block.training else 1) < LEAST_WORK * vars(block)["hopper_share"]
 
 
 class FusedBlock(nn.Module):
