@@ -231,7 +231,7 @@ def test_a_small_call_keeps_pytorchs_attention(monkeypatch):
     monkeypatch.setattr(any_block, "LEAST_WORK", 1e8)
     ours, x = pair(joined, "cuda", torch.bfloat16)[0], sample().to("cuda", torch.bfloat16)
     assert not calls(lambda: ours(x))["fmha"]
-    assert calls(lambda: ours(x.repeat(32, 1, 1)))["fmha"] == 1
+    assert calls(lambda: ours(x.repeat(1, 32, 1)))["fmha"] == 1
 
 
 def unrotated(m, x, cos, sin, sign=-1, swap=False):
