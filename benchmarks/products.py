@@ -45,6 +45,15 @@ def gemm(peers):
         yield Contest("bf16", case.name, flops(*case), calls, over(pairs, torch_hopper.gemm))
 
 
+def one_wave(_peers):
+    """Products that fill the GPU at most once. Only their input stays in the L2."""
+    for case in cases.ONE_WAVE:
+        (a, _), *_ = operands(case)
+        pairs = [(a, weight) for _, weight in operands(case._replace(m=0))]
+        calls = {"cublas": over(pairs, torch.mm)}
+        yield Contest("cold", case.name, flops(*case), calls, over(pairs, torch_hopper.gemm))
+
+
 def gemm_8bit(_peers):
     def scale(*shape):
         return torch.rand(shape, device="cuda") + 0.5

@@ -29,7 +29,7 @@ FAMILIES = {
         *(products.gemm_8bit, products.fp8_linear, products.quantize, norms.norm, norms.add_norm),
         *(rough.crowded, rough.attention, rough.sizes),
         *(other_gemms.fp32, other_gemms.sparse, other_gemms.back_to_back, other_gemms.green),
-        *(products.adamw, products.quantized),
+        *(products.one_wave, products.adamw, products.quantized),
         *(convolutions.conv, convolutions.group_norm),
     )
 }
