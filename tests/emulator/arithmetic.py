@@ -48,6 +48,7 @@ for _opcode, _signature, _function in [
     (r"sin\.approx\.f32", "f:f", np.sin),
     (r"cos\.approx\.f32", "f:f", np.cos),
     (r"add\.u32", "u:u", np.add),
+    (r"add\.s64", "u:u", np.add),
     (r"shl\.b32", "u:u", np.left_shift),
     (r"popc\.b32", "u:u", lambda x: np.bitwise_count(x).astype(_U32)),
     (r"setp\.gt\.s32", "p:i", np.greater),

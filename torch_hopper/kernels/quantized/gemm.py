@@ -12,19 +12,29 @@ Shared memory holds the stages, and a table of the values of each byte. `by_pair
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 from ...specs.base import ITEM_BYTES
 from ...specs.quantized.formats import FORMATS
 from ...specs.quantized.kernels import STEP_K, TILINGS, QuantizedGemm, Rows
 from ..common import ptx, tma, wgmma
-from ..common.dsl import Float32, Int32, Value, either, loop, minimum, thread_index, when
+from ..common.dsl import (
+    Float32,
+    Int32,
+    Int64,
+    Value,
+    either,
+    instruction,
+    loop,
+    minimum,
+    thread_index,
+    when,
+)
 from ..common.kernel import Kernel, Launch, Maps
 from ..common.pipeline import Pipeline, PipelineState, initialise_pipelines
 from ..common.roles import run_roles, specialised_launch
 from ..common.shared import Arena, Tile
-from ..common.wgmma import Operand, Registers
+from ..common.wgmma import Registers
 from .by_groups import ByGroups, reorder
 from .by_pairs import ByPairs
 from .tiles import Work, each_tile, first_corner
@@ -111,8 +121,9 @@ class QuantizedGemmKernel(Kernel[QuantizedGemm]):
             for k in widening.blocks(work, warp):
                 stage = read.wait_full()
                 read.advance()
+                descriptor = _descriptor(self._x.stage(stage))
                 for step, words in enumerate(widening.operands(self._weight.stage(stage), warp)):
-                    self._start_mma(sums, words, self._x.stage(stage), step * STEP_K)
+                    self._start_mma(sums, words, descriptor, step * STEP_K)
                     wgmma.finish(pending=1)
                     if step == 0:  # the block before is done, if there is one
                         released.empty.arrive(k > work.first_k)
@@ -122,12 +133,24 @@ class QuantizedGemmKernel(Kernel[QuantizedGemm]):
             widening.put_in_order(sums)
             _Epilogue(spec, work, work.first_row + 16 * warp, sums).run()
 
-    def _start_mma(self, sums: Registers, words: list[Value], x: Tile, k: int) -> None:
-        left = Registers(len(words), Int32(0))
-        left.set(words)
-        right = replace(x, address=x.address + x.offset(0, k))
-        operand = Operand(right, k_is_rows=False, used=STEP_K)
-        wgmma.start_mma(sums, left, operand, self.spec.dtype, accumulate=True)
+    def _start_mma(self, sums: Registers, words: list[Value], descriptor: Value, k: int) -> None:
+        """As `wgmma.start_mma`, but one addition makes a descriptor. Instructions are the limit."""
+        count, name = len(sums), ptx.PTX_TYPES[self.spec.dtype]
+        opcode = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.{name}.{name}"
+        lines = ["{ .reg .b64 b;", "wgmma.fence.sync.aligned;"]
+        for first in range(0, STEP_K, 16):
+            left = ptx.operand_list(count + 1 + first // 4, 4)
+            lines.append(f"add.s64 b, ${count}, {self._x.offset(0, k + first) >> 4};")
+            lines.append(f"{opcode} {{{ptx.operand_list(0, count)}}}, {{{left}}}, b, 1, 1, 1, 0;")
+        text = "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
+        sums.set(instruction(text, descriptor, *words, updated=sums.get()))
+
+
+def _descriptor(x: Tile) -> Value:
+    """All 64 bits of it."""
+    operand = wgmma.by_rows(x)
+    text = f"{{ .reg .b32 low; {operand.describe('$0', '$1', 0)} }}"
+    return instruction(text, operand.descriptor, outputs=[Int64])[0]
 
 
 class _Epilogue:
