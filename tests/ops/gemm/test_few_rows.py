@@ -60,12 +60,25 @@ def test_fp8(kernel_device, dtypes, k, recipe):
 
 
 @pytest.mark.parametrize("shape", [(2, 70, 197), (1, 150, 66), (3, 17, 1), (1, 40, 420)], ids=str)
-def test_an_output_whose_rows_start_anywhere(kernel_device, shape):
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+def test_an_output_whose_rows_start_anywhere(kernel_device, shape, layout):
     batches, m, n = shape
     a, b, bias = (
         integers(*s, device=kernel_device) for s in ((batches, m, 40), (batches, n, 40), (n,))
     )
+    if layout == "tn":
+        a, b = (x.mT.contiguous().mT for x in (a, b))
     assert torch.equal(hopper.gemm(a, b.mT, bias), (a.float() @ b.float().mT + bias).bfloat16())
+
+
+@pytest.mark.parametrize("width", [1, 21])
+def test_copies_pad_and_trim_rows_that_start_anywhere(kernel_device, width):
+    a, b, c = (
+        integers(2, rows, columns + 3, device=kernel_device)[..., 1:-2]
+        for rows, columns in ((19, width), (width, 5), (19, 5))
+    )
+    out = hopper.gemm(a, b, c[0, 0], c, out_dtype=torch.float32)
+    assert torch.equal(out, a.float() @ b.float() + c[0, 0] + c)
 
 
 @pytest.mark.parametrize(("n", "k", "flips"), [(32, 32, False), (8, 24, True), (24, 8, False)])

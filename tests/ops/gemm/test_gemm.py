@@ -51,7 +51,7 @@ def plain_gemm(a, b, bias=None, c=None, *, alpha=1.0, beta=1.0):
 def every_plan(monkeypatch, run):
     """Calls `run` once for each tile, cluster and split that the cost model weighs.
 
-    The CPU back end is slow, so there a tile takes only one of its splits.
+    The CPU back end is slow, so there the tiles take turns at the clusters, and take one split.
     """
     plans = []
 
@@ -59,6 +59,8 @@ def every_plan(monkeypatch, run):
         found = list(rules.plans(spec, problem, sms))
         split = {plan.spec.tile: plan for plan in found if plan.raster.splits > 1}
         whole = [plan for plan in found if plan.raster.splits == 1]
+        by_tile = [[plan for plan in whole if plan.spec.tile == tile] for tile in spec.tiles]
+        whole = [ways[index % len(ways)] for index, ways in enumerate(by_tile) if ways]
         return found if sms > Machine().sms else [*whole, *split.values()]
 
     def choose(*arguments):
@@ -133,7 +135,8 @@ def test_every_plan(kernel_device, monkeypatch, layout, addend, sizes):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("cluster", [(2, 2), (4, 1), (1, 4)], ids=str)
-def test_clusters_of_four(monkeypatch, cluster):
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+def test_clusters_of_four(monkeypatch, cluster, layout):
     """Some of their tiles lie past the end of M or of N."""
 
     def choose(spec, problem, _sms):
@@ -141,7 +144,7 @@ def test_clusters_of_four(monkeypatch, cluster):
         return next(plan for plan in plans if plan.raster[1:3] == cluster)
 
     monkeypatch.setattr(rules, "choose", choose)
-    a, b = (x.round() for x in operands(72, 72, 136, "nn", device="cpu"))
+    a, b = (x.round() for x in operands(83, 104, 136, layout, device="cpu"))
     with emulating():
         assert torch.equal(hopper.gemm(a, b), (a.float() @ b.float()).bfloat16())
 
@@ -270,7 +273,8 @@ def test_integers_are_exact(kernel_device, monkeypatch, dtypes, sizes):
 
 @pytest.mark.parametrize(("k", "pitch"), [(100, 208), (679, 1408), (4100, 8320)])
 def test_a_copy_of_long_rows_starts_each_on_a_line_of_the_l2(k, pitch):
-    assert Operands(*operands(24, 40, k, "nt", device="cpu")).a.matrix.stride == pitch
+    a, b = (torch.empty(size, k, dtype=torch.bfloat16, device="meta") for size in (24, 40))
+    assert Operands(a, b.T).a.matrix.stride == pitch
 
 
 def test_rows_that_straddle_lines_get_plans_that_load_less():

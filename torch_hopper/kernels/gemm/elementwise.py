@@ -4,7 +4,7 @@ import operator
 from typing import NamedTuple, TypeVar
 
 from ...specs.base import ITEM_BYTES
-from ...specs.gemm.kernels import Activate, ActivationGradient, Elementwise, SplitSum
+from ...specs.gemm.kernels import Activate, ActivationGradient, CopyRows, Elementwise, SplitSum
 from ...specs.gemm.parts import GATED, Matrix
 from ..common import ptx
 from ..common.dsl import Float32, Int32, Int64, Value, cta_index, loop, thread_index, when
@@ -65,6 +65,27 @@ class SplitSumKernel(ElementwiseKernel[SplitSum]):
             totals.set([sum(terms[1:], terms[0]) for terms in columns])
         words = totals.get() if kind is Int32 else ptx.pack(totals.get(), dtype)
         ptx.store("global", place.address(spec.out, dtype), words)
+
+
+class CopyRowsKernel(ElementwiseKernel[CopyRows]):
+    vector = 8
+
+    def compute(self, place: Place) -> None:
+        spec, head = self.spec, Int32(place.address(self.spec.out, "float16")) >> 1 & 7
+        place = place._replace(column=place.column - head)
+        source, out = (place.address(matrix, "float16") for matrix in (spec.source, spec.out))
+
+        def within(width: Value) -> list[Value]:
+            return [(place.column + i >= 0) & (place.column + i < width) for i in range(8)]
+
+        is_read, is_written = within(spec.source_width), within(spec.out_width)
+        units = [ptx.load_element("global", source, 2, x, 2 * i) for i, x in enumerate(is_read)]
+        words = [low | high << 16 for low, high in zip(units[::2], units[1::2], strict=True)]
+        is_whole = is_written[0] & is_written[-1]
+        ptx.store("global", out, words, is_whole)
+        with when(~is_whole):
+            for index, (bits, exists) in enumerate(zip(units, is_written, strict=True)):
+                ptx.store_element(out, bits, 2, exists, 2 * index)
 
 
 class ActivateKernel(ElementwiseKernel[Activate]):

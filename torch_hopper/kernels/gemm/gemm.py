@@ -26,7 +26,7 @@ from ..common.dsl import Int32, Value, Var, either, instruction, loop, thread_in
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels, part_class
 from ..common.pipeline import PingPongBarrier, PipelineState, initialise_pipelines
 from ..common.roles import run_roles, specialised_launch
-from .loaders.loader import Loader, load_stage
+from .loaders.loader import Loader, kept, load_stage
 from .main_loops.main_loop import MainLoop
 from .part import Cta
 from .schedulers.scheduler import Scheduler
@@ -53,7 +53,8 @@ class GemmKernel(Kernel[Gemm]):
         return __package__
 
     def tensor_maps(self) -> Maps:
-        return reduce(operator.or_, (part.tensor_maps() for part in self.parts))
+        maps = (part.tensor_maps() for part in self.parts)
+        return reduce(operator.or_, maps) | self.a.edge_maps() | self.b.edge_maps()
 
     def launch(self) -> Launch:
         raster = self.spec.raster
@@ -63,7 +64,7 @@ class GemmKernel(Kernel[Gemm]):
     def run(self, maps: Maps) -> None:
         cta = self.cta = Cta(self.spec, maps)
         with when(thread_index() == 32):
-            for name in (name for name in ("a", "b", "out") if name in maps):
+            for name in (name for name in ("a", "b", "a_edge", "b_edge", "out") if name in maps):
                 instruction("prefetch.tensormap [$0];", cta.maps[name])
         cta.queue.add_readers(1 + cta.warps)
         cta.stages.pipeline.add_producers()
@@ -81,13 +82,14 @@ class GemmKernel(Kernel[Gemm]):
     def load(self) -> None:
         stages, queue = self.cta.stages, self.cta.queue
         state, dynamic_scheduler = PipelineState(stages.pipeline), self.cta.dynamic_scheduler
-        await_earlier_kernels()
         with queue.each() as slot:
             work, maps = queue.read_uniform(slot), self.scheduler.maps_of(slot, "a", "b")
             self.a.begin(work)
             self.b.begin(work)
+            size = kept(self.a.expected_bytes + self.b.expected_bytes)
+            await_earlier_kernels()
             for block in loop(0, work.blocks):
-                load_stage((self.a, self.b), maps, stages, state, work, block)
+                load_stage((self.a, self.b), maps, stages, state, work, block, size)
                 with when(dynamic_scheduler.is_dynamic):  # small tiles wait for this loop
                     dynamic_scheduler.note_load(block, work.blocks)
             for step in self.steps:

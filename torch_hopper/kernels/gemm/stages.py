@@ -30,7 +30,7 @@ class Stages:
         spec = self._spec
         address = (self._unranked if for_wgmma else self.memory) + stage * self.size
         a = operand_tile(address, spec.tiling.rows, spec.a, spec)
-        return a, operand_tile(address + spec.operand_bytes[0], spec.tiling.columns, spec.b, spec)
+        return a, operand_tile(address + spec.operand_bytes[0], spec.staged_columns, spec.b, spec)
 
     def release(self, state: PipelineState, guard: Value = True) -> None:
         """To every CTA of the cluster, as each may write this one's stage."""

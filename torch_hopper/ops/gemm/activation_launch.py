@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from ...runtime.checks import HALVES
-from ...runtime.launching import address, as_matrix, dtype_name, launch, trimmed
+from ...runtime.launching import address, as_matrix, dtype_name, launch
 from ...specs.gemm import parts
 from ...specs.gemm.kernels import Activate, ActivationGradient, Problem
 from ...specs.gemm.parts import GATED, Matrix
 from .launch import Operands
-from .matrices import Matrices, as_halves, new_output, padded_width
+from .matrices import Matrices, as_halves, new_output, padded_width, trimmed
 
 
 def _halves_in(activation: str) -> int:
@@ -33,7 +32,7 @@ def _new_halves(like: Tensor, halves: int, width: int) -> tuple[Tensor, Matrix]:
 def _trimmed_halves(tensor: Tensor, halves: int, width: int) -> Tensor:
     if tensor.shape[-1] == halves * width:
         return tensor
-    return torch.cat([half[..., :width] for half in tensor.chunk(halves, -1)], -1)
+    return trimmed(tensor.unflatten(-1, (halves, -1)), width).flatten(-2)
 
 
 def layer_operands(

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...runtime.autocast import Autocast
 from ...runtime.checks import HALVES, check_tensor, refuse_shape
 from ...runtime.declarations import Checkpoint
-from ...runtime.launching import as_matrix, dtype_name, trimmed
+from ...runtime.launching import as_matrix, dtype_name
 from ...runtime.op import Call
 from ...runtime.sharding import Sharding, row_letters
 from ...specs.gemm import parts
@@ -17,7 +17,7 @@ from ...specs.gemm.parts import GATED
 from .activation_launch import layer_operands
 from .gemm import check_addend
 from .linear import Linear, LinearAct
-from .matrices import new_output, rows_of
+from .matrices import new_output, rows_of, trimmed
 
 
 def fused_columns(weight_in: Tensor, weight_out: Tensor, activation: str) -> int:

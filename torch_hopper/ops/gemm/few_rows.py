@@ -19,8 +19,8 @@ def suits(a: Tensor, weight: Tensor) -> bool:
     """For `a @ weight.T`."""
     if a.dim() != 2 or weight.dim() != 2 or weight.stride(1) != 1:
         return False
-    problem = Problem(a.shape[0], *weight.shape)
-    return a.dtype in (*HALVES, *FLOAT8) and prefers_few_rows(problem, gpu_of(a.device).sms)
+    problem, sms = Problem(a.shape[0], *weight.shape), gpu_of(a.device).sms
+    return a.dtype in (*HALVES, *FLOAT8) and prefers_few_rows(problem, sms, a.itemsize)
 
 
 def _with_dense_rows(tensor: Tensor) -> Tensor:

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from ...runtime.checks import FLOAT8, HALVES
-from ...runtime.hardware import gpu_of
-from ...runtime.launching import address, dtype_name, launch, round_up, trimmed
+from ...runtime.hardware import gpu_of, green_sms
+from ...runtime.launching import address, dtype_name, launch, round_up
 from ...runtime.tile_counters import tile_counter_for
 from ...specs.base import ceil_div
 from ...specs.gemm import parts, rules
 from ...specs.gemm.kernels import Gemm, Problem, SplitSum
 from ...specs.gemm.parts import Matrix, Scales, Step
-from .matrices import Matrices, as_halves, describe, new_output, padded_width, rows_of
+from .matrices import Matrices, as_halves, describe, new_output, padded_width, rows_of, trimmed
 
 _OPERAND_DTYPES = (*HALVES, *FLOAT8, torch.int8, torch.uint8)
 
@@ -117,7 +117,13 @@ class Operands:
         return self.compose(self.a, self.b, epilogue, self.scheduler, self.main_loop)
 
     def _plan(self, spec: Gemm) -> rules.Plan:
-        return rules.choose(spec, self.problem, gpu_of(self._like.device).sms)
+        """A green context may have been made without regard to which SMs can form a cluster."""
+        device = self._like.device
+        sms = gpu_of(device).sms
+        plan = rules.choose(spec, self.problem, sms)
+        if plan.raster.cluster_rows * plan.raster.cluster_columns > 2 and green_sms(device):
+            return rules.choose(spec, self.problem, sms, most_ctas=2)
+        return plan
 
     def run(self, *epilogue: Step) -> None:
         """The rows of a `Store` must have room for a multiple of four columns."""

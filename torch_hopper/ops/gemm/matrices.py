@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...runtime.launching import ALIGNMENT, address, aligned, round_up
-from ...specs.gemm.kernels import BLOCK_BYTES
+from ...runtime.launching import ALIGNMENT, address, aligned, launch, round_up
+from ...specs.gemm.kernels import BLOCK_BYTES, CopyRows, Problem
 from ...specs.gemm.parts import Matrix
 
 
@@ -46,6 +46,30 @@ def rows_of(output: Tensor, rows: int) -> Matrix:
 def as_halves(batches: Matrix) -> Matrix:
     """Of a matrix that was described with its halves as batches."""
     return Matrix(batches.address, batches.stride, half_stride=batches.batch_stride)
+
+
+def _copy_rows(tensor: Tensor, source: Matrix, rows: Sequence[int], width: int) -> Tensor:
+    """As a contiguous tensor of `width`. `source` describes it as `rows`, or batches of rows."""
+    out, units = tensor.new_empty((*tensor.shape[:-1], width)), tensor.itemsize // 2
+    *batches, count = rows
+    head = 0 if width == padded_width(width, out.dtype) else ALIGNMENT // 2 - 1
+    spec = CopyRows(
+        problem=Problem(count, head + units * width, 0, *batches),
+        out=rows_of(out, count),
+        source=source,
+        source_width=units * min(tensor.shape[-1], width),
+        out_width=units * width,
+    )
+    launch(spec, out.device)
+    return out
+
+
+def trimmed(output: Tensor, width: int) -> Tensor:
+    """A contiguous tensor without the padding of its rows."""
+    if output.shape[-1] == width:
+        return output
+    rows = output.numel() // output.shape[-1]
+    return _copy_rows(output, rows_of(output, rows), [rows], width)
 
 
 class Matrices:
@@ -89,6 +113,10 @@ class Matrices:
     def whole_vectors(self, tensor: Tensor, size: int = ALIGNMENT) -> Matrix:
         """With rows that can be read `size` bytes at a time, to their end."""
         width = round_up(tensor.shape[-1], size // tensor.itemsize)
+        is_ready = width == tensor.shape[-1] and describe(tensor)
+        if not is_ready and tensor.itemsize > 1 and tensor.stride(-1) == 1 and tensor.numel():
+            steps = (tensor.itemsize * stride for stride in tensor.stride()[-2::-1])
+            tensor = _copy_rows(tensor, Matrix(address(tensor), *steps), tensor.shape[:-1], width)
         self._kept_alive.append(aligned(tensor, width))
         matrix = describe(self._kept_alive[-1])
         assert matrix

@@ -11,7 +11,7 @@ from ...reference import sparse as sparse_reference
 from ...runtime.autocast import Autocast
 from ...runtime.checks import HALVES, check_sizes, check_tensor, floats_on, refuse_shape
 from ...runtime.declarations import Checkpoint
-from ...runtime.launching import ALIGNMENT, as_matrix, dtype_name, launch, round_up, trimmed
+from ...runtime.launching import ALIGNMENT, as_matrix, dtype_name, launch, round_up
 from ...runtime.op import Call
 from ...runtime.sharding import Sharding, row_letters
 from ...specs.gemm import sparse
@@ -19,7 +19,7 @@ from ...specs.gemm.kernels import Problem
 from ...specs.gemm.parts import Matrix
 from .gemm import check_addend, check_operands
 from .launch import Operands
-from .matrices import Matrices, new_output, rows_of
+from .matrices import Matrices, new_output, rows_of, trimmed
 
 
 def _kept(columns: int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ..base import Spec, runtime
-from ..gemm.kernels import Gemm, SplitSum
+from ..gemm.kernels import CopyRows, Gemm, SplitSum
 from ..gemm.parts import Activation
 from ..gemm.tilings import TILINGS, Tiling
 from .geometry import Boxes, Window
@@ -52,12 +52,12 @@ class ImplicitGemm(Gemm):
         return _WITH_ADDEND if ImageAddend() in self.epilogue else _OF_PIXELS
 
     def variants(self) -> list[Spec]:
-        forms, sums = list[Gemm]([self]), list[Spec]()
+        forms, others = list[Gemm]([self]), list[Spec]([CopyRows()])
         if self.can_split:
             forms.append(self.with_output(dtype=self.partial_dtype))
-            sums.append(SplitSum(self.out_dtype))
+            others.append(SplitSum(self.out_dtype))
         tiled = [replace(form, tile=tile) for form in forms for tile in self.tiles]
-        return list(dict.fromkeys([*tiled, *sums]))
+        return list(dict.fromkeys([*tiled, *others]))
 
     def validate(self) -> None:
         super().validate()

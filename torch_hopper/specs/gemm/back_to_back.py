@@ -25,7 +25,7 @@ class SecondLayer(Output):
     """Multiplies each tile by `weight.T`, adds the bias, and stores `width` columns."""
 
     choices = MappingProxyType({"dtype": HALVES, "columns": COLUMNS})
-    takes_whole_rows = True
+    takes_whole_rows = reads_overhang = True
 
     columns: int
     """Of the first layer's tile."""

@@ -59,7 +59,7 @@ class PiecesLoop(MainLoop):
 class Unscale(Step):
     """Undoes `PIECE_SCALE`, and computes sums that are not finite again, from the operands."""
 
-    is_linear, only_tiles = True, ("128x128", "128x64")
+    is_linear, reads_overhang, only_tiles = True, True, ("128x128", "128x64")
 
     a: Strided = runtime(Strided())
     b: Strided = runtime(Strided())

@@ -15,6 +15,7 @@ from ..base import (
     Address,
     Long,
     Spec,
+    ceil_div,
     runtime,
     snake_case,
 )
@@ -79,6 +80,8 @@ class Raster(NamedTuple):
 _USUAL_PARTS = TmaLoader, GatedLoader, Batched, MainLoop
 _USUAL_STEPS = Scale, Addend, Bias, Dequantize, ZeroRest, SavePreact, Activation, Store
 """A name in a profiler leaves these out."""
+_FOR_TOKENS = "64x192p", "64x96p"
+"""These tiles fit a wave to a number of tokens. Weights' gradients and split-K go without."""
 
 
 def is_pair(*dtypes: str) -> bool:
@@ -147,9 +150,15 @@ class Gemm(Spec):
         return self.main_loop.depth * self.tiling.depth * BLOCK_BYTES // loader.compression
 
     @property
+    def staged_columns(self) -> int:
+        """A transposed B has whole panels, as TMA takes as long for half of one."""
+        columns = self.tiling.columns
+        return 64 * ceil_div(columns, 64) if self.b.transposed and columns > 64 else columns
+
+    @property
     def operand_bytes(self) -> tuple[int, int]:
         """Of A and of B in a stage."""
-        sides = (self.a, self.tiling.rows), (self.b, self.tiling.columns)
+        sides = (self.a, self.tiling.rows), (self.b, self.staged_columns)
         a, b = (lines * self.line_bytes(x) + x.extra_bytes(lines) for x, lines in sides)
         return a, b
 
@@ -169,8 +178,13 @@ class Gemm(Spec):
         tiles = self.main_loop.tiles(self.a.dtype)
         for part in self.parts():
             tiles = part.usable(tiles)
-        # That tile fits a wave to a number of tokens, which is not a weight gradient's M or N.
-        return tuple(tile for tile in tiles if tile != "128x96" or not self.a.transposed)
+        has_fewer = self.a.transposed or self.out_dtype == "float32"
+        return tuple(tile for tile in tiles if not (has_fewer and tile in _FOR_TOKENS))
+
+    @property
+    def ignores_overhang(self) -> bool:
+        """Whether a tile's results past the end of M or N may be anything."""
+        return self.scheduler == Batched() and not any(x.reads_overhang for x in self.epilogue)
 
     @property
     def is_linear(self) -> bool:
@@ -197,7 +211,7 @@ class Gemm(Spec):
     @property
     def has_unaligned_form(self) -> bool:
         """Whether `UnalignedStore` can take the place of its `Store`."""
-        return self.is_plain and self.out_dtype == self.a.dtype and not self.a.transposed
+        return self.is_plain and self.out_dtype == self.a.dtype and self.main_loop == MainLoop()
 
     def unaligned(self) -> "Gemm":
         output = UnalignedStore(self.out_dtype, matrix=self.output.matrix)
@@ -218,13 +232,13 @@ class Gemm(Spec):
         return is_dense_in_k and self.a.dtype in HALVES and is_stored
 
     def variants(self) -> list[Spec]:
-        forms, others = [self], list[Spec]()
+        forms, others = [self], list[Spec]([CopyRows()])
         if self.can_split:
             forms.append(self.with_output(dtype=self.partial_dtype))
             others.append(SplitSum(self.out_dtype))
         if self.has_unaligned_form:
             forms.append(self.unaligned())
-            others += [Thin(self.a.dtype)] * (self.a.dtype in HALVES)
+            others += [Thin(self.a.dtype)] * (self.a.dtype in HALVES and not self.a.transposed)
         if self.has_few_rows_form:
             others.append(FewRows(self.a.dtype, self.b.dtype))
         for step in self.epilogue:
@@ -318,6 +332,9 @@ class Elementwise(Spec):
     problem: Problem = runtime(Problem())
     out: Matrix = runtime(Matrix())
 
+    def variants(self) -> list[Spec]:
+        return list(dict.fromkeys([self, CopyRows()]))
+
 
 @dataclass(frozen=True)
 class SplitSum(Elementwise):
@@ -330,6 +347,21 @@ class SplitSum(Elementwise):
     out_dtype: str
     partials: Matrix = runtime(Matrix())
     splits: int = runtime(0)
+
+
+@dataclass(frozen=True)
+class CopyRows(Elementwise):
+    """Pads rows with zeros, or trims them. They count 16-bit units, and may start anywhere.
+
+    `problem.n` is the most that one spans in `out`, from the start of its first vector.
+    """
+
+    kind = "gemm_copy_rows"
+    kernel = "elementwise:CopyRowsKernel"
+
+    source: Matrix = runtime(Matrix())
+    source_width: int = runtime(0)
+    out_width: int = runtime(0)
 
 
 @dataclass(frozen=True)

@@ -277,8 +277,8 @@ class MainLoop(GemmPart):
     def tiles(self, dtype: str) -> tuple[str, ...]:
         if dtype not in HALVES:
             return "128x256", "128x64", "128x192p", "128x128p", "64x128p"
-        shared = "128x256", "192x192", "128x96", "128x64"
-        return *shared, "128x192p", "128x128p", "64x128p", "64x64p", "64x32p"
+        low = "64x192p", "64x128p", "64x96p", "64x64p", "64x32p"
+        return "128x256", "192x192", "128x192p", "128x128p", *low
 
     def stage_bytes(self, tiling: Tiling) -> int:
         """What a stage holds beside the operands."""
@@ -307,7 +307,7 @@ class PromotingLoop(MainLoop):
     """Adds each 128 of K to a second accumulator, in fp32."""
 
     def tiles(self, dtype: str) -> tuple[str, ...]:
-        return "256x128", "128x128", "128x64", "64x128p"
+        return "256x128", "128x160", "128x128", "128x96", "128x64", "64x128p", "64x96p", "64x64p"
 
     def check(self, gemm: Composition) -> None:
         is_dense = not isinstance(gemm.scheduler, Listed) and gemm.out_dtype in FLOATS
@@ -341,6 +341,8 @@ class Step(GemmPart):
     choices = MappingProxyType({"dtype": (*FLOATS, "int32"), "name": (*UNGATED, *GATED)})
     is_linear: ClassVar[bool] = False
     """Whether it can run on each partial sum of split-K."""
+    reads_overhang: ClassVar[bool] = False
+    """Whether it depends on the results past the end of M or N, which are then those of zeros."""
 
     @property
     def joins_halves(self) -> bool:
@@ -575,7 +577,7 @@ class Discard(Output):
 class UnalignedStore(Output):
     """For rows that TMA cannot address. Ping-pong hides its longer time."""
 
-    only_tiles, slots, is_linear = ("128x192p", "128x128p"), (1, 1), True
+    only_tiles, slots, is_linear = ("128x192p", "128x128p", "64x64p"), (1, 1), True
 
     def check(self, gemm: Composition) -> None:
         is_dense = isinstance(gemm.scheduler, Batched) and gemm.b.halves == 1

@@ -18,6 +18,7 @@ _STRANDED_SMS = 16
 """Clusters of four may leave two SMs idle in each of the 8 GPCs."""
 _BAND_BYTES = 16e6
 """Of one operand, which stay in the L2 while the other streams past."""
+_FEW_ROWS_BYTES = 8192
 _LEAST_TILE_CYCLES = 1000
 """What the scheduler's warp takes to find and to publish one."""
 _GATHERED_ROW_CYCLES = 1.6
@@ -76,7 +77,7 @@ class Plan(NamedTuple):
 
 def _boxes(loader: Loader, lines: int, sharers: int) -> tuple[int, float]:
     """The rows or columns of one TMA box, and the share of the last box that a CTA loads."""
-    return (min(lines, 64), 1 / sharers) if loader.transposed else (lines // 2, 1 / max(sharers, 2))
+    return (min(lines, 64), 1 / sharers) if loader.transposed else (1, 0)
 
 
 class _Form:
@@ -89,7 +90,7 @@ class _Form:
         self.ctas, self.tiling = cluster[0] * cluster[1], tiling
         self._rows, self._columns = tiling.rows * cluster[0], spec.tile_width * cluster[1]
         self._divides, self._block_k = spec.scheduler.divides, spec.block_k
-        self._can_split = spec.can_split
+        self._can_split = spec.can_split and spec.tile in self.specs[1].tiles
         self.mma_cycles = spec.block_cycles
         shared = zip(spec.operand_bytes, reversed(cluster), strict=True)
         self._staged = sum(
@@ -224,7 +225,9 @@ def _forms(spec: Gemm) -> list[_Form]:
         for rows, columns in ((1, 1), *_PAIRS, *_QUADS * is_plain)
         if (shares_b or rows == 1) and (shares_a or columns == 1)
     ]
-    return [_Form(replace(spec, tile=tile), shape) for shape in clusters for tile in spec.tiles]
+    tiled = [replace(spec, tile=tile) for tile in spec.tiles]
+    # Each CTA loads an equal part of B's tile, in whole groups of 8 rows.
+    return [_Form(x, shape) for shape in clusters for x in tiled if x.tile_width >= 8 * shape[0]]
 
 
 def plans(spec: Gemm, problem: Problem, sms: int) -> Iterator[Plan]:
@@ -243,7 +246,7 @@ def _straddling(loader: Loader, size: int, k: int) -> tuple[float, float]:
 
 
 @lru_cache(maxsize=4096)
-def choose(spec: Gemm, problem: Problem, sms: int) -> Plan:
+def choose(spec: Gemm, problem: Problem, sms: int, most_ctas: int = 4) -> Plan:
     """The fastest of `plans`. Each new shape pays for this, so a lower bound rules most out."""
     (m, n, k, batches), divides, costs = problem, spec.scheduler.divides, _COSTS
     line = k * ITEM_BYTES[spec.a.dtype] * costs.memory_byte
@@ -253,7 +256,7 @@ def choose(spec: Gemm, problem: Problem, sms: int) -> Plan:
     least, best = math.inf, None
     straddling = _straddling(spec.a, m, k), _straddling(spec.b, n, k)
     for form in _forms(spec):
-        if form.outgrows(problem):
+        if form.ctas > most_ctas or form.outgrows(problem):
             continue
         rows, columns, whole_work, whole_blocks = form.shape(problem)
         if whole_work * form.ctas * whole_blocks * form.least_block >= least * sms:
@@ -280,10 +283,14 @@ def choose(spec: Gemm, problem: Problem, sms: int) -> Plan:
     return best[0].plan(problem, best[1], sms)
 
 
-def prefers_few_rows(problem: Problem, sms: int) -> bool:
-    """`FewRows` never splits K, so its columns alone must keep enough SMs loading."""
-    is_wide = 3 * problem.n >= FEW_ROWS * sms
-    return problem.m <= FEW_ROWS and problem.batches == 1 and is_wide
+def prefers_few_rows(problem: Problem, sms: int, item_bytes: int = 2) -> bool:
+    """`FewRows` never splits K, so its columns alone must keep enough SMs loading.
+
+    TMA is faster beyond one wave and on long rows, if it can address them.
+    """
+    (m, n, k, batches), wave = problem, 2 * FEW_ROWS * sms
+    is_faster = (n <= wave and k * item_bytes <= _FEW_ROWS_BYTES) or k * item_bytes % 16 > 0
+    return m <= FEW_ROWS and batches == 1 and 6 * n >= wave and is_faster
 
 
 def prefers_thin(problem: Problem, sms: int) -> bool:

@@ -32,7 +32,7 @@ class StackedLoader(Loader):
     stack: Stack = runtime(Stack())
 
     def usable(self, tiles: tuple[str, ...]) -> tuple[str, ...]:
-        extra = ("128x192p", "128x64") if self.transposed else ()
+        extra = ("128x192p",) if self.transposed else ()
         return tuple(tile for tile in tiles if tile in ("128x256", "128x128p", "64x128p", *extra))
 
     def check(self, gemm: Composition) -> None:

@@ -12,6 +12,8 @@ from ..layout import digits
 
 
 class FilterLoader(TmaLoader):
+    has_edge_map = False
+
     def __init__(self, part: parts.FilterLoader, spec: ImplicitGemm, name: str) -> None:
         super().__init__(part, spec, name)
         self._image, self._counts = part.image, spec.window.counts
@@ -19,10 +21,10 @@ class FilterLoader(TmaLoader):
     def tensor_maps(self) -> Maps:
         channels, (*taps, filters), (*tap_strides, filter_stride) = self._image
         extents, strides = (channels, filters, *taps), (filter_stride, *tap_strides)
-        box = self._shape.rows // 2, self._shape.columns
+        box = self.box_rows, self._shape.columns
         return {self._name: tma.tile_map(self.part.matrix.address, extents, strides, *box)}
 
-    def _place(self, work: Work, block: Value, piece: Value) -> tuple[Value, list[Value]]:
+    def place(self, work: Work, block: Value, half: int, row: Value) -> tuple[Value, list[Value]]:
         channels, *tap = digits((work.first_k >> BOX_BITS) + block, self._counts)
         dense, strided = self._dense_first(self.position(work), channels * BOX)
-        return dense, [strided + piece * (self._shape.rows // 2), *tap]
+        return dense, [strided + row, *tap]

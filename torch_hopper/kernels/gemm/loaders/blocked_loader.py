@@ -12,9 +12,8 @@ class BlockedLoader(TmaLoader):
     def tensor_maps(self) -> Maps:
         matrix, units = self.part.matrix, BLOCK_BYTES // 2
         extents = units, self._size, self.spec.problem.k >> 7
-        strides, rows = (matrix.stride, matrix.batch_stride), self._shape.rows // 2
+        strides, rows = (matrix.stride, matrix.batch_stride), self.box_rows
         return {self._name: tma.tile_map(matrix.address, extents, strides, rows, units)}
 
-    def _place(self, work: Work, block: Value, piece: Value) -> tuple[Value, list[Value]]:
-        row = self.position(work) + piece * (self._shape.rows // 2)
-        return 0, [row, (work.first_k >> 7) + block]
+    def place(self, work: Work, block: Value, half: int, row: Value) -> tuple[Value, list[Value]]:
+        return 0, [self.position(work) + row, (work.first_k >> 7) + block]

@@ -1,10 +1,7 @@
-"""A gated layer's weight. One piece of a tile is the gate's, and one the other half's."""
+"""A gated layer's weight. Each half of a tile is a place along one more dimension of its matrix."""
 
-from ...common.dsl import Value
-from ..work import Work
 from .tma_loader import TmaLoader
 
 
 class GatedLoader(TmaLoader):
-    def piece_coordinates(self, work: Work, strided: Value, piece: Value) -> list[Value]:
-        return self.layout.coordinates(work, self._inside(strided), half=piece)
+    pass

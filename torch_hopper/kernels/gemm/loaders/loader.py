@@ -18,7 +18,7 @@ Declared = TypeVar("Declared", bound=parts.Loader)
 
 
 class Loader(GemmPart[Declared]):
-    expected_bytes = 0
+    expected_bytes: Value = 0
     """What `load` counts on a stage's barrier."""
 
     def __init__(self, part: Declared, spec: Gemm, name: str) -> None:
@@ -28,7 +28,7 @@ class Loader(GemmPart[Declared]):
             name,
             {
                 "a": (spec.problem.m, spec.tiling.rows),
-                "b": (spec.problem.n, spec.tiling.columns),
+                "b": (spec.problem.n, spec.staged_columns),
             }[name],
         )
         self._shape = operand_tile(0, extent, part, spec)
@@ -37,11 +37,20 @@ class Loader(GemmPart[Declared]):
         """Of a tile, along M or N."""
         return work.row if self._name == "a" else work.column
 
+    def edge_maps(self) -> Maps:
+        """What it needs beyond `tensor_maps`, if it gets to `begin` its tiles."""
+        return {}
+
     def begin(self, work: Work) -> None:
         """In the loaders' warp, before a tile's blocks."""
 
     def load(self, maps: Maps, tile: Tile, work: Work, block: Value, full: Barrier) -> None:
         """From one thread of the loaders' warp."""
+
+
+def kept(value: Value) -> Value:
+    """The same in all lanes. The compiler would otherwise compute it again for every block."""
+    return value if isinstance(value, int) else ptx.uniform(value + ptx.lane_index())
 
 
 def load_stage(
@@ -51,11 +60,14 @@ def load_stage(
     state: PipelineState,
     work: Work,
     block: Value,
+    size: Value = None,
 ) -> None:
     """One block of K of A and B."""
     tiles = stages.operands(state.wait_empty())
     with when(ptx.elected()):
-        state.full.arrive_expecting(sum(loader.expected_bytes for loader in loaders))
+        state.full.arrive_expecting(
+            sum(loader.expected_bytes for loader in loaders) if size is None else size
+        )
         for loader, tile in zip(loaders, tiles, strict=True):
             loader.load(maps, tile, work, block, state.full)
     state.advance()

@@ -2,16 +2,17 @@
 
 from ....specs.gemm import parts
 from ....specs.gemm.kernels import Gemm
-from ...common.dsl import Value, select
+from ...common.dsl import Value
 from ...common.kernel import Maps
 from ..layout import Layout
-from ..work import Work
 from .tma_loader import TmaLoader
 
 _SECOND = "second_half"
 
 
 class PairedLoader(TmaLoader):
+    has_edge_map = False
+
     def __init__(self, part: parts.PairedLoader, spec: Gemm, name: str) -> None:
         super().__init__(part, spec, name)
         self.layout = Layout(spec, is_operand=True)
@@ -20,11 +21,5 @@ class PairedLoader(TmaLoader):
     def tensor_maps(self) -> Maps:
         return super().tensor_maps() | {_SECOND: self._second.tensor_maps()[self._name]}
 
-    def descriptor(self, maps: Maps, piece: Value) -> Value:
-        first, second = maps[self._name], maps[_SECOND]
-        if isinstance(piece, int):
-            return second if piece else first
-        return select(piece == 0, first, second)
-
-    def piece_coordinates(self, work: Work, strided: Value, piece: Value) -> list[Value]:
-        return self.layout.coordinates(work, self._inside(strided))
+    def descriptor(self, maps: Maps, half: int) -> Value:
+        return maps[_SECOND if half else self._name]

@@ -17,6 +17,7 @@ _NAMES = "b", "second_b", "third_b"
 
 class StackedLoader(TmaLoader):
     part: stacked.StackedLoader
+    has_edge_map = False
 
     def __init__(self, part: stacked.StackedLoader, spec: Gemm, name: str, k_step: Value = 0):
         """Each matrix starts `k_step` further along K than the one above, with zeros elsewhere."""

@@ -1,22 +1,37 @@
-"""An operand that TMA loads in two pieces, so that each CTA of a pair can send one to both.
+"""An operand that TMA loads. The CTAs that share a tile each send an equal part of its rows to all.
 
-Where four CTAs share it, their two pairs take turns at the blocks of K, and send to all four.
+TMA fills a box with zeros more slowly than it loads one. So where nothing uses the results past the
+end of M or N, it loads no box there, and the last rows have a descriptor with a box of their own.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ....specs.base import ITEM_BYTES
 from ....specs.gemm import parts
 from ....specs.gemm.kernels import Gemm
 from ...common import ptx, tma
-from ...common.dsl import Int32, Int64, Value, either, instruction, select, when
+from ...common.dsl import Int32, Int64, Value, either, instruction, maximum, select, when
 from ...common.kernel import Maps
 from ...common.pipeline import Barrier
 from ...common.shared import Tile
 from ..layout import Layout
 from ..stages import place_in_cluster
 from ..work import Work
-from .loader import Loader
+from .loader import Loader, kept
+
+
+class _Share(NamedTuple):
+    """What a CTA loads of each block of a tile."""
+
+    row: Value
+    receivers: Value
+    """A bit for each CTA of the cluster that gets it."""
+    policy: Value
+    """Its upper half."""
+    lines: Value
+    """So many rows of A or columns of B are left, from its first on."""
+    map_offset: Value = 0
 
 
 def _multicast_box(
@@ -38,6 +53,9 @@ def _multicast_box(
 
 
 class TmaLoader(Loader[parts.Loader]):
+    has_edge_map = True
+    """Where that is of use. Each descriptor costs the host, so one with several goes without."""
+
     def __init__(self, part: parts.Loader, spec: Gemm, name: str) -> None:
         super().__init__(part, spec, name)
         self.layout, raster = Layout(spec, is_operand=True, halves=part.halves), spec.raster
@@ -45,73 +63,87 @@ class TmaLoader(Loader[parts.Loader]):
             "a": (raster.cluster_columns, raster.streams_a),
             "b": (raster.cluster_rows, raster.streams_b),
         }[name]
+        self.has_edge_map &= spec.ignores_overhang and not part.transposed
+        self._half_rows = self._shape.rows // part.halves
+        self.box_rows = Int32(self._half_rows) >> (self._sharers >> 1)
         self.expected_bytes = self._shape.size
+        self._share: _Share | None = None
 
     def _dense_first(self, position: Value, k: Value) -> tuple[Value, Value]:
         """TMA takes 8-bit elements in pairs."""
         k = k if ITEM_BYTES[self.part.dtype] == 2 else (k + 1) >> 1
         return (position, k) if self.part.transposed else (k, position)
 
-    def tensor_maps(self) -> Maps:
+    def _map(self, rows: Value) -> Value:
         extents = self._dense_first(self._size, self.spec.problem.k)
-        box = self._shape.rows // 2, self._shape.columns
-        return {self._name: self.layout.describe(self.part.matrix, *extents, box)}
+        return self.layout.describe(self.part.matrix, *extents, (rows, self._shape.columns))
 
-    def descriptor(self, maps: Maps, piece: Value) -> Value:
+    def tensor_maps(self) -> Maps:
+        return {self._name: self._map(self.box_rows)}
+
+    def edge_maps(self) -> Maps:
+        if not self.has_edge_map:
+            return {}
+        rows = maximum(ptx.unsigned_divmod(self._size, self.box_rows)[1], 1)
+        return {f"{self._name}_edge": self._map(rows)}
+
+    def begin(self, work: Work) -> None:
+        shape, share = self._shape, self._share_of_whole()
+        if self.spec.ignores_overhang:
+            whole = shape.columns if self.part.transposed else self._half_rows
+            lines = ptx.clamp(self._size - self.position(work), 0, whole)
+            if not self.has_edge_map:
+                box = shape.panel if self.part.transposed else self.box_rows
+                lines = ptx.ceil_div(lines, box) * box
+            self.expected_bytes -= (whole - lines) * (shape.size // whole)
+            share = share._replace(lines=lines if self.part.transposed else lines - share.row)
+        if self.has_edge_map:
+            maps = self.cta.maps
+            distance = Int32(maps[f"{self._name}_edge"] - maps[self._name])
+            share = share._replace(map_offset=select(share.lines < self.box_rows, distance, 0))
+        self._share = _Share(*map(kept, share))
+
+    def descriptor(self, maps: Maps, half: int) -> Value:
         return maps[self._name]
 
-    def piece_coordinates(self, work: Work, strided: Value, piece: Value) -> list[Value]:
-        first = strided + piece * (self._shape.rows // 2)
-        return self.layout.coordinates(work, first if self.part.transposed else self._inside(first))
-
-    def _inside(self, position: Value) -> Value:
-        """TMA fills a box with zeros more slowly than it loads one.
-
-        So a box past the end of M or N, whose results nothing uses, loads the first one again.
-        """
-        if self.spec.scheduler != parts.Batched() or self.spec.output.takes_whole_rows:
-            return position
-        return select(position < self._size, position, 0)
-
-    def piece_k(self, k: Value, piece: Value) -> Value:
-        return k
-
-    def _place(self, work: Work, block: Value, piece: Value) -> tuple[Value, list[Value]]:
-        k = self.piece_k(work.first_k + block * self.spec.block_k, piece)
+    def place(self, work: Work, block: Value, half: int, row: Value) -> tuple[Value, list[Value]]:
+        """The dense coordinate and the others, of a row of the tile's half."""
+        k = work.first_k + block * self.spec.block_k
         dense, strided = self._dense_first(self.position(work), k)
-        return dense, self.piece_coordinates(work, strided, piece)
+        return dense, self.layout.coordinates(work, strided + row, half)
 
-    def _sharing(self) -> tuple[Value, Value]:
-        """This CTA's index among those that share its tile, and a bit for each of their ranks."""
-        raster = self.spec.raster
-        row, column = place_in_cluster(raster)
+    def _share_of_whole(self) -> _Share:
+        rows, columns = self.spec.raster.cluster_rows, self.spec.raster.cluster_columns
+        row, column = place_in_cluster(self.spec.raster)
         if self._name == "b":
-            return row, (Int32(1) << raster.cluster_rows) - 1 << column * raster.cluster_rows
-        neighbours = 1 | Int32(1) << raster.cluster_rows
-        far = select(raster.cluster_columns > 2, neighbours << 2 * raster.cluster_rows, 0)
-        return column, (neighbours | far) << row
+            index, receivers = row, (Int32(1) << rows) - 1 << column * rows
+        else:
+            first_row = select(rows == 1, (Int32(1) << columns) - 1, 0b101)
+            index, receivers = column, first_row << row
+        policy = select(self._streams != 0, Int32(tma.EVICT_FIRST >> 32), tma.EVICT_NORMAL >> 32)
+        return _Share(index * self.box_rows, receivers, policy, self._shape.size)
 
     def load(self, maps: Maps, tile: Tile, work: Work, block: Value, full: Barrier) -> None:
-        policy = select(self._streams != 0, Int64(tma.EVICT_FIRST), tma.EVICT_NORMAL)
+        share = self._share or self._share_of_whole()
+        policy = Int64(share.policy) << 32
 
-        def boxes(piece: Value) -> Iterator[tuple[Value, Tile, Value, list[Value]]]:
-            (dense, outer), rows = self._place(work, block, piece), tile.rows // 2
-            for column in range(0, tile.columns, tile.panel):
-                target = tile.from_row(piece * rows).address + tile.offset(0, column)
-                first = self._inside(dense + column) if self.part.transposed else dense + column
-                yield self.descriptor(maps, piece), Tile(target, rows, tile.panel), first, outer
+        def boxes(row: Value) -> Iterator[tuple[Value, Tile, Value, list[Value]]]:
+            for half in range(self.part.halves):
+                descriptor = self.descriptor(maps, half) + Int64(share.map_offset)
+                dense, outer = self.place(work, block, half, row)
+                top = tile.from_row(half * self._half_rows + row).address
+                for column in range(0, tile.columns, tile.panel):
+                    with when(share.lines > column * self.part.transposed):
+                        box = Tile(top + tile.offset(0, column), self._half_rows, tile.panel)
+                        yield descriptor, box, dense + column, outer
 
-        def send_one() -> None:
-            index, receivers = self._sharing()
-            with when((2 * block ^ index) & self._sharers - 2 == 0):
-                for descriptor, box, dense, outer in boxes(index & 1):
-                    _multicast_box(
-                        descriptor, box.address, [dense, *outer], full, policy, receivers
-                    )
+        def send_share() -> None:
+            for descriptor, box, dense, outer in boxes(share.row):
+                place = [dense, *outer]
+                _multicast_box(descriptor, box.address, place, full, policy, share.receivers)
 
-        def load_both() -> None:
-            for piece in (0, 1):
-                for descriptor, box, dense, outer in boxes(piece):
-                    tma.load_tile(descriptor, box, outer, full, dense, policy=policy)
+        def load_all() -> None:
+            for descriptor, box, dense, outer in boxes(0):
+                tma.load_tile(descriptor, box, outer, full, dense, policy=policy)
 
-        either(self._sharers > 1, send_one, load_both)
+        either(self._sharers > 1, send_share, load_all)

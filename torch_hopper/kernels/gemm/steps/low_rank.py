@@ -22,8 +22,9 @@ _PREFIX = "thin_"
 class _Diagonal(PairedLoader):
     """Each half has its own part of K, and reads zeros in the other's."""
 
-    def piece_k(self, k: Value, piece: Value) -> Value:
-        return k - piece * self.spec.problem.k
+    def place(self, work: Work, block: Value, half: int, row: Value) -> tuple[Value, list[Value]]:
+        first_k = work.first_k - half * self.spec.problem.k
+        return super().place(work._replace(first_k=first_k), block, half, row)
 
 
 class LowRank(Step[parts.LowRank]):
