@@ -41,6 +41,13 @@ def _splits(rows: int, width: int, columns: int, sms: int) -> int:
     return max(min(filling, columns // 1024, 32), min(columns // 30_000, 4), 1)
 
 
+def _gains_by_another_split(rows: int, width: int, splits: int, sms: int) -> bool:
+    """Whether its tiles then fill their waves better, by a twentieth."""
+    tiles = ceil_div(rows, 128) * ceil_div(width, 256)
+    now, then = (ceil_div(tiles * count, sms) / count for count in (splits, splits + 1))
+    return splits > 1 and then < 0.95 * now
+
+
 def for_statistics(tokens: int, width: int, vocabulary: int) -> Chunks:
     """Little, as a backward of the same op may run while this memory is held."""
     most = WORKSPACE_BYTES // 24 // (_summary_bytes(vocabulary) + 2 * width)
@@ -55,6 +62,8 @@ def for_one_pass(
     per_token = 2 * (vocabulary + 64) + _summary_bytes(vocabulary) + 4 * width * (1 + splits)
     rows = _even_part(tokens, _room(taken) // per_token, _ROW_MULTIPLE)
     if not rounds or ceil_div(tokens, rows) <= _MOST_ROUNDINGS:
+        may_split = rows < tokens and rows * (per_token + 4 * width) <= _room(taken)
+        splits += may_split and _gains_by_another_split(rows, width, splits, sms)
         return Chunks(rows, vocabulary, splits)
     room = WORKSPACE_BYTES - taken - 4 * vocabulary * width
     if room < WORKSPACE_BYTES // 4:
