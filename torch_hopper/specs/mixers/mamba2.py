@@ -120,18 +120,22 @@ class Mamba2Decode(_Recurrence):
 
 
 @dataclass(frozen=True)
-class Mamba2Gradients(_Mamba2):
-    """Those of b and c, and the terms of that of dt."""
-
-    kind = "mamba2_gradients"
-    kernel = "mamba2.gradients:Gradients"
-
+class _Backward(_Mamba2):
     dtype: str
     problem: Problem = runtime(Problem())
     x: Rows = runtime(Rows())
     b: Rows = runtime(Rows())
     c: Rows = runtime(Rows())
     grad_out: Rows = runtime(Rows())
+
+
+@dataclass(frozen=True)
+class Mamba2Gradients(_Backward):
+    """Those of b and c, and the terms of that of dt."""
+
+    kind = "mamba2_gradients"
+    kernel = "mamba2.gradients:Gradients"
+
     grad_b: Rows = runtime(Rows())
     grad_c: Rows = runtime(Rows())
     states: Address = runtime(0)
@@ -164,18 +168,12 @@ class Mamba2StepGradients(_Mamba2):
 
 
 @dataclass(frozen=True)
-class Mamba2ExactRates(_Mamba2):
+class Mamba2ExactRates(_Backward):
     """Computes the gradient of a again, in fp32, where its sum has cancelled."""
 
     kind = "mamba2_exact_rates"
     kernel = "mamba2.exact_rates:ExactRates"
 
-    dtype: str
-    problem: Problem = runtime(Problem())
-    x: Rows = runtime(Rows())
-    b: Rows = runtime(Rows())
-    c: Rows = runtime(Rows())
-    grad_out: Rows = runtime(Rows())
     first_state: Address = runtime(0)
     grad_last_state: Address = runtime(0)
     totals: Address = runtime(0)

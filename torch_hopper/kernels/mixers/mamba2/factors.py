@@ -1,6 +1,6 @@
 """The step sizes of a head, and the decays that follow from them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from itertools import accumulate
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from ....specs.base import FLOATS, HALVES
 from ....specs.mixers.mamba2 import Floats, Problem
 from ...common import ptx
 from ...common.dsl import Float32, Int32, Value, select
-from ...common.register_tiles import PerColumn, PerRow
+from ...common.register_tiles import PerColumn, PerRow, elementwise
 from ..sequences import Span
 
 RESET = -130.0
@@ -64,6 +64,10 @@ def running_sums(values: Sequence[Value]) -> list[Value]:
     return list(accumulate(values, initial=before))
 
 
+def _log_decays(steps: Sequence[Value], rate: Value) -> list[Value]:
+    return running_sums([ptx.fmax_nan(step * rate, RESET) for step in steps])[1:]
+
+
 class Factor(IntEnum):
     LOG = 0
     """A row's less a column's is the log2 of the decay between them."""
@@ -75,6 +79,9 @@ class Factor(IntEnum):
     """dt belongs to the earlier token of a pair."""
     COLUMN_STEP = WRITE
     """In its place, for the gradients: dt if a column is the earlier token, and else 1."""
+    ACROSS = READ
+    """Likewise: the decay between a token and the chunk's middle, times a column's step. That of a
+    pair from two blocks is the product of a row's and a column's."""
 
 
 class Factors(NamedTuple):
@@ -93,26 +100,41 @@ class Factors(NamedTuple):
     def _first(self, factor: int, token: int = 0) -> Value:
         return self.address + 4 * (factor * self.tokens + token)
 
-    def write(
-        self,
-        steps: Sequence[Value],
-        rate: Value,
-        is_reversed: Value,
-        has_column_steps: bool = False,
-    ) -> None:
-        """By one warp."""
-        logs = running_sums([ptx.fmax_nan(step * rate, RESET) for step in steps])[1:]
-        whole, lane = ptx.shuffle(logs[-1], 31), ptx.lane_index()
+    def write(self, steps: Sequence[Value], rate: Value, is_reversed: Value) -> None:
+        """By one warp, for a scan."""
+        logs = _log_decays(steps, rate)
+        whole = ptx.shuffle(logs[-1], 31)
 
         def of_token(log: Value, step: Value) -> list[Value]:
             from_start, to_end = ptx.exp2(log), ptx.exp2(whole - log)
-            backwards = -log, to_end, Float32(1) if has_column_steps else from_start
-            forwards = log, from_start, step if has_column_steps else to_end * step
+            backwards, forwards = (-log, to_end, from_start), (log, from_start, to_end * step)
             return [*(select(is_reversed, *x) for x in zip(backwards, forwards, strict=True)), step]
 
-        for factor, values in enumerate(zip(*map(of_token, logs, steps), strict=True)):
-            ptx.store("shared", self._first(factor) + 4 * len(steps) * lane, values)
-        ptx.store("shared", self._first(len(Factor)), [ptx.exp2(whole)], lane == 0)
+        self._store(map(of_token, logs, steps), [ptx.exp2(whole)])
+
+    def write_for_gradients(self, steps: Sequence[Value], rate: Value, is_reversed: Value) -> None:
+        """By one warp, whose halves have a block each."""
+        logs, is_first = _log_decays(steps, rate), ptx.lane_index() < 16
+        middle, whole = (ptx.shuffle(logs[-1], lane) for lane in (15, 31))
+
+        def of_token(log: Value, step: Value) -> list[Value]:
+            column_step = select(is_reversed, 1.0, step)
+            across = ptx.exp2(select(is_first, middle - log, log - middle))
+            across *= select(is_first, column_step, 1.0)
+            return [select(is_reversed, -log, log), across, column_step, step]
+
+        self._store(map(of_token, logs, steps), [ptx.exp2(whole), select(is_reversed, whole, 0.0)])
+
+    def _store(self, tokens: Iterable[list[Value]], scalars: list[Value]) -> None:
+        lane = ptx.lane_index()
+        for factor, values in enumerate(zip(*tokens, strict=True)):
+            ptx.store("shared", self._first(factor) + 4 * len(values) * lane, values)
+        ptx.store("shared", self._first(len(Factor)), scalars, lane == 0)
+
+    def read(self, logs: PerRow) -> PerRow:
+        """`Factor.READ` from `Factor.LOG`, as the gradients have no room for it."""
+        (origin,) = ptx.load("shared", self._first(len(Factor)), Float32, offset=4)
+        return elementwise(ptx.exp2, logs + origin)
 
     def rows(self, factor: Factor, warp: Value, first_token: int = 0) -> PerRow:
         return PerRow.load(self._first(factor, first_token), warp)

@@ -216,7 +216,7 @@ class Gradients(Kernel[Mamba2Gradients]):
                 (stage.other_state.tile, Target(other_state, place, half)),
             ]
             start(loads)
-            stage.factors.write(steps, rate, job.is_reversed != 0, has_column_steps=True)
+            stage.factors.write_for_gradients(steps, rate, job.is_reversed != 0)
 
         def load_group(source: Value) -> None:
             start(tokens(stage.of_group, source, job.group, column))
@@ -346,7 +346,7 @@ class _Sums:
     def add_strip(self, stage: Stage, terms: Value) -> None:
         """It also writes the strip's terms for `step_gradients.py`."""
         rows, factors = _of_block(stage.rows, self._block), stage.factors
-        read = self._rows(factors, Factor.READ)
+        read = factors.read(self._rows(factors, Factor.LOG))
         answers, products = Accumulator(STRIP), Accumulator(BLOCK)
         answers.start(self.matrix, stage.state.T, accumulate=False)
         self._total.start(
@@ -360,15 +360,12 @@ class _Sums:
         self._store(
             terms, WITH_ITSELF, self._is_reversed, diagonal * self._diagonal_scores, diagonal
         )
-        pairs = self._add_pairs(self._own_pairs, factors, self._block, products.tile)
         of_pairs = Registers(2, Float32(0))
-        of_pairs.set((pairs * self._own_scores.load()).reduce_rows())
+        of_pairs.set(self._add_own_pairs(factors, products.tile))
 
         def add_other_block() -> None:
             products = rows @ _of_block(stage.columns, self._other).T
-            pairs = self._add_pairs(self._other_pairs, factors, self._other, products)
-            sums = (pairs * self._other_scores.load()).reduce_rows()
-            of_pairs.set(sums + PerRow(of_pairs.get()))
+            of_pairs.set(self._add_other_pairs(factors, products) + PerRow(of_pairs.get()))
 
         def store_states() -> None:
             address = ptx.advanced(terms, (4 * self._other + self._warp, 4))
@@ -391,17 +388,21 @@ class _Sums:
             first,
         )
 
-    def _add_pairs(
-        self, total: Accumulator, factors: Factors, block: Value, products: RegisterTile
-    ) -> RegisterTile:
-        """With the tokens of `block`. It returns them too, but if reversed without dt."""
-        logs = self._rows(factors, Factor.LOG) - factors.columns(Factor.LOG, BLOCK * block)
-        if total is self._own_pairs:
-            logs = elementwise(ptx.fmin_nan, logs, _MOST_LOG)
-        pairs = products * elementwise(ptx.exp2, logs)
-        pairs *= factors.columns(Factor.COLUMN_STEP, BLOCK * block)
-        total.set(total.tile + pairs * self._row_steps(factors))
-        return pairs
+    def _add_own_pairs(self, factors: Factors, products: RegisterTile) -> PerRow:
+        """To Z. Returns their sums with the scores, but if reversed without dt."""
+        first = BLOCK * self._block
+        logs = self._rows(factors, Factor.LOG) - factors.columns(Factor.LOG, first)
+        pairs = products * elementwise(ptx.exp2, elementwise(ptx.fmin_nan, logs, _MOST_LOG))
+        pairs *= factors.columns(Factor.COLUMN_STEP, first)
+        self._own_pairs.set(self._own_pairs.tile + pairs * self._row_steps(factors))
+        return (pairs * self._own_scores.load()).reduce_rows()
+
+    def _add_other_pairs(self, factors: Factors, products: RegisterTile) -> PerRow:
+        """Likewise. All their decays pass the chunk's middle, so none takes an exponential."""
+        pairs = products * factors.columns(Factor.ACROSS, BLOCK * self._other)
+        of_rows, total = self._rows(factors, Factor.ACROSS), self._other_pairs
+        total.set(total.tile + pairs * (of_rows * self._row_steps(factors)))
+        return (pairs * self._other_scores.load()).reduce_rows() * of_rows
 
     def _of_states(self, stage: Stage) -> Value:
         """This warp's part of the sum of decay * S * dS'. Both panels have the same swizzle."""
