@@ -19,6 +19,7 @@ from torch_hopper.aot import loader
 from torch_hopper.autograd import one_node, planned_backward
 from torch_hopper.ops.experts.private import Moe
 from torch_hopper.ops.loss.postponed import PostponedLoss
+from torch_hopper.ops.mixers.delta_rule import KeepingDeltaRule
 from torch_hopper.runtime import function_plans, hardware, tile_counters
 from torch_hopper.runtime import op as registry
 from torch_hopper.runtime.plan_cache import forget_calls
@@ -43,8 +44,9 @@ def emulating(**options):
             return run_reference(call, args, options)
         # Of what `moe` saves, dropped routes and unused tiles are neither written nor read.
         written = outputs[:2] + outputs[3:7] if issubclass(call, Moe) else outputs
-        # Nor is what a postponed loss saves of ignored tokens.
-        machine.memory.check_written(outputs[:3] if call is PostponedLoss else written)
+        # Nor is what a postponed loss saves of ignored tokens, or a delta rule of unused chunks.
+        whole = {PostponedLoss: 3, KeepingDeltaRule: 2}.get(call)
+        machine.memory.check_written(written if whole is None else outputs[:whole])
         if machine.counters.any():
             raise Fault("a kernel has left its tile counter above zero")
         return outputs

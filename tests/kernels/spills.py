@@ -34,7 +34,8 @@ def tolerated_bytes(spec):
     if spec.kind == "gemm" and spec.a.transposed and spec.b.transposed:
         return 24  # in the loaders' warp, which places the most boxes here
     if spec.kind.startswith("delta_rule"):
-        return 160 if spec.kind.endswith("backward") else 128  # mostly in precise chunks
+        # Nearly all in precise chunks: the backward's usual chunk has 4 such instructions in 2,400.
+        return 160 if spec.kind.endswith("backward") else 128
     if spec.kind in ("mamba2_gradients", "mamba2_step_gradients", "causal_conv1d_backward"):
         return 16  # once a chunk, or at a sequence's ends
     if spec.kind == "quantized_gemm":

@@ -150,6 +150,11 @@ def long_delta_rule(device, dtype, size):
     return op, [x[:, :, :1].detach() for x in args[:5]], options
 
 
+def keeping_delta_rule(device, dtype, size):
+    _, args, options = gated_delta_rule(device, dtype, 9)
+    return torch_hopper.gated_delta_rule, args, options
+
+
 def decoding_delta_rule(device, dtype, size):
     op, args, options = gated_delta_rule(device, dtype, 1)
     return op, [x.detach() for x in args], options
@@ -196,6 +201,7 @@ CASES = [
     adamw_step,
     gated_mlp_of_few_rows,
     long_delta_rule,
+    keeping_delta_rule,
     decoding_delta_rule,
 ]
 

@@ -200,7 +200,7 @@ def test_a_mixer_that_is_changed_later_stays_right_and_on_our_scan(change):
     for model in (ours, plain):
         change(mixer_of(model))
     assert_steps_alike(ours, plain, ids)
-    assert calls(lambda: ours(ids))["gated_delta_rule"] == 1
+    assert calls(lambda: ours(ids))["_gated_delta_rule_keeping"] == 1
 
 
 def test_the_report_says_why_a_mixer_is_no_block_or_is_left():

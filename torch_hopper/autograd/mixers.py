@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._torch_internals import positional_names
 from ..ops.mixers.convolution import CausalConv1d, CausalConv1dBackward
-from ..ops.mixers.delta_rule import GatedDeltaRule, GatedDeltaRuleBackward
+from ..ops.mixers.delta_rule import GatedDeltaRule, GatedDeltaRuleBackward, KeepingDeltaRule
 from ..ops.mixers.gates import OutputGate, OutputGateBackward, Rates, RatesBackward
 from ..ops.mixers.mamba2 import Mamba2Scan, Mamba2ScanBackward
 from ..ops.mixers.projected_convolution import GatedConv1d, GatedConv1dBackward, PartsBackward
@@ -20,6 +20,11 @@ def _save(ctx: Context, outputs: tuple, *inputs: Tensor | None) -> tuple:
     return inputs
 
 
+def _save_prepared(ctx: Context, outputs: tuple, *inputs: Tensor | None) -> tuple:
+    """The dispatcher leaves out the last inputs where they have their default."""
+    return *(*_save(ctx, outputs, *inputs), None, None)[:7], outputs[2]
+
+
 def _backward(
     call: type[Call],
     names: list[str],
@@ -28,6 +33,7 @@ def _backward(
     needs: Needs,
     grad_out: Tensor | None,
     grad_state: Tensor | None,
+    *_: None,
 ) -> Gradients:
     inputs = ctx.saved_tensors
     grad_out = torch.zeros_like(inputs[names.index(like_out)]) if grad_out is None else grad_out
@@ -64,5 +70,8 @@ for _forward, _call, _like_out in (
     (Mamba2Scan, Mamba2ScanBackward, "x"),
 ):
     *_floats, _cu_seqlens = positional_names(_forward.op)
-    register_gradient(_forward, _save, partial(_backward, _call, _floats, _like_out))
+    _gradients = partial(_backward, _call, _floats, _like_out)
+    register_gradient(_forward, _save, _gradients)
+    if _forward is GatedDeltaRule:
+        register_gradient(KeepingDeltaRule, _save_prepared, _gradients)
     register_no_gradient(_call)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._torch_internals import are_transforms_active
+from ..functional.delta_rule import gated_delta_rule
 from . import linear
 from .linear import AnyLinear, Linear
 
@@ -48,8 +49,8 @@ class DeltaRule(NamedTuple):
         return q, k, v.unflatten(-1, (self.heads, self.value_dim)), g, beta
 
     def run(self, arguments: tuple, cu_seqlens: Tensor | None) -> Tensor:
-        op = _ops.gated_delta_rule.default
-        return op(*arguments, None, cu_seqlens, qk_l2norm=self.qk_l2norm)[0]
+        q, k, v, g, beta = arguments
+        return gated_delta_rule(q, k, v, g, beta, None, cu_seqlens, qk_l2norm=self.qk_l2norm)
 
 
 class Mamba2(NamedTuple):

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_ops = torch.ops.hopper
+
 
 def gated_delta_rule(
     q: Tensor,
@@ -48,7 +50,7 @@ def gated_delta_rule(
         >>> out.shape, state.shape
         (torch.Size([1, 1, 4, 64]), torch.Size([1, 4, 64, 64]))
     """
-    outputs = torch.ops.hopper.gated_delta_rule.default(
-        q, k, v, g, beta, state, cu_seqlens, scale=scale, qk_l2norm=qk_l2norm
-    )
-    return outputs if return_state else outputs[0]
+    keeps = torch.is_grad_enabled() and type(v) is Tensor and v.requires_grad  # not of a DTensor
+    op = _ops._gated_delta_rule_keeping if keeps else _ops.gated_delta_rule
+    outputs = op.default(q, k, v, g, beta, state, cu_seqlens, scale=scale, qk_l2norm=qk_l2norm)
+    return outputs[:2] if return_state else outputs[0]

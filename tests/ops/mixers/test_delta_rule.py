@@ -6,6 +6,8 @@ from itertools import accumulate
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 import torch_hopper
 from tests.emulator import emulating
@@ -129,6 +131,66 @@ def test_precise_chunks_among_others(kernel_device, heads, dims, channels, dtype
     args = inputs(kernel_device, (1, 250), heads, dims, channels, dtype)
     args[1][:, 64:128], args[3][:, 192:, 0], args[4][:, 192:, 0] = args[1][:, :1], 0, 2
     assert_follows_recurrence(args, limit=0.007)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "dims"),
+    [
+        ((1, 20), (1, 2), (72, 8)),
+        pytest.param((1, 3), (1, 1), (72, 8), marks=pytest.mark.large),
+        pytest.param((2, 500), (1, 3), (200, 24), marks=pytest.mark.large),
+        pytest.param([3000, 9, 2000], (32, 64), (64, 64), marks=pytest.mark.large),
+    ],
+    ids=str,
+)
+def test_what_the_forward_keeps_changes_no_bit(kernel_device, monkeypatch, tokens, heads, dims):
+    """The op itself keeps nothing. Some chunks are precise, so their remainders come later."""
+    monkeypatch.setattr(specs, "cta_works", lambda *_: 3)
+    args = inputs(kernel_device, tokens, heads, dims)
+    args[4] = args[4] / 2
+    args[4].view(-1, heads[1])[2:60, ::3] = args[4].view(-1, heads[1])[-2:] = 2
+    cu_seqlens = boundaries(kernel_device, tokens) if type(tokens) is list else None
+    actual, grads = results(partial(delta_rule, cu_seqlens=cu_seqlens), args)
+    op = partial(torch.ops.hopper.gated_delta_rule, cu_seqlens=cu_seqlens, qk_l2norm=True)
+    torch.testing.assert_close(actual, results(op, args, grads)[0], rtol=0, atol=0)
+
+
+def test_what_the_forward_keeps_survives_the_compiler_and_a_second_backward(device):
+    graphs = []
+    backend = aot_autograd(
+        fw_compiler=lambda graph, _: graphs.append(graph) or make_boxed_func(graph)
+    )
+    compiled = torch.compile(lambda *args: delta_rule(*args), backend=backend, dynamic=True)
+    for length in (20, 150):
+        args = inputs(device, (2, length), (2, 4))[:5]
+        expected, grads = results(delta_rule, args)
+        torch.testing.assert_close(results(compiled, args, grads)[0], expected, rtol=0, atol=0)
+    assert len(graphs) == 2 and "keeping" in graphs[0].code
+    outputs = delta_rule(*(x.requires_grad_() for x in args))
+    for _ in range(2):
+        actual = torch.autograd.grad(outputs, args, grads, retain_graph=True)
+        torch.testing.assert_close(list(actual), expected[2:], rtol=0, atol=0)
+
+
+def test_what_the_forward_keeps_survives_transforms(device):
+    *args, _ = inputs(device, (3, 20))
+
+    def loss(*args):
+        return torch_hopper.gated_delta_rule(*args, qk_l2norm=True).float().square().sum()
+
+    expected = results(loss, args, [torch.ones((), device=device)])[0][3]
+    actual = torch.vmap(torch.func.grad(loss, 2))(*(x[:, None] for x in args))
+    torch.testing.assert_close(actual[:, 0], expected)
+
+
+@pytest.mark.gpu
+def test_what_the_forward_keeps_survives_cuda_graphs():
+    args = inputs("cuda", (2, 150), (2, 4))
+    expected, grads = results(delta_rule, args)
+    compiled = torch.compile(lambda *x: delta_rule(*x), mode="reduce-overhead", fullgraph=True)
+    for _ in range(3):
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.testing.assert_close(results(compiled, args, grads)[0], expected, rtol=0, atol=0)
 
 
 @both_gates

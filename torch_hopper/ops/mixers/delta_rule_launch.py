@@ -22,7 +22,10 @@ _VECTOR = 8
 
 
 class Launcher:
-    """Pads the heads to whole vectors, and keeps its copies and its workspace alive."""
+    """Pads the heads to whole vectors, and keeps its copies and its workspace alive.
+
+    A forward fills `prepared`, if it is given. A backward then need not compute that again.
+    """
 
     def __init__(self, sequences: Sequences, inputs: Sequence[Tensor], settings: Settings) -> None:
         q, k, v, g, beta = self._given = inputs
@@ -56,20 +59,31 @@ class Launcher:
             "inputs": self._inputs,
         }
 
-    def forward(self, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, state: Tensor | None, prepared: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         v, (count, length, _) = self._padded[2], self._problem.sequences
         out, last = v.new_empty(v.shape), self._new_states()
         states = specs.States(first=self._states_address(state), last=address(last))
         is_dense, rows = self._sequences.cu_seqlens is None, self._sequences.rows(out)
-        if length <= (specs.DECODED_TOKENS if is_dense else count):
+        is_decoded = length <= (specs.DECODED_TOKENS if is_dense else count)
+        if prepared is not None or not is_decoded:
+            prepare = self._prepare(specs.DeltaPrepare(**self._fields), prepared)
+        if is_decoded:
             launch(specs.DeltaDecode(**self._fields, states=states, out=rows), self._device)
         else:
-            self._scan(replace(self._prepare().scan(), states=states, out=rows), 1)
+            self._scan(replace(prepare.scan(), states=states, out=rows), 1)
         self._sequences.zero_outside(out)
         return trimmed(out, self._given[2].shape[-1]), self._trimmed_states(last)
 
-    def backward(self, grad_out: Tensor, state: Tensor | None, grad_last: Tensor | None) -> tuple:
-        """The states of the chunks are computed again, so that the forward saves nothing."""
+    def backward(
+        self,
+        grad_out: Tensor,
+        state: Tensor | None,
+        grad_last: Tensor | None,
+        prepared: Tensor | None,
+    ) -> tuple:
+        """The states of the chunks are computed again, as they are twice as large as v."""
         rows, grad_out = self._sequences.rows, aligned(grad_out.bfloat16(), self._values)
         parts = ceil_div(self._keys, specs.GRADIENT_CHANNELS)
         shapes = [tensor.shape for tensor in self._padded]
@@ -84,7 +98,8 @@ class Launcher:
             grad_last=self._states_address(grad_last),
             grad_first=address(grad_first),
         )
-        prepare = self._prepare()
+        kind = specs.DeltaPrepare if prepared is None else specs.DeltaRemainders
+        prepare = self._prepare(kind(**self._fields), prepared)
         workspace = prepare.workspace._replace(
             states=self._in_two_parts(self._keys), errors=self._in_two_parts(CHUNK)
         )
@@ -139,18 +154,22 @@ class Launcher:
             grad_g = grads[3].sum(-1) if is_in_parts else grads[3][..., 0]
         return [grad_q, grad_k, grad_v, grad_g.to(g.dtype), grads[4][..., 0]]
 
-    def _prepare(self) -> specs.DeltaPrepare:
-        prepare, slots = specs.DeltaPrepare(**self._fields), self._sequences.slots(CHUNK)
-        size = specs.factor_bytes(prepare.key_tile, self._gates_channels)
+    def _prepare(self, prepare: specs.DeltaPrepare, prepared: Tensor | None) -> specs.DeltaPrepare:
+        slots, heads = self._sequences.slots(CHUNK), specs.cta_heads(prepare)
+        size = specs.item_bytes(prepare.key_tile, self._gates_channels)
         items, copies = slots * self._problem.heads, prepare.operand_copies
+        first = self._scratch(items, size // 2) if prepared is None else address(prepared)
         workspace = specs.Workspace(
             slots,
             size,
-            factors=self._scratch(items, size // 2),
-            pairs=self._scratch(items, 4, CHUNK, CHUNK),
+            prepared=first,
+            factors=first + specs.PAIR_BYTES,
+            remainders=self._scratch(items, specs.REMAINDER_BYTES // 2),
             copies=self._scratch(items, copies, CHUNK, self._keys) if copies else 0,
         )
-        prepare = replace(prepare, workspace=workspace, cta_heads=specs.cta_heads(prepare))
+        prepare = replace(prepare, workspace=workspace, cta_heads=heads)
+        if isinstance(prepare, specs.DeltaRemainders):
+            prepare = replace(prepare, cta_works=specs.cta_works(items // heads, self._sms))
         launch(prepare, self._device)
         return prepare
 

@@ -28,6 +28,12 @@ MOST_PREPARED_HEADS = 4
 """By one CTA, which has a warp for each one's gates."""
 COPIES = MappingProxyType({"queries": 0, "keys": 1, "end_keys": 3})
 """Where an item's copies of q and k lie. The remainders of the keys follow them."""
+STRIP_WIDTHS = range(16, CHUNK + 1, 16)
+"""C and P are lower triangles, so memory holds each 16 rows only up to the diagonal."""
+PAIR_BYTES = 2 * 2 * 16 * sum(STRIP_WIDTHS)
+FLAGS = MappingProxyType({"q": 4 * CHUNK * CHUNK, "k": 4 * CHUNK * CHUNK + 4})
+"""Behind an item's remainders: whether `DeltaBackward` has added that gradient to its group's."""
+REMAINDER_BYTES = FLAGS["q"] + 128
 _LARGEST_FUSED_GROUP = 8
 """`DeltaBackward` rounds the gradients of q and k once for each value head."""
 _SPLIT_FROM = 3
@@ -46,11 +52,8 @@ class Factor(IntEnum):
     DECAY = 768
     """Under a head's gate: one, over the whole chunk."""
     IS_PRECISE = 772
-    """This and the next three are single integers."""
-    Q_WRITTEN = 776
-    """Whether `DeltaBackward` has added this head's gradient to its group's."""
-    K_WRITTEN = 780
-    LEVELS = 784
+    """This and the next are single integers."""
+    LEVELS = 776
     """Under a gate for each channel."""
     BETA = 800
     Q_SCALE = 1056
@@ -86,10 +89,13 @@ class Workspace(NamedTuple):
 
     slots: int = 0
     """Of chunks."""
-    factor_bytes: int = 0
+    item_bytes: int = 0
+    prepared: Address = 0
+    """C, P and the factors. A forward may keep this for its backward, which only reads it."""
     factors: Address = 0
-    pairs: Address = 0
-    """C, P and their remainders. Only a precise chunk writes any remainder."""
+    """The first item's."""
+    remainders: Address = 0
+    """Of C and P. Only a precise chunk writes any remainder."""
     copies: Address = 0
     """Of q and k, where the scans cannot take those as given."""
     states: Address = 0
@@ -160,6 +166,24 @@ class DeltaPrepare(_Chunked):
         """Of what it has prepared."""
         scan = DeltaScan(self.dtype, self.gates_channels, key_tile=self.key_tile, task=task)
         return replace(scan, problem=self.problem, inputs=self.inputs, workspace=self.workspace)
+
+
+@dataclass(frozen=True)
+class DeltaRemainders(DeltaPrepare):
+    """Writes only the remainders, where a forward has kept the rest."""
+
+    kind = "delta_rule_remainders"
+    kernel = "delta_rule.remainders:Remainders"
+
+    cta_works: int = runtime(1)
+    """How many CTAs of `DeltaPrepare` one stands for."""
+
+    def validate(self) -> None:
+        super().validate()
+        require_one_of("operand_copies", self.operand_copies, (0,))
+
+    def variants(self) -> Sequence[Spec]:
+        return [self]
 
 
 @dataclass(frozen=True)
@@ -264,6 +288,11 @@ def factor_bytes(key_tile: int, gates_channels: bool) -> int:
     return Factor.END + 4 * (key_tile if gates_channels else CHUNK)
 
 
+def item_bytes(key_tile: int, gates_channels: bool) -> int:
+    """Of `Workspace.prepared`, in whole cache lines."""
+    return 128 * ceil_div(PAIR_BYTES + factor_bytes(key_tile, gates_channels), 128)
+
+
 def key_tile_for(width: int) -> int:
     return next(tile for tile in KEY_TILES if width <= tile)
 
@@ -318,7 +347,10 @@ def cta_works(works: int, sms: int) -> int:
 def _both_ways(prepare: DeltaPrepare, any_values: bool = False) -> list[Spec]:
     apart = [prepare.scan("states"), DeltaGradients(prepare.dtype, prepare.gates_channels)]
     fused = [prepare.scan("checkpoints"), DeltaBackward("bfloat16")] if is_fused(prepare) else []
-    return [prepare, *fused, *(apart if any_values or not fused else [])]
+    kept = (
+        [] if prepare.operand_copies else [DeltaRemainders("bfloat16", key_tile=prepare.key_tile)]
+    )
+    return [prepare, *kept, *fused, *(apart if any_values or not fused else [])]
 
 
 def core() -> Iterator[Spec]:
@@ -334,4 +366,4 @@ def rest() -> Iterator[Spec]:
 
 
 def forecast(spec: Spec) -> list[Spec]:
-    return _both_ways(spec) if isinstance(spec, DeltaPrepare) else []
+    return _both_ways(spec) if type(spec) is DeltaPrepare else []

@@ -11,7 +11,8 @@ end. P holds the decayed q_i . k_j for j <= i, A the decayed k_i . k_j for j < i
     O = Qs S + P U                        dS = decay dS' + Qs^T dO - Ks^T dV
     S' = decay S + Ke^T U
 
-    prepare.py     C and P of every chunk at once (`solve.py`)
+    prepare.py     C and P of every chunk at once (`solve.py`, `pairs.py`)
+    remainders.py  what a backward still needs of that, if its forward has kept C and P
     scan.py        the recurrences above, in the order of the chunks (`steps.py`)
     combine.py     joins the segments of a long sequence
     gradients.py   from S, dS', E and dU, the other gradients of every chunk at once

@@ -45,6 +45,7 @@ from . import backward_results, chunks, head_gate, steps
 from .backward_results import Dots, Sums
 from .chunks import Chunk, Factors, Segment, StoredState, load_tiles, matrix_map
 from .gate import pinned
+from .pairs import all_boxes, pair_maps
 from .precision import (
     in_either_precision,
     in_parts,
@@ -89,7 +90,7 @@ class Backward(Kernel[DeltaBackward]):
     def tensor_maps(self) -> Maps:
         spec, problem, workspace = self.spec, self.spec.problem, self.spec.workspace
         items, sequences = workspace.slots * problem.heads, problem.sequences
-        maps = {"pairs": matrix_map(workspace.pairs, 4 * items, CHUNK, CHUNK)}
+        maps = pair_maps(workspace, items)
         for name, columns in (("states", problem.key_width), ("errors", CHUNK)):
             address = getattr(workspace, name)
             maps[name] = matrix_map(address, 2 * items, problem.value_width, columns, FUSED_WIDTH)
@@ -150,8 +151,8 @@ class Backward(Kernel[DeltaBackward]):
             load_tiles(position, *((tile, Target(maps[x], outer)) for tile, x, outer in sources))
 
         def load_pairs(item: Value, is_precise: bool) -> None:
-            indices = range(2 + 2 * is_precise)
-            load(at.pairs, *((self._pairs.stage(i), "pairs", [0, 4 * item + i]) for i in indices))
+            at.pairs.wait_empty()
+            load_tiles(at.pairs, *all_boxes(maps, self._pairs, item, range(1 + is_precise)))
 
         for step in loop(0, self._steps):
             chunk = self._chunk(step)

@@ -4,7 +4,7 @@ import operator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from ....specs.mixers.delta_rule import CHUNK, DeltaBackward, Factor
+from ....specs.mixers.delta_rule import CHUNK, DeltaBackward
 from ...common import ptx
 from ...common.dsl import Int32, Value, instruction, loop, when
 from ...common.register_tiles import PerRow
@@ -80,12 +80,12 @@ def add_to_group(spec: DeltaBackward, chunk: Chunk, head: Value, name: str, tile
     """
     problem, lane, target = spec.problem, ptx.lane_index(), getattr(spec.grads, name)
     key_head, member = ptx.unsigned_divmod(head, chunks.group_of(problem))
-    item, flag = chunk.slot * problem.heads + head, Factor[f"{name.upper()}_WRITTEN"]
+    item = chunk.slot * problem.heads + head
     with when(member > 0):
         instruction(
             "{ .reg .b32 flag; .reg .pred done; again: ld.acquire.gpu.global.b32 flag, [$0];"
             " setp.gt.s32 done, flag, 0; @!done bra again; }",
-            chunks.factor_address(spec.workspace, item - 1, flag),
+            chunks.flag_address(spec.workspace, item - 1, name),
         )
     piece, panel = 16 * (lane & 7), tile.from_panel(lane >> 3 & 1)
     first = ptx.advanced(chunk.address(target, 0, key_head), (lane & 15, 16))
@@ -101,5 +101,5 @@ def add_to_group(spec: DeltaBackward, chunk: Chunk, head: Value, name: str, tile
             instruction(text, address, *words, exists & (member > 0))
     with when(member + 1 < chunks.group_of(problem)):
         ptx.sync_warp()
-        address = chunks.factor_address(spec.workspace, item, flag)
+        address = chunks.flag_address(spec.workspace, item, name)
         instruction("@$2 st.release.gpu.global.b32 [$0], $1;", address, Int32(1), lane == 0)

@@ -3,7 +3,16 @@
 from typing import NamedTuple
 
 from ....specs.base import FLOATS, HALVES
-from ....specs.mixers.delta_rule import CHUNK, NORM_EPS, Factor, Problem, Segments, Workspace
+from ....specs.mixers.delta_rule import (
+    CHUNK,
+    FLAGS,
+    NORM_EPS,
+    REMAINDER_BYTES,
+    Factor,
+    Problem,
+    Segments,
+    Workspace,
+)
 from ....specs.mixers.tensors import Rows, Sequences
 from ...common import ptx, tma
 from ...common.dsl import Float32, Int32, Int64, TensorMap, Value, minimum, select, when
@@ -157,7 +166,15 @@ def load_tiles(position: PipelineState, *tiles: tuple[Tile, Target]) -> None:
 
 
 def factor_address(workspace: Workspace, item: Value, factor: Factor = Factor.Q_NORM) -> Value:
-    return ptx.advanced(workspace.factors, (item, workspace.factor_bytes)) + int(factor)
+    return ptx.advanced(workspace.factors, (item, workspace.item_bytes)) + int(factor)
+
+
+def flag_address(workspace: Workspace, item: Value, name: str) -> Value:
+    return ptx.advanced(workspace.remainders, (item, REMAINDER_BYTES)) + FLAGS[name]
+
+
+def clear_flags(workspace: Workspace, item: Value, guard: Value) -> None:
+    ptx.store("global", flag_address(workspace, item, "q"), [Int32(0)] * len(FLAGS), guard)
 
 
 def is_precise(workspace: Workspace, item: Value) -> Value:

@@ -24,6 +24,7 @@ from . import channel_gate, chunks, head_gate, sensitivity
 from .channel_gate import Gates
 from .chunks import Chunk, Factors, gate_map, load_tiles, matrix_map
 from .gate import Item
+from .pairs import all_boxes, pair_maps
 from .precision import in_either_precision, in_parts, operand
 from .sensitivity import Keys
 from .solve import Solver
@@ -34,6 +35,9 @@ _SMALL_BYTES = MOST_PREPARED_HEADS * Factor.Q_SCALE + _EXCHANGE_BYTES + 16
 
 
 class Prepare(Kernel[DeltaPrepare]):
+    _first_part = 0
+    """Of C and P: the first that it writes."""
+
     @property
     def _sizes(self) -> list[int]:
         """In bytes: of q and k, which the parts of C and P replace; of the gates; of scratch."""
@@ -47,7 +51,7 @@ class Prepare(Kernel[DeltaPrepare]):
     def tensor_maps(self) -> Maps:
         spec, problem, copies = self.spec, self.spec.problem, self.spec.operand_copies
         items, sequences = spec.workspace.slots * problem.heads, problem.sequences
-        maps = {"pairs": matrix_map(spec.workspace.pairs, 4 * items, CHUNK, CHUNK)}
+        maps = pair_maps(spec.workspace, items)
         for name, tensor in (("q", spec.inputs.q), ("k", spec.inputs.k)):
             maps[name] = sequence_map(tensor, sequences, problem.key_heads, CHUNK, CHUNK)
         if copies:
@@ -78,23 +82,32 @@ class Prepare(Kernel[DeltaPrepare]):
         )
         initialise_pipelines(arena)
         await_earlier_kernels()
-        slot, head = ptx.unsigned_divmod(cta_index() * spec.cta_heads, spec.problem.heads)
-        chunk, warp = Chunk.in_slot(spec.problem.sequences, slot), ptx.warp_index()
-        with when(chunk.exists):
-            self._prepare(Item(spec.problem, chunk, head, warp, q, k, self._norms))
+        self._work(q, k)
+
+    def _work(self, q: SharedMatrix, k: SharedMatrix) -> None:
+        item = self._first_item(cta_index(), q, k)
+        with when(item.chunk.exists):
+            self._prepare(item)
+
+    def _first_item(self, work: Value, q: SharedMatrix, k: SharedMatrix) -> Item:
+        problem = self.spec.problem
+        slot, head = ptx.unsigned_divmod(work * self.spec.cta_heads, problem.heads)
+        chunk = Chunk.in_slot(problem.sequences, slot)
+        return Item(problem, chunk, head, ptx.warp_index(), q, k, self._norms)
 
     def _later(self, first: Item, index: Value) -> Item:
         """One of the CTA's items. Only the first one's factors have the norms."""
         factors = Factors(first.factors.address + index * int(Factor.Q_SCALE), False)
         return first._replace(head=first.head + index, factors=factors)
 
-    def _prepare(self, item: Item) -> None:
-        spec, warp, levels = self.spec, item.warp, None
+    def _prepare(self, item: Item, earlier_works: Value = 0) -> None:
+        spec, warp, levels, position = self.spec, item.warp, None, PipelineState(self._loaded)
+        position.advance(earlier_works)
         with when(warp == 0):
             self._load_tiles(item)
         with when(warp < spec.cta_heads):
             self._load_scalars(self._later(item, warp))
-        PipelineState(self._loaded).wait_full()
+        position.wait_full()
         keys = self._find_norms(item)
         if spec.gates_channels:
             levels, weakest = self._accumulate_gates(item)
@@ -156,8 +169,8 @@ class Prepare(Kernel[DeltaPrepare]):
             operand(tile).T.store(part, warp)
         ptx.fence_async_proxy()
         ptx.sync_threads()
-        targets = (Target(self.maps["pairs"], [0, 4 * item.index + index]) for index in range(4))
-        staging.send(warp, *zip(tiles, targets, strict=False))
+        parts = range(self._first_part, 1 + is_precise)
+        staging.send(warp, *all_boxes(self.maps, self._results, item.index, parts))
 
     def _load_tiles(self, item: Item) -> None:
         """By one warp."""
@@ -222,7 +235,7 @@ class Prepare(Kernel[DeltaPrepare]):
             last = ptx.shuffle(logs[1], 31)
             pairs[Factor.END] = decayed(Factor.K_NORM, [last - log for log in logs])
             ptx.store("global", target, [ptx.exp2(last)], lane == 0, int(Factor.DECAY))
-            ptx.store("global", target, [Int32(0)] * 2, lane == 0, int(Factor.Q_WRITTEN))
+            chunks.clear_flags(self.spec.workspace, item.index, lane == 0)
         for factor, pair in pairs.items():
             ptx.store("global", ptx.advanced(target, (lane, 8)), pair, offset=int(factor))
 

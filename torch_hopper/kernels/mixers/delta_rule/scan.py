@@ -28,7 +28,8 @@ from ...common.register_tiles import PerColumn, PerRow, RegisterTile, elementwis
 from ...common.roles import run_roles, specialised_launch
 from ...common.shared import Arena, Tile
 from ..sequences import Slots, sequence_map
-from . import chunks, steps
+from ..staging import Target
+from . import chunks, pairs, steps
 from .chunks import Chunk, Segment, StoredState, matrix_map
 from .precision import in_either_precision, in_parts
 from .scan_buffers import BARRIER_BYTES, Buffers, RingWriter
@@ -52,7 +53,7 @@ class Scan(Kernel[DeltaScan]):
         items = workspace.slots * problem.heads
         keys, values = problem.key_width, problem.value_width
         rows = {"v": spec.inputs.v}
-        maps = {"pairs": matrix_map(workspace.pairs, 4 * items, CHUNK, CHUNK)}
+        maps = pairs.pair_maps(workspace, items)
         if spec.operand_copies:
             maps["copies"] = matrix_map(workspace.copies, spec.operand_copies * items, CHUNK, keys)
         else:
@@ -138,13 +139,15 @@ class Scan(Kernel[DeltaScan]):
     ) -> None:
         spec, maps, (chunk, item) = self.spec, self.maps, self._chunk(job, step)
         for name, tile in tiles.items():
-            if name in ("corrections", "scores"):
-                source = maps["pairs"], [0, 4 * item + (2 * part + (name == "scores"))]
+            if name in pairs.NAMES:
+                boxes = pairs.boxes(maps, tile, item, name, part)
             elif spec.operand_copies:
-                source = maps["copies"], [0, spec.operand_copies * item + (COPIES[name] + part)]
+                copy = spec.operand_copies * item + (COPIES[name] + part)
+                boxes = [(tile, Target(maps["copies"], [0, copy]))]
             else:
-                source = maps[name], chunk.coordinates(job.key_head)
-            tma.load_tile(source[0], tile, source[1], full)
+                boxes = [(tile, Target(maps[name], chunk.coordinates(job.key_head)))]
+            for box, source in boxes:
+                tma.load_tile(source.descriptor, box, source.outer, full)
 
     def _for_each_panel(self, values: Tile, work: Callable[[Tile, Value], None]) -> None:
         """`work` gets a warpgroup's values, and the first of their channels."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from ....blocks.linear import gemm_dtype, is_plain
+from ....functional.delta_rule import gated_delta_rule
 from ....runtime.checks import FLOATS, floats_on
 from ....specs.mixers.convolution import MAX_TAPS
 from ....specs.mixers.delta_rule import MAX_HEAD_DIM
@@ -112,7 +113,7 @@ def delta_rule(
         return NotImplemented
 
     def op(*tensors: Any) -> Any:
-        return _ops.gated_delta_rule.default(*tensors, qk_l2norm=use_qk_l2norm_in_kernel)
+        return gated_delta_rule(*tensors, qk_l2norm=use_qk_l2norm_in_kernel, return_state=True)
 
     inputs = query, key, value, g, beta
     out, last = _scan(op, inputs, initial_state, keywords, output_final_state)
