@@ -160,6 +160,15 @@ def decoding_delta_rule(device, dtype, size):
     return op, [x.detach() for x in args], options
 
 
+def add_rows(device, dtype, size):
+    def add(table, rows, tokens):
+        hopper._add_rows_(table, rows, tokens, 1)
+        return table
+
+    tensors = [randn(count, 16, device=device, dtype=dtype) for count in (4, 9)]
+    return add, [*tensors, torch.arange(9, device=device).int() % 3], {}
+
+
 def mixer_rates(device, dtype, size):
     options = {"low": 0.0, "high": torch.inf, "multiplies": True}
     return hopper._mixer_rates, leaves(device, dtype, (size, 3), (3,), (3,)), options
@@ -177,6 +186,7 @@ def mamba2_decoding(device, dtype, size):
 CASES = [
     *SAMPLES,
     mamba2_decoding,
+    add_rows,
     mixer_rates,
     output_gate,
     long_attention,

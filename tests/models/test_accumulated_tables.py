@@ -32,6 +32,12 @@ def model_and_batches(device, family="llama", **config):
     return model.train(), torch.randint(6, (3, 2, 9), device=device) ** 2  # many are equal
 
 
+def assert_rows_close(actual, expected):
+    """PyTorch rounds the sum of a token's rows, and then its sum with the head's gradient."""
+    errors = (actual.float() - expected).norm(dim=1)
+    assert (errors <= torch.finfo(actual.dtype).eps * expected.float().norm(dim=1)).all()
+
+
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_micro_batches_add_up(device, added, is_tied):
     model, batches = model_and_batches(device, tie_word_embeddings=is_tied)
@@ -71,7 +77,8 @@ def test_rows_are_added_to_the_gradient_of_a_tied_head(device, added, monkeypatc
         embeddings, "_add_rows", lambda *a: totals.append(a[0].data_ptr()) or add_rows(*a)
     )
     actual = gradients()
-    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(actual[:-1], expected[:-1])
+    assert_rows_close(actual[-1], expected[-1])
     assert totals == [actual[-1].data_ptr()] and model.lm_head.tied is None
 
 
@@ -82,7 +89,8 @@ def test_a_compiled_table_makes_its_own_lookup(added, monkeypatch):
     expected = [torch.autograd.grad(model(x, labels=x).loss, table) for x in batches]
     model.model.embed_tokens.compile(backend=lambda g, _: graphs.append(g) or g, fullgraph=True)
     actual = [torch.autograd.grad(model(x, labels=x).loss, table) for x in batches]
-    torch.testing.assert_close(actual, expected)
+    for (ours,), (right,) in zip(actual, expected, strict=True):
+        assert_rows_close(ours, right)
     assert len(graphs) == 1
 
 

@@ -9,6 +9,7 @@ from ..ops.blocks.gated_sum import GatedSumInPlace
 from ..ops.loss.postponed import AddHeadGradient, HeadGradient, PostponedLoss
 from ..ops.loss.private import LogitStatistics, LogitStatisticsBackward, SummedLoss, TokenMetrics
 from ..ops.loss.scaling import ScaleGradient, ScaleGradientInPlace
+from ..ops.loss.table_rows import AddRows
 from ..runtime.checks import HALVES
 from ..specs.blocks.kernels import VECTOR
 from .accumulation import add_to_gradient
@@ -119,3 +120,4 @@ register_no_gradient(LogitStatisticsBackward)
 register_no_gradient(TokenMetrics)
 register_no_gradient(ScaleGradient)
 register_mutation(ScaleGradientInPlace)
+register_mutation(AddRows)

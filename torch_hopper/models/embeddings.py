@@ -15,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch_internals as internals
 from ..autograd.accumulation import add_to_gradient
+from ..ops.loss.table_rows import AddRows
+from ..runtime.checks import FLOATS
 from . import linears
 from .logits import Head
 
@@ -27,14 +29,7 @@ _dense_gradient = torch.ops.aten.embedding_dense_backward.default
 
 
 def _add_rows(total: Tensor, grad: Tensor, tokens: Tensor, padding: int) -> None:
-    """Equal tokens are first summed in fp32. The rows that this leaves over add zeros."""
-    tokens, count = tokens.flatten().long(), tokens.numel()
-    places = torch.searchsorted(tokens.sort().values, tokens.contiguous())
-    sums = _dense_gradient(grad.reshape(count, -1), places, count, -1, False)
-    rows = torch.arange(count, device=tokens.device).scatter_(0, places, tokens)
-    if padding >= 0:
-        sums.masked_fill_((rows == padding)[:, None], 0)
-    total.index_add_(0, rows, sums)
+    AddRows.op(total, grad.reshape(tokens.numel(), -1), tokens.flatten(), padding)
 
 
 class _Lookup(torch.autograd.Function):
@@ -43,7 +38,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, tokens: Tensor, padding: int, out: list[Tensor]) -> tuple:
         # A checkpoint may run the lookup again without this node, which so must save nothing.
-        ctx.tokens, ctx.rows, ctx.padding = tokens.clone(), len(weight), padding
+        ctx.tokens, ctx.rows, ctx.padding = tokens.to(torch.int32, copy=True), len(weight), padding
         ctx.set_materialize_grads(False)
         return out[0].detach(), weight.detach()
 
@@ -117,6 +112,8 @@ def adding_rows(model: Any, head: Head, labels: Any) -> AbstractContextManager:
     if not (isinstance(table, nn.Embedding) and linears.is_bare(table)):
         return nullcontext()
     if type(weight := table.weight) is not nn.Parameter or weight.numel() < _LEAST_ELEMENTS:
+        return nullcontext()
+    if weight.dtype not in FLOATS or weight.shape[1] % 8:
         return nullcontext()
     if weight.grad is not None:
         return _rerouted(table, None)

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..base import HALVES, Spec
+from ..base import FLOATS, HALVES, Spec
 from ..family import Family
 from ..gemm import parts
 from ..gemm.compositions import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layout, loaders, tiled
 from ..gemm.kernels import Gemm
 from . import kernels
-from .kernels import MoveRows, OrderTokens, TokenLosses, TokenStatistics
+from .kernels import AddRows, MoveRows, OrderTokens, TokenLosses, TokenStatistics
 
 
 def _loss(dtype: str, softcap: bool = False, has_metrics: bool = False) -> Iterator[Spec]:
@@ -37,6 +37,7 @@ def _core() -> Iterator[Spec]:
         for half in HALVES:
             yield from _loss(half, has_metrics=has_metrics)
     yield from _loss("bfloat16", softcap=True)
+    yield from map(AddRows, FLOATS)
 
 
 def _rest() -> Iterator[Spec]:
@@ -53,6 +54,12 @@ def _same_losses(specs: Sequence[Spec]) -> Iterator[Spec]:
             yield from _loss(spec.a.dtype, parts.Softcap() in spec.epilogue, has_metrics)
 
 
+def _with_tables(specs: Sequence[Spec]) -> Iterator[Spec]:
+    """They also decide whether a model with that loss adds its embedding's rows itself."""
+    if losses := list(_same_losses(specs)):
+        yield from (*losses, *map(AddRows, FLOATS))
+
+
 def _forecast(spec: Spec) -> Iterator[Spec]:
     """The first kernel of a loss does not tell its dtype."""
     return _loss("bfloat16") if isinstance(spec, OrderTokens) else _same_losses([spec])
@@ -63,6 +70,6 @@ FAMILY = Family(
     _core,
     _rest,
     _forecast,
-    _same_losses,
+    _with_tables,
     borrowed=["specs/gemm/parts", "specs/gemm/tilings", "kernels/gemm/logits"],
 )

@@ -59,6 +59,28 @@ class MoveRows(Spec):
     scale_stride: int = runtime(1)
 
 
+@dataclass(frozen=True)
+class AddRows(Spec):
+    """Adds each row of `source` to its token's row of `table`. Rows are whole vectors of 8."""
+
+    kind = "loss_add_rows"
+    family = "loss"
+    kernel = "add_rows:AddRowsKernel"
+    choices = MappingProxyType({"dtype": FLOATS})
+
+    dtype: str
+    rows: int = runtime(0)
+    width: int = runtime(0)
+    table_rows: int = runtime(0)
+    padding: int = runtime(-1)
+    tokens: Address = runtime(0)
+    """int32, and sorted."""
+    order: Address = runtime(0)
+    """int64: the row of each."""
+    source: Matrix = runtime(Matrix())
+    table: Matrix = runtime(Matrix())
+
+
 class Summaries(NamedTuple):
     """What `Summarise` has left of a chunk of tokens."""
 
