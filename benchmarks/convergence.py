@@ -44,6 +44,7 @@ def losses_of(folder: Path, steps: int, ops: str) -> list[float]:
     environment = os.environ | {"TORCH_HOPPER_RECORD": str(record)}
     log = subprocess.check_output(command, env=environment, text=True)
     assert all(word in record.read_text() for word in KERNELS[ops]), f"{ops} lacks {KERNELS[ops]}"
+    print(ops, "trained for", re.findall(r"'train_runtime': '?([^',]+)", log)[0], "s", flush=True)
     return [float(loss) for loss in re.findall(r"'loss': '?([^',]+)", log)]
 
 

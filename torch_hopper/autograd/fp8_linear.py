@@ -124,7 +124,6 @@ def _mlp_backward(ctx: Context, needs: Needs, grad: Tensor | None, *_: Tensor | 
 
 register_gradient(Fp8Mlp, _save_mlp, _mlp_backward, is_pure=True)
 register_gradient(Fp8Linear, _save, _backward, is_pure=True)
-for _call in (Fp8LinearBackward, Fp8MlpBackward):
-    register_no_gradient(_call)
-for _call in (QuantizeBoth, PublicQuantize, ScaledGemm, ScaledGroupedGemm):
+register_no_gradient(Fp8MlpBackward)
+for _call in (QuantizeBoth, Fp8LinearBackward, PublicQuantize, ScaledGemm, ScaledGroupedGemm):
     register_no_gradient(_call)

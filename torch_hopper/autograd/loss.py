@@ -102,8 +102,8 @@ def _postponed_backward(
     def add(total: Tensor) -> None:
         AddHeadGradient.op(total, *factors, grad)
 
-    node = ctx.next_functions[1][0]
-    added = add_to_gradient(node, dtype, add) if is_last_backward(grad) else None
+    may_add = is_last_backward(grad)
+    added = add_to_gradient(ctx.next_functions[1][0], dtype, add) if may_add else None
     return {
         "input": scaled_gradient(of_input, grad, needs.input),
         "weight": HeadGradient.op(*factors, grad, words, dtype) if added is None else added,

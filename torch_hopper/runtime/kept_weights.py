@@ -23,7 +23,7 @@ from .recorder import Address, with_arguments
 from .recording import Buffer, KernelLaunch, Layout, Recording, TorchOp, View, leaves
 
 _COPIES: WeakKeyDictionary[Any, dict[int, tuple[tuple, list[Tensor]]]] = WeakKeyDictionary()
-"""By a weight's storage and offset: its stream and its layouts, and its copy's tensors."""
+"""By a weight's storage and offset: what its copy is made for, and that copy's tensors."""
 
 
 class _Quantization(NamedTuple):
@@ -43,7 +43,7 @@ def _quantizations(recording: Recording) -> list[_Quantization]:
     in_part = {view.buffer for view in leaves(recording.outputs, View) if not view.is_whole}
     for index, event in enumerate(events):
         spec: Any = event.spec if isinstance(event, KernelLaunch) else None
-        if not (isinstance(spec, Quantize) and spec.is_one_pass and spec.batches == 1):
+        if not (spec and spec.kind == Quantize.kind and spec.is_one_pass and spec.batches == 1):
             continue
         is_weight = spec.plain.rows_share_scale and spec.source.buffer in recording.inputs
         if is_weight and spec.transposed.data:
@@ -81,7 +81,7 @@ def _borrow(weight: Tensor, quantization: _Quantization) -> list[Tensor]:
             return []
         copies = _COPIES[storage] = {}
     stream = weight.is_cuda and internals.current_stream_handle(weight.get_device())
-    offset, signature = int(weight.storage_offset()), (stream, quantization.layouts)
+    offset, signature = int(weight.storage_offset()), (stream, weight.dtype, quantization.layouts)
     if offset not in copies or copies[offset][0] != signature:
         copies[offset] = signature, _new_copy(weight, quantization.buffers)
     tensors = copies[offset][1]

@@ -19,7 +19,7 @@ from .stages import buffers_of
 
 
 def _are_pair(norm: Any, quantize: Any) -> bool:
-    if not (isinstance(norm, NormForward) and isinstance(quantize, Quantize)):
+    if (type(norm), type(quantize)) != (NormForward, Quantize):
         return False
     if not (norm.can_give_scales and quantize.is_one_pass and norm.dtype == quantize.dtype):
         return False
@@ -31,8 +31,9 @@ def _are_pair(norm: Any, quantize: Any) -> bool:
 
 def without_stored_norms(recording: Recording) -> Recording:
     events: list[Any] = list(recording.events)
+    specs: list[Any] = [getattr(event, "spec", None) for event in events]
     uses = Counter[Buffer]()
-    for at, (norm, quantize) in enumerate(pairwise([getattr(x, "spec", None) for x in events])):
+    for at, (norm, quantize) in enumerate(pairwise(specs)):
         if not _are_pair(norm, quantize):
             continue
         if not uses:

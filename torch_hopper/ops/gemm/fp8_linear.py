@@ -130,7 +130,10 @@ class Fp8LinearBackward(
     ' ScalarType? weight_dtype, Tensor? preact=None, str activation="none")'
     " -> (Tensor? grad_input, Tensor? grad_weight)",
 ):
-    """A dtype asks for that gradient. With `preact`, `grad_out` is its activation's gradient."""
+    """A dtype asks for that gradient.
+
+    Only exported programs of earlier releases give `preact`. `grad_out` is then its activation's.
+    """
 
     def __init__(
         self,

@@ -71,6 +71,7 @@ class ActivatedProduct(_ThroughActivation):
         if not self._suits():
             return super().launch()
         (operands, (bias,)), preact = self.product.composition(), self.product.allocate()
+        assert isinstance(bias, parts.Bias)
         weight, hidden = operands.b.matrix, self.hidden
         matrix = _in_halves(weight, hidden * weight.stride)
         operands.b = parts.GatedLoader(operands.b.dtype, matrix=matrix)

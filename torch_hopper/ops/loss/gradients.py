@@ -26,12 +26,12 @@ def _accumulate(out: Tensor, a: Tensor, b: Tensor, scheduler: parts.Counted, add
 
 
 class WeightFactors(NamedTuple):
-    """The weight's gradient is `grad_logits.T @ (rows * scales)`, over the first `count` rows."""
+    """The weight's gradient is `grad_logits.T @ (rows * scales)`, over the first `counted` rows."""
 
     grad_logits: Tensor
     rows: Tensor
     scales: Tensor
-    count: Tensor
+    counted: Tensor
 
 
 def multiply(out: Tensor, factors: WeightFactors, factor: Tensor, adds: bool) -> None:

@@ -20,12 +20,12 @@ from . import launch as loss_launch
 from .gradients import WeightFactors, multiply
 from .private import HEAD, LOGITS, SummedLoss
 
-_FACTORS = "Tensor grad_logits, Tensor rows, Tensor scales, Tensor count"
+_FACTORS = "Tensor grad_logits, Tensor rows, Tensor scales, Tensor counted"
 
 
 def _chunks(source: Tensor, weight: Tensor) -> rules.Chunks | None:
     """It may also take the memory that the weight's gradient would have."""
-    sizes = source.numel() // source.shape[-1], *weight.shape[::-1]
+    sizes = source.numel() // source.shape[-1], weight.shape[1], len(weight)
     return rules.for_one_pass(*sizes, -weight.nbytes, False, gpu_of(source.device).sms)
 
 
