@@ -19,6 +19,7 @@ _STRANDED_SMS = 16
 _BAND_BYTES = 16e6
 """Of one operand, which stay in the L2 while the other streams past."""
 _FEW_ROWS_BYTES = 8192
+_LONG_GROUP, _SHORT_K = 8192, 256
 _LEAST_TILE_CYCLES = 1000
 """What the scheduler's warp takes to find and to publish one."""
 _GATHERED_ROW_CYCLES = 1.6
@@ -140,6 +141,16 @@ class _Form:
         (rows, columns), (m, n, _, _) = self.cluster, problem
         return (rows > 1 and 2 * m <= self._rows) or (columns > 1 and 2 * n <= self._columns)
 
+    def misfits_groups(self, problem: Problem) -> bool:
+        """In 16 bits, multicast gains groups of rows only about 1%.
+
+        A taller cluster wastes more than that at each group's end, and a short K waits for both.
+        """
+        if self._divides != "m" or ITEM_BYTES[self.specs[0].a.dtype] != 2:
+            return False
+        is_wasteful = self.cluster[0] > 1 and problem.m < _LONG_GROUP * problem.batches
+        return is_wasteful or (self.ctas > 1 and problem.k <= _SHORT_K)
+
     def clusters(self, sms: int) -> int:
         """How many run at once."""
         return (sms if self.ctas <= 2 else sms - _STRANDED_SMS) // self.ctas
@@ -256,7 +267,7 @@ def choose(spec: Gemm, problem: Problem, sms: int, most_ctas: int = 4) -> Plan:
     least, best = math.inf, None
     straddling = _straddling(spec.a, m, k), _straddling(spec.b, n, k)
     for form in _forms(spec):
-        if form.ctas > most_ctas or form.outgrows(problem):
+        if form.ctas > most_ctas or form.outgrows(problem) or form.misfits_groups(problem):
             continue
         rows, columns, whole_work, whole_blocks = form.shape(problem)
         if whole_work * form.ctas * whole_blocks * form.least_block >= least * sms:
