@@ -72,7 +72,7 @@ def test_rows_are_added_to_the_gradient_of_a_tied_head(device, added, monkeypatc
 
     table, totals, add_rows = model.lm_head.weight, [], embeddings._add_rows
     expected = gradients()
-    monkeypatch.setattr(embeddings, "_LEAST_TIED_TOKENS", 1)
+    monkeypatch.setattr(embeddings, "_LEAST_TOKENS", 1)
     monkeypatch.setattr(
         embeddings, "_add_rows", lambda *a: totals.append(a[0].data_ptr()) or add_rows(*a)
     )
@@ -82,9 +82,19 @@ def test_rows_are_added_to_the_gradient_of_a_tied_head(device, added, monkeypatc
     assert totals == [actual[-1].data_ptr()] and model.lm_head.tied is None
 
 
+def test_rows_of_a_table_that_is_not_tied(device, added, monkeypatch):
+    model, (x, *_) = model_and_batches(device, tie_word_embeddings=False)
+    table = model.model.embed_tokens.weight
+    (expected,) = torch.autograd.grad(model(x, labels=x).loss, table)
+    monkeypatch.setattr(embeddings, "_LEAST_TOKENS", 1)
+    monkeypatch.delattr(embeddings, "_dense_gradient")
+    model(x, labels=x).loss.backward()
+    assert_rows_close(table.grad, expected)
+
+
 def test_a_compiled_table_makes_its_own_lookup(added, monkeypatch):
     (model, batches), graphs = model_and_batches("cpu", tie_word_embeddings=True), []
-    monkeypatch.setattr(embeddings, "_LEAST_TIED_TOKENS", 1)
+    monkeypatch.setattr(embeddings, "_LEAST_TOKENS", 1)
     table = model.lm_head.weight
     expected = [torch.autograd.grad(model(x, labels=x).loss, table) for x in batches]
     model.model.embed_tokens.compile(backend=lambda g, _: graphs.append(g) or g, fullgraph=True)

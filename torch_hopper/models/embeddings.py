@@ -1,7 +1,7 @@
 """Adds an embedding's gradient only to the rows that were looked up.
 
 Those are rows of `.grad`, or of the gradient of a head that shares the table. PyTorch would fill a
-whole table with zeros, and then add all of it.
+whole table with zeros, and then add all of it. With neither, the rows still reach the zeros sooner.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,7 +23,7 @@ from .logits import Head
 _LEAST_ELEMENTS = 2**26
 """A smaller table is added sooner than the further kernels are launched."""
 _LEAST_ROWS_PER_TOKEN = 4
-_LEAST_TIED_TOKENS = 4096
+_LEAST_TOKENS = 4096
 """With fewer and no accumulation, the host limits a step, and further launches would slow it."""
 _dense_gradient = torch.ops.aten.embedding_dense_backward.default
 
@@ -55,7 +55,8 @@ def _with_rows(ctx: Any, grad: Tensor, of_head: Tensor | None) -> Tensor:
     if of_head is None and internals.is_last_backward(grad):
         if (found := add_to_gradient(ctx.next_functions[0][0], grad.dtype, add)) is not None:
             return found
-    elif of_head is not None and internals.is_last_backward(grad, of_head):
+        return add(grad.new_zeros(ctx.rows, grad.shape[-1]))
+    if of_head is not None and internals.is_last_backward(grad, of_head):
         return add(of_head)
     whole = _dense_gradient(grad, ctx.tokens, ctx.rows, ctx.padding, False)
     return whole if of_head is None else whole + of_head
@@ -117,5 +118,5 @@ def adding_rows(model: Any, head: Head, labels: Any) -> AbstractContextManager:
         return nullcontext()
     if weight.grad is not None:
         return _rerouted(table, None)
-    is_long = isinstance(labels, Tensor) and labels.numel() >= _LEAST_TIED_TOKENS
-    return _rerouted(table, head) if is_long and head.weight is weight else nullcontext()
+    is_long = isinstance(labels, Tensor) and labels.numel() >= _LEAST_TOKENS
+    return _rerouted(table, head if head.weight is weight else None) if is_long else nullcontext()
