@@ -104,7 +104,8 @@ def test_a_compiled_table_makes_its_own_lookup(added, monkeypatch):
     assert len(graphs) == 1
 
 
-def test_hooks_and_autograd_grad_see_whole_gradients(device, added):
+def test_hooks_and_autograd_grad_see_whole_gradients(device, added, monkeypatch):
+    monkeypatch.setattr(embeddings, "_LEAST_TOKENS", 1)  # so all passes round alike
     model, (x, *_) = model_and_batches(device)
     tables, seen = (model.lm_head.weight, model.model.embed_tokens.weight), []
     model(x, labels=x).loss.backward()
