@@ -98,7 +98,9 @@ def test_many_short_rows(kernel_device, n, k, flips):
 
 @pytest.mark.parametrize(("activation", "n"), [("gelu", 27), ("swiglu", 54), ("geglu", 128)])
 def test_an_activation_after_few_long_tiles(kernel_device, activation, n):
-    assert rules.prefers_unfused(rules.Problem(40, n, 2600), 4)
+    assert rules.prefers_unfused(
+        rules.Problem(40, n, 2600), activation, 132 if kernel_device == "cuda" else 4
+    )
     shapes = (2, 20, 2600), (n, 2600), (n,)
     args = [(randn(*shape, device=kernel_device) / 7).requires_grad_() for shape in shapes]
     ours = partial(torch_hopper.linear_act, activation=activation)

@@ -155,7 +155,7 @@ class LinearAct(
             return self.reference()
         problem = Problem(math.prod(self.sizes), *self.weight.shape)
         is_dense_in_k = self.source.stride(-1) == self.weight.stride(-1) == 1
-        if is_dense_in_k and prefers_unfused(problem, gpu_of(self.device).sms):
+        if is_dense_in_k and prefers_unfused(problem, self.activation, gpu_of(self.device).sms):
             preact = Linear(self.source, self.weight, self.bias).launch()
             out = activation_launch.activate(preact, self.activation)
             return out, preact if self.saves else None

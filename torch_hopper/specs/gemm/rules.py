@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..base import ITEM_BYTES, ceil_div
 from ..tile_counter import run_length
+from .compositions import activated, dense
 from .kernels import BLOCK_BYTES, FEW_ROWS, THIN, Gemm, Problem, Raster
 from .parts import Batched, Loader, Triangular
 
@@ -52,11 +53,13 @@ class _Costs(NamedTuple):
     last_epilogue: tuple[float, float] = 0.64, 2.06
     """What the last one adds, in epilogues, as nothing hides it: if shared, and in ping-pong."""
     cluster: float = 70
-    late_start: float = 750
-    """Of each following kernel, if fewer than half of the SMs are free for its start."""
-    split: float = 2200
+    late_start: tuple[float, float] = 750, 1620
+    """If too few SMs are free for the next kernel's start: without split-K, and with it."""
+    split: float = 1900
     """More than its time on the GPU, as a further launch also costs the host."""
-    split_part: float = 140
+    split_part: float = 25
+    split_round: float = 720
+    """For each 8 parts, which `SplitSum` loads together."""
     split_element: float = 0.0022
     memory_byte: float = 5.5e-4
     reread: float = 0.4
@@ -77,8 +80,8 @@ class Plan(NamedTuple):
 
 
 def _boxes(loader: Loader, lines: int, sharers: int) -> tuple[int, float]:
-    """The rows or columns of one TMA box, and the share of the last box that a CTA loads."""
-    return (min(lines, 64), 1 / sharers) if loader.transposed else (1, 0)
+    """What TMA rounds the rows or columns up to, and the share of the last box that a CTA loads."""
+    return min(lines, 64) if loader.transposed else 1, 1 / sharers
 
 
 class _Form:
@@ -258,11 +261,18 @@ def _straddling(loader: Loader, size: int, k: int) -> tuple[float, float]:
 
 @lru_cache(maxsize=4096)
 def choose(spec: Gemm, problem: Problem, sms: int, most_ctas: int = 4) -> Plan:
-    """The fastest of `plans`. Each new shape pays for this, so a lower bound rules most out."""
+    """The fastest of `plans`, in clusters of at most so many CTAs."""
+    _, form, splits = _fastest(spec, problem, sms, most_ctas)
+    return form.plan(problem, splits, sms)
+
+
+@lru_cache(maxsize=16)
+def _fastest(spec: Gemm, problem: Problem, sms: int, most_ctas: int) -> tuple[float, _Form, int]:
+    """Its cycles, form and splits. Each new shape pays for this, so a bound rules most out."""
     (m, n, k, batches), divides, costs = problem, spec.scheduler.divides, _COSTS
     line = k * ITEM_BYTES[spec.a.dtype] * costs.memory_byte
     of_a = line * m * (1 if divides else batches) / spec.a.compression
-    of_b = line * n * (1 if divides == "k" else batches)
+    of_b = line * n * (1 if divides == "k" else batches * (1 if divides else spec.b.halves))
     per_split = costs.split_part + batches * m * n * costs.split_element
     least, best = math.inf, None
     straddling = _straddling(spec.a, m, k), _straddling(spec.b, n, k)
@@ -276,7 +286,8 @@ def choose(spec: Gemm, problem: Problem, sms: int, most_ctas: int = 4) -> Plan:
         reread = 0 if divides else of_a * (columns > 1) + of_b * (rows > 1)
         memory = of_a + of_b + costs.reread * reread
         for splits in form.splits(whole_work, whole_blocks, sms):
-            total = costs.split + splits * per_split if splits > 1 else 0
+            total = costs.split + splits * per_split + -(-splits // 8) * costs.split_round
+            total *= splits > 1
             if max(total, memory) >= least:
                 break
             work_count, blocks = whole_work * splits, -(-whole_blocks // splits)
@@ -287,11 +298,12 @@ def choose(spec: Gemm, problem: Problem, sms: int, most_ctas: int = 4) -> Plan:
                 continue
             busy, ctas = form.cycles(problem, work_count, blocks, splits > 1, sms, straddling)
             total = ((total + busy) ** 4 + memory**4) ** (1 / 4) + costs.cluster * (form.ctas > 1)
-            total += costs.late_start * (2 * ctas > sms) * min(splits, 2)
+            # The next GEMM needs as many SMs again, and `SplitSum` only a few.
+            total += costs.late_start[splits > 1] * (ctas > (0.91 if splits > 1 else 0.5) * sms)
             if total < least:
                 least, best = total, (form, splits)
     assert best
-    return best[0].plan(problem, best[1], sms)
+    return least, *best
 
 
 def prefers_few_rows(problem: Problem, sms: int, item_bytes: int = 2) -> bool:
@@ -310,6 +322,14 @@ def prefers_thin(problem: Problem, sms: int) -> bool:
     return max(n, k) <= THIN and (n | k) % 8 == 0 and m >= 1024 * sms
 
 
-def prefers_unfused(problem: Problem, sms: int) -> bool:
-    """An activation rules out split-K. With a few long tiles, that costs more than a launch."""
-    return problem.k >= 2560 and 3 * ceil_div(problem.m, 64) * ceil_div(problem.n, 128) <= sms
+@lru_cache(maxsize=1024)
+def prefers_unfused(problem: Problem, activation: str, sms: int) -> bool:
+    """An activation rules out split-K and the finer tiles. In one wave, a launch may cost less."""
+    elements = problem.m * problem.n
+    if elements > 128 * 256 * sms:
+        return False
+    specs = dense("bfloat16", "bfloat16"), activated("bfloat16", activation)
+    plain, fused = (replace(spec, tile="") for spec in specs)  # as `choose` will ask for them
+    halved = problem._replace(n=problem.n // fused.b.halves)
+    apart = _COSTS.split + _COSTS.split_round + elements * _COSTS.split_element
+    return apart + _fastest(plain, problem, sms, 4)[0] < _fastest(fused, halved, sms, 4)[0]
