@@ -324,9 +324,9 @@ def prefers_thin(problem: Problem, sms: int) -> bool:
 
 @lru_cache(maxsize=1024)
 def prefers_unfused(problem: Problem, activation: str, sms: int) -> bool:
-    """An activation rules out split-K and the finer tiles. In one wave, a launch may cost less."""
+    """Fusing rules out split-K and the finer tiles. In one long wave, a launch costs less."""
     elements = problem.m * problem.n
-    if elements > 128 * 256 * sms:
+    if elements > 128 * 256 * sms or problem.k < 1024:
         return False
     specs = dense("bfloat16", "bfloat16"), activated("bfloat16", activation)
     plain, fused = (replace(spec, tile="") for spec in specs)  # as `choose` will ask for them
