@@ -33,8 +33,8 @@ def _hash(words: Sequence[Value], which: int) -> tuple[Value, Value]:
     keyed, total = [word + _key(which, at) for at, word in enumerate(words)], Int64(0)
     for pair in zip(keyed[::2], keyed[1::2], strict=True):
         total = ptx.compute("mad.wide.u32", Int64, *pair, total)
-    halves = instruction("mov.b64 {$0, $1}, $2;", total, outputs=[Int32] * 2, pure=True)
-    return philox(*halves, thread_index())
+    low, high = instruction("mov.b64 {$0, $1}, $2;", total, outputs=[Int32] * 2, pure=True)
+    return philox(low, high, thread_index())
 
 
 class Digest:

@@ -76,8 +76,9 @@ class Fp8MlpBackward(
     def __init__(self, grad: Tensor, preact: Tensor, *rest: Any) -> None:
         *saved, self.activation, recipe, of_input, of_weight_in, of_weight_out = rest
         self.preact, self.device = preact, grad.device
-        first = preact, *saved[:4], recipe, of_input, of_weight_in  # `preact` gives only a shape
-        second = grad, *saved[4:], recipe, preact.dtype, of_weight_out
+        # As the first layer's `grad_out`, `preact` gives only a shape.
+        first: tuple = preact, *saved[:4], recipe, of_input, of_weight_in
+        second: tuple = grad, *saved[4:], recipe, preact.dtype, of_weight_out
         self.first, self.second = Fp8LinearBackward(*first), Fp8LinearBackward(*second)
 
     def flops(self) -> int:
