@@ -114,7 +114,7 @@ def adding_rows(model: Any, head: Head, labels: Any) -> AbstractContextManager:
         return nullcontext()
     if type(weight := table.weight) is not nn.Parameter or weight.numel() < _LEAST_ELEMENTS:
         return nullcontext()
-    if weight.dtype not in FLOATS or weight.shape[1] % 8:
+    if not weight.requires_grad or weight.dtype not in FLOATS or weight.shape[1] % 8:
         return nullcontext()
     if weight.grad is not None:
         return _rerouted(table, None)
