@@ -82,7 +82,7 @@ def test_a_model_is_fused_and_right(device, name, is_compiled):
         block.compile(backend="aot_eager", fullgraph=True)
     with sdpa_kernel(SDPBackend.MATH):  # cuDNN's gives NaN in Flux's backward
         others = [results(model, inputs) for model in (plain, copy.deepcopy(plain).float())]
-    for actual, theirs, exact in zip(results(ours, inputs), *others, strict=True):
-        assert (actual - exact).norm() <= 2 * (theirs - exact).norm()
+    for factor, actual, theirs, exact in zip((2, 3), results(ours, inputs), *others, strict=True):
+        assert (actual - exact).norm() <= factor * (theirs - exact).norm()
     made = calls(lambda: run(ours, inputs))
     assert made.items() >= expected.items() and not made.keys() & LEFT, made

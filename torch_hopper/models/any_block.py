@@ -23,7 +23,7 @@ _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 _PARTS = *LEAVES, "MLP", "gated MLP", "packed attention"
 _NORM_NAME = re.compile("(RMS|Layer)Norm")
 LEAST_WORK = 4.8e11
-"""The multiply-adds that take Hopper as long as a fused layer takes the host, about 1.6 ms.
+"""The multiply-adds that take Hopper as long as a fused layer takes the host, about 2 ms.
 benchmarks/small_blocks.py measures it."""
 _PARTS_OF_A_LAYER = 8
 """Its linear layers and norms. A block with fewer takes the host less."""
