@@ -17,6 +17,7 @@ class PairedLoader(TmaLoader):
         super().__init__(part, spec, name)
         self.layout = Layout(spec, is_operand=True)
         self._second = TmaLoader(parts.TmaLoader(part.dtype, matrix=part.second), spec, name)
+        self._second.box_rows = self.box_rows  # it too fills only half of the tile
 
     def tensor_maps(self) -> Maps:
         return super().tensor_maps() | {_SECOND: self._second.tensor_maps()[self._name]}
