@@ -3,9 +3,23 @@
 Beside each stage lie the scales of its rows, and then those of its columns.
 """
 
+from collections.abc import Iterator
+
 from ....specs.gemm import parts
 from ...common import ptx, tma
-from ...common.dsl import Float32, Value, cta_index, instruction, loop, minimum, when
+from ...common.dsl import (
+    Boolean,
+    Float32,
+    Int32,
+    Value,
+    Var,
+    cta_index,
+    instruction,
+    loop,
+    minimum,
+    repeat_while,
+    when,
+)
 from ...common.kernel import await_earlier_kernels
 from ...common.pipeline import PipelineState
 from ...common.wgmma import Registers, column_of, row_of
@@ -82,6 +96,28 @@ class BlockScaledLoop(PromotingLoop[parts.BlockScaledLoop]):
 
     def begin(self, work: Work) -> None:
         self._thread_row = self.consumer.rows[0] + (ptx.lane_index() >> 2) + self._skew(work)
+
+    @property
+    def _votes(self) -> bool:
+        """Whether the loop's end takes `has_next`'s vote, and so compares nothing between MMAs."""
+        is_dense = self.spec.scheduler == parts.Batched() and not self.spec.tiling.ping_pong
+        return is_dense and not self.part.per_column
+
+    def indices(self, blocks: Value) -> Iterator[Value]:
+        if not self._votes:
+            yield from super().indices(blocks)
+            return
+        counter, self._has_next = Var(Int32(0)), Var(Boolean(True))
+        with repeat_while(self._has_next.get):
+            index = counter.get()
+            counter.add(1)
+            yield index
+
+    def has_next(self, index: Value, blocks: Value) -> Value:
+        if not self._votes:
+            return super().has_next(index, blocks)
+        self._has_next.set(ptx.any_lane(super().has_next(index, blocks)))
+        return self._has_next.get()
 
     def finish(self, accumulators: list[Registers]) -> None:
         ptx.finish_shared_accesses()

@@ -6,6 +6,7 @@ barriers and scales are all seen to during its own MMAs, and never between two o
 A piece is what one MMA covers: a strip, or under a gate one half of it.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ...common import ptx, wgmma
@@ -33,7 +34,7 @@ class PromotingLoop(MainLoop[Declared]):
 
         read.wait_full()
         prepare()
-        for index in loop(0, blocks):
+        for index in self.indices(blocks):
             stage, prepared = read.stage, descriptors.get()
             read.advance()
             for piece, total in enumerate(totals):
@@ -46,7 +47,7 @@ class PromotingLoop(MainLoop[Declared]):
                     self.open_stage(stage)
                     self.cta.stages.release(released, index > 0)
                 if total is totals[-1]:
-                    with when(index + 1 < blocks):
+                    with when(self.has_next(index, blocks)):
                         read.wait_full()
                     prepare()
                 wgmma.finish(partial)
@@ -59,6 +60,13 @@ class PromotingLoop(MainLoop[Declared]):
         for first, joined in zip(range(0, len(totals), halves), strips, strict=True):
             joined.set(x for total in totals[first : first + halves] for x in total.get())
         return strips
+
+    def indices(self, blocks: Value) -> Iterator[Value]:
+        return loop(0, blocks)
+
+    def has_next(self, index: Value, blocks: Value) -> Value:
+        """Runs during the block's last MMA."""
+        return index + 1 < blocks
 
     def finish(self, accumulators: list[Registers]) -> None:
         self.cta.stages.release(self.consumer.released)
