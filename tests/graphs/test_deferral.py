@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.blocks import WIDTH, Own, assert_alike, pair, results, sample
@@ -108,6 +109,32 @@ def hooked_and_written(x):
     return x.relu_()
 
 
+def written_by_numpy(m, x):
+    values = torch.ones(x.shape).numpy()
+    hidden = m.q(x) + torch.from_numpy(values)
+    values += 1
+    return m.out(hidden)
+
+
+def asking_a_blank(x):
+    out = torch.empty_like(x)
+    factor = 1 + out.requires_grad
+    return out.copy_(x) * factor
+
+
+class Halving(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **(kwargs or {}))
+        return out / 2 if function in (torch.Tensor.mul, torch.Tensor.tanh) else out
+
+
+def in_a_mode(m, x):
+    hidden = m.q(x).tanh() * 3
+    with Halving():
+        hidden = reverse(m.k(hidden) * 3)
+    return m.out(hidden)
+
+
 def bent(x):
     return x * torch.tanh(x)
 
@@ -133,6 +160,9 @@ CHANGES = {
     "complex": around(through_complex_numbers),
     "gaining": gaining_a_gradient,
     "numpy": around(lambda x: x + torch.from_numpy(x.detach().numpy() ** 2)),
+    "numpy_write": written_by_numpy,
+    "blank_flag": around(asking_a_blank),
+    "mode": in_a_mode,
     "hook": around(lambda x: [x, x.register_hook(lambda grad: 3 * grad)][0]),
     "hook_and_write": around(hooked_and_written),
     "itself": around(lambda x: x * (1 + (x.contiguous() is x))),

@@ -34,6 +34,7 @@ _QUERIES = frozenset(
         " is_floating_point is_complex"
     )
 )
+_REQUIRES_GRAD, *_ = functions_named("requires_grad")
 _WRITES = re.compile(r"[a-z]_$|^__(setitem|iadd|isub|imul|itruediv|ipow)__$")
 _HAVE_NATIVE_CALLS: "weakref.WeakSet[type]" = weakref.WeakSet()
 
@@ -63,6 +64,8 @@ class _Deferral(TorchFunctionMode):
     ) -> Any:
         keywords = kwargs or {}
         if function in _QUERIES or self._is_busy:
+            if self._trace.has_blank and function == _REQUIRES_GRAD and not self._is_busy:
+                self._catch_up()
             return function(*args, **keywords)
         if function is F.multi_head_attention_forward:
             return self._multi_head_attention(args, keywords)
@@ -115,7 +118,7 @@ class _Deferral(TorchFunctionMode):
             if frame is self._native_caller and event != "c_call":
                 self._native_caller, self._is_busy = None, False
         elif event == "call":
-            if id(frame.f_code) not in watch.PLAIN_CODE and watch.names_torchscript(frame):
+            if id(frame.f_code) not in watch.PLAIN_CODE and watch.needs_plain_calls(frame, self):
                 _HAVE_NATIVE_CALLS.add(self._kind)
                 self._end()
         elif event == "c_call" and function not in watch.HARMLESS:

@@ -88,6 +88,8 @@ class Trace:
         self._graph: TracedGraph | None = None
         """It is made at the first call that is new."""
         self._is_constant = True
+        self.has_blank = False
+        """Whether it has an `empty_like`, which requires a gradient as its source does."""
 
     def _key(self, values: Any) -> tuple:
         keys: list[Any] = []
@@ -113,6 +115,8 @@ class Trace:
     def _input_key(self, x: Tensor) -> tuple:
         if x.device != self.device or x.layout is not torch.strided or x.is_nested:
             raise _UnfitError
+        if x.is_cpu and type(x) is Tensor and not x.untyped_storage().resizable():
+            raise _UnfitError  # NumPy may share its memory, and write it unseen
         has_gradient, shape, dtype = x.requires_grad and self.modes.has_gradients, x.shape, x.dtype
         self._is_constant = self._is_constant and not has_gradient
         # Queries and keys may each have made their own view of one table.
@@ -152,6 +156,7 @@ class Trace:
             return NotImplemented
         self._step, result = step, step.result
         self.calls += (key,)
+        self.has_blank |= function is torch.empty_like
         if result is ITSELF:
             return args[0] if args else keywords["input"]
         if type(result) is dict:

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from .._torch_internals import DISPATCHING_MODULES, LASTING_SWITCHES
 
@@ -34,7 +35,7 @@ _VERDICTS: dict[tuple[Any, str], bool] = {}
 HARMLESS: set[Any] = set()
 """Those of the harmless functions that are no methods, and so hold no object."""
 PLAIN_CODE: dict[int, CodeType] = {}
-"""What is known to name no TorchScript, by its identity. A code object's hash is slow."""
+"""What is known to need no plain calls, by its identity. A code object's hash is slow."""
 
 
 def _of_python(name: str, *types: Any) -> Any:
@@ -83,9 +84,11 @@ def is_scripted(value: Any) -> bool:
     return issubclass(type(value), _SCRIPTED)
 
 
-def names_torchscript(frame: FrameType) -> bool:
-    """No profiler is told of a call of TorchScript. So the globals of its caller must tell."""
-    code = frame.f_code
+def needs_plain_calls(frame: FrameType, own_mode: TorchFunctionMode) -> bool:
+    """Whether it enters another function mode, which would see deferred calls twice, or names
+    TorchScript. No profiler is told of a call of that, so the globals of its caller must tell."""
+    if (code := frame.f_code) is TorchFunctionMode.__enter__.__code__:
+        return frame.f_locals["self"] is not own_mode
     values = [frame.f_globals.get(name) for name in code.co_names]
     homes = [vars(value) for value in values if type(value) is ModuleType]
     values += [home.get(name) for home in homes for name in code.co_names]
