@@ -3,14 +3,14 @@
     a warp  takes a run of one row, and requests all of it before it uses the first
     a lane  takes 8 neighbouring elements at a time, or 1 where those are misaligned or ragged
 
-There is no shared memory, and no barrier. The first rows come last, so a GEMM finds them in the L2.
+There is no shared memory, and no barrier.
 """
 
 from ...specs.base import ITEM_BYTES
 from ...specs.quantized.formats import FORMATS
 from ...specs.quantized.kernels import VECTOR, Dequantize
 from ..common import ptx
-from ..common.dsl import Int32, Int64, Value, cta_count, cta_index, either, select
+from ..common.dsl import Int32, Int64, Value, cta_index, either, select
 from ..common.kernel import Kernel, Launch, Maps, await_earlier_kernels, release_later_kernels
 from .decoding import Codebook, Scales, e4m3_pair
 
@@ -36,8 +36,7 @@ class DequantizeKernel(Kernel[Dequantize]):
 
     def _widen(self, width: int) -> None:
         spec, weight, per_byte = self.spec, self.spec.weight, self._format.per_byte
-        warp = (cta_count() - 1 - cta_index()) * _WARPS + ptx.warp_index()
-        line, run = ptx.unsigned_divmod(warp, self._runs(width))
+        line, run = ptx.unsigned_divmod(cta_index() * _WARPS + ptx.warp_index(), self._runs(width))
         batch, row = ptx.unsigned_divmod(line, weight.rows)
         source = ptx.advanced(weight.data, (batch, weight.batch_stride), (row, weight.stride))
         first, scales = (
