@@ -12,10 +12,12 @@ import torch.nn.functional as F
 import torch_hopper
 from tests.emulator import Machine, emulating
 from tests.support.accuracy import assert_accurate, assert_follows, randn
+from torch_hopper.ops.gemm import launch
 from torch_hopper.ops.gemm.gemm import Gemm
 from torch_hopper.ops.gemm.launch import Operands
 from torch_hopper.runtime.plan_cache import forget_calls
 from torch_hopper.specs.gemm import rules
+from torch_hopper.specs.gemm.compositions import dense
 
 hopper = torch.ops.hopper
 LAYOUTS = ["nn", "nt", "tn", "tt"]
@@ -287,6 +289,25 @@ def test_rows_that_straddle_lines_get_plans_that_load_less():
         return 1 / rows + 1 / (columns * raster.cluster_columns)
 
     assert loads_per_product(11512) < loads_per_product(11520)
+
+
+def test_neighbours_in_one_wave_share_the_operand_that_their_cluster_does_not():
+    spec, problem = dense("bfloat16", "bfloat16"), rules.Problem(1024, 1024, 3072)
+    plans = (plan for plan in rules.plans(spec, problem, 132) if plan.spec.tile == "64x128p")
+    rasters = {plan.raster[1:3]: plan.raster for plan in plans if plan.raster.splits == 1}
+    assert [rasters[cluster].bands_of_columns for cluster in ((2, 1), (1, 2))] == [1, 0]
+
+
+def test_a_green_context_keeps_to_pairs(monkeypatch):
+    def cluster_size():
+        a, b = (torch.empty(size, 3072, dtype=torch.bfloat16, device="meta") for size in (788, 768))
+        with mock.patch.object(launch, "launch") as spy:
+            Gemm(a, b.T).launch()
+        return math.prod(spy.call_args.args[0].raster[1:3])
+
+    assert cluster_size() == 4
+    monkeypatch.setattr(launch, "green_sms", lambda _: 128)
+    assert cluster_size() <= 2
 
 
 @pytest.mark.gpu

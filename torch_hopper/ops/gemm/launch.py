@@ -90,9 +90,8 @@ class Operands:
         """A new tensor of `sizes` and then the output's width."""
         (m, n, _, _), name = self.problem, dtype_name(dtype)
         if n != padded_width(n, dtype):
-            spec = self._composed(*steps, parts.Store(name))
-            # Under split-K the output is small, and so is its copy.
-            if spec.has_unaligned_form and self._plan(spec).raster.splits == 1:
+            spec, sms = self._composed(*steps, parts.Store(name)), gpu_of(self._like.device).sms
+            if spec.has_unaligned_form and rules.prefers_unaligned_store(spec, self.problem, sms):
                 out = self._like.new_empty((*sizes, n))
                 self.run(*steps, parts.UnalignedStore(name, matrix=rows_of(out, m)))
                 return out

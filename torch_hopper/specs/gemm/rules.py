@@ -62,6 +62,8 @@ class _Costs(NamedTuple):
     """For each 8 parts, which `SplitSum` loads together."""
     split_element: float = 0.0022
     memory_byte: float = 5.5e-4
+    wider_operand: float = 0.1
+    """The share of its intake that one wave loses, if pairs of tiles of 64 rows share a wider B."""
     reread: float = 0.4
     """The share that an operand's time in memory grows by, if several clusters read it."""
 
@@ -94,6 +96,7 @@ class _Form:
         self.ctas, self.tiling = cluster[0] * cluster[1], tiling
         self._rows, self._columns = tiling.rows * cluster[0], spec.tile_width * cluster[1]
         self._divides, self._block_k = spec.scheduler.divides, spec.block_k
+        self._is_plain = spec.scheduler == Batched()
         self._can_split = spec.can_split and spec.tile in self.specs[1].tiles
         self.mma_cycles = spec.block_cycles
         shared = zip(spec.operand_bytes, reversed(cluster), strict=True)
@@ -107,6 +110,10 @@ class _Form:
             tiling.columns * self._line_bytes[1] / cluster[0],
         )
         self._staged += sum(self._requested) * costs.requested_byte
+        sides = cluster if cluster[0] != cluster[1] else (tiling.rows, tiling.columns)
+        self._goes_across = sides[0] > sides[1]
+        """Whether neighbouring clusters of one wave share A: they share what a cluster does not."""
+        self._shares_wider = cluster == (2, 1) and tiling.columns > tiling.rows == 64
         self._boxes = (
             _boxes(spec.a, tiling.rows, cluster[1]),
             _boxes(spec.b, tiling.columns, cluster[0]),
@@ -158,6 +165,11 @@ class _Form:
         """How many run at once."""
         return (sms if self.ctas <= 2 else sms - _STRANDED_SMS) // self.ctas
 
+    def _is_one_grid(self, problem: Problem, work_count: int, sms: int) -> bool:
+        """Whether one wave takes it, and has several rows and columns of clusters."""
+        is_grid = self._is_plain and problem.m > self._rows and problem.n > self._columns
+        return is_grid and work_count <= self.clusters(sms)
+
     def splits(self, work_count: int, blocks: int, sms: int) -> list[int]:
         """Those that are worth weighing, in order. Clusters of four take only one wave."""
         clusters, most = self.clusters(sms), max(blocks // 2, 1)
@@ -190,6 +202,8 @@ class _Form:
         l2 = (loaded + a * share_a + b * share_b) * ctas * costs.l2_byte[work_count > 2 * clusters]
         # A soft maximum: a second limit that is near costs time too.
         limit = (self.mma_cycles**6 + intake**6 + l2**6 + costs.block**6) ** (1 / 6)
+        if self._shares_wider and self._is_one_grid(problem, work_count, sms):
+            limit += costs.wider_operand * intake
         main_loop = blocks * (limit + loaded * costs.loaded_byte + self._gathering)
         waves: float = -(-work_count // clusters)
         if waves > 1:  # at the power limit, a last wave that leaves SMs idle runs a little faster
@@ -212,6 +226,8 @@ class _Form:
         square = (clusters * sides[0] * sides[1]) ** 0.5 / side
         widest = max(square, _BAND_BYTES / (side * blocks * self._line_bytes[flipped]))
         band = ceil_div(across, max(round(across / widest), 1))
+        if self._is_one_grid(problem, work_count, sms):
+            flipped, band = self._goes_across, columns if self._goes_across else rows
         if self._divides == "m":
             band = band if flipped else max(band, round(square))
         else:
@@ -298,8 +314,9 @@ def _fastest(spec: Gemm, problem: Problem, sms: int, most_ctas: int) -> tuple[fl
                 continue
             busy, ctas = form.cycles(problem, work_count, blocks, splits > 1, sms, straddling)
             total = ((total + busy) ** 4 + memory**4) ** (1 / 4) + costs.cluster * (form.ctas > 1)
-            # The next GEMM needs as many SMs again, and `SplitSum` only a few.
-            total += costs.late_start[splits > 1] * (ctas > (0.91 if splits > 1 else 0.5) * sms)
+            # The next GEMM needs as many clusters again, and `SplitSum` only a few SMs.
+            is_late = ctas > 0.91 * sms if splits > 1 else 2 * work_count > form.clusters(sms)
+            total += costs.late_start[splits > 1] * is_late
             if total < least:
                 least, best = total, (form, splits)
     assert best
@@ -322,14 +339,28 @@ def prefers_thin(problem: Problem, sms: int) -> bool:
     return max(n, k) <= THIN and (n | k) % 8 == 0 and m >= 1024 * sms
 
 
+def _pass_cycles(problem: Problem) -> float:
+    """Of a further kernel that reads and writes the output."""
+    elements = problem.batches * problem.m * problem.n
+    return _COSTS.split + _COSTS.split_round + elements * _COSTS.split_element
+
+
+@lru_cache(maxsize=1024)
+def prefers_unaligned_store(spec: Gemm, problem: Problem, sms: int) -> bool:
+    """It has fewer tiles and no split-K. The other way is to pad the rows, and then trim them."""
+    direct, padded = (_fastest(x, problem, sms, 4)[0] for x in (spec.unaligned(), spec))
+    return direct < padded + _pass_cycles(problem)
+
+
 @lru_cache(maxsize=1024)
 def prefers_unfused(problem: Problem, activation: str, sms: int) -> bool:
     """Fusing rules out split-K and the finer tiles. In one long wave, a launch costs less."""
-    elements = problem.m * problem.n
-    if elements > 128 * 256 * sms or problem.k < 1024:
+    if problem.k % 8 and prefers_few_rows(problem, sms):  # which spares a copy of the weight
+        return True
+    if problem.m * problem.n > 128 * 256 * sms or problem.k < 1024:
         return False
     specs = dense("bfloat16", "bfloat16"), activated("bfloat16", activation)
     plain, fused = (replace(spec, tile="") for spec in specs)  # as `choose` will ask for them
     halved = problem._replace(n=problem.n // fused.b.halves)
-    apart = _COSTS.split + _COSTS.split_round + elements * _COSTS.split_element
-    return apart + _fastest(plain, problem, sms, 4)[0] < _fastest(fused, halved, sms, 4)[0]
+    apart = _fastest(plain, problem, sms, 4)[0] + _pass_cycles(problem)
+    return apart < _fastest(fused, halved, sms, 4)[0]
