@@ -40,7 +40,7 @@ def test_each_family_is_fused_and_trains_alike(family):
     assert list(after) == list(before) and all(after[key] is before[key] for key in before)
     kinds = Counter(report.fused.values())
     assert kinds["decoder layer"] == 2 and kinds["loss without logits"] == 1, str(report)
-    assert kinds["attention"] == 2 * (family != "deepseek_v3"), str(report)
+    assert kinds["attention"] == 2, str(report)
     assert kinds["gated MLP"] + kinds["experts"] >= 2, str(report)
     assert_steps_alike(ours, plain)
     mask, ids = padding("right"), tokens()

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._torch_internals import are_transforms_active
 from ..functional.rope import rope
 from . import linear
+from .heads import Angles, latent_heads
 from .linear import AnyLinear
 from .norm import AnyNorm, Norm, normalise
 
@@ -37,6 +38,8 @@ class HeadLayout(NamedTuple):
     rope: Rope | None = None
     is_gated: bool = False
     """Whether each head's query is followed by a gate for its output, in a layer of their own."""
+    latent_width: int = 0
+    """Of the vector from which latent attention projects a token's keys and values."""
 
     def widths(self) -> list[int]:
         return [count * self.head_dim for count in (self.heads, self.kv_heads, self.kv_heads)]
@@ -47,9 +50,10 @@ class Heads(NamedTuple):
 
     layout: HeadLayout
     projections: tuple[AnyLinear, ...]
-    """One for each, or one for all."""
+    """One for each, or one for all. Latent attention has one or two for the queries, and then two
+    for the keys and values."""
     norms: tuple[AnyNorm, ...] = ()
-    """Of the queries and of the keys."""
+    """Of the queries and of the keys. In latent attention, each lies between two projections."""
 
 
 class Attention(NamedTuple):
@@ -151,8 +155,29 @@ def _gated_heads(heads: Heads, x: Tensor, tables: Any) -> tuple[Tensor, ...]:
     return q, k, v, gate
 
 
+def latent_projections(heads: Heads, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The tensors that `latent_heads` takes."""
+    layout, (*of_queries, down, up), norms = heads
+    q = linear.apply(of_queries[0], x)
+    if of_queries[1:]:
+        q = linear.apply(of_queries[1], normalise(norms[0], q))
+    both, width = linear.apply(down, x), layout.latent_width
+    latent, shared_key = both.split_with_sizes([width, both.shape[-1] - width], -1)
+    q, kv = q.unflatten(-1, (-1, layout.head_dim)), linear.apply(up, normalise(norms[-1], latent))
+    return q, kv.unflatten(-1, (q.shape[2], -1)), shared_key
+
+
+def _latent_heads(heads: Heads, x: Tensor, tables: Any) -> tuple[Tensor, ...]:
+    rope, (q, kv, shared_key) = heads.layout.rope, latent_projections(heads, linear.narrowed(x))
+    assert rope
+    cos, sin, start = *map(rope.angles, tables), q.shape[-1] - shared_key.shape[-1]
+    return latent_heads(q, kv, shared_key, Angles(cos, sin, rope.interleaved, start))
+
+
 def make_heads(heads: Heads, x: Tensor, tables: Any) -> tuple[Tensor, ...]:
     """q, k, v and any gate, as [batch, length, heads, D]. `tables` is RoPE's cosines and sines."""
+    if heads.layout.latent_width:
+        return _latent_heads(heads, x, tables)
     if heads.layout.is_gated:
         return _gated_heads(heads, x, tables)
     layout, widths = heads.layout, heads.layout.widths()

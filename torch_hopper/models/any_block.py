@@ -92,6 +92,14 @@ def _share_of_a_layer(block: nn.Module) -> float:
     return min(parts / _PARTS_OF_A_LAYER, 1.0)
 
 
+def describe_block(module: nn.Module) -> None:
+    """Notes what a `FusedBlock` needs to know of itself at each call."""
+    weights = (x for x in module.parameters() if not nn.parameter.is_lazy(x))
+    vars(module)["hopper_weights"] = sum(x.numel() for x in weights)
+    vars(module)["hopper_share"] = _share_of_a_layer(module)
+    vars(module)["hopper_flag_at"] = attention_weights.place_of_flag(module)
+
+
 def fuse_blocks(walk: Walk) -> None:
     """After all others."""
     fused, free = walk.report.fused, unfused_modules(walk)
@@ -102,10 +110,7 @@ def fuse_blocks(walk: Walk) -> None:
                 check_forward(module)
                 adopt(module, FusedBlock)
                 walk.report.blocks.append(name)
-                weights = (x for x in module.parameters() if not nn.parameter.is_lazy(x))
-                vars(module)["hopper_weights"] = sum(x.numel() for x in weights)
-                vars(module)["hopper_share"] = _share_of_a_layer(module)
-                vars(module)["hopper_flag_at"] = attention_weights.place_of_flag(module)
+                describe_block(module)
 
 
 def _mark(context: Any, is_in_block: bool) -> None:

@@ -20,7 +20,7 @@ from .verdicts import Unsuitable
 BATCH = 2
 ACTIVATION_FUNCTIONS = "silu", "sigmoid", "gelu", "tanh", "erf", "relu"
 """However one of our activations is spelled, it takes one of these, once."""
-_RESHAPES = {"view", "reshape", "expand", "unflatten", "new_zeros"}
+_RESHAPES = {"view", "reshape", "expand", "unflatten", "new_zeros", "new_empty"}
 _SPLITS = {"split", "chunk", "tensor_split", "unbind"}
 _CASTS = {"to", "type", "type_as", "float", "double"}
 _MOVES = {
@@ -28,6 +28,7 @@ _MOVES = {
     *("getitem", "setitem", "transpose", "permute", "movedim", "swapaxes", "mT", "flatten"),
     *("squeeze", "unsqueeze", "view_as", "reshape_as", "expand_as", "contiguous", "clone"),
     *("cat", "concat", "concatenate", "stack", "repeat_interleave", "empty_like", "zeros_like"),
+    "copy",
 }
 _POLYNOMIALS = {"add", "sub", "mul", "neg", "square", "sum", "mean"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "pow"}

@@ -14,10 +14,11 @@ from ...recognition.binding import bound
 from ...recognition.guards import Guard
 from ...recognition.verdicts import Unsuitable
 from .. import linears, norms
+from ..any_block import FusedBlock
 from ..linears import Projection
 from ..parameters import Fetch
 from . import rope_tables
-from .attention_plan import Plan, plan_of
+from .attention_plan import CACHE_NAMES, Plan, plan_of
 from .configs import attention_of
 
 
@@ -52,6 +53,8 @@ def takes(attention: Description, x: Tensor, keywords: dict[str, Any]) -> bool:
     """Whether its block can serve this call."""
     plan = attention.plan
     if not linear.gemm_dtype(x) or x.dim() != 3 or any(name in keywords for name in plan.untried):
+        return False
+    if plan.latent_width and any(keywords.get(name) is not None for name in CACHE_NAMES):
         return False
     return plan.rope is None or rope_tables.fits(plan.rope, keywords.get("position_embeddings"))
 
@@ -107,3 +110,7 @@ class FusedAttention(nn.Module):
         q, k, v, *gate = make_heads(heads, hidden_states, mixing.tables)
         attended = gated(mixing.mix(q, k, v), *gate) if gate else mixing.mix(q, k, v)
         return linear.apply(output, attended.flatten(2)), None
+
+
+class FusedLatentAttention(FusedAttention, FusedBlock):
+    """A cache takes what it has not yet expanded. Beside one, it is fused as any block is."""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,15 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from ...blocks.attention import HeadLayout, Rope, gated, normalised_heads, queries_and_gates
+from ...blocks.attention import (
+    HeadLayout,
+    Heads,
+    Rope,
+    gated,
+    latent_projections,
+    normalised_heads,
+    queries_and_gates,
+)
 from ...recognition.attributes import Opaque
 from ...recognition.guards import Guard
 from ...recognition.operations import BATCH
@@ -23,13 +31,15 @@ from .rope_tables import repeated
 CACHE_NAMES = "cache", "past_key_values"
 ARGUMENTS = "position_embeddings", "attention_mask", "position_ids", "use_cache", *CACHE_NAMES
 _NORMS = ("q_norm", "k_norm"), ("q_layernorm", "k_layernorm")
+_LATENT = "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"
 _TRIAL = "hopper_trial"
 _ANY_INDEX = Opaque("the layer's index")
 
 
 class Plan(NamedTuple):
     projections: tuple[str, ...]
-    """The names of q, k and v, or of one layer for all three, and then of the output's."""
+    """The names of q, k and v, or of one layer for all three, and then of the output's.
+    Those of latent attention are in the order of `Heads`, and so are its norms."""
     heads: int
     kv_heads: int
     head_dim: int
@@ -45,10 +55,11 @@ class Plan(NamedTuple):
     cache_takes_keywords: bool = False
     untried: tuple[str, ...] = ()
     """Keywords that the module's own forward might act on."""
+    latent_width: int = 0
 
     def head_layout(self) -> HeadLayout:
         sizes = self.heads, self.kv_heads, self.head_dim
-        return HeadLayout(*sizes, self.norm_layout, self.rope, self.is_gated)
+        return HeadLayout(*sizes, self.norm_layout, self.rope, self.is_gated, self.latent_width)
 
 
 def sample_keywords(names: Collection[str]) -> dict[str, Any]:
@@ -83,8 +94,26 @@ def plan_of(module: nn.Module, guard: Guard, **assumed: Any) -> Plan:
     return recognise(module, _recognise, guard, **assumed)
 
 
+def is_latent(module: nn.Module) -> bool:
+    return hasattr(module, _LATENT[0])
+
+
+def _latent_layout(children: dict[str, Any]) -> Plan:
+    of_queries = ("q_proj",) if "q_proj" in children else ("q_a_proj", "q_b_proj")
+    names = *of_queries, *_LATENT
+    norms = ("q_a_layernorm", "kv_a_layernorm")[-len(of_queries) :]
+    if children.keys() != {*names, *norms}:
+        raise Unsuitable(f"it consists of {', '.join(children)}")
+    q, down, up, output = (children[name] for name in names[-4:])
+    ends = q.out_features - (up.out_features - output.in_features)
+    heads = ends // (down.out_features - up.in_features)
+    return Plan(names, heads, heads, q.out_features // heads, norms, latent_width=up.in_features)
+
+
 def _layout(trial: Trial) -> Plan:
     children = trial.children()
+    if _LATENT[0] in children:
+        return _latent_layout(children)
     inputs = ("qkv_proj",) if "qkv_proj" in children else ("q_proj", "k_proj", "v_proj")
     output = "o_proj" if "o_proj" in children else "out_proj"
     norms = next((names for names in _NORMS if names[0] in children), ())
@@ -105,7 +134,8 @@ def _recognise(trial: Trial) -> Plan:
     samples = _Samples(trial, layout)
     given = sample_keywords({*names, "position_ids", "use_cache"} - {"position_embeddings"})
     cache_name = next(name for name in CACHE_NAMES if name in names)
-    given[cache_name] = SimpleNamespace(update=trial.stand_in(samples.update))
+    stand_in = SimpleNamespace(update=trial.stand_in(samples.update))
+    given[cache_name] = None if layout.latent_width else stand_in
     trial.code.trust(ALL_ATTENTION_FUNCTIONS)
     ALL_ATTENTION_FUNCTIONS[_TRIAL] = trial.stand_in(samples.attend)
     try:
@@ -135,7 +165,8 @@ class _Samples:
             trial.replace(getattr(module, name), function)
         self.sinks = trial.sample(trial.randn(layout.heads))
         trial.replace_tensor(module, "sinks", by=self.sinks)
-        self.x, self.attended = trial.rows(shapes[0][0]), trial.rows(layout.heads, layout.head_dim)
+        self.x = trial.rows(shapes[0][0])
+        self.attended = trial.rows(layout.heads, shapes[-1][0] // layout.heads)
         angles = self.width if self.repeats == "once" else self.width // 2
         self.angles = [trial.randn(BATCH, trial.length, angles) for _ in range(2)]
         self.cached: tuple | None = None
@@ -182,7 +213,7 @@ class _Samples:
         if not (is_handed_on and is_usual and weights is None and trial.agree(out, expected)):
             raise Unsuitable("it changes the mask or the output of its attention")
         plan = self._with_options(self.layout, given)
-        if given.keys() & {*CACHE_NAMES}:
+        if any(given.get(name) is not None for name in CACHE_NAMES):
             positional, keywords = self.cached or ((), {None})
             if positional != (trial.module.layer_idx,) or keywords - {"kwargs"}:
                 raise Unsuitable("it gives its cache more than keys and values")
@@ -191,8 +222,9 @@ class _Samples:
             plan = plan._replace(norm_layout=next(iter(self.norm_layouts), None))
             fits = self.angles[0].shape[-1] * 2 <= plan.head_dim
             ropes = [Rope(flag, self.repeats, self.width) for flag in (False, True) if fits]
+            follows = self._follows_latent if plan.latent_width else self._follows
             for rope in (*ropes, None):
-                if self._follows(plan, rope):
+                if follows(plan, rope):
                     return plan._replace(rope=rope)
         raise Unsuitable("it does more to its queries, keys or values than a norm and RoPE")
 
@@ -216,6 +248,25 @@ class _Samples:
             flat[0] = self._queries_and_gates()[0].flatten(2)
         expected = list(normalised_heads(plan.head_layout(), self.norms, flat))
         if rope is not None:
-            (cos, sin), settings = self.angles, reference.Settings(rope.interleaved, 0, 0)
-            expected[:2] = (reference.forward(t, cos, sin, None, settings) for t in expected[:2])
+            expected[:2] = (self._rotated(x, rope) for x in expected[:2])
         return all(map(self.trial.agree, self.heads, expected))
+
+    def _rotated(self, x: Tensor, rope: Rope) -> Tensor:
+        cos, sin = self.angles
+        return reference.forward(x, cos, sin, None, reference.Settings(rope.interleaved, 0, 0))
+
+    def _follows_latent(self, plan: Plan, rope: Rope | None) -> bool:
+        """In the scores, as some regroup the rotated pairs of both queries and keys."""
+        heads = Heads(plan.head_layout(), tuple(self.maps[:-1]), tuple(self.norms))
+        q, kv, shared_key = latent_projections(heads, self.x)
+        if rope is None or shared_key.shape[-1] != 2 * self.angles[0].shape[-1]:
+            return False
+        start, scores = (
+            plan.head_dim - shared_key.shape[-1],
+            partial(torch.einsum, "bqhd,bkhd->bhqk"),
+        )
+        ends = [self._rotated(x, rope) for x in (q[..., start:], shared_key[:, :, None])]
+        expected = scores(q[..., :start], kv[..., :start]) + scores(*ends), kv[..., start:]
+        has_shapes = self.heads[0].shape == self.heads[1].shape == q.shape
+        actual = scores(*self.heads[:2]), self.heads[2]
+        return has_shapes and all(map(self.trial.agree, actual, expected))

@@ -12,10 +12,11 @@ from ...nn.adoption import check_forward
 from ...recognition.guards import Guard
 from ...runtime.checks import FLOATS
 from ...specs.attention.kernels import MAX_FORWARD_HEAD_DIM
+from ..any_block import describe_block
 from ..logits import Head
 from ..walk import Walk
 from . import attention_plan, dense_experts, language_model, layer_plan, packed_images, rope_tables
-from .attention import FusedAttention
+from .attention import FusedAttention, FusedLatentAttention
 from .configs import separate_implementations, view_of
 from .decoder_layer import FusedDecoderLayer
 from .mixers.walk import fuse_mixers, keep_documents_apart
@@ -106,6 +107,14 @@ def _why_not(experts: nn.Module) -> str | None:
     return describe_activation(experts, Guard()).objection
 
 
+def _fuse_attention(walk: Walk, name: str) -> None:
+    module = walk.modules[name]
+    mixin = FusedLatentAttention if attention_plan.is_latent(module) else FusedAttention
+    walk.fuse_block(name, "attention", mixin, attention_plan.plan_of)
+    if isinstance(module, FusedLatentAttention):
+        describe_block(module)
+
+
 def _fuse_layers(walk: Walk, model: Any, name: str, mixers: set[nn.Module]) -> None:
     children = walk.model.get_submodule(name).named_children()
     layers = {_joined(name, child): layer for child, layer in children}
@@ -115,7 +124,7 @@ def _fuse_layers(walk: Walk, model: Any, name: str, mixers: set[nn.Module]) -> N
         if getattr(model, "rotary_emb", None) in walk.modules.values():
             rope_tables.describe_tables(model.rotary_emb, [walk.modules[path] for path in names])
         for path in names:
-            walk.fuse_block(path, "attention", FusedAttention, attention_plan.plan_of)
+            _fuse_attention(walk, path)
     is_hybrid = any(child in mixers for layer in layers.values() for child in layer.children())
     for path, layer in layers.items():
         has_both = hasattr(layer, "self_attn") and hasattr(layer, "mlp")
