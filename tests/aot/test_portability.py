@@ -1,5 +1,6 @@
 """A library runs on other machines: other CPUs, drivers and versions of the DSL."""
 
+import ctypes
 import os
 import re
 import subprocess
@@ -115,7 +116,10 @@ def test_the_launcher_builds_loads_and_suits_the_oldest_cpu(tmp_path):
     library = launcher.build(tmp_path)
     assert beyond_the_baseline(library) == []
     run, aligned = tvm_ffi.load_module(str(library))["run"], 4096
-    assert [run([], 0, 1, 0, address) for address in (aligned, aligned + 2)] == [False, True]
+    assert [run([[], 0, 0, 1, 0, 0], at) for at in (aligned, aligned + 2)] == [False, True]
+    read = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_int64))(lambda out: out.__setitem__(0, 7))
+    reader = ctypes.cast(read, ctypes.c_void_p).value
+    assert [run([[], 0, 0, 0, reader, context]) for context in (7, 8)] == [False, True]
 
 
 @needs_compiler
