@@ -120,4 +120,6 @@ def test_a_kernel_list_still_builds_all_that_its_run_needs(path, tmp_path, monke
 
 @each_stored("every_part.jsonl")
 def test_every_kind_and_part_of_a_kernel_list_is_read(path):
-    assert len(kernel_list.read(path)) >= len(set(path.read_text().splitlines()))
+    """Entries that differ only in their tile may become one."""
+    entries = {repr(json.loads(line) | {"tile": None}) for line in path.read_text().splitlines()}
+    assert len(kernel_list.read(path)) >= len(entries)

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..migrations.kernel_lists import from_version_1, renamed
+from ..migrations.kernel_lists import from_version_1, renamed, with_todays_tile
 from ..specs.base import Part, Spec, from_fields, require_one_of
 from ..specs.families import PART_TYPES, SPEC_TYPES
 from .store import KernelError
@@ -63,7 +63,7 @@ def decode(entry: Any) -> list[Spec]:
     if fields.pop("version") == 1:
         specs = from_version_1(spec_type, fields)
     else:
-        specs = [_part_of(spec_type, fields, spec_type.family)]
+        specs = [with_todays_tile(_part_of(spec_type, fields, spec_type.family))]
     for spec in specs:
         spec.validate()
     return specs

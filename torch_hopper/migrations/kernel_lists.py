@@ -15,6 +15,8 @@ RENAMED_PARTS: dict[tuple[str, str], str] = {}
 """From a family and a part's old name to its new one."""
 RENAMED_FIELDS = {("quantize", "has_peaks"): "has_amax"}
 """From a kind or a part's new name, and a field's old name, to its new one."""
+_RETIRED_TILES = "128x64", "128x96"
+"""Those that the usual main loop had for 16-bit operands."""
 
 _SCHEDULERS = {
     "none": parts.Batched(),
@@ -41,6 +43,13 @@ def renamed(value: Any, family: str) -> Any:
         value = value | {"part": part}
     owner = str(value.get("part", value.get("kind")))
     return {RENAMED_FIELDS.get((owner, k), k): renamed(v, family) for k, v in value.items()}
+
+
+def with_todays_tile(spec: Spec) -> Spec:
+    """Any tile stands for all, as a list is built with its variants."""
+    if isinstance(spec, Gemm) and spec.tile in _RETIRED_TILES and spec.tile not in spec.tiles:
+        return replace(spec, tile=spec.tiles[0])
+    return spec
 
 
 def from_version_1(spec_type: type[Spec], fields: dict[str, Any]) -> list[Spec]:
