@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -206,13 +207,14 @@ def test_the_error_gives_a_command_whose_folder_works_read_only(cache, tmp_path,
     )
     assert "0 bytes spilled" in report
     folder = tmp_path / "DIR"
-    assert sorted(path.suffix for path in folder.glob("[!.]*")) == [".cubin", ".ptx", *[".so"] * 3]
+    count, suffixes = len(SPEC.variants()), Counter(path.suffix for path in folder.glob("[!.]*"))
+    assert suffixes == {".cubin": count, ".ptx": count, ".so": count + 2}
     folder.chmod(0o555)
     monkeypatch.setenv("TORCH_HOPPER_KERNELS", str(folder))
     assert callable(loader.load(SPEC))
     assert callable(launcher.load.__wrapped__())
     assert not cache.exists()
-    assert f"{folder}: 1 kernels" in command("info").stdout
+    assert f"{folder}: {count} kernels" in command("info").stdout
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

@@ -88,8 +88,8 @@ FAULTS = {
     ),
     "a wrong count of bytes": (
         gemm,
-        "gemm/loaders/loader.py",
-        ("for loader in loaders))", "for loader in loaders) + 16)"),
+        "gemm/gemm.py",
+        ("self.b.expected_bytes)", "self.b.expected_bytes + 16)"),
         r"(?s)a deadlock.*main_loops/main_loop.py:\d+",
     ),
     "a turn never handed over": (

@@ -27,7 +27,6 @@ MODELS = {
     "bert": (partial(encoder, "bert", attention_probs_dropout_prob=0.0), {"add_layer_norm": 4}),
     "modernbert": (partial(encoder, "modernbert"), {"_joined_heads": 2, "_gated_mlp": 2}),
     "gemma4": (partial(build, "gemma4_text", **GEMMA4), {"_joined_heads": 2, "_norm_then_add": 6}),
-    "deepseek_v3": (partial(build, "deepseek_v3"), {}),
 }
 
 

@@ -162,8 +162,8 @@ def test_a_pattern_that_matches_nothing_changes_nothing():
 
 
 def test_the_report_claims_only_what_runs():
-    model = build("llama")
-    model.model.layers[1].mlp.act_fn.register_forward_hook(lambda *_: None)
+    model, kept = build("llama"), []
+    model.model.layers[1].mlp.act_fn.register_forward_hook(lambda *call: kept.append(call))
     report = optimize(model, skip=["*.0.mlp.up_proj"])
     assert not calls(lambda: step(model, tokens()))["_gated_mlp"]
     assert "gated MLP" not in report.fused.values()
