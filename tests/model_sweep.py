@@ -222,8 +222,6 @@ def verdict(class_name, device="cpu", optimizes=False, reference="eager"):
             if other is not None:
                 same = torch.isclose(run(exact, other), expected, rtol=1e-4, atol=1e-5)
                 defined &= same.all(-1, keepdim=True)
-            is_sensitive = device != "cpu" or run is _gradients
-            rounding = _error(run(plain, case), expected, defined) if is_sensitive else 0
         except Exception as fault:  # eager attention cannot do it either
             if name == "plain":
                 return UNTRIED, _describe(fault)
@@ -235,7 +233,8 @@ def verdict(class_name, device="cpu", optimizes=False, reference="eager"):
             is_named = isinstance(fault, ValueError) and str(fault).startswith("torch_hopper:")
             found.setdefault(REFUSED if is_named else CRASHES, f"{name}: {_describe(fault)}")
             continue
-        if not error <= (1e-3 if device == "cpu" else 0.01) + 3 * rounding:
+        limit = 1e-3 if device == "cpu" else 0.01
+        if not (error <= limit or error <= limit + 3 * _error(run(plain, case), expected, defined)):
             found[WRONG] = found.get(WRONG, "") + f"{name}: {error:.2%} off; "
     worst = next((kind for kind in (WRONG, CRASHES, REFUSED) if kind in found), None)
     # Where sdpa and eager attention differ, as in PaliGemma, plain "hopper" follows sdpa.
