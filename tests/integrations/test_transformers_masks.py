@@ -131,3 +131,12 @@ def test_a_forward_without_positions_never_waits_for_the_device(name):
     with Reads() as reads:
         model(ids, **INPUTS[name])
     assert reads.count == 0
+
+
+def test_a_layer_that_derives_is_causal_from_its_mask_stays_causal():
+    sizes = {f"{side}_num_hidden_layers": 1 for side in ("encoder", "decoder")}
+    config = transformers.MoonshineConfig(hidden_size=64, intermediate_size=64, **sizes)
+    plain = transformers.MoonshineModel(config).eval()
+    torch_hopper.optimize(ours := copy.deepcopy(plain))
+    inputs = {"input_values": torch.randn(1, 2000), "decoder_input_ids": torch.arange(8)[None]}
+    torch.testing.assert_close(ours(**inputs)[0], plain(**inputs)[0], atol=1e-4, rtol=1e-4)

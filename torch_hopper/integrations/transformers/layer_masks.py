@@ -7,9 +7,12 @@ transformers' implementations differ, and we follow the one that ours has replac
     flash   the layer decides, and the mask only pads
 """
 
+import inspect
+
 import torch
 from torch import Tensor, nn
 
+from ..._torch_internals import constant_result
 from ...runtime.checks import refuse
 from .hopper_mask import HopperMask, Sizes
 from .model_files import first_supported_attention
@@ -35,6 +38,14 @@ def _replaced(module: nn.Module, has_mask: bool) -> str:
     return "eager" if supported == "flash" and has_mask else supported
 
 
+@constant_result
+def _derives_is_causal(kind: type) -> bool:
+    """Such a layer passes False beside any mask, also one that sdpa would not have got."""
+    forwards = (vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base))
+    codes = filter(None, (getattr(inspect.unwrap(x), "__code__", None) for x in forwards))
+    return any("is_causal" in x.co_varnames[x.co_argcount + x.co_kwonlyargcount :] for x in codes)
+
+
 def mask_of_layer(
     module: nn.Module,
     mask: HopperMask | Tensor | None,
@@ -42,6 +53,9 @@ def mask_of_layer(
     is_causal: bool | None,
     window: int | None,
 ) -> HopperMask:
+    is_denied = is_causal is False and isinstance(mask, HopperMask) and mask.causal
+    if is_denied and _derives_is_causal(type(module)):
+        is_causal = None
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     if mask is None:
         return _without_mask(sizes, _replaced(module, has_mask=False), causal, window)
