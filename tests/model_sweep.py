@@ -228,7 +228,8 @@ def verdict(class_name, device="cpu", optimizes=False, reference="eager"):
             continue
         try:
             with calls, emulating() if device == "emulated" else nullcontext():
-                error = _error(run(ours, case), expected, defined)
+                runs = 1 + (optimizes and run is not _generate)  # the second is from tapes
+                error = max(_error(run(ours, case), expected, defined) for _ in range(runs))
         except Exception as fault:
             is_named = isinstance(fault, ValueError) and str(fault).startswith("torch_hopper:")
             found.setdefault(REFUSED if is_named else CRASHES, f"{name}: {_describe(fault)}")

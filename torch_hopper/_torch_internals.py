@@ -126,6 +126,8 @@ def wrapper_tensor(kind: Any, shape: Any, dtype: torch.dtype, device: Any, **lay
 
 no_torch_function: Any = _C._disabled_torch_function_impl
 innermost_function_mode = torch.overrides._get_current_function_mode
+function_modes = torch.overrides._get_current_function_mode_stack
+without_function_modes: Callable[[], AbstractContextManager] = _C.DisableTorchFunction
 DISPATCHING_MODULES = {"torch._ops", "_VariableFunctionsClass", "torch._C._nn", "torch._C._special"}
 """The native functions that they hold, or call, ask `__torch_function__` first."""
 LASTING_SWITCHES = (
@@ -136,6 +138,12 @@ LASTING_SWITCHES = (
     "_enter_dual_level",
 )
 """The ends of the names that begin compiled code, a checkpoint, a dispatch mode or a transform."""
+
+
+def default_device(mode: Any) -> torch.device | None:
+    """If the function mode does no more than set one."""
+    is_plain = type(mode).__module__ == "torch.utils._device"
+    return mode.device if is_plain else None
 
 
 def become(wrapper: Any, tensor: Tensor) -> bool:
@@ -191,6 +199,11 @@ def is_last_backward(*tensors: Tensor) -> bool:
 def packs_saved_tensors() -> bool:
     """Whether `saved_tensors_hooks` are in force, as under a checkpoint."""
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def may_be_recomputed() -> bool:
+    """Whether this may be one of the two runs of a checkpoint, of either kind."""
+    return packs_saved_tensors() or is_in_autograd_function() or _C._current_graph_task_id() != -1
 
 
 def shares_storage(tensor: Tensor) -> bool:
@@ -300,6 +313,8 @@ TENSOR_TABLES = PARAMETERS, "_buffers"
 """The keys in a module's `__dict__` under which its other attributes lie."""
 TENSOR_FUNCTION_MODULES = "torch._tensor", "torch.functional", "torch.nn.functional"
 """Their Python functions go straight to `__torch_function__`."""
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+"""It runs a module's hooks around its `forward`."""
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 

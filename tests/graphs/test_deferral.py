@@ -109,6 +109,24 @@ def hooked_and_written(x):
     return x.relu_()
 
 
+def hooked_under_two_names(x):
+    (same := (x := x * 2).contiguous()).register_hook(lambda grad: 3 * grad)
+    return same.relu_() + x.sin()
+
+
+def hooked_copy(x):
+    (rows := (x := x.transpose(0, 1)).reshape(-1, WIDTH)).register_hook(lambda grad: 3 * grad)
+    return (rows.mul_(2).view(x.shape) + x).transpose(0, 1)
+
+
+def written_after_attention(m, x):
+    both = m.qkv(x)
+    q, k, v = (both.unflatten(-1, (3, 2, -1))[:, :, at].transpose(1, 2) for at in range(3))
+    out = (q @ k.mT).softmax(-1) @ v
+    both.data_ptr()
+    return out, both.mul_(2)
+
+
 def written_by_numpy(m, x):
     values = torch.ones(x.shape).numpy()
     hidden = m.q(x) + torch.from_numpy(values)
@@ -165,6 +183,9 @@ CHANGES = {
     "mode": in_a_mode,
     "hook": around(lambda x: [x, x.register_hook(lambda grad: 3 * grad)][0]),
     "hook_and_write": around(hooked_and_written),
+    "two_names": around(hooked_under_two_names),
+    "hooked_copy": around(hooked_copy),
+    "written_after_attention": written_after_attention,
     "itself": around(lambda x: x * (1 + (x.contiguous() is x))),
     "number": around(lambda x: x * float(x.detach().mean())),
     "checkpoint": around(lambda x: checkpoint(lambda y: y.tanh() * y, x, use_reentrant=False)),

@@ -227,9 +227,13 @@ def test_a_compiled_block_gets_the_same_ops(name):
 
 
 @pytest.mark.gpu
-def test_a_small_call_keeps_pytorchs_attention(monkeypatch):
+def test_a_small_call_without_a_tape_keeps_pytorchs_attention(monkeypatch):
     monkeypatch.setattr(any_block, "LEAST_WORK", 1e8)
     ours, x = pair(joined, "cuda", torch.bfloat16)[0], sample().to("cuda", torch.bfloat16)
+    assert not calls(lambda: ours(x))["fmha"]
+    ours(x)
+    assert calls(lambda: ours(x))["fmha"] == 1
+    ours.q.register_forward_hook(lambda *_: None)
     assert not calls(lambda: ours(x))["fmha"]
     assert calls(lambda: ours(x.repeat(1, 32, 1)))["fmha"] == 1
 

@@ -9,6 +9,7 @@
     deferral.py     notes the calls while a block's own `forward` runs, with traces.py and watch.py
     multi_head.py   spells out `nn.MultiheadAttention`
     programs.py     makes the graph of those calls, and runs what the rules leave
+    tapes.py        keeps all that one deferred call did, to do it again without the block's Python
 
 The compile back end makes the same graph of Dynamo's. What no rule matches stays as it was called.
 """

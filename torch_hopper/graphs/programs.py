@@ -14,7 +14,7 @@ from torch import Tensor
 from ..autograd.one_node import run_as_one_node
 from ..runtime.checks import FLOATS, HALVES
 from ..runtime.pending import Pending
-from .nodes import ALIASES, Call, Graph, Node, map_nodes
+from .nodes import ALIASES, Call, Graph, Node, map_nodes, nodes_in
 from .reading import read
 from .rules import fuse
 
@@ -25,6 +25,22 @@ ITSELF = "its first argument"
 class Modes(NamedTuple):
     has_gradients: bool
     autocast: torch.dtype | None
+
+
+def call_of(key: tuple, tensor: Callable[..., Any]) -> Call:
+    """`tensor` takes the parts of a tensor's key, and gives what is to stand in its place."""
+
+    def argument(value: Any) -> Any:
+        if type(value) is not tuple:
+            return value
+        kind, *parts = value
+        if kind is Pending or kind is Tensor:
+            return tensor(*value)
+        return kind(map(argument, parts)) if kind is tuple or kind is list else kind(*parts)
+
+    function, positional, names, named, _ = key
+    args = tuple(map(argument, positional))
+    return Call(function, args, dict(zip(names, map(argument, named), strict=True)))
 
 
 class Program:
@@ -57,12 +73,12 @@ class Program:
             return self.run(inputs, _unchanged)
         return dict.fromkeys(self._results, run_as_one_node(_only_result, self, inputs)[0])
 
-    def run(self, inputs: list[Tensor], give: Callable[[int, Tensor, bool], Tensor]) -> dict:
+    def run(self, inputs: list[Tensor], give: Callable[[int, Tensor, tuple], Tensor]) -> dict:
         """The kept results, by their index.
 
         Args:
-            give: gets each as soon as it exists, and whether it is a view. Later calls read the
-                tensor that it returns.
+            give: gets each as soon as it exists, with its call's arguments if it may be a view.
+                Later calls read the tensor that it returns.
         """
         values = dict(zip(self._inputs, inputs, strict=True))
         for node, indices, done in self._steps:
@@ -70,15 +86,15 @@ class Program:
             args = map_nodes(values.__getitem__, args)
             keywords = keywords and map_nodes(values.__getitem__, keywords)
             values[node] = function(*args, **keywords)
-            del args, keywords
             for at in indices:
-                values[node] = give(at, values[node], node.kind in ALIASES)
+                values[node] = give(at, values[node], args if node.kind in ALIASES else ())
+            del args, keywords
             for source in done:
                 del values[source]
         return {at: values[node] for at, node in self._results.items()}
 
 
-def _unchanged(index: int, value: Tensor, is_view: bool) -> Tensor:
+def _unchanged(index: int, value: Tensor, args: tuple) -> Tensor:
     return value
 
 
@@ -122,30 +138,20 @@ class TracedGraph(Graph):
     def is_held(self, node: Node) -> bool:
         return any(self.results[at].latest() is node for at in self._held)
 
-    def _argument(self, key: Any, sources: list[Node]) -> Any:
-        if type(key) is not tuple:
-            return key
-        kind, *parts = key
-        if kind is Pending or kind is Tensor:
-            sources.append(self._input(*parts) if kind is Tensor else self.results[key[1]].latest())
-            return sources[-1]
-        if kind is tuple or kind is list:
-            return kind(self._argument(part, sources) for part in parts)
-        return kind(*parts)
-
-    def _input(self, index: int, shape: Any, dtype: Any, *flags: bool) -> Node:
+    def _node(self, kind: type, index: int, *facts: Any) -> Node:
+        if kind is Pending:
+            return self.results[index].latest()
         if index == len(self.inputs):
+            shape, dtype, *flags = facts
             self.inputs.append(node := Node("input", (), None, [], shape, dtype))
             node.requires_grad, node.is_contiguous, node.is_channels_last = flags
         return self.inputs[index]
 
     def take(self, key: tuple) -> Any:
         """What the call's reader gives. Its new nodes join `results`."""
-        function, positional, names, named, self._held = key
-        sources: list[Node] = []
-        known = len(self.inputs)
-        args, values = self._argument((tuple, (tuple, *positional), (tuple, *named)), sources)
-        result = read(self, Call(function, args, dict(zip(names, values, strict=True))), sources)
+        known, self._held = len(self.inputs), key[-1]
+        call = call_of(key, self._node)
+        result = read(self, call, sources := nodes_in(call[1:]))
         self.taken += result is not None
         if result is None:
             del self.inputs[known:]
@@ -159,7 +165,7 @@ class TracedGraph(Graph):
         """No rule will have a backward read what is `written` next."""
         for at in kept:
             self.results[at].latest().is_kept = True
-        pending = [self._argument(key, []) for key in written]
+        pending = [self._node(*key) for key in written]
         while pending:
             (node := pending.pop()).is_written = True
             aliases = [user for user in node.users if user.kind in ALIASES]

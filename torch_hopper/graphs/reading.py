@@ -260,7 +260,8 @@ class _Reader:
 
     def new_empty(self, x: Node, *sizes: Any) -> Node | None:
         shape = views.replayed(self.graph, self.call).shape
-        return self._node("empty", (), shape, x.dtype) if _is_float(x) else None
+        is_mask = self.graph.hint(shape[-1]) == 1  # as of stochastic depth, which a draw fills
+        return self._node("empty", (), shape, x.dtype) if _is_float(x) and not is_mask else None
 
     def setitem(self, x: Node, index: Any, values: Any, through: Node | None = None) -> Any:
         """Of a new tensor, whose last dimension is filled part by part."""

@@ -77,6 +77,13 @@ def _without_blind_rows(q: Tensor, hidden: Tensor) -> Tensor:
     return q.masked_fill(hidden.all(-1, keepdim=True), 0)
 
 
+def _unshared(graph: Graph, x: Node) -> Node:
+    """`matmul` keeps a copy of a strided view, so whoever holds its memory may still write that."""
+    base = views.locate(graph, x).base
+    is_shared = base.kind == "input" or views.is_shown(base)
+    return graph.call("pointwise", x, torch.clone, x) if is_shared else x
+
+
 def replace_spelt_attention(graph: Graph, node: Node) -> None:
     """If nothing else reads its weights."""
     (weights, v, factor, addend), options = node.operands, {}
@@ -97,6 +104,7 @@ def replace_spelt_attention(graph: Graph, node: Node) -> None:
     heads = batches[0][1] if batches else 1
     q, k = [_with_heads(graph, x, product, heads) for x in product.operands[:2]]
     k, v = views.view(graph, Tensor.transpose, k, 2, 3), _with_heads(graph, v, node, heads)
+    q, k, v = [_unshared(graph, x) if node.requires_grad else x for x in (q, k, v)]
     addends = [_with_heads(graph, *term, heads) for term in terms]
     hidden = hidden and _with_heads(graph, hidden, last, heads)
     if hidden or len(addends) > 1:

@@ -6,6 +6,8 @@ known sequence has its program. New sizes cost one graph for all the layers that
 
 import weakref
 from collections.abc import Callable, Collection
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from ..blocks.images import has_channels_last
 from ..runtime.pending import Pending, refuse_unseen_use
 from .attention import is_wanted
 from .nodes import Node
-from .programs import ITSELF, Modes, Program, TracedGraph
+from .programs import ITSELF, Modes, Program, TracedGraph, call_of
 from .reading import HEAVY, functions_named
 from .spelt_attention import is_softmax
 
@@ -28,6 +30,7 @@ _ONLY_READ = frozenset(
     functions_named(
         "view reshape flatten unflatten squeeze unsqueeze transpose permute expand getitem stride"
         " is_contiguous contiguous to float type_as add sub mul new_zeros new_ones new_full"
+        " new_empty"
     )
 )
 """These may get an input of the deferred calls before those have run."""
@@ -66,13 +69,13 @@ def _draws(node: Node) -> bool:
     return node.kind == "dropout" or (node.kind == "sdpa" and node.operands[3].get("dropout_p"))
 
 
-def _tensors_in(values: Any) -> list[Tensor]:
+def tensors_in(values: Any) -> list[Tensor]:
     found = []
     for value in values:
         if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, tuple | list | dict):
-            found += _tensors_in(value.values() if isinstance(value, dict) else value)
+            found += tensors_in(value.values() if isinstance(value, dict) else value)
     return found
 
 
@@ -80,6 +83,7 @@ class Trace:
     def __init__(self, device: torch.device, modes: Modes) -> None:
         self.device, self.modes = device, modes
         self.calls: list[tuple] = []
+        self._results: list[Any] = []
         self._step = _ROOTS.get((device, modes)) or _ROOTS.setdefault((device, modes), _Step())
         self._inputs: list[Tensor] = []
         self._keys: dict[Any, tuple] = {}
@@ -127,7 +131,7 @@ class Trace:
             self._inputs += (x,)
         return self._keys[identity]
 
-    def _held(self) -> dict[int, Tensor]:
+    def held(self) -> dict[int, Tensor]:
         return {at: x for at, ref in enumerate(self._pending) if (x := ref()) is not None}
 
     def _may_gain_gradient(self, args: tuple) -> bool:
@@ -142,7 +146,7 @@ class Trace:
             if writes and self._may_gain_gradient(args):
                 raise _UnfitError
             positional, named = self._key(args), self._key(keywords.values()) if keywords else ()
-            key = function, positional, (*keywords,), named, (*self._held(),) if writes else ()
+            key = function, positional, (*keywords,), named, (*self.held(),) if writes else ()
         except _UnfitError:
             pass
         else:
@@ -156,6 +160,7 @@ class Trace:
             return NotImplemented
         self._step, result = step, step.result
         self.calls += (key,)
+        self._results += (result,)
         self.has_blank |= function is torch.empty_like
         if result is ITSELF:
             return args[0] if args else keywords["input"]
@@ -204,7 +209,7 @@ class Trace:
 
     def may_meet(self, function: Callable, args: tuple, keywords: dict[str, Any]) -> bool:
         """Whether a call that is not deferred might read our results, or change our inputs."""
-        tensors = _tensors_in((*args, *keywords.values()))
+        tensors = tensors_in((*args, *keywords.values()))
         if not all(type(x) in PLAIN and x.layout is torch.strided for x in tensors):
             return True
         if function in _ONLY_READ and "out" not in keywords:
@@ -221,26 +226,54 @@ class Trace:
         memory, inputs = tensor.untyped_storage(), self._inputs
         return tuple(x for x in self._keys.values() if inputs[x[1]].untyped_storage() is memory)
 
-    def run(self, wanted: Collection[int], written: tuple) -> dict[int, Tensor]:
-        """Gives each pending tensor that is held its values, and returns the `wanted` ones'."""
-        held = self._held()
-        key = (*sorted({*held, *wanted}),), written, is_wanted()
+    def program(self, wanted: Collection[int], written: tuple) -> tuple[Program, list[Tensor]]:
+        """With its arguments. It also gives each pending tensor that is held."""
+        key = (*sorted({*self.held(), *wanted}),), written, is_wanted()
         if (program := self._step.programs.get(key)) is None:
             with internals.without_torch_dispatch():
                 program = self._step.programs[key] = self._whole_graph().program(*key[:2])
+        return program, program.arguments(self._inputs)
 
-        inputs = program.arguments(self._inputs)
-        if not held:
-            return program.run_as_one(inputs)
+    def run(self, wanted: Collection[int], written: tuple) -> dict[int, Tensor]:
+        """Gives each pending tensor that is held its values, and returns the `wanted` ones'."""
+        held, (program, inputs) = self.held(), self.program(wanted, written)
+        return program.run(inputs, partial(_give, held)) if held else program.run_as_one(inputs)
 
-        def give(index: int, value: Tensor, is_view: bool) -> Tensor:
-            """Later calls read the very tensor, so that it lies on the way of their gradients."""
-            if (tensor := held.get(index)) is None:
-                return value
-            if not internals.become(tensor, value[...] if is_view else _twin(value)):
-                refuse_unseen_use()
-            for name in Pending.FACTS:
-                del tensor.__dict__[name]
-            return tensor
+    def run_unfused(self) -> dict[int, Tensor]:
+        """As `run`, but by the very calls that were deferred."""
+        held, values = self.held(), list[Tensor]()
 
-        return program.run(inputs, give)
+        def tensor(kind: type, index: int, *_: Any) -> Tensor:
+            return values[index] if kind is Pending else self._inputs[index]
+
+        for key, expected in zip(self.calls, self._results, strict=True):
+            function, args, keywords = call_of(key, tensor)
+            result = function(*args, **keywords)
+            if type(expected) is dict:
+                expected, result = [expected], [result]
+            for value in () if expected is ITSELF or not expected else compress(result, expected):
+                values.append(_give(held, len(values), value, args))
+        return dict(enumerate(values))
+
+
+def _aliased(value: Tensor, args: tuple) -> Tensor | None:
+    """The call's first argument, if `contiguous`, `reshape` or the like has made no copy of it."""
+    first = args[0] if args else None
+    first = first[0] if type(first) is tuple else first  # the parts of a split
+    first = first if isinstance(first, Tensor) else None
+    is_alias = first is not None and first.untyped_storage() is value.untyped_storage()
+    return first if is_alias else None
+
+
+def _give(held: dict[int, Tensor], index: int, value: Tensor, args: tuple) -> Tensor:
+    """Later calls read the very tensor, so that it lies on the way of their gradients."""
+    if (tensor := held.get(index)) is None:
+        return value
+    source = _aliased(value, args)
+    if not internals.become(tensor, _twin(value) if source is None else value[...]):
+        refuse_unseen_use()
+    for name in Pending.FACTS:
+        del tensor.__dict__[name]
+    if value is source and value.requires_grad:  # a hook must see the uses under both names
+        vars(tensor)["register_hook"] = value.register_hook
+    return tensor

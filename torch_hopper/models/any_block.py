@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from .._torch_internals import Tracing, while_tracing
-from ..graphs.deferral import run_deferred
+from ..graphs.deferral import device_of
 from ..graphs.watch import is_scripted
 from ..integrations.backend.rewriting import rewrite
 from ..nn.adoption import adopt, check_forward
 from ..recognition.verdicts import Unsuitable
 from . import attention_weights
+from .block_replay import BlockCall, run_block
 from .report import LEAVES
 from .walk import Walk
 
@@ -155,12 +156,15 @@ class FusedBlock(nn.Module):
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
         if not torch.compiler.is_compiling():
-            if _is_small(self, (*args, *keywords.values())):
-                return super().forward(*args, **keywords)
             forward, place = super().forward, vars(self).get("hopper_flag_at")
-            if place is not None and attention_weights.are_unwanted(self, place, args, keywords):
-                forward = partial(attention_weights.without_weights, forward)
-            return run_deferred(type(self), forward, args, keywords)
+            if (device := device_of(args, keywords)) is None:
+                return forward(*args, **keywords)
+            drops = place is not None and attention_weights.are_unwanted(
+                self, place, args, keywords
+            )
+            forward = partial(attention_weights.without_weights, forward) if drops else forward
+            call = BlockCall(self, forward, args, keywords, drops)
+            return run_block(call, device, _is_small(self, (*args, *keywords.values())))
         if not torch.compiler.is_dynamo_compiling():
             return super().forward(*args, **keywords)
         while_tracing()(_enter)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from torch import nn
 
 from ..runtime.checks import refuse
-from .any_block import fuse_blocks
+from .any_block import FusedBlock, fuse_blocks
+from .block_replay import share_tapes
 from .image_blocks import fuse_image_blocks
 from .report import OptimizationReport, largest_costs
 from .restoration import is_optimized, undo
@@ -75,5 +76,6 @@ def _fuse_model(model: nn.Module, fp8: bool, patterns: list[str]) -> Optimizatio
         fuse_models(walk, fp8)
     fuse_blocks(walk)
     fuse_image_blocks(walk)
+    share_tapes(x for x in walk.modules.values() if isinstance(x, FusedBlock))
     walk.report.largest_costs = largest_costs(model, walk.report)
     return walk.report

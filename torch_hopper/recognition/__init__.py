@@ -9,5 +9,11 @@
     guards.py       all that was read, as one cheap comparison
     binding.py      keeps a module's description for as long as its guard holds, also in a graph
 
+A block of no known kind is followed through a real call instead:
+
+    witness.py      follows its lines as they run, and lines.py says what each of them mentions
+    survey.py       finds all the state that they can have read; natives.py has what needs no guard
+    conditions.py   one cheap comparison of that state
+
 Nothing here knows a library of models, or a kind of block.
 """

@@ -63,7 +63,7 @@ def bound(module: nn.Module, describe: Describe[Description]) -> Description | N
         frozen = None
         while_tracing()(_freeze)
         return _thawed(frozen, module)
-    return _binding(module, describe).description
+    return binding_of(module, describe).description
 
 
 def bound_with(
@@ -72,14 +72,14 @@ def bound_with(
     """`bound`, and outside a graph what `derive` makes of that description, once."""
     if torch.compiler.is_compiling():
         return bound(module, describe), None
-    binding = _binding(module, describe)
+    binding = binding_of(module, describe)
     if not binding.derived:
         binding.derived = (derive(binding.description),)
     return binding.description, binding.derived[0]
 
 
 @skipped_by_dynamo
-def _binding(module: nn.Module, describe: Describe) -> _Binding:
+def binding_of(module: nn.Module, describe: Describe) -> _Binding:
     bindings = module.__dict__.get(_KEY, ())
     if bindings and bindings[0].check.holds(module):
         return bindings[0]
@@ -105,9 +105,9 @@ def _freeze(context: Any) -> None:
     frame = Tracing(context)
     module, describe = frame.value_of("module"), frame.value_of("describe")
     if frame.is_input("module"):
-        binding = _binding(module, describe)
+        binding = binding_of(module, describe)
         if binding.places.isdisjoint(frame.pending_writes()):
-            frame.guard("module", lambda x: _binding(x, describe).text, binding.text)
+            frame.guard("module", lambda x: binding_of(x, describe).text, binding.text)
             frame.assign("frozen", binding.frozen)
 
 

@@ -64,7 +64,7 @@ def _names_in(code: CodeType) -> _Names:
     return names
 
 
-class _Variable(NamedTuple):
+class Variable(NamedTuple):
     """Makes a context variable's value an attribute, which a guard can hold."""
 
     variable: ContextVar
@@ -134,7 +134,7 @@ class CodeWatcher:
                 self.guard.content(value)
             inner = value.values() if isinstance(value, dict) else value
         elif isinstance(value, ContextVar):
-            inner = [self.guard.attribute(_Variable(value), "value")]
+            inner = [self.guard.attribute(Variable(value), "value")]
         elif any(kind.__module__ == "_thread" for kind in type(value).__mro__):
             raise Unsuitable("it depends on the thread that runs it")
         elif not isinstance(value, type | ModuleType | Enum | Tensor | nn.Module | logging.Logger):
@@ -162,7 +162,7 @@ class CodeWatcher:
 
     def _on_call(self, frame: FrameType) -> None:
         if frame.f_code is nn.Module.__call__.__code__:
-            module = self.meet(_first_argument(frame))
+            module = self.meet(first_argument(frame))
             if not self.guard.is_bare(module):
                 raise Unsuitable(f"it calls a {type(module).__name__} that has hooks")
             self.meet(type(module).forward)
@@ -178,7 +178,7 @@ class CodeWatcher:
         package = source.partition(".")[0]
         if package == "torch_hopper" or package in _PURE_MODULES or source == "torch.compiler":
             return False
-        first = _first_argument(frame)
+        first = first_argument(frame)
         if source in TENSOR_FUNCTION_MODULES or id(first) in self._trusted:
             return False
         if issubclass(type(first), nn.Module) and not vars(first):
@@ -193,7 +193,7 @@ class CodeWatcher:
         # It may have been reached by a way that is not followed below, such as a local import.
         if getattr(scope.get(code.co_name), "__code__", None) is code:
             self.meet(guard.entry(scope, code.co_name))
-        first, (lookups, stores) = _first_argument(frame), _names_in(code)
+        first, (lookups, stores) = first_argument(frame), _names_in(code)
         is_module = issubclass(type(first), nn.Module)
         for name, is_on_first in stores:
             # Writes to these two kinds of object are seen when they happen.
@@ -238,7 +238,7 @@ class CodeWatcher:
         self.meet(value)
 
 
-def _first_argument(frame: FrameType) -> Any:
+def first_argument(frame: FrameType) -> Any:
     code = frame.f_code
     return frame.f_locals.get(code.co_varnames[0], MISSING) if code.co_argcount else MISSING
 

@@ -1,0 +1,420 @@
+"""A block's call is repeated without its Python only while that would do the same again."""
+
+import copy
+import gc
+import itertools
+import os
+import pickle
+import random
+import sys
+import time
+import types
+import weakref
+from contextvars import ContextVar
+from functools import cache, partial
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.graphs.test_deferral import CHANGES, usual
+from tests.support.blocks import WIDTH, Own, assert_alike, pair, results, sample
+from tests.support.optimized_models import calls
+from torch_hopper import optimize
+from torch_hopper.graphs.tapes import Tape
+from torch_hopper.models import any_block, block_replay
+
+
+@pytest.fixture
+def tapes(monkeypatch):
+    """It counts the calls that a tape has served."""
+    spy = mock.create_autospec(Tape.run, side_effect=Tape.run)
+    monkeypatch.setattr(Tape, "run", spy)
+    return spy
+
+
+@pytest.fixture
+def small(monkeypatch):
+    monkeypatch.setattr(any_block, "_is_small", lambda *_: True)
+
+
+def scaled_by(factor):
+    return lambda m, x: x + m.out(F.gelu(m.q(m.norm(x)))) * factor(m)
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_a_tape_gives_the_bits_of_the_first_call(tapes):
+    def masked(m, x):
+        q, k, v = (part.unflatten(-1, (2, -1)).transpose(1, 2) for part in m.qkv(x).chunk(3, -1))
+        places = torch.arange(x.shape[1])
+        kept = torch.rand(x.shape[0], 1, 1).add(0.5).floor_()
+        out = F.scaled_dot_product_attention(q, k, v, places[:, None] >= places, 0.25)
+        return x + kept * m.out(out.transpose(1, 2).flatten(2)), x, None
+
+    ours = pair(masked)[0]
+    first, *others = [results(ours, sample(), lambda x: ours(x)[:2]) for _ in range(4)]
+    assert tapes.call_count == 3
+    assert_identical(others, [first] * 3)
+
+
+class Settings:
+    factor = 2.0
+    __slots__ = "__dict__", "slot"
+
+    @property
+    def derived(self):
+        return self.factor * FACTOR
+
+
+class Renamed:
+    first, second, names = 2.0, 3.0, {"factor": "first"}
+
+    def __getattribute__(self, name):
+        return super().__getattribute__(Renamed.names.get(name, name))
+
+
+FACTOR, FACTORS, TABLE, SETTINGS = 2.0, [2.0], {"factor": 2.0}, Settings()
+SETTINGS.slot = 2.0
+VARIABLE, LIBRARY = ContextVar("factor", default=2.0), types.ModuleType("library")
+LIBRARY.factor = 2.0
+
+
+def helper(factor=2.0):
+    return factor
+
+
+def enclosing(factor=2.0):
+    return lambda m: factor
+
+
+def importing(m):
+    from tests.models.test_block_replay import FACTOR
+
+    return FACTOR
+
+
+enclosed, here = enclosing(), sys.modules[__name__]
+MARK = object()
+SURROUNDINGS = {
+    "global": (lambda m: FACTOR, lambda p: p.setattr(here, "FACTOR", 3.0)),
+    "import": (importing, lambda p: p.setattr(here, "FACTOR", 3.0)),
+    "list": (lambda m: sum(FACTORS), lambda p: p.setattr(here, "FACTORS", [3.0])),
+    "dict": (lambda m: TABLE["factor"], lambda p: p.setitem(TABLE, "factor", 3.0)),
+    "new_key": (lambda m: TABLE.get("other", 2.0), lambda p: p.setitem(TABLE, "other", 3.0)),
+    "class": (lambda m: SETTINGS.factor, lambda p: p.setattr(Settings, "factor", 3.0)),
+    "instance": (lambda m: SETTINGS.factor, lambda p: p.setitem(vars(SETTINGS), "factor", 3.0)),
+    "slot": (lambda m: SETTINGS.slot, lambda p: p.setattr(SETTINGS, "slot", 3.0)),
+    "property": (lambda m: SETTINGS.derived, lambda p: p.setattr(here, "FACTOR", 3.0)),
+    "renamed": (lambda m: Renamed().factor, lambda p: p.setattr(Renamed, "first", 3.0)),
+    "library": (lambda m: LIBRARY.factor, lambda p: p.setattr(LIBRARY, "factor", 3.0)),
+    "default": (lambda m: helper(), lambda p: p.setattr(helper, "__defaults__", (3.0,))),
+    "code": (lambda m: helper(), lambda p: p.setattr(helper, "__code__", (lambda _: 3).__code__)),
+    "cell": (enclosed, lambda p: p.setattr(enclosed.__closure__[0], "cell_contents", 3.0)),
+    "builtin": (lambda m: abs(2), lambda p: p.setattr(here, "abs", lambda _: 3, raising=False)),
+    "environment": (lambda m: len(os.environ.get("A_B", "xx")), lambda p: p.setenv("A_B", "xxx")),
+    "own_class": (
+        lambda m: getattr(m, "factor", 2.0),
+        lambda p: p.setattr(Own, "factor", 3.0, raising=False),
+    ),
+    "forward": (lambda m: 2.0, lambda p: p.setattr(nn.Linear, "forward", lambda _, x: x * 3)),
+    "linear": (lambda m: 2.0, lambda p: p.setattr(F, "linear", lambda x, *_: x * 3)),
+    "gelu": (lambda m: 2.0, lambda p: p.setattr(F, "gelu", F.relu)),
+    "method": (
+        lambda m: m.weight.erf(),
+        lambda p: p.setattr(torch.Tensor, "erf", torch.Tensor.cos),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SURROUNDINGS)
+def test_a_change_in_its_surroundings_is_noticed(name, monkeypatch, tapes):
+    factor, change = SURROUNDINGS[name]
+    ours, plain = pair(scaled_by(factor))
+    before = [ours(sample()) for _ in range(2)][1]
+    assert tapes.call_count == 1
+    change(monkeypatch)
+    assert not torch.allclose(before, plain(sample()))
+    for _ in range(3):
+        assert_alike(ours, plain)
+
+
+def tag(tensor):
+    tensor.tag = 3.0
+
+
+def tie(m):
+    m.k = m.q
+
+
+OWN_STATE = {
+    "new": (lambda m: getattr(m, "factor", 2.0), lambda m: setattr(m, "factor", 3.0)),
+    "setting": (lambda m: 2.0, lambda m: setattr(m.norm, "eps", 3.0)),
+    "mode": (lambda m: 2.0 + m.training, nn.Module.eval),
+    "child": (lambda m: 2.0, lambda m: setattr(m, "q", nn.Tanh())),
+    "identity": (lambda m: 2.0 + (m.q is m.k), tie),
+    "parameter": (lambda m: 2.0, lambda m: setattr(m.q, "weight", nn.Parameter(m.k.weight * 1))),
+    "no_bias": (lambda m: 2.0, lambda m: setattr(m.q, "bias", None)),
+    "frozen": (lambda m: 2.0 + m.q.bias.requires_grad, lambda m: m.q.bias.requires_grad_(False)),
+    "tied": (lambda m: 2.0 + (m.q.bias is m.k.bias), lambda m: setattr(m.k, "bias", m.q.bias)),
+    "tag": (lambda m: getattr(m.q.weight, "tag", 2.0), lambda m: tag(m.q.weight)),
+    "hook": (lambda m: 2.0, lambda m: m.q.register_forward_hook(lambda *call: call[2] * 3)),
+    "wrapper": (lambda m: 2.0, lambda m: setattr(m.q, "forward", torch.tanh)),
+    "buffer": (lambda m: m.cos[0, :1], lambda m: m.cos.add_(1)),
+}
+
+
+@pytest.mark.parametrize("name", OWN_STATE)
+def test_a_change_of_its_own_is_noticed(name, tapes):
+    factor, change = OWN_STATE[name]
+    ours, plain = pair(scaled_by(factor))
+    before = [ours(sample()) for _ in range(2)][1]
+    assert tapes.call_count == 1
+    change(ours), change(plain)
+    assert not torch.allclose(before, plain(sample()))
+    for _ in range(3):
+        torch.testing.assert_close(ours(sample()), plain(sample()), rtol=1e-4, atol=1e-4)
+
+
+def test_a_context_variable_and_the_modes_count(tapes):
+    def factor(m):
+        return VARIABLE.get() + torch.is_grad_enabled() + 2 * torch.is_autocast_enabled("cuda")
+
+    ours, plain = pair(scaled_by(factor))
+    for value, has_gradients, autocast in [
+        *itertools.product((2.0, 7.0), *[(False, True)] * 2)
+    ] * 2:
+        token = VARIABLE.set(value)
+        torch.set_autocast_enabled("cuda", autocast)
+        try:
+            with torch.set_grad_enabled(has_gradients):
+                torch.testing.assert_close(ours(sample()), plain(sample()), rtol=1e-4, atol=1e-4)
+        finally:
+            VARIABLE.reset(token), torch.set_autocast_enabled("cuda", False)
+    assert tapes.call_count == 8
+
+
+def counters():
+    """Each makes a function that gives 1, 2, 3 and so on, by another means."""
+
+    def in_a_cell(count=0):
+        def factor(m):
+            nonlocal count
+            return (count := count + 1)
+
+        return factor
+
+    def in_an_attribute(m):
+        m.count = getattr(m, "count", 0) + 1
+        return m.count
+
+    def in_an_object(state):
+        def factor(m):
+            state.count += 1
+            return state.count
+
+        return factor
+
+    def in_a_singleton():
+        find = cache(list)
+        return lambda m: find().append(0) or len(find())
+
+    def in_a_tensor(m):
+        m.cos[0, 0] += 1
+        return m.cos[0, :1] * 1
+
+    def on_a_tensor(m):
+        m.weight.count = getattr(m.weight, "count", 0) + 1
+        return m.weight.count
+
+    return {
+        "cell": in_a_cell,
+        "attribute": lambda: in_an_attribute,
+        "object": lambda: in_an_object(types.SimpleNamespace(count=0)),
+        "class": lambda: in_an_object(type("State", (), {"count": 0})),
+        "list": lambda: partial(lambda log, m: log.append(0) or len(log), []),
+        "dict": lambda: partial(lambda log, m: log.setdefault(len(log), len(log)), {}),
+        "set": lambda: partial(lambda log, m: log.add(len(log)) or len(log), set()),
+        "iterator": lambda: partial(lambda count, m: next(count), itertools.count()),
+        "singleton": in_a_singleton,
+        "tensor": lambda: in_a_tensor,
+        "tag": lambda: on_a_tensor,
+        "python_draw": lambda: partial(lambda draws, m: draws.random(), random.Random(0)),
+        "numpy_draw": lambda: partial(lambda x, m: float(x.random()), np.random.default_rng(0)),
+        "by_name": lambda: lambda m: vars(m).update(n=vars(m).get("n", 0) + 1) or vars(m)["n"],
+    }
+
+
+@pytest.mark.parametrize("is_small", [False, True])
+@pytest.mark.parametrize("name", counters())
+def test_a_side_effect_happens_once_in_every_call(name, is_small, monkeypatch):
+    monkeypatch.setattr(any_block, "_is_small", lambda *_: is_small)
+    ours, plain = pair(usual)
+    ours.function, plain.function = (scaled_by(counters()[name]()) for _ in range(2))
+    for _ in range(4):
+        assert_alike(ours, plain)
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        lambda m: random.random(),
+        lambda m: float(np.random.rand()),
+        lambda m: min(time.time(), 1),
+        lambda m: print(end="") or 1,
+        lambda m: m.cos[0, 0].item(),
+        lambda m: len(m.cos[m.cos > 0]),
+        lambda m: len(torch.arange(m.cos.gt(0).sum())),
+        lambda m: getattr(m, f"{'train'}{'ing'.lower()}"),
+        lambda m: {id(m): 2, **ADDRESSES}[id(m)],
+        lambda m: torch.backends.cuda.matmul.allow_tf32,
+    ],
+)
+def test_what_no_guard_could_see_leaves_no_tape(factor, tapes):
+    ours, _ = pair(scaled_by(factor))
+    for _ in range(3):
+        ours(sample())
+    assert not tapes.called
+
+
+ADDRESSES = {id(MARK): 3}
+
+
+class Joining(Own):
+    def forward(self, x, other, options):
+        options["calls"] = options["calls"] + options["step"]
+        return self.out(F.gelu(self.q(x)) + (x is other) * x + other * options["calls"])
+
+
+def test_arguments_are_told_apart(tapes):
+    optimize(ours := copy.deepcopy(plain := Joining(None)))
+    x, y = sample(), sample() + 1
+    for other, count, step in [(y, 1, 0), (x, 1, 0), (y, 2, 0), (y[:1], 2, 0), (y, 2, 1)] * 3:
+        given = [{"calls": count, "step": step} for _ in range(2)]
+        found = [m(x, other, options) for m, options in zip((ours, plain), given, strict=True)]
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+        assert given[0] == given[1]
+    assert tapes.call_count == 8
+
+
+def stack(function, count=3):
+    plain = nn.Sequential(*[Own(function) for _ in range(count)])
+    for index, layer in enumerate(plain):
+        layer.layer_idx = index
+    optimize(ours := copy.deepcopy(plain))
+    return ours, plain
+
+
+def indexed_if_long(m, x):
+    if x.shape[1] > 8:
+        return usual(m, x) * (1 + m.layer_idx)
+    return usual(m, x)
+
+
+def test_layers_share_a_tape_where_they_look_the_same(tapes):
+    ours, plain = stack(indexed_if_long)
+    for twin in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        for length, replayed in ((5, 2), (6, 2), (5, 3), (12, 0), (12, 0), (12, 3)):
+            tapes.reset_mock()
+            x = sample(length).requires_grad_()
+            torch.testing.assert_close(twin(x), plain(x), rtol=1e-4, atol=1e-4)
+            assert tapes.call_count == replayed, length
+
+
+def test_a_block_with_tapes_is_freed_at_once():
+    ours = pair(usual)[0]
+    for _ in range(3):
+        ours(sample())
+    gc.collect(), gc.disable()
+    try:
+        held = weakref.ref(ours), weakref.ref(ours.q.weight), weakref.ref(ours.cos)
+        del ours
+        assert [reference() for reference in held] == [None] * 3
+    finally:
+        gc.enable()
+
+
+def test_a_debugger_meets_its_python(tapes):
+    ours, seen = pair(usual)[0], []
+    ours(sample())
+    sys.settrace(lambda frame, *_: seen.append(frame.f_code))
+    try:
+        ours(sample())
+    finally:
+        sys.settrace(None)
+    assert usual.__code__ in seen and not tapes.called
+
+
+def caching(m, x):
+    hidden = m.q(m.norm(x))
+    if "table" not in vars(m):
+        m.table = m.cos[:, :1].cos()
+    return x + m.out(F.gelu(hidden)) * m.table
+
+
+def dropping(m, x):
+    q, k, v = (part.unflatten(-1, (2, -1)).transpose(1, 2) for part in m.qkv(x).chunk(3, -1))
+    out = F.scaled_dot_product_attention(q, k, v, None, 0.5)
+    return out * 2 if torch.is_grad_enabled() and out.sum().isnan() else out
+
+
+def saving_out_of_order(m, x):
+    hidden = m.q(x)
+    other = x.exp()
+    return hidden * other * other.sum()
+
+
+SMALL_CALLS = {f.__name__: f for f in (usual, caching, dropping, saving_out_of_order)}
+SMALL_CALLS |= {name: f for name, f in CHANGES.items() if name != "script"}  # it tunes itself
+NEED_GRADIENTS = "hook", "hook_and_write", "two_names", "hooked_copy", "gaining", "blank_flag"
+
+
+@pytest.mark.parametrize("is_reentrant", [None, False, True])
+@pytest.mark.parametrize("name", SMALL_CALLS)
+def test_a_small_call_repeats_its_first_run(name, is_reentrant, small):
+    (ours, plain), found = pair(SMALL_CALLS[name]), []
+    is_whole = is_reentrant is None or (is_reentrant and name in NEED_GRADIENTS)
+    for run in (ours if is_whole else partial(checkpoint, ours, use_reentrant=is_reentrant), ours):
+        torch.manual_seed(0)
+        out = run(x := sample().requires_grad_())
+        (out := out[0] if type(out) is tuple else out).sin().sum().backward()
+        found.append((out, x.grad))
+    torch.testing.assert_close(*found, rtol=0, atol=1e-4 if is_reentrant else 0)
+    if name != "dropping":
+        assert_alike(ours, plain)
+
+
+def test_a_small_call_is_fused_only_with_tapes(small):
+    for function, fused in ((usual, 1), (caching, 0)):
+        ours = pair(function)[0]
+        ours(sample())
+        assert calls(partial(ours, sample()))["_gated_mlp"] == fused
+
+
+def test_tapes_end_where_sizes_or_settings_never_come_back(monkeypatch, small, tapes):
+    monkeypatch.setattr(block_replay, "_MOST_TAPES", 2)
+    ours, plain = pair(scaled_by(lambda m: m.norm.eps * 1e5))
+    for length in [*range(1, 7)] * 2:
+        assert_alike(ours, plain, sample(length))
+    assert tapes.call_count == 3
+    for ours.norm.eps in (2e-5, 3e-5):
+        plain.norm.eps = ours.norm.eps
+        assert_alike(ours, plain, run=partial(checkpoint, ours, use_reentrant=False))
+    assert tapes.call_count == 3
+
+
+def test_a_dropped_path_is_a_gate(tapes):
+    def dropping_paths(m, x):
+        update = m.out(F.gelu(m.q(m.norm(x))))
+        return x + update * update.new_empty((len(x), 1, 1)).bernoulli_(0.5).div_(0.5)
+
+    ours, plain = pair(dropping_paths)
+    for _ in range(3):
+        assert_alike(ours, plain, torch.randn(8, 12, WIDTH))
+    assert tapes.call_count == 2

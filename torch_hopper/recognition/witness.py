@@ -1,0 +1,187 @@
+"""Follows one real call line by line, to learn all that its course can have depended on.
+
+It is told of each line before that runs, and so finds the state as it was. It changes nothing, and
+interrupts nothing: a call that it objects to goes on as it would have.
+"""
+
+import builtins
+import gc
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.util import resolve_name
+from operator import is_
+from types import BuiltinFunctionType, FrameType
+from typing import Any
+
+from torch import nn
+from torch.overrides import handle_torch_function
+
+from .._torch_internals import DISPATCHING_MODULES, MODULE_CALL
+from .binding import binding_of
+from .code import first_argument
+from .conditions import Conditions, Mentions
+from .lines import BY_NAME, Line, lines_of
+from .natives import check_function
+from .survey import Survey
+from .verdicts import Unsuitable
+
+_UNFOLLOWED = {
+    id(function.__code__)
+    for function in (
+        *(handle_torch_function, nn.Module.__getattr__),
+        *(inspect.signature, inspect.Signature.parameters.fget),  # type: ignore[attr-defined]
+    )
+}
+_LOOKUPS = "__getattr__", "__getattribute__"
+"""These may compute a name. All strings in their variables count as mentioned."""
+_UNNAMED = {
+    *("__dict__", "__getattribute__", "__getattr__", "__setattr__", "__delattr__", "__globals__"),
+    *("__subclasses__", "__closure__", "__reduce_ex__", "__getstate__", "__traceback__"),
+}
+"""They lead to attributes that no line names."""
+
+
+class Witness:
+    """Of one call of a module.
+
+    Args:
+        classes: those of the objects among the call's arguments.
+        known: conditions that hold now. It then makes no survey, and objects to any other line.
+    """
+
+    def __init__(
+        self, module: nn.Module, classes: Iterable[type], known: Conditions | None
+    ) -> None:
+        self.objection: str | None = None
+        roots = {id(kind): kind for kind in classes}
+        self._known = known = (
+            known if known and roots.keys() <= known.mentions.roots.keys() else None
+        )
+        self._module, self._tensors = module, known and known.tensors(module)
+        self._mentions = Mentions.blank(roots) if known is None else known.mentions
+        self._frames: dict[FrameType, dict[int, Line]] = {}
+        self._made: Survey | None = None
+        with self._objecting():
+            self._made = None if known else Survey(module, self._mentions)
+
+    def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
+        self._frames[sys._getframe()], collects = {}, gc.isenabled()
+        try:
+            gc.disable()  # the finalisers that it runs would pass for a part of the call
+            sys.settrace(self._on_call)
+            return function(*args, **keywords)
+        finally:
+            if sys.gettrace() == self._on_call:
+                sys.settrace(None)
+            else:
+                self.refuse("a debugger has taken over")
+            self._frames.clear()
+            if collects:
+                gc.enable()
+
+    def refuse(self, reason: str) -> None:
+        self.objection = self.objection or reason
+
+    def conditions(self) -> Conditions | None:
+        """After the call. None if there is an objection."""
+        with self._objecting():
+            if self.objection is None and self._known is not None:
+                now = self._known.tensors(self._module)
+                if now is None or not all(map(is_, now, self._tensors or ())):
+                    raise Unsuitable("it has a side effect")
+                return self._known
+            if self.objection is None:
+                self._survey().check_unchanged()
+                anew = Survey(self._module, self._mentions)
+                anew.check_covers(self._survey())
+                return anew.conditions()
+        return None
+
+    @contextmanager
+    def _objecting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever another library's objects raise
+            self.refuse(str(error))
+
+    def _survey(self) -> Survey:
+        if self._made is None:
+            raise Unsuitable("it takes a course that is not known")
+        return self._made
+
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        if self.objection is None and frame.f_back in self._frames:
+            with self._objecting():
+                if self._follows(frame):
+                    self._frames[frame] = lines_of(frame.f_code)
+                    return self._on_line
+        return None
+
+    def _follows(self, frame: FrameType) -> bool:
+        code, source = frame.f_code, frame.f_globals.get("__name__", "")
+        package = source.partition(".")[0]
+        if id(code) in _UNFOLLOWED or source in DISPATCHING_MODULES:
+            return False
+        if code is binding_of.__code__:
+            module, describe = (frame.f_locals[name] for name in code.co_varnames[:2])
+            if (type(module), describe) not in self._mentions.described:
+                self._survey().mention_description(type(module), describe)
+            return False
+        if package == "torch_hopper":
+            return code.co_name != "__torch_function__"
+        is_tool = package in sys.stdlib_module_names or package == "torch"
+        if is_tool and _is_ours(frame.f_back) and not source.startswith("torch.nn.modules"):
+            return False
+        if id(code) not in self._mentions.codes:
+            self._survey().mention_code(code)
+        if code is MODULE_CALL:  # its lines only look for hooks, as a survey does
+            frame.f_trace_lines = False
+            if self._made is not None:
+                self._made.visit(first_argument(frame))
+        return True
+
+    def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "return":
+            self._frames.pop(frame, None)  # it would hold its tensors
+        elif event == "line" and self.objection is None:
+            line, names = self._frames[frame][frame.f_lineno], set()
+            if frame.f_code.co_name in _LOOKUPS:
+                names = {x for x in frame.f_locals.values() if type(x) is str}
+            if (id(line), id(frame.f_globals)) not in self._mentions.lines:
+                with self._objecting():
+                    self._read(frame, line)
+            if not names <= self._mentions.attributes:
+                with self._objecting():
+                    self._survey().mention(names)
+        return self._on_line
+
+    def _read(self, frame: FrameType, line: Line) -> None:
+        survey = self._survey()
+        self._mentions.lines[id(line), id(frame.f_globals)] = line
+        if frame.f_code.co_name in _LOOKUPS or _is_ours(frame):
+            survey.mention(line.strings)
+        elif line.computed or not _UNNAMED.isdisjoint(line.attributes):
+            raise Unsuitable("it reads attributes without naming them")
+        survey.mention(line.attributes - _UNNAMED)
+        if not _is_ours(frame):
+            _mention_globals(frame, line, survey)
+
+
+def _is_ours(frame: Any) -> bool:
+    """Our code is trusted to depend only on the attributes that it names."""
+    return frame.f_globals.get("__name__", "").partition(".")[0] == "torch_hopper"
+
+
+def _mention_globals(frame: FrameType, line: Line, survey: Survey) -> None:
+    scope = frame.f_globals
+    for name in line.globals:
+        survey.mention_global(scope, name)
+        builtin = None if name in scope or name in BY_NAME else getattr(builtins, name, None)
+        if type(builtin) is BuiltinFunctionType:
+            check_function(builtin)
+    for name in line.imports:
+        whole = resolve_name(name, scope.get("__package__"))
+        for imported in (whole.partition(".")[0], whole):
+            survey.mention_root(sys.modules[imported])
