@@ -140,6 +140,11 @@ LASTING_SWITCHES = (
 """The ends of the names that begin compiled code, a checkpoint, a dispatch mode or a transform."""
 
 
+def is_varlen_attention(function: Any) -> bool:
+    """The op behind `varlen_attn`. Importing that would import the whole compiler."""
+    return getattr(function, "_qualified_op_name", None) == "torch_attn::_varlen_attn"
+
+
 def default_device(mode: Any) -> torch.device | None:
     """If the function mode does no more than set one."""
     is_plain = type(mode).__module__ == "torch.utils._device"

@@ -26,6 +26,7 @@ GEMMA4 = {"head_dim": 32, "global_head_dim": 64, "vocab_size_per_layer_input": 2
 MODELS = {
     "bert": (partial(encoder, "bert", attention_probs_dropout_prob=0.0), {"add_layer_norm": 4}),
     "modernbert": (partial(encoder, "modernbert"), {"_joined_heads": 2, "_gated_mlp": 2}),
+    "gpt2": (partial(build, "gpt2", attn_pdrop=0.0), {"_gated_mlp": 2, "_project": 2, "linear": 2}),
     "gemma4": (partial(build, "gemma4_text", **GEMMA4), {"_joined_heads": 2, "_norm_then_add": 6}),
 }
 
@@ -48,7 +49,8 @@ def test_a_model_of_transformers(name):
 def test_weights_of_attention_are_computed_only_on_request(family):
     sizes = SIZES | {"num_hidden_layers": 1, "is_decoder": True, "hidden_dropout_prob": 0.0}
     plain = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(family, **sizes)).train()
-    layer = optimize(ours := copy.deepcopy(plain)).blocks[0]
+    layer = (report := optimize(ours := copy.deepcopy(plain))).blocks[0]
+    assert "where it has dropout or an unusual formula" in str(report)
     assert_steps_alike(ours, plain)
     ids = tokens()
     assert calls(lambda: ours(ids))["fmha"] == 1

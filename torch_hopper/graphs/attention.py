@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional.attention import fmha
+from .._torch_internals import without_autocast
+from ..functional.attention import fmha, fmha_varlen
 from ..functional.sdpa import scaled_dot_product_attention
 from ..specs.attention.kernels import MAX_FORWARD_HEAD_DIM
 from . import views
@@ -72,6 +73,22 @@ def our_sdpa(
 def replace_sdpa(graph: Graph, node: Node) -> None:
     if new := our_sdpa(graph, node, *node.operands):
         graph.replace({node: views.laid_out_like(graph, node, new)})
+
+
+def _fmha_varlen(*args: Any, **options: Any) -> Tensor:
+    with without_autocast():  # PyTorch's takes no notice of it
+        return fmha_varlen(*args, **options)
+
+
+def replace_varlen(graph: Graph, node: Node) -> None:
+    """If nothing reads more than its output."""
+    *arguments, causal, scale, window = node.operands
+    (out, *others), (length, _, size) = node.users, node.operands[0].shape
+    is_taken = node.dtype in graph.gemm_dtypes and not (others or out.is_written or node.is_kept)
+    if is_taken and out.operands[1] == 0 and suits(graph.hint(length), [size], [], 0.0):
+        options = {"softmax_scale": scale, "causal": causal, "window_size": tuple(window)}
+        call = Call(_fmha_varlen, tuple(arguments), options)
+        graph.replace({out: graph.add("attention", node.operands[:3], call, out.shape, out.dtype)})
 
 
 def fold_scale(graph: Graph, node: Node) -> None:

@@ -23,9 +23,10 @@ from .. import _torch_internals as internals
 from ..runtime.checks import HALVES
 from ..runtime.pending import Pending
 from . import watch
+from .attention import is_wanted
 from .multi_head import multi_head_attention, suitable_call
 from .programs import Modes
-from .reading import READERS, functions_named
+from .reading import functions_named, is_known
 from .traces import PLAIN, Trace
 
 _QUERIES = frozenset(
@@ -37,6 +38,8 @@ _QUERIES = frozenset(
 _REQUIRES_GRAD, *_ = functions_named("requires_grad")
 _FACTORIES = frozenset(functions_named("new_empty new_zeros new_ones new_full"))
 """They take only the dtype and the device of their tensor."""
+_SDPA = F.scaled_dot_product_attention
+"""Where the user has asked for one of its other back ends, it runs while that request holds."""
 _WRITES = re.compile(r"[a-z]_$|^__(setitem|iadd|isub|imul|itruediv|ipow)__$")
 _HAVE_NATIVE_CALLS: "weakref.WeakSet[type]" = weakref.WeakSet()
 
@@ -76,7 +79,7 @@ class Deferral(TorchFunctionMode):
         try:
             self._is_busy = True
             watch.pause(self._thread)  # in here, where an interrupt after it finds `resume`
-            if function in READERS:
+            if is_known(function) and (function is not _SDPA or is_wanted()):
                 modes = modes_on(self._device_type)
                 if modes != self._trace.modes and not self._trace.calls:
                     self._trace = Trace(self._device, Modes(*modes))

@@ -14,10 +14,12 @@ from . import views
 from .attention import with_operands
 from .linears import as_linear, rounded_input, share_input
 from .nodes import Graph, Node
+from .reading import functions_named
 from .rope import have_equal_angles, whole_of
 
 _GROUPINGS = [(0, 1, 2)], [(0,), (1, 2)], [(0,), (1,), (2,)]
 """Self-attention, cross-attention, and any other."""
+_FLATTEN = frozenset(functions_named("flatten reshape view"))
 
 
 class _Part(NamedTuple):
@@ -150,7 +152,7 @@ def _padded(graph: Graph, node: Node) -> Node | None:
         return node
     source = node.operands[0] if node.kind == "view" else node
     is_flattened = len(source.shape or ()) == 4 and source.shape[2:] == node.shape[1:]
-    return source if is_flattened and node.call.function in (Tensor.flatten, "flatten") else None
+    return source if is_flattened and node.call.function in _FLATTEN else None
 
 
 def _replace(graph: Graph, node: Node, heads: list[Node], pairs: dict[Node, Node]) -> bool:

@@ -15,6 +15,7 @@ or None for a call that it does not know. These are the operands of the kinds th
     put                         what is overwritten, the range in its last dimension, the values
     linear, mlp, norm           the block, x
     sdpa, attention             q, k, v; those of "attention" have their tokens first
+    varlen                      the arguments of PyTorch's op, up to its window
 """
 
 import math
@@ -27,6 +28,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._torch_internals import is_varlen_attention
 from ..blocks import linear
 from ..blocks.linear import Adapter, Linear
 from ..blocks.mlp import Mlp, feed_forward
@@ -36,7 +38,7 @@ from ..ops.gemm.fp8_linear import joined_fp8_linear
 from ..runtime.checks import FLOATS
 from ..specs.norm.kernels import MAX_WIDTH
 from . import images, views
-from .nodes import ALIASES, Call, Graph, Node
+from .nodes import ALIASES, Call, Graph, Node, nodes_in
 
 _ops = torch.ops.hopper
 _DTYPES = *FLOATS, torch.complex64
@@ -306,6 +308,11 @@ class _Reader:
         shape = torch.Size((*input.shape[:-1], width))
         return self._node("linear", (Linear(weight, bias), input), shape, dtype)
 
+    def our_linear(
+        self, x: Node, weight: Node, bias: Any = None, residual: Any = None, out_dtype: Any = None
+    ) -> Node | None:
+        return None if residual or out_dtype else self.linear(x, weight, bias)
+
     def _block(self, kind: str, function: Callable, block: Any, x: Node) -> Any:
         first, last = (block, block) if kind == "linear" else (block.inner[0], block.outer)
         if x.shape[-1] != first.weight.shape[1] or x.dtype not in self.graph.gemm_dtypes:
@@ -403,6 +410,20 @@ class _Reader:
         node.is_contiguous = q.is_contiguous
         return node
 
+    def varlen(self, q: Node, k: Node, v: Node, *rest: Any) -> Any:
+        """PyTorch's. Its last arguments differ between releases. Tensors there are a cache."""
+        of_q, of_k, *options = rest
+        fits = len(q.shape) == 3 and k.shape == v.shape and k.shape[2] == q.shape[2]
+        fits = fits and q.shape[1] % k.shape[1] == 0 and q.dtype is k.dtype is v.dtype
+        if not fits or {of_q.dtype, of_k.dtype} != {torch.int32} or nodes_in(options):
+            return None
+        whole, rows = self._node("varlen", (q, k, v, *rest[:7]), None, q.dtype), q.shape[1::-1]
+        likes = (q.shape, q.dtype), (rows, torch.float32), (torch.Size([2]), torch.uint64)
+        out, *others = [self.graph.item(whole, at, like) for at, like in enumerate(likes)]
+        for other in others:
+            other.requires_grad = False
+        return out, *others
+
     def fmha(self, q: Node, k: Node, v: Node, *_: Any, **options: Any) -> Any:
         if (dtype := self.graph.product_dtype(q, k, v)) not in self.graph.gemm_dtypes:
             return None
@@ -477,6 +498,7 @@ def _table() -> dict[Any, Callable]:
     return table | {
         Tensor.__rsub__: lambda reader, x, other: reader.arithmetic(other, x, kind="sub"),
         Tensor.__rtruediv__: lambda reader, x, other: reader.arithmetic(other, x, kind="div"),
+        _ops.linear.default: _Reader.our_linear,
         _ops._project.default: _Reader.project,
         _ops._fp8_linear.default: _Reader.fp8_linear,
         _ops._gated_mlp.default: _Reader.mlp,
@@ -497,6 +519,12 @@ HEAVY = {*functions_named("linear layer_norm rms_norm scaled_dot_product_attenti
 HEAVY |= {*functions_named("conv1d conv2d conv3d group_norm")}
 HEAVY |= {function for function in READERS if type(function) is type(_ops.fmha.default)}
 """The functions that our kernels stand in for."""
+
+
+def is_known(function: Any) -> bool:
+    if function not in READERS and is_varlen_attention(function):
+        READERS[function] = _Reader.varlen
+    return function in READERS
 
 
 def read(graph: Graph, call: Call, sources: list[Node]) -> Any:

@@ -11,6 +11,7 @@ _RULES: tuple[tuple[tuple[str, ...], Callable[[Graph, Node], None]], ...] = (
     (("conv", "group_norm"), images.fuse_image),
     (("add",), linears.fuse_adapter),
     (("sdpa",), attention.replace_sdpa),
+    (("varlen",), attention.replace_varlen),
     (("matmul",), spelt_attention.replace_spelt_attention),
     (("mul", "div"), norms.fuse_spelt_norm),
     (("norm",), norms.fuse_casts),

@@ -24,13 +24,13 @@ _OF_LAYOUT = frozenset(functions_named("stride is_contiguous promote_types resul
 _OF_NUMBERS = frozenset(functions_named("arange linspace zeros ones full empty rand randn randint"))
 _REPEATS = frozenset(functions_named("repeat_interleave"))
 _STATIC = {
-    *READERS,
+    *READERS.keys() - {F.scaled_dot_product_attention},  # the choice of its back end is on no tape
     *functions_named(
         "zeros_like ones_like full_like new_zeros new_ones new_full tensor"
         " rand_like randn_like bernoulli bernoulli_ floor floor_ fill_ int long"
         " bool invert and or eq ne lt le gt ge logical_not logical_and logical_or all any where"
-        " abs exp log clamp minimum maximum sum cumsum outer tril triu repeat roll flip detach"
-        " embedding gather index_select"
+        " abs exp log clamp min max minimum maximum floordiv mod sum cumsum outer tril triu repeat"
+        " roll flip detach embedding gather index_select"
     ),
 }
 """The shapes of their results follow from those of their arguments, unless `_is_static` objects."""

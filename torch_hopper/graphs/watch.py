@@ -27,6 +27,7 @@ from .._torch_internals import DISPATCHING_MODULES, LASTING_SWITCHES
 _LIBRARIES = {*sys.stdlib_module_names, "numpy"}
 _OF_TORCH = re.compile(
     r"(?!_?set)(.*_)?(is|are|has|get|len|any)[_A-Z]|.*(torch_function|api_usage|autocast|grad_enab)"
+    r"|_set_sdp_"
 )
 """Queries, and the switches that a deferred call notes."""
 _NATIVE = BuiltinFunctionType, ClassMethodDescriptorType, MethodDescriptorType

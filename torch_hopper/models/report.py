@@ -17,8 +17,12 @@ _WHOLES = "decoder layer", *_MODELS
 """They call whichever of their parts are not fused."""
 _NAMES_IN_A_LINE = 3
 _ATTENTION_NAME = re.compile(r"(Attention|Attn)(Block)?$")
-_SEEN_ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward", "processor"}
+_SEEN_ATTENTION = {"scaled_dot_product_attention", "multi_head_attention_forward", "varlen_attn"}
+_SEEN_ATTENTION |= {"processor"}
 """The names by which a module comes to attention that a block replaces. The last is diffusers'."""
+_PRODUCTS = "matrix products in {}"
+_SPELT_OUT = "attention in {}, where it has dropout or an unusual formula"
+"""A block fuses the usual one, and only a call tells which it is."""
 _CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
@@ -111,18 +115,17 @@ def largest_costs(model: nn.Module, report: OptimizationReport) -> tuple[str, ..
         if is_weight or name in report.fused or (around and name not in report.skipped):
             continue
         if _is_attention(module) and not any(map(_is_attention, list(module.modules())[1:])):
-            is_seen = report.is_in_block(name) and not _SEEN_ATTENTION.isdisjoint(
-                _names_used_by(module)
-            )
-            left |= {} if is_seen or _calls_our_attention(module) else {name: "attention"}
+            names = _names_used_by(module) if report.is_in_block(name) else set()
+            if _SEEN_ATTENTION.isdisjoint(names) and not _calls_our_attention(module):
+                left[name] = _SPELT_OUT if "softmax" in map(str.lower, names) else "attention in {}"
         elif isinstance(module, _CONVOLUTIONS):
-            left[name] = "convolutions"
+            left[name] = "convolutions in {}"
         elif size:
-            left[name] = "matrix products"
+            left[name] = _PRODUCTS
             sizes["left"] += size
     if 100 * sizes["left"] < sizes["all"]:
-        left = {name: kind for name, kind in left.items() if kind != "matrix products"}
-    return tuple(f"{kind} in {names}" for kind, names in sorted(_by_text(left)))
+        left = {name: kind for name, kind in left.items() if kind != _PRODUCTS}
+    return tuple(kind.format(names) for kind, names in sorted(_by_text(left)))
 
 
 def _size_of_matrices(module: nn.Module) -> int:

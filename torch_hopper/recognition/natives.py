@@ -18,12 +18,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from .._torch_internals import DISPATCHING_MODULES
 from .verdicts import Unsuitable
 
 CONSTANTS = {NoneType, EllipsisType, bool, int, float, complex, str, bytes, range}
-CONSTANTS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
+CONSTANTS |= {torch.dtype, torch.device, torch.layout, torch.memory_format, SDPBackend}
 _PURE_PACKAGES = {
     *("builtins", "math", "itertools", "collections", "functools", "types", "typing"),
     *("_abc", "_collections", "_contextvars", "_functools", "_operator"),

@@ -16,6 +16,7 @@ from types import BuiltinFunctionType, FrameType
 from typing import Any
 
 from torch import nn
+from torch.nn.attention import sdpa_kernel
 from torch.overrides import handle_torch_function
 
 from .._torch_internals import DISPATCHING_MODULES, MODULE_CALL
@@ -30,7 +31,7 @@ from .verdicts import Unsuitable
 _UNFOLLOWED = {
     id(function.__code__)
     for function in (
-        *(handle_torch_function, nn.Module.__getattr__),
+        *(handle_torch_function, nn.Module.__getattr__, inspect.unwrap(sdpa_kernel)),
         *(inspect.signature, inspect.Signature.parameters.fget),  # type: ignore[attr-defined]
     )
 }

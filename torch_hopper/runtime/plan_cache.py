@@ -16,7 +16,7 @@ from .recorder import ALIGNMENT, Recorder
 from .recording import Recording
 
 Make = Callable[[Recording, bool], Plan]
-_CAPACITY = 2**14
+_CAPACITY = 2**15
 """In signatures and their recorded events. Each takes about 2 KB."""
 STATE = threading.current_thread, internals.is_deterministic, internals.sm_carveout
 """What a launch depends on beside its arguments and the current GPU. A thread has plans of its

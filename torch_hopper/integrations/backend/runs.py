@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from ..._torch_internals import on_fakes, tree_leaves
 from ...blocks.images import has_channels_last
 from ...graphs.nodes import Call, Graph, Node, map_nodes, nodes_in
-from ...graphs.reading import READERS, read
+from ...graphs.reading import is_known, read
 from ...graphs.rules import fuse
 from ...graphs.views import unguarded
 from ...runtime.checks import HALVES
@@ -77,7 +77,7 @@ class _Run(Graph):
             return True
         call, known = Call(name.target, args, dict(keywords)), len(self.nodes)
         result, sources = None, nodes_in(call[1:])
-        if name.target in READERS and not _drops_at_random(name):
+        if is_known(name.target) and not _drops_at_random(name):
             with on_fakes(self.like):
                 result = read(self, call, sources)
         if result is None and has_effect(name):
