@@ -26,7 +26,7 @@ GEMMA4 = {"head_dim": 32, "global_head_dim": 64, "vocab_size_per_layer_input": 2
 MODELS = {
     "bert": (partial(encoder, "bert", attention_probs_dropout_prob=0.0), {"add_layer_norm": 4}),
     "modernbert": (partial(encoder, "modernbert"), {"_joined_heads": 2, "_gated_mlp": 2}),
-    "gpt2": (partial(build, "gpt2", attn_pdrop=0.0), {"_gated_mlp": 2, "_project": 2, "linear": 2}),
+    "gpt2": (partial(build, "gpt2", attn_pdrop=0.0), {"_gated_mlp": 2, "add_layer_norm": 2}),
     "gemma4": (partial(build, "gemma4_text", **GEMMA4), {"_joined_heads": 2, "_norm_then_add": 6}),
 }
 

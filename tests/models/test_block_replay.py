@@ -22,6 +22,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.graphs.test_deferral import CHANGES, usual
+from tests.graphs.test_rules import BLOCKS
 from tests.support.blocks import WIDTH, Own, assert_alike, pair, results, sample
 from tests.support.optimized_models import calls
 from torch_hopper import optimize
@@ -62,6 +63,13 @@ def test_a_tape_gives_the_bits_of_the_first_call(tapes):
     first, *others = [results(ours, sample(), lambda x: ours(x)[:2]) for _ in range(4)]
     assert tapes.call_count == 3
     assert_identical(others, [first] * 3)
+
+
+@pytest.mark.parametrize("name", sorted(BLOCKS.keys() - {"cross"}))  # that one flips
+def test_the_usual_spellings_leave_a_tape(name, tapes):
+    ours = pair(BLOCKS[name][0])[0]
+    assert_identical(results(ours, sample()), results(ours, sample()))
+    assert tapes.call_count == 1
 
 
 class Settings:
@@ -182,6 +190,31 @@ def test_a_change_of_its_own_is_noticed(name, tapes):
         torch.testing.assert_close(ours(sample()), plain(sample()), rtol=1e-4, atol=1e-4)
 
 
+class Scaling(nn.Module):
+    factor = 2.0
+
+    def forward(self, weight):
+        return weight * self.factor
+
+
+def test_a_later_parametrisation_is_followed(monkeypatch):
+    ours, plain = pair(usual)
+    for block in (ours, plain):
+        nn.utils.parametrize.register_parametrization(block.q, "weight", Scaling())
+    for factor in (2.0, 2.0, 3.0):
+        monkeypatch.setattr(Scaling, "factor", factor)
+        assert_alike(ours, plain)
+
+
+def test_a_returned_table_keeps_its_attributes():
+    def tagging(m, x):
+        tag(table := m.cos * 2)
+        return usual(m, x), table
+
+    ours = pair(tagging)[0]
+    assert [ours(sample())[1].tag for _ in range(3)] == [3.0] * 3
+
+
 def test_a_context_variable_and_the_modes_count(tapes):
     def factor(m):
         return VARIABLE.get() + torch.is_grad_enabled() + 2 * torch.is_autocast_enabled("cuda")
@@ -233,6 +266,10 @@ def counters():
         m.weight.count = getattr(m.weight, "count", 0) + 1
         return m.weight.count
 
+    def by_alias(write, m):
+        write(m, "".join("count"), getattr(m, "count", 0) + 1)
+        return m.count
+
     return {
         "cell": in_a_cell,
         "attribute": lambda: in_an_attribute,
@@ -247,6 +284,7 @@ def counters():
         "tag": lambda: on_a_tensor,
         "python_draw": lambda: partial(lambda draws, m: draws.random(), random.Random(0)),
         "numpy_draw": lambda: partial(lambda x, m: float(x.random()), np.random.default_rng(0)),
+        "by_alias": lambda: partial(by_alias, object.__setattr__),
         "by_name": lambda: lambda m: vars(m).update(n=vars(m).get("n", 0) + 1) or vars(m)["n"],
     }
 

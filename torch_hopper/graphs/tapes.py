@@ -30,7 +30,7 @@ _STATIC = {
         " rand_like randn_like bernoulli bernoulli_ floor floor_ fill_ int long"
         " bool invert and or eq ne lt le gt ge logical_not logical_and logical_or all any where"
         " abs exp log clamp min max minimum maximum floordiv mod sum cumsum outer tril triu repeat"
-        " roll flip detach embedding gather index_select"
+        " roll flip detach complex polar embedding gather index_select"
     ),
 }
 """The shapes of their results follow from those of their arguments, unless `_is_static` objects."""
@@ -186,5 +186,7 @@ class Taping(Deferral):
         places = {id(tensor): at for at, tensor in enumerate(sources)}
         if not all(id(tensor) in places for tensor in self._unknown.values()):
             raise _UnfitError("it reads a tensor of unknown origin")
+        if any(vars(x) for node, x in self._nodes.values() if node not in self._unknown):
+            raise _UnfitError("it sets an attribute of a tensor")
         found = {node: places[id(tensor)] for node, tensor in self._unknown.items()}
         return Tape(found, self._calls, (program, nodes, self._outputs), result)

@@ -49,13 +49,15 @@ class _Fields(NamedTuple):
 
 _STATELESS = {
     *(object, GenericAlias, UnionType, type(_Fields.first), type(NotImplemented)),
-    *(GetSetDescriptorType, MemberDescriptorType, WrapperDescriptorType),
+    *(GetSetDescriptorType, MemberDescriptorType),
     *(MethodDescriptorType, ClassMethodDescriptorType, re.Pattern),
 }
 
 
 def is_stateless(value: Any) -> bool:
     """PyTorch's ops count, and so do their namespaces."""
+    if type(value) is WrapperDescriptorType:
+        return "attr" not in value.__name__  # those take any name
     return type(value) in _STATELESS or type(value).__module__ in DISPATCHING_MODULES
 
 

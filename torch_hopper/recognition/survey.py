@@ -117,7 +117,7 @@ class Survey:
         elif kind is BuiltinFunctionType:
             check_function(value)
             facts.append(value.__qualname__)
-            self.visit(None if type(value.__self__) is ModuleType else value.__self__)
+            self.visit(value.__module__ or value.__self__)  # a method has no module
         elif known := self._numbers.get(id(value)):
             facts.append(known[:1])
         else:

@@ -57,10 +57,8 @@ class Witness:
     ) -> None:
         self.objection: str | None = None
         roots = {id(kind): kind for kind in classes}
-        self._known = known = (
-            known if known and roots.keys() <= known.mentions.roots.keys() else None
-        )
-        self._module, self._tensors = module, known and known.tensors(module)
+        known = known if known and roots.keys() <= known.mentions.roots.keys() else None
+        self._module, self._known, self._tensors = module, known, known and known.tensors(module)
         self._mentions = Mentions.blank(roots) if known is None else known.mentions
         self._frames: dict[FrameType, dict[int, Line]] = {}
         self._made: Survey | None = None
@@ -133,7 +131,8 @@ class Witness:
         if package == "torch_hopper":
             return code.co_name != "__torch_function__"
         is_tool = package in sys.stdlib_module_names or package == "torch"
-        if is_tool and _is_ours(frame.f_back) and not source.startswith("torch.nn.modules"):
+        is_ours_too = is_tool and _is_ours(frame.f_back)
+        if is_ours_too and not issubclass(type(first_argument(frame)), nn.Module):
             return False
         if id(code) not in self._mentions.codes:
             self._survey().mention_code(code)
