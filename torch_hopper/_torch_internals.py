@@ -130,6 +130,9 @@ function_modes = torch.overrides._get_current_function_mode_stack
 without_function_modes: Callable[[], AbstractContextManager] = _C.DisableTorchFunction
 DISPATCHING_MODULES = {"torch._ops", "_VariableFunctionsClass", "torch._C._nn", "torch._C._special"}
 """The native functions that they hold, or call, ask `__torch_function__` first."""
+open_label = torch.ops.profiler._record_function_enter_new
+close_label = torch.ops.profiler._record_function_exit._RecordFunction
+"""`record_function` without its native calls, which would end a block's deferral."""
 LASTING_SWITCHES = (
     "set_eval_frame",
     "_push_saved_tensors_default_hooks",

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.models.test_any_block import encoder
 from tests.models.test_restore import described
 from tests.support.optimized_models import build, calls, step, tokens
 from torch_hopper import compare, optimize
@@ -121,6 +122,12 @@ def test_the_time_of_a_backward_goes_to_its_module(device):
     found = compare(model, lambda: model.slow(model.first(x)).sum())
     assert (found.not_ours[0].modules, found.not_ours[0].op) == ("slow", "aten::matmul")
     assert "first" not in [entry.modules for entry in found.not_ours]
+
+
+def test_measuring_does_not_split_a_block():
+    optimize(model := encoder("bert"))
+    left = compare(model, loss_of(model, tokens())).not_ours
+    assert not [entry for entry in left if "encoder" in entry.modules and "gelu" in entry.op]
 
 
 def test_bad_arguments_are_named():

@@ -34,7 +34,7 @@ _QUERIES = frozenset(
         "shape dtype device ndim is_cuda is_cpu is_nested layout requires_grad size dim numel len"
         " is_floating_point is_complex"
     )
-)
+).union((internals.open_label, internals.close_label))
 _REQUIRES_GRAD, *_ = functions_named("requires_grad")
 _FACTORIES = frozenset(functions_named("new_empty new_zeros new_ones new_full"))
 """They take only the dtype and the device of their tensor."""

@@ -155,7 +155,7 @@ class TracedGraph(Graph):
         self.taken += result is not None
         if result is None:
             del self.inputs[known:]
-        elif result is sources[0].latest():
+        elif sources and result is sources[0].latest():
             return ITSELF
         else:
             self.results += filter(None, result if type(result) is tuple else [result])

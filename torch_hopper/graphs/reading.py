@@ -48,6 +48,7 @@ _HIDING = -1e9
 _VIEWS = (
     "view reshape flatten unflatten squeeze unsqueeze view_as reshape_as transpose permute movedim"
     " swapaxes t T mT narrow select expand expand_as getitem split split_with_sizes chunk unbind"
+    " tensor_split"
 )
 
 
@@ -248,6 +249,11 @@ class _Reader:
             return None
         return x if p == 0 or not training else None if inplace else self._like("dropout", x, p)
 
+    def seed(self, high: int, size: Any, *, device: Any) -> Node | None:
+        """As our ops draw one. A compiler orders the draws itself."""
+        is_taken = size == () and device == self.graph.device and not self.graph.joins_dropout
+        return self._node("seed", (), torch.Size(), torch.int64) if is_taken else None
+
     def join(self, tensors: Any, dim: int = 0, *, kind: str) -> Node | None:
         if not all(map(_is_float, tensors)):
             return None
@@ -313,18 +319,23 @@ class _Reader:
     ) -> Node | None:
         return None if residual or out_dtype else self.linear(x, weight, bias)
 
-    def _block(self, kind: str, function: Callable, block: Any, x: Node) -> Any:
+    def _block(self, kind: str, function: Callable, block: Any, x: Node, dropout_p: float) -> Any:
         first, last = (block, block) if kind == "linear" else (block.inner[0], block.outer)
         if x.shape[-1] != first.weight.shape[1] or x.dtype not in self.graph.gemm_dtypes:
             return None
         shape = torch.Size((*x.shape[:-1], last.weight.shape[0]))
+        if dropout_p:  # no rule may touch it, as a new call would draw another seed
+            whole = self._node("tuple", (), None, x.dtype)
+            return self.graph.item(whole, 0, (shape, x.dtype)), None
         call = Call(function, (block, x), {})
         return self.graph.add(kind, (block, x), call, shape, x.dtype, self.sources), None
 
-    def project(self, x: Node, residual: Any, dropped: Any, *arguments: Any) -> Any:
+    def project(
+        self, x: Node, residual: Any, dropped: Any, *arguments: Any, dropout_p: float = 0.0
+    ) -> Any:
         layer, second, _ = _layers(arguments)
         is_alone = not (residual or dropped or second)
-        return self._block("linear", linear.apply, layer, x) if is_alone else None
+        return self._block("linear", linear.apply, layer, x, dropout_p) if is_alone else None
 
     def fp8_linear(self, x: Node, weight: Node, bias: Any, recipe: str, *flags: Any) -> Any:
         """Its result is a matrix. A rule that joins it to more asks again whether fp8 is faster."""
@@ -347,10 +358,18 @@ class _Reader:
             return None
         return self._node("grouped", (a, b, offs), torch.Size((a.shape[0], b.shape[2])), a.dtype)
 
-    def mlp(self, x: Node, residual: Any, activation: str, saves: bool, *arguments: Any) -> Any:
+    def mlp(
+        self,
+        x: Node,
+        residual: Any,
+        activation: str,
+        saves: bool,
+        *arguments: Any,
+        dropout_p: float = 0.0,
+    ) -> Any:
         *inner, outer = filter(None, _layers(arguments))
         block = Mlp(tuple(inner), outer, activation)
-        return None if residual else self._block("mlp", feed_forward, block, x)
+        return None if residual else self._block("mlp", feed_forward, block, x, dropout_p)
 
     def _norm(self, norm: Norm, x: Node, dtype: torch.dtype) -> Node | None:
         fits = all(part is None or part.shape == x.shape[-1:] for part in norm[:2])
@@ -463,6 +482,7 @@ def _table() -> dict[Any, Callable]:
         "mean": _Reader.mean,
         "gelu": _Reader.gelu,
         "dropout": _Reader.dropout,
+        "randint": _Reader.seed,
         "cat concat": partial(_Reader.join, kind="cat"),
         "stack": partial(_Reader.join, kind="stack"),
         "empty_like": lambda reader, x: reader._like("empty", x),

@@ -66,7 +66,8 @@ _twin = internals.bare_apply("HopperTwin", _detached, lambda ctx, grad: grad)
 
 
 def _draws(node: Node) -> bool:
-    return node.kind == "dropout" or (node.kind == "sdpa" and node.operands[3].get("dropout_p"))
+    is_dropping = node.kind == "sdpa" and node.operands[3].get("dropout_p")
+    return node.kind in ("dropout", "seed") or is_dropping
 
 
 def tensors_in(values: Any) -> list[Tensor]:
@@ -151,7 +152,9 @@ class Trace:
             pass
         else:
             # A table that is cached in this call must not change what a checkpoint saves.
-            if not (self._is_constant and self.modes.has_gradients) or function in HEAVY:
+            waits = not (self._is_constant and self.modes.has_gradients) or function in HEAVY
+            waits = self._step.draws if function is torch.randint else waits  # to keep its turn
+            if waits:
                 following = self._step.following
                 step = following[key] if key in following else self._learn(key)
         if step is None:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import ProfilerActivity, profile
 
-from .._torch_internals import wrap_calls
+from .._torch_internals import close_label, open_label, wrap_calls
 from .report import pattern_of
 
 _LABEL = "module "
@@ -49,8 +49,11 @@ def time_left(model: nn.Module, run: Callable[[], Any], is_on_gpu: bool) -> list
 def _labelled(pattern: str) -> Callable[[Callable], Callable]:
     def wrap(call: Callable) -> Callable:
         def labelled_call(*args: Any, **keywords: Any) -> Any:
-            with record_function(_LABEL + pattern):
+            label = open_label(_LABEL + pattern, None)
+            try:
                 return call(*args, **keywords)
+            finally:
+                close_label(label)
 
         return labelled_call
 
