@@ -359,11 +359,11 @@ def indexed_if_long(m, x):
 def test_layers_share_a_tape_where_they_look_the_same(tapes):
     ours, plain = stack(indexed_if_long)
     for twin in (ours, copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
-        for length, replayed in ((5, 2), (6, 2), (5, 3), (12, 0), (12, None), (12, 3)):
+        for length, replayed in ((5, 2), (6, 2), (5, 3), (12, 0), (12, 0), (12, 3)):
             tapes.reset_mock()
             x = sample(length).requires_grad_()
             torch.testing.assert_close(twin(x), plain(x), rtol=1e-4, atol=1e-4)
-            assert replayed in (None, tapes.call_count), length
+            assert tapes.call_count == replayed, length
 
 
 def test_a_block_with_tapes_is_freed_at_once():

@@ -57,8 +57,7 @@ class SharedTapes:
         self.mentions: dict[tuple, Mentions] = {}
         self.tapes: dict[tuple, dict[tuple, Tape]] = {}
         """By the key of the mentions with the survey's facts, and then by the signature."""
-        self.attempts, self.has_failed = 0, False
-        """The second tells whether the last attempt has left no tape."""
+        self.attempts = 0
 
     def __reduce__(self) -> tuple:
         return SharedTapes, ()
@@ -78,6 +77,8 @@ class Replay:
 
     def __init__(self, shared: SharedTapes) -> None:
         self.shared, self._made = shared, 0
+        self.has_failed = False
+        """Whether its last attempt has left no tape."""
         self.bindings: tuple[_Binding, ...] = ()
         self.has_tapes: dict[tuple, bool] = {}
         """By the mode, and the types of the arguments."""
@@ -104,7 +105,7 @@ class Replay:
 
     def holding(self, block: nn.Module) -> Conditions | None:
         """Conditions under which a call with other sizes will probably run the same lines."""
-        used = [] if self.shared.has_failed else [x.conditions for x in self.bindings if x.tapes]
+        used = [] if self.has_failed else [x.conditions for x in self.bindings if x.tapes]
         return next((x for x in used if x.tensors(block) is not None), None)
 
     def find(self, block: nn.Module, head: tuple, given: list[Tensor]) -> tuple | None:
@@ -157,7 +158,7 @@ class _Attempt:
         block, forward, args, keywords, _ = self._call
         taping = Taping(device, type(block), self, must_fuse)
         result = taping.run(self._witness.call, (forward, *args), keywords, may_watch=True)
-        replay.shared.has_failed = taping.tape is None
+        replay.has_failed = taping.tape is None
         if taping.tape is not None and self._found is not None:
             replay.bind(self._found[0]).tapes[head, self._found[1]] = taping.tape
         return result, taping.tape is not None or taping.must_fuse != must_fuse
