@@ -8,8 +8,7 @@ import builtins
 import gc
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from importlib.util import resolve_name
 from operator import is_
 from types import BuiltinFunctionType, FrameType
@@ -61,9 +60,7 @@ class Witness:
         self._module, self._known, self._tensors = module, known, known and known.tensors(module)
         self._mentions = Mentions.blank(roots) if known is None else known.mentions
         self._frames: dict[FrameType, dict[int, Line]] = {}
-        self._made: Survey | None = None
-        with self._objecting():
-            self._made = None if known else Survey(module, self._mentions)
+        self._made: Survey | None = None if known else self._attempt(Survey, module, self._mentions)
 
     def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
         self._frames[sys._getframe()], collects = {}, gc.isenabled()
@@ -85,25 +82,25 @@ class Witness:
 
     def conditions(self) -> Conditions | None:
         """After the call. None if there is an objection."""
-        with self._objecting():
-            if self.objection is None and self._known is not None:
-                now = self._known.tensors(self._module)
-                if now is None or not all(map(is_, now, self._tensors or ())):
-                    raise Unsuitable("it has a side effect")
-                return self._known
-            if self.objection is None:
-                self._survey().check_unchanged()
-                anew = Survey(self._module, self._mentions)
-                anew.check_covers(self._survey())
-                return anew.conditions()
-        return None
+        return self._attempt(self._conditions)
 
-    @contextmanager
-    def _objecting(self) -> Iterator[None]:
+    def _attempt(self, function: Callable, *args: Any) -> Any:
         try:
-            yield
+            return function(*args) if self.objection is None else None
         except Exception as error:  # whatever another library's objects raise
             self.refuse(str(error))
+            return None
+
+    def _conditions(self) -> Conditions:
+        if self._known is None:
+            self._survey().check_unchanged()
+            anew = Survey(self._module, self._mentions)
+            anew.check_covers(self._survey())
+            return anew.conditions()
+        now = self._known.tensors(self._module)
+        if now is None or not all(map(is_, now, self._tensors or ())):
+            raise Unsuitable("it has a side effect")
+        return self._known
 
     def _survey(self) -> Survey:
         if self._made is None:
@@ -111,12 +108,10 @@ class Witness:
         return self._made
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
-        if self.objection is None and frame.f_back in self._frames:
-            with self._objecting():
-                if self._follows(frame):
-                    self._frames[frame] = lines_of(frame.f_code)
-                    return self._on_line
-        return None
+        if not (frame.f_back in self._frames and self._attempt(self._follows, frame)):
+            return None
+        self._frames[frame] = lines_of(frame.f_code)
+        return self._on_line
 
     def _follows(self, frame: FrameType) -> bool:
         code, source = frame.f_code, frame.f_globals.get("__name__", "")
@@ -145,17 +140,18 @@ class Witness:
     def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
         if event == "return":
             self._frames.pop(frame, None)  # it would hold its tensors
-        elif event == "line" and self.objection is None:
-            line, names = self._frames[frame][frame.f_lineno], set()
-            if frame.f_code.co_name in _LOOKUPS:
-                names = {x for x in frame.f_locals.values() if type(x) is str}
-            if (id(line), id(frame.f_globals)) not in self._mentions.lines:
-                with self._objecting():
-                    self._read(frame, line)
-            if not names <= self._mentions.attributes:
-                with self._objecting():
-                    self._survey().mention(names)
+        elif event == "line":
+            self._attempt(self._before_line, frame)
         return self._on_line
+
+    def _before_line(self, frame: FrameType) -> None:
+        line = self._frames[frame][frame.f_lineno]
+        if (id(line), id(frame.f_globals)) not in self._mentions.lines:
+            self._read(frame, line)
+        if frame.f_code.co_name in _LOOKUPS:
+            names = {x for x in frame.f_locals.values() if type(x) is str}
+            if not names <= self._mentions.attributes:
+                self._survey().mention(names)
 
     def _read(self, frame: FrameType, line: Line) -> None:
         survey = self._survey()
