@@ -342,6 +342,20 @@ def test_arguments_are_told_apart(tapes):
     assert tapes.call_count == 8
 
 
+def test_a_cache_that_is_only_read_leaves_no_tape(tapes):
+    class Cache:
+        def __init__(self):
+            self.layers = [sample() for _ in range(20)]
+
+    class Reading(Own):
+        def forward(self, x, cache):
+            return usual(self, x + cache.layers[0])
+
+    optimize(ours := Reading(None))
+    assert_identical(ours(sample(), Cache()), ours(sample(), Cache()))
+    assert not tapes.called
+
+
 def stack(function, count=3):
     plain = nn.Sequential(*[Own(function) for _ in range(count)])
     for index, layer in enumerate(plain):

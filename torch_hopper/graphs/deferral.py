@@ -3,7 +3,7 @@
 Such a call gives a `Pending` tensor, which has a shape and a dtype but no values. They all run at
 the block's end, and before any other call that needs them to. Each pending tensor that is still
 held then becomes the plain tensor that it stood for. So the block's Python runs as it would without
-us, with its hooks, branches and side effects, and needs no guard.
+us, with its hooks, branches and side effects, and needs no guard. tapes.py builds on it.
 """
 
 import re
@@ -50,7 +50,7 @@ class Result(NamedTuple):
     at: int
 
 
-def modes_on(device: str) -> tuple[bool, torch.dtype | None]:
+def _modes(device: str) -> tuple[bool, torch.dtype | None]:
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
     return torch.is_grad_enabled(), dtype
 
@@ -59,7 +59,7 @@ class Deferral(TorchFunctionMode):
     def __init__(self, device: torch.device, kind: type) -> None:
         super().__init__()
         self._device, self._device_type, self._kind = device, device.type, kind
-        self._trace = Trace(device, Modes(*modes_on(device.type)))
+        self._trace = Trace(device, Modes(*_modes(device.type)))
         self._is_busy = self._is_watching = self._is_entered = False
         self._thread = watch.this_thread()
         self._native_caller: FrameType | None = None
@@ -80,7 +80,7 @@ class Deferral(TorchFunctionMode):
             self._is_busy = True
             watch.pause(self._thread)  # in here, where an interrupt after it finds `resume`
             if is_known(function) and (function is not _SDPA or is_wanted()):
-                modes = modes_on(self._device_type)
+                modes = _modes(self._device_type)
                 if modes != self._trace.modes and not self._trace.calls:
                     self._trace = Trace(self._device, Modes(*modes))
                 if modes == self._trace.modes:
@@ -108,7 +108,7 @@ class Deferral(TorchFunctionMode):
 
     def _multi_head_attention(self, args: tuple, keywords: dict) -> Any:
         """Its steps are deferred one by one."""
-        dtype = modes_on(self._device_type)[1] or args[0].dtype
+        dtype = _modes(self._device_type)[1] or args[0].dtype
         is_taken = dtype in HALVES or self._device_type == "cpu"
         if is_taken and (call := suitable_call(args, keywords, reads_weights=True)):
             with self:
@@ -124,7 +124,7 @@ class Deferral(TorchFunctionMode):
         self._trace, self._is_busy = Trace(self._device, trace.modes), True
         with ExitStack() as stack:
             stack.callback(setattr, self, "_is_busy", was_busy)
-            if trace.modes != modes_on(self._device_type):
+            if trace.modes != _modes(self._device_type):
                 has_gradients, dtype = trace.modes
                 stack.enter_context(torch.set_grad_enabled(has_gradients))
                 stack.enter_context(torch.autocast(self._device_type, dtype, dtype is not None))

@@ -153,7 +153,8 @@ class Trace:
         else:
             # A table that is cached in this call must not change what a checkpoint saves.
             waits = not (self._is_constant and self.modes.has_gradients) or function in HEAVY
-            waits = self._step.draws if function is torch.randint else waits  # to keep its turn
+            if function is torch.randint:  # it waits only for its turn among the draws
+                waits = self._step.draws
             if waits:
                 following = self._step.following
                 step = following[key] if key in following else self._learn(key)
@@ -230,7 +231,7 @@ class Trace:
         return tuple(x for x in self._keys.values() if inputs[x[1]].untyped_storage() is memory)
 
     def program(self, wanted: Collection[int], written: tuple) -> tuple[Program, list[Tensor]]:
-        """With its arguments. It also gives each pending tensor that is held."""
+        """The one that computes these and all that are held, and its arguments."""
         key = (*sorted({*self.held(), *wanted}),), written, is_wanted()
         if (program := self._step.programs.get(key)) is None:
             with internals.without_torch_dispatch():

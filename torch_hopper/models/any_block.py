@@ -15,7 +15,7 @@ from ..graphs.watch import is_scripted
 from ..integrations.backend.rewriting import rewrite
 from ..nn.adoption import adopt, check_forward
 from ..recognition.verdicts import Unsuitable
-from . import attention_weights
+from .attention_weights import are_unwanted, place_of_flag, without_weights
 from .block_replay import BlockCall, run_block
 from .report import LEAVES
 from .walk import Walk
@@ -24,7 +24,7 @@ _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
 _PARTS = *LEAVES, "MLP", "gated MLP", "packed attention"
 _NORM_NAME = re.compile("(RMS|Layer)Norm")
 LEAST_WORK = 4.8e11
-"""The multiply-adds that take Hopper as long as a fused layer takes the host, about 2 ms.
+"""The multiply-adds that take Hopper as long as a deferred layer takes the host, about 2 ms.
 benchmarks/small_blocks.py measures it."""
 _PARTS_OF_A_LAYER = 8
 """Its linear layers and norms. A block with fewer takes the host less."""
@@ -98,7 +98,7 @@ def describe_block(module: nn.Module) -> None:
     weights = (x for x in module.parameters() if not nn.parameter.is_lazy(x))
     vars(module)["hopper_weights"] = sum(x.numel() for x in weights)
     vars(module)["hopper_share"] = _share_of_a_layer(module)
-    vars(module)["hopper_flag_at"] = attention_weights.place_of_flag(module)
+    vars(module)["hopper_flag_at"] = place_of_flag(module)
 
 
 def fuse_blocks(walk: Walk) -> None:
@@ -137,7 +137,7 @@ def _leave(context: Any) -> None:
 
 
 def _is_small(block: nn.Module, arguments: tuple) -> bool:
-    """Whether the GPU would be done with the block before the host has fused it."""
+    """Whether the GPU would be done with the block before the host has deferred it."""
     streams = [x for x in arguments if type(x) is Tensor and x.is_cuda and x.dim() > 1]
     weights = vars(block).get("hopper_weights")
     if weights is None or not streams:
@@ -159,10 +159,8 @@ class FusedBlock(nn.Module):
             forward, place = super().forward, vars(self).get("hopper_flag_at")
             if (device := device_of(args, keywords)) is None:
                 return forward(*args, **keywords)
-            drops = place is not None and attention_weights.are_unwanted(
-                self, place, args, keywords
-            )
-            forward = partial(attention_weights.without_weights, forward) if drops else forward
+            drops = place is not None and are_unwanted(self, place, args, keywords)
+            forward = partial(without_weights, forward) if drops else forward
             call = BlockCall(self, forward, args, keywords, drops)
             return run_block(call, device, _is_small(self, (*args, *keywords.values())))
         if not torch.compiler.is_dynamo_compiling():

@@ -17,6 +17,8 @@ from ..recognition.verdicts import Unsuitable
 _UNAMBIGUOUS = {type(None), int, str, torch.dtype, torch.device}
 """No value of another type equals one of these."""
 _DEEPEST = 6
+_MOST_BESIDE_OBJECTS = 16
+"""More tensors are those of a cache, whose sizes would be new at every step."""
 _layout = attrgetter("__class__", "shape", "dtype", "device", "requires_grad")
 
 
@@ -27,6 +29,8 @@ class Arguments:
         self.tensors: list[Tensor] = []
         self.classes: set[type] = set()
         self.key = self._key(values, _DEEPEST)
+        if self.classes and len(self.tensors) > _MOST_BESIDE_OBJECTS:
+            raise Unsuitable("it takes a cache")
 
     def _key(self, values: Iterable[Any], depth: int) -> tuple:
         if not depth:
