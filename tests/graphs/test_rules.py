@@ -11,6 +11,7 @@ from torch import nn
 from tests.support.blocks import DIM, HEADS, LENGTH, WIDTH, assert_alike, pair, results, sample
 from tests.support.optimized_models import calls
 from torch_hopper import optimize
+from torch_hopper.graphs import residuals
 from torch_hopper.models import any_block
 
 HALF = DIM // 2
@@ -236,6 +237,15 @@ def test_a_small_call_without_a_tape_keeps_pytorchs_attention(monkeypatch):
     ours.q.register_forward_hook(lambda *_: None)
     assert not calls(lambda: ours(x))["fmha"]
     assert calls(lambda: ours(x.repeat(1, 32, 1)))["fmha"] == 1
+
+
+def test_a_stream_is_rescaled_to_pytorchs_bits(device, monkeypatch):
+    monkeypatch.setattr(residuals, "_LEAST_RESCALED", 1)
+    ours, plain = pair(lambda m, x: (x * 3).mul_(m.cos[0, :1]), device, torch.bfloat16)
+    for _ in range(3):
+        found = [results(block, sample())[:2] for block in (ours, plain)]
+        torch.testing.assert_close(*found, rtol=0, atol=0)
+    assert calls(lambda: results(ours, sample()))["_scale_gradient"] == 2
 
 
 def unrotated(m, x, cos, sin, sign=-1, swap=False):

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from tests.models.test_any_block import GEMMA4
 from tests.support.optimized_models import build
 from torch_hopper import optimize
 from torch_hopper.autograd import loss
@@ -51,6 +52,17 @@ def test_micro_batches_add_up(device, added, is_tied):
         expected = torch.stack(terms).float().sum(0)
         errors = (table.grad - expected).norm(dim=1)
         assert not table.grad.is_sparse and (errors <= 0.02 * expected.norm(dim=1)).all()
+
+
+def test_a_table_for_each_layer_is_added_to_as_well(device, added):
+    model, batches = model_and_batches(device, "gemma4_text", **GEMMA4)
+    table = model.model.embed_tokens_per_layer.weight
+    expected = sum(torch.autograd.grad(model(x, labels=x).loss, table)[0].float() for x in batches)
+    added.clear()
+    for x in batches:
+        model(x, labels=x).loss.backward()
+    assert added.count(True) == 6
+    assert ((table.grad - expected).norm(dim=1) <= 0.02 * expected.norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])

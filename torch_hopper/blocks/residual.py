@@ -126,6 +126,22 @@ def gated_sum(residual: Tensor, update: Tensor, gate: Tensor | None) -> Tensor:
     return torch.addcmul(residual, update, gate).to(residual.dtype)
 
 
+class _Rescale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, factor: Tensor) -> Tensor:
+        ctx.save_for_backward(factor)
+        return _ops._scale_gradient.default(x, factor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return _Rescale.apply(grad, *ctx.saved_tensors), None
+
+
+def rescale(stream: Tensor, factor: Tensor) -> Tensor:
+    """By a constant of one element, which PyTorch broadcasts at half the memory's rate."""
+    return _Rescale.apply(stream, factor.float().reshape(()))
+
+
 def _fills_tiles(rows: int, samples: int) -> bool:
     """A gate in the epilogue rules out small tiles and split-K, and each sample starts a tile."""
     return rows * samples >= 512 and (samples == 1 or rows >= 2048 or rows % 128 == 0)

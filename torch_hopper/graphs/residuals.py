@@ -7,13 +7,22 @@ import torch
 
 from ..blocks import linear
 from ..blocks.norm import fork
-from ..blocks.residual import add_gated, add_normalised, fork_modulated, fork_sum, gated_sum
-from ..runtime.checks import FLOATS
+from ..blocks.residual import (
+    add_gated,
+    add_normalised,
+    fork_modulated,
+    fork_sum,
+    gated_sum,
+    rescale,
+)
+from ..runtime.checks import FLOATS, HALVES
 from . import views
 from .linears import as_linear, either_order, rounded_input
 from .nodes import FREE, Graph, Node, ancestors
 
 _BLOCKS = "linear", "mlp"
+_LEAST_RESCALED = 2**22
+"""In elements. With fewer, casting the factor takes what the faster pass gains."""
 
 
 def _addends(graph: Graph, node: Node) -> list[tuple[Node, Node]]:
@@ -111,3 +120,16 @@ def fuse_sum_and_norm(graph: Graph, node: Node, *, is_last_chance: bool) -> None
         operands = norm.operands[0], update, _fork(graph, node, stream), norm.dtype
         both = graph.call("tuple", (None, None), fork_sum, *operands)
         graph.replace({norm: graph.item(both, 0, norm), node: graph.item(both, 1, node)})
+
+
+def replace_rescaling(graph: Graph, node: Node) -> None:
+    """Of a whole stream, by a constant that lies on the device."""
+    if not (graph.takes_lone_calls and node.dtype in HALVES and node.is_contiguous):
+        return
+    for x, factor in either_order(node):
+        is_constant = type(factor) is Node and not factor.requires_grad and factor.dtype in FLOATS
+        is_stream = type(x) is Node and (x.shape, x.dtype) == (node.shape, node.dtype)
+        is_large = math.prod(node.shape) >= _LEAST_RESCALED
+        if is_constant and is_stream and is_large and math.prod(factor.shape) == 1:
+            graph.replace({node: graph.call("fused", node, rescale, x, factor)})
+            return

@@ -33,6 +33,7 @@ _RULES: tuple[tuple[tuple[str, ...], Callable[[Graph, Node], None]], ...] = (
     (("add",), residuals.fuse_residual),
     (("add",), partial(residuals.fuse_sum_and_norm, is_last_chance=True)),
     (("linear",), linears.replace_lone_layer),
+    (("mul",), residuals.replace_rescaling),
 )
 
 

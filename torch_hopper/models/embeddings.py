@@ -4,8 +4,8 @@ Those are rows of `.grad`, or of the gradient of a head that shares the table. P
 whole table with zeros, and then add all of it. With neither, the rows still reach the zeros sooner.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -102,21 +102,39 @@ def _rerouted(table: nn.Embedding, head: Head | None) -> Iterator[None]:
             head.tied = None
 
 
+def _is_large_table(table: Any) -> bool:
+    if not (isinstance(table, nn.Embedding) and linears.is_bare(table)):
+        return False
+    if type(weight := table.weight) is not nn.Parameter or weight.numel() < _LEAST_ELEMENTS:
+        return False
+    return weight.requires_grad and weight.dtype in FLOATS and weight.shape[1] % 8 == 0
+
+
+def _large_tables(model: Any) -> Iterable[Any]:
+    """That of its tokens, and those beside it, as of inputs for each layer. One for each weight."""
+    try:
+        first = model.get_input_embeddings()
+    except NotImplementedError:
+        return ()
+    base = model.base_model
+    found = *getattr(base, "language_model", base).children(), first
+    return {table.weight: table for table in found if _is_large_table(table)}.values()
+
+
 def adding_rows(model: Any, head: Head, labels: Any) -> AbstractContextManager:
     """Around one forward of a transformers model."""
     if torch.compiler.is_compiling() or internals.is_watched():
         return nullcontext()
-    try:
-        table = model.get_input_embeddings()
-    except NotImplementedError:
-        return nullcontext()
-    if not (isinstance(table, nn.Embedding) and linears.is_bare(table)):
-        return nullcontext()
-    if type(weight := table.weight) is not nn.Parameter or weight.numel() < _LEAST_ELEMENTS:
-        return nullcontext()
-    if not weight.requires_grad or weight.dtype not in FLOATS or weight.shape[1] % 8:
-        return nullcontext()
-    if weight.grad is not None:
-        return _rerouted(table, None)
     is_long = isinstance(labels, Tensor) and labels.numel() >= _LEAST_TOKENS
-    return _rerouted(table, head if head.weight is weight else None) if is_long else nullcontext()
+    return _all_rerouted(_large_tables(model), head, is_long)
+
+
+@contextmanager
+def _all_rerouted(tables: Iterable[Any], head: Head, is_long: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        for table in tables:
+            if table.weight.grad is not None:
+                stack.enter_context(_rerouted(table, None))
+            elif is_long:
+                stack.enter_context(_rerouted(table, head if head.weight is table.weight else None))
+        yield
