@@ -117,7 +117,7 @@ def _large_tables(model: Any) -> Iterable[Any]:
     except NotImplementedError:
         return ()
     base = model.base_model
-    found = *getattr(base, "language_model", base).children(), first
+    found = *(getattr(base, "language_model", None) or base).children(), first
     return {table.weight: table for table in found if _is_large_table(table)}.values()
 
 
