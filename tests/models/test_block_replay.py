@@ -325,6 +325,14 @@ def test_what_no_guard_could_see_leaves_no_tape(factor, tapes):
 ADDRESSES = {id(MARK): 3}
 
 
+def test_a_split_at_a_tensors_values_follows_them():
+    blocks = pair(scaled_by(lambda m: len(m.cos.tensor_split(m.bounds)[0])))
+    for first in (2, 2, 5):
+        for block in blocks:
+            block.bounds = torch.tensor([first, 8])
+        assert_alike(*blocks)
+
+
 class Joining(Own):
     def forward(self, x, other, options):
         options["calls"] = options["calls"] + options["step"]

@@ -23,6 +23,8 @@ _OF_LAYOUT = frozenset(functions_named("stride is_contiguous promote_types resul
 """A call's signature settles what they give."""
 _OF_NUMBERS = frozenset(functions_named("arange linspace zeros ones full empty rand randn randint"))
 _REPEATS = frozenset(functions_named("repeat_interleave"))
+_RESIZES = frozenset(functions_named("split tensor_split interpolate"))
+"""A further tensor would hold sizes."""
 _STATIC = {
     *READERS.keys() - {F.scaled_dot_product_attention},  # the choice of its back end is on no tape
     *functions_named(
@@ -48,6 +50,8 @@ def _is_static(function: Callable, args: tuple, tensors: list[Tensor]) -> bool:
     others = tensors[1:] if args and tensors and args[0] is tensors[0] else tensors
     if function in _REPEATS:
         return not others and len(args) > 1
+    if function in _RESIZES:
+        return not others
     if function not in _STATIC or (function is torch.where and len(args) < 3):
         return False
     if function is Tensor.__getitem__ and any(x.dtype in (torch.bool, torch.uint8) for x in others):
