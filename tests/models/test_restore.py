@@ -178,6 +178,6 @@ def test_the_report_names_the_largest_costs_that_are_left():
     assert str(report).endswith("Still not ours: convolutions in stem.")
     assert "block.self_attn.out_proj" not in report.fused
     bloom = transformers.BloomModel(transformers.BloomConfig(vocab_size=8, hidden_size=16))
-    (cost,) = optimize(bloom).largest_costs
-    assert cost.startswith("attention in h.*.self_attention (2), where")
+    cost = "attention in h.*.self_attention (2), where it has dropout or an unusual formula"
+    assert optimize(bloom).largest_costs == (cost,)
     assert not optimize(build("deepseek_v3")).largest_costs

@@ -22,7 +22,7 @@ from .nodes import FREE, Graph, Node, ancestors
 
 _BLOCKS = "linear", "mlp"
 _LEAST_RESCALED = 2**22
-"""In elements. With fewer, casting the factor takes what the faster pass gains."""
+"""In elements. An estimate of where the faster pass repays the cast of its factor."""
 
 
 def _addends(graph: Graph, node: Node) -> list[tuple[Node, Node]]:

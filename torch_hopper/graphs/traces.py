@@ -230,9 +230,9 @@ class Trace:
         memory, inputs = tensor.untyped_storage(), self._inputs
         return tuple(x for x in self._keys.values() if inputs[x[1]].untyped_storage() is memory)
 
-    def program(self, wanted: Collection[int], written: tuple) -> tuple[Program, list[Tensor]]:
-        """The one that computes these and all that are held, and its arguments."""
-        key = (*sorted({*self.held(), *wanted}),), written, is_wanted()
+    def program(self, kept: Collection[int], written: tuple) -> tuple[Program, list[Tensor]]:
+        """The one that computes these results, and its arguments."""
+        key = (*sorted({*kept}),), written, is_wanted()
         if (program := self._step.programs.get(key)) is None:
             with internals.without_torch_dispatch():
                 program = self._step.programs[key] = self._whole_graph().program(*key[:2])
@@ -240,7 +240,8 @@ class Trace:
 
     def run(self, wanted: Collection[int], written: tuple) -> dict[int, Tensor]:
         """Gives each pending tensor that is held its values, and returns the `wanted` ones'."""
-        held, (program, inputs) = self.held(), self.program(wanted, written)
+        held = self.held()
+        program, inputs = self.program((*held, *wanted), written)
         return program.run(inputs, partial(_give, held)) if held else program.run_as_one(inputs)
 
     def run_unfused(self) -> dict[int, Tensor]:

@@ -24,14 +24,19 @@ _KEPT = 4
 """Enough to switch between training and evaluation, with adapters and without, at no cost."""
 
 
+def description_of(module: nn.Module, describe: Describe, guard: Guard) -> Any:
+    """None if the module is `Unsuitable`. `guard` gets the conditions of either."""
+    try:
+        return describe(module, guard)
+    except Unsuitable:
+        return None
+
+
 class _Binding:
     def __init__(self, module: nn.Module, describe: Describe) -> None:
         guard = Guard()
         guard.children(module)  # a shallow copy with other children must not match
-        try:
-            self.description = describe(module, guard)
-        except Unsuitable:
-            self.description = None
+        self.description = description_of(module, describe, guard)
         self.check = Check(guard, module)
         self.names = {x: name for name, x in module.named_modules() if x is not module}
         self.derived: tuple = ()

@@ -24,6 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from .._torch_internals import CHILDREN, TENSOR_TABLES, hook_tables
+from .binding import description_of
 from .code import Variable
 from .conditions import Conditions, Findings, Mentions
 from .guards import MISSING, Check, Guard, has_changed
@@ -194,7 +195,7 @@ class Survey:
             self._guard.blanks[id(table), key] = table, key
         for kind, describe in self._mentions.described:
             if type(module) is kind:
-                self.visit(_description(module, describe, self._guard))
+                self.visit(description_of(module, describe, self._guard))
 
     def _open(self, function: FunctionType) -> None:
         self._guard.attribute(function, "__code__")
@@ -260,10 +261,3 @@ class Survey:
         tables += [entries for entries, _ in self._dicts]
         found = Findings(self._guard, [place[:2] for place in self._places], tables, namespaces)
         return Conditions(self._module, self._mentions, (*self.facts,), found)
-
-
-def _description(module: nn.Module, describe: Callable, guard: Guard) -> Any:
-    try:
-        return describe(module, guard)
-    except Unsuitable:
-        return None
