@@ -49,11 +49,13 @@ def command(*arguments, **options):
 
 
 @needs_compiler
-def test_a_missing_kernel_is_compiled_once_with_one_line(cache, caplog):
+def test_a_missing_kernel_is_compiled_once_with_one_line(cache, linker, tmp_path, caplog):
+    (tmp_path / "hold").touch()  # or its variant, in the background, may finish first
     for _ in range(2):
         assert callable(loader.load(SPEC))
         loader.load.cache_clear()
     assert len(caplog.records) == 1
+    assert [niceness for niceness, _ in linker()].count(os.nice(0)) == 1
     assert [path.name for path in cache.glob("*.so")] == [store.library_name(SPEC)]
     assert "cutlass" not in sys.modules
 
