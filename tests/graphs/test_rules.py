@@ -119,6 +119,12 @@ def spelt(m, x, gives_weights=False):
     return m.out(merged(weights @ v)), *[weights] * gives_weights
 
 
+def with_addend(m, x):
+    q, k, v = (heads(part) for part in m.qkv(x).chunk(3, -1))
+    scores = q @ k.mT * 0.2 + m.cos[:, :LENGTH].expand(2, HEADS, -1, -1)
+    return m.out(merged(scores.softmax(-1).to(v.dtype) @ v))
+
+
 def finite_fill(m, x):
     """The first query sees no key, and so all alike."""
     q, k, v = (heads(part) for part in m.qkv(x).chunk(3, -1))
@@ -180,7 +186,7 @@ BLOCKS = {
     "flat_norms": (flat_norms, ROTATED),
     "two_streams": (two_streams, ROTATED | {"_project": 3}),
     "grouped": (grouped, ATTENTION),
-    **{f.__name__: (f, ATTENTION) for f in (spelt, finite_fill, heads_in_batch)},
+    **{f.__name__: (f, ATTENTION) for f in (spelt, with_addend, finite_fill, heads_in_batch)},
     "one_head": (lambda m, x: m.out((m.q(x) @ x.mT / 8).softmax(-1) @ x), ATTENTION),
     "lone_layer": (lambda m, x: (x @ m.q.weight.T).tanh(), {"_project": 1}),
     "modulated": (modulated, {"_modulated_norm": 1, "_gated_mlp": 1}),
@@ -218,13 +224,25 @@ def test_the_parts_in_16_bits(device, autocast):
             assert actual.dtype == theirs.dtype and (actual - expected).norm() <= limit, name
 
 
-@pytest.mark.parametrize("name", ["filled", "two_streams", "modulated"])
+@pytest.mark.parametrize("name", ["filled", "two_streams", "modulated", "with_addend"])
 def test_a_compiled_block_gets_the_same_ops(name):
     ours, _ = pair(BLOCKS[name][0], dtype=torch.bfloat16)
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(results(ours, sample(), compiled), results(ours, sample()))
     made = calls(lambda: results(ours, sample(), compiled))
     assert made.items() >= BLOCKS[name][1].items()
+
+
+def test_an_addend_may_be_written_before_the_backward():
+    def run(block, x):
+        out = block(x)
+        block.cos.add_(block.sin)
+        return out
+
+    blocks = pair(with_addend)
+    for _ in range(3):
+        found = [results(m, sample(), lambda x, m=m: run(m, x)) for m in blocks]
+        torch.testing.assert_close(*found, rtol=1e-4, atol=2e-4)
 
 
 @pytest.mark.gpu

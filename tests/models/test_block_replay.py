@@ -10,7 +10,10 @@ import sys
 import time
 import types
 import weakref
+from collections import deque, namedtuple
+from contextlib import contextmanager
 from contextvars import ContextVar
+from enum import Enum
 from functools import cache, partial
 from unittest import mock
 
@@ -73,6 +76,22 @@ def test_the_usual_spellings_leave_a_tape(name, tapes):
     assert tapes.call_count == 1
 
 
+def test_a_context_manager_and_a_named_tuple_leave_a_tape(tapes):
+    scaling = namedtuple("Scaling", "factor")
+
+    @contextmanager
+    def context():
+        yield scaling(2.0)
+
+    def within(m, x):
+        with context() as found:
+            return usual(m, x) * found.factor
+
+    ours = pair(within)[0]
+    assert_identical(results(ours, sample()), results(ours, sample()))
+    assert tapes.call_count == 1
+
+
 class Settings:
     factor = 2.0
     __slots__ = "__dict__", "slot"
@@ -89,10 +108,15 @@ class Renamed:
         return super().__getattribute__(Renamed.names.get(name, name))
 
 
+class Mode(Enum):
+    FAST, EXACT = [2.0], [3.0]
+
+
 FACTOR, FACTORS, TABLE, SETTINGS = 2.0, [2.0], {"factor": 2.0}, Settings()
 SETTINGS.slot = 2.0
 VARIABLE, LIBRARY = ContextVar("factor", default=2.0), types.ModuleType("library")
 LIBRARY.factor = 2.0
+NAMESPACE, QUEUE, SPAN = types.SimpleNamespace(factor=2.0), deque(maxlen=2), range(2, 2)
 
 
 def helper(factor=2.0):
@@ -127,6 +151,15 @@ SURROUNDINGS = {
     "code": (lambda m: helper(), lambda p: p.setattr(helper, "__code__", (lambda _: 3).__code__)),
     "cell": (enclosed, lambda p: p.setattr(enclosed.__closure__[0], "cell_contents", 3.0)),
     "builtin": (lambda m: abs(2), lambda p: p.setattr(here, "abs", lambda _: 3, raising=False)),
+    "enum": (lambda m: Mode.FAST.value[0], lambda p: p.setattr(Mode.FAST, "_value_", [3.0])),
+    "name": (lambda m: len(helper.__name__), lambda p: p.setattr(helper, "__name__", "f")),
+    "field": (lambda m: QUEUE.maxlen, lambda p: p.setattr(here, "QUEUE", deque(maxlen=3))),
+    "equal": (lambda m: SPAN.stop, lambda p: p.setattr(here, "SPAN", range(3, 3))),
+    "repr": (lambda m: len(repr(NAMESPACE)), lambda p: p.setattr(NAMESPACE, "factor", 3.25)),
+    "new_special_method": (
+        lambda m: 2.0 if SETTINGS else 3.0,
+        lambda p: p.setattr(Settings, "__len__", lambda _: 0, raising=False),
+    ),
     "environment": (lambda m: len(os.environ.get("A_B", "xx")), lambda p: p.setenv("A_B", "xxx")),
     "own_class": (
         lambda m: getattr(m, "factor", 2.0),
@@ -267,6 +300,20 @@ def counters():
         m.weight.count = getattr(m.weight, "count", 0) + 1
         return m.weight.count
 
+    def in_a_special_method(log):
+        state = type("State", (), {"__getitem__": lambda *_: log.append(0) or len(log)})()
+        return lambda m: state[0]
+
+    def in_a_setter(log):
+        size = property(lambda _: 0, lambda _, tensor: tensor.add_(log.append(0) or len(log)))
+        state = type("State", (), {"size": size})()
+
+        def factor(m):
+            state.size = tensor = torch.zeros(1)
+            return tensor
+
+        return factor
+
     def by_alias(write, m):
         write(m, "".join("count"), getattr(m, "count", 0) + 1)
         return m.count
@@ -285,6 +332,8 @@ def counters():
         "tag": lambda: on_a_tensor,
         "python_draw": lambda: partial(lambda draws, m: draws.random(), random.Random(0)),
         "numpy_draw": lambda: partial(lambda x, m: float(x.random()), np.random.default_rng(0)),
+        "special_method": lambda: in_a_special_method([]),
+        "setter": lambda: in_a_setter([]),
         "by_alias": lambda: partial(by_alias, object.__setattr__),
         "by_name": lambda: lambda m: vars(m).update(n=vars(m).get("n", 0) + 1) or vars(m)["n"],
     }
@@ -311,6 +360,7 @@ def test_a_side_effect_happens_once_in_every_call(name, is_small, monkeypatch):
         lambda m: len(m.cos[m.cos > 0]),
         lambda m: len(torch.arange(m.cos.gt(0).sum())),
         lambda m: getattr(m, f"{'train'}{'ing'.lower()}"),
+        lambda m: float("{m.norm.eps}".format_map({"m": m})),
         lambda m: {id(m): 2, **ADDRESSES}[id(m)],
         lambda m: torch.backends.cuda.matmul.allow_tf32,
     ],
@@ -331,6 +381,85 @@ def test_a_split_at_a_tensors_values_follows_them():
         for block in blocks:
             block.bounds = torch.tensor([first, 8])
         assert_alike(*blocks)
+
+
+def test_a_caught_error_is_not_taken_for_the_rule():
+    def factor(m):
+        try:
+            return m.cos[m.rows].sum()
+        except IndexError:
+            return 2.0
+
+    blocks = pair(scaled_by(factor))
+    for last in (99, 99, 1):
+        for block in blocks:
+            block.rows = torch.tensor([0, last])
+        assert_alike(*blocks)
+
+
+def test_a_new_base_class_is_noticed():
+    first, second = (type("Base", (), {}) for _ in range(2))
+    kind = type("Derived", (first,), {})
+    ours, plain = pair(scaled_by(lambda m: 2.0 + issubclass(kind, second)))
+    for kind.__bases__ in [(first,), (first,), (second,)]:
+        assert_alike(ours, plain)
+
+
+class Taking(Own):
+    def forward(self, x, *others):
+        return usual(self, x), self.function(*others)
+
+
+ONE, ANOTHER = Renamed(), Renamed()
+IDENTITIES = {
+    "sentinel": (lambda x: x is MARK, [object()], [MARK]),
+    "key": (lambda x: {ONE: 1, ANOTHER: 2}[x], [ONE], [ANOTHER]),
+    "list": (lambda x: x is FACTORS, [FACTORS], [[2.0]]),
+    "twice": (lambda x, y: x == y, [ONE, ONE], [ONE, ANOTHER]),
+    "enum": (lambda x: x.value[0], [Mode.FAST], [Mode.EXACT]),
+}
+
+
+@pytest.mark.parametrize("name", IDENTITIES)
+def test_objects_that_look_alike_are_told_apart(name, tapes):
+    function, first, second = IDENTITIES[name]
+    optimize(ours := Taking(function))
+    for others in (first, second) * 2:
+        assert ours(sample(), *others)[1] == function(*others)
+    assert tapes.call_count == 2
+
+
+@pytest.mark.parametrize("kind", [list, dict])
+def test_a_returned_container_is_the_callers_own(kind):
+    optimize(ours := Taking(lambda state: state))
+    for _ in range(3):
+        assert ours(sample(), state := kind())[1] is state
+
+
+def taking_a_tag(x):
+    if has_tag := hasattr(x, "tag"):
+        del x.tag
+    return has_tag
+
+
+def test_what_a_call_has_removed_still_counts():
+    optimize(ours := Taking(taking_a_tag))
+    tag(x := torch.zeros(2))
+    assert [ours(sample(), x)[1] for _ in range(2)] == [True, False]
+
+
+def test_a_gradient_that_a_call_has_added_was_not_there_before():
+    weight = torch.ones(2, requires_grad=True)
+    optimize(ours := Taking(lambda x: (x.requires_grad, x.add_(weight))))
+    x = torch.zeros(2)
+    assert [ours(sample(), x)[1][0] for _ in range(2)] == [False, True]
+
+
+def test_an_arguments_part_is_replaced_in_every_call():
+    optimize(ours := Taking(lambda state: state.update(log=[])))
+    for _ in range(3):
+        ours(sample(), state := {"log": (log := [])})
+        assert state["log"] is not log
 
 
 class Joining(Own):

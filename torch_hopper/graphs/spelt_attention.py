@@ -3,6 +3,7 @@
 The heads may have a dimension of their own, or be a part of the batch, and change between the two.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -77,11 +78,18 @@ def _without_blind_rows(q: Tensor, hidden: Tensor) -> Tensor:
     return q.masked_fill(hidden.all(-1, keepdim=True), 0)
 
 
-def _unshared(graph: Graph, x: Node) -> Node:
-    """`matmul` keeps a copy of a strided view, so whoever holds its memory may still write that."""
+def _copy(x: Tensor) -> Tensor:
+    """What was expanded stays so."""
+    once = tuple(slice(1 if stride == 0 else None) for stride in x.stride())
+    return x[once].clone().expand(x.shape)
+
+
+def _unshared(graph: Graph, x: Node, copy: Callable = torch.clone) -> Node:
+    """Whoever holds its memory may still write it: PyTorch keeps no addend for the backward, and
+    `matmul` keeps a copy of a strided view."""
     base = views.locate(graph, x).base
     is_shared = base.kind == "input" or views.is_shown(base)
-    return graph.call("pointwise", x, torch.clone, x) if is_shared else x
+    return graph.call("pointwise", x, copy, x) if is_shared else x
 
 
 def replace_spelt_attention(graph: Graph, node: Node) -> None:
@@ -109,6 +117,8 @@ def replace_spelt_attention(graph: Graph, node: Node) -> None:
     hidden = hidden and _with_heads(graph, hidden, last, heads)
     if hidden or len(addends) > 1:
         addends = [graph.call("fused", last, _bias, addends, hidden, is_infinite)]
+    elif node.requires_grad:
+        addends = [_unshared(graph, x, _copy) for x in addends]
     q = q if is_infinite else graph.call("fused", q, _without_blind_rows, q, hidden)
     options |= {"attn_mask": addends[0] if addends else None, "scale": scale}
     if new := our_sdpa(graph, node, q, k, v, options):

@@ -87,6 +87,12 @@ def _tensors_of(result: Any) -> Sequence[Any]:
     return () if result is None else result if type(result) is tuple else (result,)
 
 
+def _has_containers(result: Any) -> bool:
+    """A tape would give copies of them, where the caller may share them with the block."""
+    kind = type(result)
+    return any(map(_has_containers, result)) if kind is tuple else kind in (list, dict)
+
+
 def _placeholder() -> Node:
     return Node("input", (), None, [], None, None)
 
@@ -139,9 +145,16 @@ class Taping(Deferral):
 
     def _call_now(self, function: Callable, args: tuple, keywords: dict) -> Any:
         given = tensors_in((*args, *keywords.values()))
-        if not self.must_fuse and torch.is_grad_enabled() and any(x.requires_grad for x in given):
+        required = [x.requires_grad for x in given]
+        if not self.must_fuse and torch.is_grad_enabled() and any(required):
             self._catch_up()  # a checkpoint knows what is saved only by its order
-        result = function(*args, **keywords)
+        try:
+            result = function(*args, **keywords)
+        except BaseException:
+            self._judge.refuse("it catches an error")  # which values may have caused
+            raise
+        if required != [x.requires_grad for x in given]:  # its signature is read afterwards
+            self._judge.refuse("a tensor gains a gradient")
         try:
             if function not in _OF_LAYOUT and not self._has_run:
                 self._note(function, args, keywords, _tensors_of(result))
@@ -185,6 +198,8 @@ class Taping(Deferral):
         return trace.run_unfused()
 
     def _tape(self, trace: Trace, wanted: Collection[int], sources: Sequence[Tensor]) -> Tape:
+        if _has_containers(self._returned):
+            raise _UnfitError("it returns a list or a dict")
         program, inputs = trace.program(wanted, ())
         nodes, (result,) = self._with_nodes((inputs, self._returned), [])
         places = {id(tensor): at for at, tensor in enumerate(sources)}

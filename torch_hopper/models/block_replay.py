@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
-from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -63,12 +62,19 @@ class SharedTapes:
         return SharedTapes, ()
 
 
+def _signature(conditions: Conditions, arguments: Arguments, tensors: list[Tensor]) -> tuple | None:
+    """The part that depends on the block's state."""
+    found = layouts(tensors, conditions.mentions.attributes)
+    return None if found is None else (found, arguments.identities(conditions.numbers))
+
+
 class _Binding(NamedTuple):
     conditions: Conditions
     tapes: dict[tuple, Tape]
 
-    def find(self, head: tuple, tensors: list[Tensor]) -> tuple[Tape, list[Tensor]] | None:
-        tape = self.tapes.get((head, layouts(tensors, self.conditions.mentions.attributes)))
+    def find(self, head: tuple, arguments: Arguments, own: list[Tensor]) -> tuple | None:
+        tensors = arguments.tensors + own
+        tape = self.tapes.get((head, _signature(self.conditions, arguments, tensors)))
         return None if tape is None else (tape, tensors)
 
 
@@ -108,12 +114,12 @@ class Replay:
         used = [] if self.has_failed else [x.conditions for x in self.bindings if x.tapes]
         return next((x for x in used if x.tensors(block) is not None), None)
 
-    def find(self, block: nn.Module, head: tuple, given: list[Tensor]) -> tuple | None:
+    def find(self, block: nn.Module, head: tuple, arguments: Arguments) -> tuple | None:
         """A tape and its tensors."""
         holding = []
         for binding in self.bindings:
             if (own := binding.conditions.tensors(block)) is not None:
-                if found := binding.find(head, given + own):
+                if found := binding.find(head, arguments, own):
                     if binding is not self.bindings[0]:
                         self._put_first(binding)
                     return found
@@ -124,7 +130,7 @@ class Replay:
             with suppress(Exception):  # whatever another library's objects raise
                 binding = self.bind(Survey(block, mentions).conditions())
                 own = binding.conditions.tensors(block)
-                if own is not None and (found := binding.find(head, given + own)):
+                if own is not None and (found := binding.find(head, arguments, own)):
                     return found
         return None
 
@@ -134,7 +140,7 @@ class _Attempt:
 
     def __init__(self, call: BlockCall, arguments: Arguments, known: Conditions | None) -> None:
         self._call, self._arguments = call, arguments
-        self._witness = Witness(call.block, arguments.classes, known)
+        self._witness = Witness(call.block, arguments.reached, known)
         self._found: tuple[Conditions, tuple] | None = None
 
     def refuse(self, reason: str) -> None:
@@ -144,12 +150,12 @@ class _Attempt:
         before, after = self._arguments, None
         with suppress(Unsuitable):
             after = self._call.arguments()
-        if not (after and before.key == after.key and all(map(is_, before.tensors, after.tensors))):
+        if not (after and before.is_same(after)):
             self.refuse("it changes an argument")
         conditions = self._witness.conditions()
         if conditions is None or (own := conditions.tensors(self._call.block)) is None:
             return None
-        found = layouts(tensors := before.tensors + own, conditions.mentions.attributes)
+        found = _signature(conditions, before, tensors := before.tensors + own)
         self._found = (conditions, found) if found is not None and are_plain(tensors) else None
         return self._found and tensors
 
@@ -188,7 +194,7 @@ def run_block(call: BlockCall, device: torch.device, is_small: bool) -> Any:
         except Unsuitable:
             has_tapes = replay.has_tapes.setdefault(kinds, False)
         else:
-            if found := replay.find(block, head := (arguments.key, now), arguments.tensors):
+            if found := replay.find(block, head := (arguments.key, now), arguments):
                 replay.has_tapes[kinds] = True
                 return found[0].run(found[1])
             if has_tapes and replay.is_spent():

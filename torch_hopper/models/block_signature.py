@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from enum import Enum
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -27,10 +27,21 @@ class Arguments:
 
     def __init__(self, *values: Any) -> None:
         self.tensors: list[Tensor] = []
-        self.classes: set[type] = set()
+        self.reached: list[Any] = []
+        """The classes of their objects, and members of enums. These are left to a survey."""
+        self._objects: list[Any] = []
         self.key = self._key(values, _DEEPEST)
-        if self.classes and len(self.tensors) > _MOST_BESIDE_OBJECTS:
+        if self.reached and len(self.tensors) > _MOST_BESIDE_OBJECTS:
             raise Unsuitable("it takes a cache")
+
+    def is_same(self, other: "Arguments") -> bool:
+        parts = (x.tensors + x._objects for x in (self, other))
+        return self.key == other.key and all(map(is_, *parts))
+
+    def identities(self, numbers: dict[int, int]) -> tuple:
+        """Which of their objects are those that a survey has numbered, or come twice."""
+        keys = list(map(id, self._objects))
+        return *map(numbers.get, keys), *map(keys.index, keys)
 
     def _key(self, values: Iterable[Any], depth: int) -> tuple:
         if not depth:
@@ -45,23 +56,27 @@ class Arguments:
                 keys += (Tensor,)
             elif kind is bool or kind is float or kind is torch.Size:
                 keys += ((kind, value),)
-            elif kind is tuple or kind is list:
+            elif kind is tuple:
                 keys += ((kind, self._key(value, depth - 1)),)
-            elif kind is dict:
-                keys += ((kind, self._key(chain(value, value.values()), depth - 1)),)
             else:
+                self._objects += (value,)
                 keys += ((kind, self._key_of_object(value, depth)),)
         return tuple(keys)
 
     def _key_of_object(self, value: Any, depth: int) -> Any:
-        if issubclass(kind := type(value), Enum):
+        if (kind := type(value)) is dict:
+            return self._key(chain(value, value.values()), depth - 1)
+        if kind is list:
+            return self._key(value, depth - 1)
+        if issubclass(kind, Enum):
+            self.reached += (value,)
             return value
         natives = {base for base in kind.__mro__[:-1] if is_native(base)}
         has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
         if has_slots or not natives <= {tuple} or issubclass(kind, nn.Module):
             raise Unsuitable(f"it takes a {kind.__name__}")
-        self.classes.add(kind)
-        items = [*value] if natives else None
+        self.reached += (kind,)
+        items = (*value,) if natives else None
         return self._key((items, getattr(value, "__dict__", None)), depth)
 
 

@@ -21,7 +21,7 @@ class Mentions(NamedTuple):
     globals: dict[tuple[int, str], dict[str, Any]]
     """The scope of each, by its identity and the name."""
     roots: dict[int, Any]
-    """What they can reach in other ways: imports, and the classes of their arguments."""
+    """What they can reach in other ways: imports, and what their arguments lead to."""
     described: dict[tuple[type, Callable], None]
     """Our modules of these classes have run by the description that the function gives."""
 
@@ -44,6 +44,8 @@ class Findings(NamedTuple):
     """These must keep their keys."""
     namespaces: list[Any]
     """These are larger, and must keep their size."""
+    objects: list[tuple[int, Any]]
+    """Each with its place in the facts."""
 
 
 class Conditions:
@@ -52,13 +54,15 @@ class Conditions:
     def __init__(
         self, module: nn.Module, mentions: Mentions, facts: tuple, findings: Findings
     ) -> None:
-        state, (guard, places, tables, namespaces) = vars(module), findings
+        state, (guard, places, tables, namespaces, self._objects) = vars(module), findings
         self.mentions, self.facts, self._check = mentions, facts, Check(guard, module)
         self._tables = [*{id(table): table for table in tables if table is not state}.values()]
         self._keys = list(map(list, (state, *self._tables)))
         self._namespaces, self._sizes = namespaces, list(map(len, namespaces))
         self._holders = [None if table is state else table for table, _ in places]
         self._names = [name for _, name in places]
+        self.numbers = {id(value): number for number, value in self._objects}
+        """The objects are held, so that no other gets one of these identities."""
 
     def tensors(self, module: nn.Module) -> list[Any] | None:
         """What lies now where the survey found tensors. None if anything else has changed."""

@@ -24,6 +24,7 @@ class Line(NamedTuple):
     imports: set[str]
     computed: set[str]
     """The means by which it reads attributes whose names are no constants."""
+    deleted: set[str]
 
 
 def _spelling(step: dis.Instruction) -> str:
@@ -32,7 +33,7 @@ def _spelling(step: dis.Instruction) -> str:
 
 @lru_cache(maxsize=4096)
 def lines_of(code: CodeType) -> dict[int, Line]:
-    lines: dict[int, Line] = defaultdict(lambda: Line(set(), set(), set(), set(), set()))
+    lines: dict[int, Line] = defaultdict(lambda: Line(*(set() for _ in Line._fields)))
     starts, number = dict(dis.findlinestarts(code)), code.co_firstlineno
     steps = []
     for step in dis.get_instructions(code):
@@ -51,6 +52,8 @@ def lines_of(code: CodeType) -> dict[int, Line]:
         elif step.opname == "IMPORT_NAME":
             line.imports.add("." * steps[at - 2][1].argval + value)
             line.attributes.update(value.split("."))
+        elif step.opname == "DELETE_ATTR":
+            line.deleted.add(value)
         elif step.opcode in dis.hasname:
             line.attributes.add(value)
         elif step.opname == "MATCH_CLASS":

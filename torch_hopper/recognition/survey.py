@@ -8,11 +8,12 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from types import (
     BuiltinFunctionType,
     CodeType,
     FunctionType,
+    GetSetDescriptorType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -52,6 +53,14 @@ class _Table(NamedTuple):
     owner: Any
     entries: Any
     before: dict[str, Any]
+
+
+@lru_cache(maxsize=1024)
+def _fields(kind: type) -> set[str]:
+    """What its instances keep outside their dict: slots, and the like of `__name__`."""
+    descriptors = MemberDescriptorType, GetSetDescriptorType
+    entries = (entry for base in kind.__mro__[:-1] for entry in vars(base).items())
+    return {name for name, value in entries if type(value) in descriptors} - {"__dict__"}
 
 
 class Survey:
@@ -102,8 +111,8 @@ class Survey:
         kind, facts = type(value), self.facts
         if len(facts) > _MOST_FACTS:
             raise Unsuitable("it can reach too much")
-        if kind in CONSTANTS or value is MISSING or issubclass(kind, Enum):
-            facts += kind, value
+        if kind in CONSTANTS or value is MISSING:
+            facts += kind, repr(value) if kind in (float, range) else value  # -0.0 equals 0.0
             self._has_address |= kind is int and value >= _LOWEST_ADDRESS
         elif issubclass(kind, Tensor):
             if value.numel() == 1:  # a guard would take another for it that has its value
@@ -114,6 +123,7 @@ class Survey:
             for item in value:
                 self.visit(item)
         elif is_stateless(value):
+            self._numbers.setdefault(id(value), (len(facts), value))
             facts += id(value), value
         elif kind is BuiltinFunctionType:
             check_function(value)
@@ -145,17 +155,19 @@ class Survey:
             self._visit_instance(value)
 
     def _visit_class(self, kind: type) -> None:
-        self.facts += id(kind), kind
+        self.facts += id(kind), kind, len(vars(kind))  # a new special method needs no mention
         if is_native(kind):
             check_class(kind)
             return
         self._add_table(kind, vars(kind))
-        for other in (type(kind), *kind.__bases__):
+        for other in (type(kind), *self._guard.attribute(kind, "__bases__")):
             self.visit(other)
 
     def _visit_instance(self, value: Any) -> None:
         kind, guard = type(value), self._guard
-        if any(is_native(base) and base not in _BASES for base in kind.__mro__):
+        if issubclass(kind, Enum):
+            self.facts.append(value)
+        elif any(is_native(base) and base not in _BASES for base in kind.__mro__):
             raise Unsuitable(f"it can reach a {kind.__name__}")
         self.visit(kind)
         if issubclass(kind, dict):
@@ -166,15 +178,13 @@ class Survey:
             self.facts.append(len(value))
             for item in value:
                 self.visit(item)
-        if is_native(kind) and kind not in (ModuleType, SimpleNamespace):
+        elif issubclass(kind, SimpleNamespace):  # its `==` and `repr` name no attribute
+            self._visit_dict(vars(value))
+        if is_native(kind) and kind not in (ModuleType, deque):
             return
         guard.kind(value)
-        if kind.__dictoffset__:
-            self._add_table(value, object.__getattribute__(value, "__dict__"))
-        for base in kind.__mro__:
-            if "__slots__" in vars(base):
-                slots = {x: y for x, y in vars(base).items() if type(y) is MemberDescriptorType}
-                self._add_table(value, slots)
+        state = object.__getattribute__(value, "__dict__") if kind.__dictoffset__ else {}
+        self._add_table(value, state)
         if issubclass(kind, nn.Module):
             self._visit_module(value)
 
@@ -210,13 +220,15 @@ class Survey:
 
     def _enter(self, table: _Table, names: set[str]) -> None:
         owner, entries, _ = table
-        for name in sorted(entries.keys() & names):
+        kind: type = type(owner)
+        fields = _fields(kind) & names
+        for name in sorted(entries.keys() & names | fields):
             self.facts.append(name)
-            if issubclass(type(owner), type):
+            if name in fields:
+                self.visit(self._guard.attribute(owner, name))
+            elif issubclass(kind, type):
                 self._guard.attribute(owner, name)
                 self.visit(entries[name])
-            elif type(entries[name]) is MemberDescriptorType:
-                self.visit(self._guard.attribute(owner, name))
             else:
                 self._visit_entry(entries, name)
         self.facts.append(MISSING)
@@ -250,6 +262,11 @@ class Survey:
         missed = (x for key, (_, x) in other._numbers.items() if key not in self._numbers)
         if any(issubclass(type(x), nn.Module) for x in missed):
             raise Unsuitable("it calls a module of unknown origin")
+        codes = self._mentions.codes
+        nested = {id(constant) for code in codes.values() for constant in code.co_consts}
+        for key in codes.keys() - nested:  # its variables, and where it lies, would have no guard
+            if not self._functions[key]:
+                raise Unsuitable(f"it calls {codes[key].co_name}, of unknown origin")
 
     def conditions(self) -> Conditions:
         asks_for_id = any(name == "id" for _, name in self._mentions.globals)
@@ -259,5 +276,7 @@ class Survey:
         namespaces = [x.entries for x in self._tables if issubclass(type(x.owner), large)]
         tables = [x.entries for x in self._tables if not issubclass(type(x.owner), large)]
         tables += [entries for entries, _ in self._dicts]
-        found = Findings(self._guard, [place[:2] for place in self._places], tables, namespaces)
+        places = [place[:2] for place in self._places]
+        objects = [pair for pair in self._numbers.values() if pair[1] is not self._module]
+        found = Findings(self._guard, places, tables, namespaces, objects)
         return Conditions(self._module, self._mentions, (*self.facts,), found)

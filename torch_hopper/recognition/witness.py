@@ -5,6 +5,7 @@ interrupts nothing: a call that it objects to goes on as it would have.
 """
 
 import builtins
+import contextlib
 import gc
 import inspect
 import sys
@@ -39,6 +40,7 @@ _LOOKUPS = "__getattr__", "__getattribute__"
 _UNNAMED = {
     *("__dict__", "__getattribute__", "__getattr__", "__setattr__", "__delattr__", "__globals__"),
     *("__subclasses__", "__closure__", "__reduce_ex__", "__getstate__", "__traceback__"),
+    *("format", "format_map"),
 }
 """They lead to attributes that no line names."""
 
@@ -47,15 +49,13 @@ class Witness:
     """Of one call of a module.
 
     Args:
-        classes: those of the objects among the call's arguments.
+        reached: what the call's arguments lead to, and their key does not describe.
         known: conditions that hold now. It then makes no survey, and objects to any other line.
     """
 
-    def __init__(
-        self, module: nn.Module, classes: Iterable[type], known: Conditions | None
-    ) -> None:
+    def __init__(self, module: nn.Module, reached: Iterable[Any], known: Conditions | None) -> None:
         self.objection: str | None = None
-        roots = {id(kind): kind for kind in classes}
+        roots = {id(root): root for root in reached}
         known = known if known and roots.keys() <= known.mentions.roots.keys() else None
         self._module, self._known, self._tensors = module, known, known and known.tensors(module)
         self._mentions = Mentions.blank(roots) if known is None else known.mentions
@@ -118,6 +118,8 @@ class Witness:
         package = source.partition(".")[0]
         if id(code) in _UNFOLLOWED or source in DISPATCHING_MODULES:
             return False
+        if source.startswith("namedtuple_"):  # the constructor that `namedtuple` generates
+            return False
         if code is binding_of.__code__:
             module, describe = (frame.f_locals[name] for name in code.co_varnames[:2])
             if (type(module), describe) not in self._mentions.described:
@@ -156,6 +158,9 @@ class Witness:
     def _read(self, frame: FrameType, line: Line) -> None:
         survey = self._survey()
         self._mentions.lines[id(line), id(frame.f_globals)] = line
+        # A tensor's attributes are looked at only afterwards. contextlib deletes its own.
+        if line.deleted and frame.f_globals is not vars(contextlib):
+            raise Unsuitable("it deletes an attribute")
         if frame.f_code.co_name in _LOOKUPS or _is_ours(frame):
             survey.mention(line.strings)
         elif line.computed or not _UNNAMED.isdisjoint(line.attributes):
