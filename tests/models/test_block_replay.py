@@ -76,7 +76,7 @@ def test_the_usual_spellings_leave_a_tape(name, tapes):
     assert tapes.call_count == 1
 
 
-def test_a_context_manager_and_a_named_tuple_leave_a_tape(tapes):
+def test_helpers_that_no_line_names_leave_a_tape(tapes):
     scaling = namedtuple("Scaling", "factor")
 
     @contextmanager
@@ -85,7 +85,7 @@ def test_a_context_manager_and_a_named_tuple_leave_a_tape(tapes):
 
     def within(m, x):
         with context() as found:
-            return usual(m, x) * found.factor
+            return (1 - usual(m, x)) ** 2 * found.factor
 
     ours = pair(within)[0]
     assert_identical(results(ours, sample()), results(ours, sample()))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from types import (
     ClassMethodDescriptorType,
+    CodeType,
     EllipsisType,
     GenericAlias,
     GetSetDescriptorType,
@@ -49,7 +50,7 @@ class _Fields(NamedTuple):
 
 _STATELESS = {
     *(object, GenericAlias, UnionType, type(_Fields.first), type(NotImplemented)),
-    *(GetSetDescriptorType, MemberDescriptorType),
+    *(CodeType, GetSetDescriptorType, MemberDescriptorType),
     *(MethodDescriptorType, ClassMethodDescriptorType, re.Pattern),
 }
 

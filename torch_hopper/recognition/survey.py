@@ -102,6 +102,10 @@ class Survey:
         for function in [*self._functions[id(code)]]:
             self._open(function)
         self.mention([code.co_name])
+        if not self._functions[id(code)]:  # a wrapper's name is not the method's
+            classes = (x.before for x in self._tables if issubclass(type(x.owner), type))
+            methods = [x for kind in classes for x in kind.items() if type(x[1]) is FunctionType]
+            self.mention(name for name, method in methods if method.__code__ is code)
 
     def mention_description(self, kind: type, describe: Callable) -> None:
         """Only a later survey follows it. Our code changes nothing that it finds there."""
