@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..ops.attention.prepared import without_repeats
 from . import views
 from .attention import our_sdpa
 from .linears import either_order, scaled
@@ -79,9 +80,7 @@ def _without_blind_rows(q: Tensor, hidden: Tensor) -> Tensor:
 
 
 def _copy(x: Tensor) -> Tensor:
-    """What was expanded stays so."""
-    once = tuple(slice(1 if stride == 0 else None) for stride in x.stride())
-    return x[once].clone().expand(x.shape)
+    return without_repeats(x).clone().expand(x.shape)
 
 
 def _unshared(graph: Graph, x: Node, copy: Callable = torch.clone) -> Node:

@@ -79,7 +79,7 @@ def padded(entries: Sequence[int], zeros: tuple[int, ...]) -> tuple[int, ...]:
     return *entries, *zeros[len(entries) :]
 
 
-def _without_repeats(tensor: Tensor) -> Tensor:
+def without_repeats(tensor: Tensor) -> Tensor:
     """Undoes `expand`, so that a copy is no larger than it must be."""
     for dim, (size, stride) in enumerate(zip(tensor.shape, tensor.stride(), strict=True)):
         tensor = tensor.narrow(dim, 0, 1) if stride == 0 and size > 1 else tensor
@@ -133,7 +133,7 @@ class Prepared:
 
     def _bias(self, bias: Tensor) -> parts.Bias:
         """The strides of its queries and keys must fit 31 bits."""
-        bias = _without_repeats(bias)
+        bias = without_repeats(bias)
         if any(stride * bias.itemsize >= 2**31 for stride in bias.stride()[-2:]):
             bias = bias.contiguous()
         per_query, per_key = (size > 1 for size in (1, 1, *bias.shape)[-2:])
