@@ -128,7 +128,8 @@ no_torch_function: Any = _C._disabled_torch_function_impl
 innermost_function_mode = torch.overrides._get_current_function_mode
 function_modes = torch.overrides._get_current_function_mode_stack
 without_function_modes: Callable[[], AbstractContextManager] = _C.DisableTorchFunction
-DISPATCHING_MODULES = {"torch._ops", "_VariableFunctionsClass", "torch._C._nn", "torch._C._special"}
+DISPATCHING_MODULES = {"torch._ops", "_VariableFunctionsClass"}
+DISPATCHING_MODULES |= {"torch._C._nn", "torch._C._special", "torch._C._linalg"}
 """The native functions that they hold, or call, ask `__torch_function__` first."""
 open_label = torch.ops.profiler._record_function_enter_new
 close_label = torch.ops.profiler._record_function_exit._RecordFunction

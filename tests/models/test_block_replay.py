@@ -105,7 +105,15 @@ class Renamed:
     first, second, names = 2.0, 3.0, {"factor": "first"}
 
     def __getattribute__(self, name):
-        return super().__getattribute__(Renamed.names.get(name, name))
+        name = Renamed.names.get(name, name)
+        return super().__getattribute__(name)
+
+
+class Prefixed:
+    _factor = 2.0
+
+    def __getattr__(self, name):
+        return getattr(Prefixed, f"_{name}")
 
 
 class Mode(Enum):
@@ -361,6 +369,7 @@ def test_a_side_effect_happens_once_in_every_call(name, is_small, monkeypatch):
         lambda m: len(torch.arange(m.cos.gt(0).sum())),
         lambda m: getattr(m, f"{'train'}{'ing'.lower()}"),
         lambda m: float("{m.norm.eps}".format_map({"m": m})),
+        lambda m: Prefixed().factor,
         lambda m: {id(m): 2, **ADDRESSES}[id(m)],
         lambda m: torch.backends.cuda.matmul.allow_tf32,
     ],

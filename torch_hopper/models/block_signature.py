@@ -54,8 +54,10 @@ class Arguments:
             elif kind is Tensor or kind is nn.Parameter:
                 self.tensors += (value,)
                 keys += (Tensor,)
-            elif kind is bool or kind is float or kind is torch.Size:
+            elif kind is bool or kind is torch.Size:
                 keys += ((kind, value),)
+            elif kind is float:
+                keys += ((kind, value.hex()),)  # -0.0 equals 0.0
             elif kind is tuple:
                 keys += ((kind, self._key(value, depth - 1)),)
             else:

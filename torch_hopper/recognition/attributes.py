@@ -1,6 +1,6 @@
 """Watches what a forward reads from its module. The forward never gets the module itself."""
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
@@ -61,7 +61,7 @@ def runs_as_recognised(module: nn.Module, guard: Guard) -> bool:
 def _summary(value: Any) -> Any:
     """Is equal for two values if a forward can tell them apart only by reading on."""
     if isinstance(value, _CONSTANTS):
-        return type(value), value if value == value else "nan"
+        return type(value), repr(value) if isinstance(value, float) else value  # -0.0 equals 0.0
     if isinstance(value, _CODE) or value is MISSING:
         return value
     if isinstance(value, MethodType):
@@ -173,23 +173,24 @@ class Proxies:
                 raise Unsuitable(f"it calls {path[-1]}, which holds more than constants")
             self.code.meet(value.func)
             return value
+        if isinstance(value, (Enum, *_CODE)) or type(value) is int:  # which may be an address
+            return self.code.meet(value)
         if isinstance(value, (Opaque, *_CONSTANTS)):
             return value
-        if isinstance(value, _CODE):
-            return self.code.meet(value)
         proxy = object.__new__(Proxy)
         object.__setattr__(proxy, "_place", (self, path))
         return proxy
 
     def _container(self, path: Path, value: Any) -> Any:
-        if isinstance(value, set):
+        if (kind := type(value)) not in (tuple, OrderedDict, *CONTAINERS):
+            self.code.refuse(f"it reads a {kind.__name__}")
+        if kind is set:
             made: Any = set(value)
         elif path[-1] == CHILDREN:
             made = {name: self.at((*path[:-1], name)) for name in value}
         else:
             made = {key: self.at((*path, (key,))) for key in _keys(value)}
-            if not isinstance(value, dict):
-                made = next(k for k in (tuple, list, deque) if isinstance(value, k))(made.values())
+            made = kind(made if isinstance(value, dict) else made.values())
         self._copies.append((made, copy(made)))
         return made
 
@@ -210,6 +211,11 @@ def _special(name: str) -> Callable:
     return lambda proxy, *args: enter(Proxy.__getattribute__(proxy, name), *args)
 
 
+def _refuse_value(proxy: Any, *_: Any) -> NoReturn:
+    proxies, path = object.__getattribute__(proxy, "_place")
+    proxies.code.refuse(f"it compares, hashes or prints {path[-1] if path else 'its module'}")
+
+
 class Proxy:
     """It passes for the object at its path, also before `isinstance` and `super`."""
 
@@ -219,7 +225,8 @@ class Proxy:
     def __getattribute__(self, name: str) -> Any:
         proxies, path = object.__getattribute__(self, "_place")
         if name == "__class__":
-            return type(proxies.reader.values[path])
+            kind = type(proxies.reader.values[path])
+            return proxies.code.meet(kind) if name in proxies.code.attributes else kind
         if name == "__dict__":
             raise Unsuitable("it reads its own __dict__")
         return proxies.at((*path, name))
@@ -236,5 +243,6 @@ class Proxy:
             return enter(self.__bool__)
         return not hasattr(self, "__len__") or len(self) > 0
 
+    __eq__ = __hash__ = __repr__ = _refuse_value
     __len__, __iter__ = _special("__len__"), _special("__iter__")
     __getitem__, __contains__ = _special("__getitem__"), _special("__contains__")

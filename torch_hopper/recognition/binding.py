@@ -12,9 +12,8 @@ import torch
 from torch import nn
 
 from .._torch_internals import Tracing, children_of, skipped_by_dynamo, while_tracing
-from .guards import Check, Guard
+from .guards import Check, Guard, description_of
 from .recognise import isolated
-from .verdicts import Unsuitable
 
 Description = TypeVar("Description")
 Derived = TypeVar("Derived")
@@ -22,14 +21,6 @@ Describe = Callable[[Any, Guard], Description]
 _KEY = "_hopper_bindings"
 _KEPT = 4
 """Enough to switch between training and evaluation, with adapters and without, at no cost."""
-
-
-def description_of(module: nn.Module, describe: Describe, guard: Guard) -> Any:
-    """None if the module is `Unsuitable`. `guard` gets the conditions of either."""
-    try:
-        return describe(module, guard)
-    except Unsuitable:
-        return None
 
 
 class _Binding:
@@ -41,7 +32,7 @@ class _Binding:
         self.names = {x: name for name, x in module.named_modules() if x is not module}
         self.derived: tuple = ()
         self.places = {*guard.places, *guard.attributes, *guard.entries}
-        self.places |= {(container, None) for container in guard.contents}
+        self.places |= {(container, None) for container in (*guard.contents, *guard.keys)}
 
     @cached_property
     def frozen(self) -> Any:

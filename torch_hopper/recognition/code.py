@@ -1,29 +1,28 @@
-"""Watches the Python that a forward runs: which functions, what they look up, what they change."""
+"""Watches the Python that a trial runs, and stops it before a line that would have an effect."""
 
-import dis
-import logging
+import re
 import sys
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from enum import Enum
-from functools import lru_cache, partial
 from inspect import CO_VARKEYWORDS
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import nn
 
-from .._torch_internals import TENSOR_FUNCTION_MODULES
-from .guards import CONTAINERS, MISSING, Guard, has_changed
+from .._torch_internals import DISPATCHING_MODULES, MODULE_CALL, TENSOR_FUNCTION_MODULES
+from .conditions import Mentions
+from .frames import computed_names, first_argument, is_ours, mention_line
+from .guards import has_changed
+from .lines import Line, lines_of
+from .survey import Survey
 from .verdicts import Unsuitable
 
 _PURE_MODULES = {"abc", "collections", "_collections_abc", "enum", "functools", "types", "typing"}
-_PURE_BUILTIN_MODULES = {"builtins", "math", "_operator", "_abc", "_functools", "torch"}
-_IMPURE_BUILTINS = {"print", "open", "input", "exec", "eval", "setattr", "delattr", "globals"}
-_VALUES = str, int, float, tuple, frozenset, Tensor, ContextVar, *CONTAINERS
-_STORES = {"STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"}
+_UNWATCHED_MODULES = {"torch.compiler", *TENSOR_FUNCTION_MODULES, *DISPATCHING_MODULES}
+_MODES = re.compile("autocast|default_dtype")
+"""A trial's thread has its own, and its verdict must hold for all."""
 
 
 def enter(function: Callable, *args: Any, **keywords: Any) -> Any:
@@ -31,222 +30,148 @@ def enter(function: Callable, *args: Any, **keywords: Any) -> Any:
     return function(*args, **keywords)
 
 
-class _Names(NamedTuple):
-    lookups: list[list[str]]
-    """The dotted names that start at a global or in the closure, after the kind of that start."""
-    stores: list[tuple[str, bool]]
-    """What it may set outside its frame, and whether that is an attribute of its first argument."""
+class _Surroundings(Survey):
+    """All that the code finds other than through its arguments."""
 
+    def __init__(self, allowed: set[Callable]) -> None:
+        self._allowed = allowed
+        super().__init__(None, Mentions.blank({}))
 
-@lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> _Names:
-    names, is_open, previous, attribute = _Names([], []), False, None, None
-    for step in dis.get_instructions(code):
-        name = step.argval
-        if step.opname == "EXTENDED_ARG":
-            continue
-        if step.opname in _STORES or (step.opname == "STORE_DEREF" and name in code.co_freevars):
-            is_on_first = step.opname == "STORE_ATTR" and previous in code.co_varnames[:1]
-            names.stores.append((name, is_on_first))
-        if step.opname == "LOAD_ATTR" and (attribute, name) == ("device", "type"):
-            raise Unsuitable("it depends on the kind of device")  # and trials run on the CPU
-        attribute = name if step.opname == "LOAD_ATTR" else None
-        if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            names.lookups.append([step.opname, name])
-            is_open = True
-        elif is_open and step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            names.lookups[-1].append(name)
-        else:
-            is_open = False
-        # Since Python 3.13, one instruction may load two variables.
-        last = name[-1] if isinstance(name, tuple) and name else name
-        previous = last if step.opname.startswith("LOAD_FAST") else None
-    return names
+    def check_function(self, function: Callable) -> None:
+        if _MODES.search(function.__name__) and function not in self._allowed:
+            raise Unsuitable(f"it can reach {function.__name__}")
+        super().check_function(function)
 
+    def _place(self, table: dict, key: Any) -> None:
+        self.guard.entry(table, key)
+        raise Unsuitable("it can reach a tensor that is not its module's")
 
-class Variable(NamedTuple):
-    """Makes a context variable's value an attribute, which a guard can hold."""
+    def leave_out(self, value: Any) -> None:
+        self._numbers[id(value)] = len(self.facts), value
 
-    variable: ContextVar
-
-    @property
-    def value(self) -> Any:
-        return self.variable.get(MISSING)
+    def undo_writes(self) -> bool:
+        """Whether there were any."""
+        pairs = *self._dicts, *self.guard.contents.values()
+        changed = [pair for pair in pairs if has_changed(*pair)]
+        for container, known in changed:
+            container.clear()
+            (container.extend if isinstance(known, list | deque) else container.update)(known)
+        return bool(changed)
 
 
 class CodeWatcher:
-    """Records in `guard` all that the code finds other than through its arguments."""
+    """Records in `guard` all that the code can have read from its surroundings."""
 
     def __init__(self) -> None:
-        self.guard = Guard()
         self.keywords: set[str] = set()
         """Strings by which a function might look something up in its `**kwargs`."""
         self.allowed_builtins: set[Callable] = set()
         """They ask about the world, and the recogniser tries each of their answers."""
+        self._survey = _Surroundings(self.allowed_builtins)
+        self.guard = self._survey.guard
+        self.attributes: set[str] = set()
+        """Those that the running line names."""
         self._trusted: set[int] = set()
-        self._met: dict[int, Any] = {}
-        self._functions: dict[CodeType, list[FunctionType]] = defaultdict(list)
         self._frames: set[FrameType] = set()
-        self._passages: set[FrameType] = set()
-        """Those between a call of a module and its `forward`."""
         self._objection: Unsuitable | None = None
 
     def trust(self, value: Any) -> None:
         """Its methods and its state are not watched."""
         self._trusted.add(id(value))
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """For a thread of its own, which has no profiler to displace."""
-        self._objection = None
-        sys.setprofile(self._on_event)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
-            self._frames.clear()
-            self._passages.clear()
-            self._undo_writes()
-            if self._objection is not None:  # even if the forward caught it
-                raise self._objection
-
-    def _undo_writes(self) -> None:
-        for container, known in self.guard.contents.values():
-            if has_changed(container, known):
-                container.clear()
-                (container.extend if isinstance(known, list | deque) else container.update)(known)
-                self._objection = Unsuitable("it has a side effect: it writes to a global")
+        self._survey.leave_out(value)
 
     def meet(self, value: Any) -> Any:
         """Notes something that the code can reach."""
-        if id(value) in self._met or id(value) in self._trusted:
-            return value
-        self._met[id(value)] = value
-        inner: Any = ()
-        if isinstance(value, FunctionType):
-            self._functions[value.__code__].append(value)
-        elif isinstance(value, MethodType):
-            inner = value.__func__, value.__self__
-        elif isinstance(value, partial):
-            inner = value.func, value.args, value.keywords
-        elif isinstance(value, (tuple, *CONTAINERS)):
-            if not isinstance(value, tuple):
-                self.guard.content(value)
-            inner = value.values() if isinstance(value, dict) else value
-        elif isinstance(value, ContextVar):
-            inner = [self.guard.attribute(Variable(value), "value")]
-        elif any(kind.__module__ == "_thread" for kind in type(value).__mro__):
-            raise Unsuitable("it depends on the thread that runs it")
-        elif not isinstance(value, type | ModuleType | Enum | Tensor | nn.Module | logging.Logger):
-            inner = [vars(value)] if hasattr(value, "__dict__") else ()
-        for part in list(inner):
-            self.meet(part)
+        with self._insisting():
+            self._survey.visit(value)
         return value
 
-    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+    def refuse(self, reason: str) -> NoReturn:
+        with self._insisting():
+            raise Unsuitable(reason)
+
+    @contextmanager
+    def _insisting(self) -> Iterator[None]:
+        """An objection stands even if the code catches it."""
         try:
-            if event == "call":
-                caller: Any = frame.f_back
-                is_reached = caller in self._frames or caller in self._passages
-                if is_reached or caller.f_code is enter.__code__:
-                    self._on_call(frame)
-            elif (
-                event == "c_call"
-                and frame in self._frames
-                and argument not in self.allowed_builtins
-            ):
-                _check_builtin(argument)
+            yield
         except Unsuitable as objection:
             self._objection = objection
             raise
 
-    def _on_call(self, frame: FrameType) -> None:
-        if frame.f_code is nn.Module.__call__.__code__:
-            module = self.meet(first_argument(frame))
-            if not self.guard.is_bare(module):
-                raise Unsuitable(f"it calls a {type(module).__name__} that has hooks")
-            self.meet(type(module).forward)
-            self._passages.add(frame)
-        elif frame.f_back in self._passages and frame.f_globals is nn.Module.__call__.__globals__:
-            self._passages.add(frame)
-        elif self._is_to_watch(frame):
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """For a thread of its own, in which no debugger is at work."""
+        self._objection = None
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(None)
+            self._frames.clear()
+            if self._survey.undo_writes():
+                self._objection = Unsuitable("it has a side effect: it writes to a global")
+            self._survey.guard_keys()
+            if self._objection is not None:
+                raise self._objection
+        self._survey.check_addresses()
+
+    def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
+        caller: Any = frame.f_back
+        if caller not in self._frames and caller.f_code is not enter.__code__:
+            return None
+        with self._insisting():
+            if not self._is_to_watch(frame):
+                return None
             self._frames.add(frame)
-            self._scan(frame)
-
-    def _is_to_watch(self, frame: FrameType) -> bool:
-        source, code = frame.f_globals.get("__name__", ""), frame.f_code
-        package = source.partition(".")[0]
-        if package == "torch_hopper" or package in _PURE_MODULES or source == "torch.compiler":
-            return False
-        first = first_argument(frame)
-        if source in TENSOR_FUNCTION_MODULES or id(first) in self._trusted:
-            return False
-        if issubclass(type(first), nn.Module) and not vars(first):
-            return False  # it is being built, as an activation that is looked up by its name
-        is_layer = source.startswith("torch.nn.modules")
-        if package in sys.stdlib_module_names or (package == "torch" and not is_layer):
-            raise Unsuitable(f"it calls {source}.{code.co_name}")
-        return True
-
-    def _scan(self, frame: FrameType) -> None:
-        code, guard, scope = frame.f_code, self.guard, frame.f_globals
-        # It may have been reached by a way that is not followed below, such as a local import.
-        if getattr(scope.get(code.co_name), "__code__", None) is code:
-            self.meet(guard.entry(scope, code.co_name))
-        first, (lookups, stores) = first_argument(frame), _names_in(code)
-        is_module = issubclass(type(first), nn.Module)
-        for name, is_on_first in stores:
-            # Writes to these two kinds of object are seen when they happen.
-            is_seen = (
-                type(first) is not first.__class__
-                or id(getattr(first, "__dict__", 0)) in guard.contents
-            )
-            if not (is_on_first and is_seen):
-                raise Unsuitable(f"it has a side effect: {code.co_name} sets {name}")
-        if is_module:
-            for name in code.co_names:
-                if not name.startswith("__") and hasattr(first, name):
-                    self.meet(guard.read(first, name))
-        if "super" in code.co_names or id(first) in self._met:
-            for kind in first.__class__.__mro__:
-                for name in vars(kind).keys() & {*code.co_names} - {"__dict__", "__class__"}:
-                    self.meet(guard.attribute(kind, name))
+            code = frame.f_code
+            if frame.f_globals is nn.Module.__call__.__globals__ and "call_impl" in code.co_name:
+                if code is MODULE_CALL:  # its lines only look for hooks, as a survey does
+                    self._survey.visit(first_argument(frame))
+                return None
+            self._survey.mention_code(code)
         if code.co_flags & CO_VARKEYWORDS:
             self.keywords |= {text for text in code.co_consts if isinstance(text, str)}
-        closures = []
-        for function in self._functions[code]:
-            guard.attribute(function, "__code__")
-            for name in ("__defaults__", "__kwdefaults__"):
-                if getattr(function, name):
-                    self.meet(guard.attribute(function, name))
-            closures.append(dict(zip(code.co_freevars, function.__closure__ or (), strict=True)))
-        for start, name, *rest in lookups:
-            if start == "LOAD_DEREF":
-                cells = [closure[name] for closure in closures if name in closure]
-                for cell in cells:
-                    self._follow(guard.attribute(cell, "cell_contents"), rest)
-            elif name in scope:
-                self._follow(guard.entry(scope, name), rest)
+        return self._on_line
 
-    def _follow(self, value: Any, names: list[str]) -> None:
-        for name in names:
-            is_enum = isinstance(value, type) and issubclass(value, Enum)
-            is_leaf = value is MISSING or isinstance(value, (Enum, logging.Logger, *_VALUES))
-            if is_enum or is_leaf or id(value) in self._trusted:
-                break
-            value = self.guard.read(self.meet(value), name)
-        self.meet(value)
+    def _is_to_watch(self, frame: FrameType) -> bool:
+        source, first = frame.f_globals.get("__name__", ""), first_argument(frame)
+        if is_ours(frame) or source in _UNWATCHED_MODULES or id(first) in self._trusted:
+            return False
+        if frame.f_code is nn.Module.__getattr__.__code__:
+            return False  # a survey knows where it looks
+        if issubclass(type(first), nn.Module) and not vars(first):
+            return False  # it is being built, as an activation that is looked up by its name
+        package = source.partition(".")[0]
+        is_tool = package in sys.stdlib_module_names or package == "torch"
+        if is_tool and package not in _PURE_MODULES and not source.startswith("torch.nn.modules"):
+            raise Unsuitable(f"it calls {source}.{frame.f_code.co_name}")
+        return True
 
+    def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line":
+            with self._insisting():
+                self._before_line(frame, lines_of(frame.f_code)[frame.f_lineno])
+        return self._on_line
 
-def first_argument(frame: FrameType) -> Any:
-    code = frame.f_code
-    return frame.f_locals.get(code.co_varnames[0], MISSING) if code.co_argcount else MISSING
-
-
-def _check_builtin(function: Any) -> None:
-    """It must neither act on the world nor ask about it. `Operations` judges tensor functions."""
-    name, owner = function.__name__, function.__self__
-    package = (function.__module__ or "").partition(".")[0]
-    is_pure = package in _PURE_BUILTIN_MODULES or issubclass(type(owner), _VALUES)
-    if not is_pure or name in _IMPURE_BUILTINS or "autocast" in name:
-        raise Unsuitable(f"it calls {name}")
+    def _before_line(self, frame: FrameType, line: Line) -> None:
+        if {"device", "type"} <= line.attributes:
+            raise Unsuitable("it depends on the kind of device")  # and trials run on the CPU
+        variables = frame.f_locals if line.identified or line.searched or line.stored else {}
+        proxies = {name for name, x in variables.items() if type(x) is not x.__class__}
+        for operand, name in line.stored:
+            state = (
+                None if operand in proxies else getattr(variables.get(operand), "__dict__", None)
+            )
+            if type(state) is not dict or name not in state:
+                raise Unsuitable(f"it has a side effect: {frame.f_code.co_name} sets {name}")
+            self._survey.visit(state)  # the code may set it back, and otherwise we do
+        # A proxy has its own identity and class. `Proxy.forward` answers the one exception.
+        if not line.identified <= variables.keys() - proxies and line.attributes != {"forward"}:
+            raise Unsuitable("it asks for an object's identity, or for its exact class")
+        # Wrappers prepare messages with names, and a guard on every name would be a third longer.
+        self.attributes = line.attributes - {"__name__"}
+        mention_line(frame, line._replace(attributes=self.attributes), self._survey, proxies)
+        self._survey.mention(computed_names(frame))
+        if "super" in line.globals:
+            self._survey.visit(first_argument(frame).__class__)

@@ -40,10 +40,6 @@ class Findings(NamedTuple):
     guard: Guard
     places: list[tuple[dict, Any]]
     """Of tensors, which may be others at each call."""
-    tables: list[dict]
-    """These must keep their keys."""
-    namespaces: list[Any]
-    """These are larger, and must keep their size."""
     objects: list[tuple[int, Any]]
     """Each with its place in the facts."""
 
@@ -54,11 +50,9 @@ class Conditions:
     def __init__(
         self, module: nn.Module, mentions: Mentions, facts: tuple, findings: Findings
     ) -> None:
-        state, (guard, places, tables, namespaces, self._objects) = vars(module), findings
+        state, (guard, places, self._objects) = vars(module), findings
         self.mentions, self.facts, self._check = mentions, facts, Check(guard, module)
-        self._tables = [*{id(table): table for table in tables if table is not state}.values()]
-        self._keys = list(map(list, (state, *self._tables)))
-        self._namespaces, self._sizes = namespaces, list(map(len, namespaces))
+        self._keys = list(state)
         self._holders = [None if table is state else table for table, _ in places]
         self._names = [name for _, name in places]
         self.numbers = {id(value): number for number, value in self._objects}
@@ -67,9 +61,7 @@ class Conditions:
     def tensors(self, module: nn.Module) -> list[Any] | None:
         """What lies now where the survey found tensors. None if anything else has changed."""
         state = vars(module)
-        has_same_keys = list(map(list, (state, *self._tables))) == self._keys
-        has_same_sizes = has_same_keys and list(map(len, self._namespaces)) == self._sizes
-        if not (has_same_sizes and self._check.holds(module)):
+        if list(state) != self._keys or not self._check.holds(module):
             return None
         holders = [state if table is None else table for table in self._holders]
         return list(map(dict.get, holders, self._names))

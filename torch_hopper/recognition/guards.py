@@ -1,16 +1,17 @@
 """Records what a decision relied on, so that one comparison tells whether it still stands."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from copy import copy
 from itertools import repeat
-from operator import is_, is_not
+from operator import is_, is_not, ne
 from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
 from .._torch_internals import CHILDREN, TENSOR_TABLES, hook_tables
+from .verdicts import Unsuitable
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "MISSING"})()
 CONTAINERS = dict, list, set, deque
@@ -19,7 +20,7 @@ _get, _ABSENT = dict.get, repeat(MISSING)
 
 def has_changed(container: Any, known: Any) -> bool:
     def identities(values: Any) -> list[int]:
-        return list(map(id, values.values() if isinstance(values, dict) else values))
+        return list(map(id, dict.values(values) if isinstance(values, dict) else values))
 
     return (
         container != known if isinstance(known, set) else identities(container) != identities(known)
@@ -37,14 +38,20 @@ class Guard:
         self.attributes: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self.contents: dict[int, tuple[Any, Any]] = {}
         """Containers and their copies."""
+        self.keys: dict[int, tuple[dict, list]] = {}
+        """Dicts, and the keys that they must keep."""
+        self.sizes: dict[int, tuple[Sized, int]] = {}
+        """Namespaces that are too large for that, and their lengths."""
         self.places: set[tuple[int, str]] = set()
-        """The modules and names that `entries` and `blanks` stand for."""
+        """The objects and names that `entries` and `blanks` stand for."""
 
     def include(self, other: "Guard") -> None:
         self.entries |= other.entries
         self.blanks |= other.blanks
         self.attributes |= other.attributes
         self.contents |= other.contents
+        self.keys |= other.keys
+        self.sizes |= other.sizes
         self.places |= other.places
 
     def shared_with(self, other: "Guard") -> "Guard":
@@ -58,6 +65,8 @@ class Guard:
         guard.entries = shared(self.entries, other.entries, is_not)
         guard.attributes = shared(self.attributes, other.attributes, is_not)
         guard.contents = shared(self.contents, other.contents, has_changed)
+        guard.keys = shared(self.keys, other.keys, ne)
+        guard.sizes = shared(self.sizes, other.sizes, ne)
         guard.blanks, guard.places = self.blanks, self.places
         return guard
 
@@ -128,6 +137,14 @@ class Guard:
         return is_bare and self.attribute(kind, "__call__") is nn.Module.__call__
 
 
+def description_of(module: nn.Module, describe: Callable[[Any, Guard], Any], guard: Guard) -> Any:
+    """None if the module is `Unsuitable`. `guard` gets the conditions of either."""
+    try:
+        return describe(module, guard)
+    except Unsuitable:
+        return None
+
+
 def _columns(rows: Iterable[tuple]) -> list[list]:
     return [list(column) for column in zip(*rows, strict=True)]
 
@@ -150,7 +167,7 @@ class Check:
     def __init__(self, guard: Guard, module: nn.Module | None = None) -> None:
         state = None if module is None else vars(module)
         entries = [row for key, row in guard.entries.items() if key not in guard.blanks]
-        sequences, sizes = [], []
+        sequences, sizes = [], [*guard.sizes.values()]
         for container, known in guard.contents.values():
             if isinstance(container, dict):
                 sizes.append((container, len(known)))
@@ -172,6 +189,7 @@ class Check:
         self._kinds = _columns(row[::2] for row in attributes if row[1] == "__class__")
         self._attributes = _columns(row for row in attributes if row[1] != "__class__")
         self._sizes, self._sequences = _columns(sizes), _columns(sequences)
+        self._keys = _columns(row for row in guard.keys.values() if row[0] is not state)
 
     def holds(self, module: nn.Module | None = None) -> bool:
         if type(module) is not self._kind:
@@ -190,6 +208,8 @@ class Check:
         if (x := self._sizes) and list(map(len, x[0])) != x[1]:
             return False
         try:
+            if (x := self._keys) and list(map(list, x[0])) != x[1]:
+                return False
             if x := self._entries:
                 found = list(map(_get, x[0], x[1], _ABSENT))
                 if not all(map(is_, found, self._identical)) or found != x[2]:

@@ -25,10 +25,8 @@ import torch
 from torch import Tensor, nn
 
 from .._torch_internals import CHILDREN, TENSOR_TABLES, hook_tables
-from .binding import description_of
-from .code import Variable
 from .conditions import Conditions, Findings, Mentions
-from .guards import MISSING, Check, Guard, has_changed
+from .guards import MISSING, Check, Guard, description_of, has_changed
 from .natives import CONSTANTS, check_class, check_function, is_native, is_stateless
 from .verdicts import Unsuitable
 
@@ -55,6 +53,16 @@ class _Table(NamedTuple):
     before: dict[str, Any]
 
 
+class _Variable(NamedTuple):
+    """Makes a context variable's value an attribute, which a guard can hold."""
+
+    variable: ContextVar
+
+    @property
+    def value(self) -> Any:
+        return self.variable.get(MISSING)
+
+
 @lru_cache(maxsize=1024)
 def _fields(kind: type) -> set[str]:
     """What its instances keep outside their dict: slots, and the like of `__name__`."""
@@ -64,12 +72,12 @@ def _fields(kind: type) -> set[str]:
 
 
 class Survey:
-    """It raises `Unsuitable` at any state that it cannot guard."""
+    """It raises `Unsuitable` at any state that it cannot guard. `module` may be None."""
 
-    def __init__(self, module: nn.Module, mentions: Mentions) -> None:
+    def __init__(self, module: Any, mentions: Mentions) -> None:
         self.facts: list[Any] = []
         """Two modules that give equal ones look the same to the code, but for their tensors."""
-        self._module, self._mentions, self._guard = module, mentions, Guard()
+        self._module, self.mentions, self.guard = module, mentions, Guard()
         self._places: list[tuple[dict, Any, Any]] = []
         self._numbers: dict[int, tuple[int, Any]] = {}
         self._tables: list[_Table] = []
@@ -82,23 +90,23 @@ class Survey:
             self._visit_entry(scope, name)
 
     def mention(self, names: Iterable[str]) -> None:
-        if new := {*names} - self._mentions.attributes:
-            self._mentions.attributes.update(new)
+        if new := {*names} - self.mentions.attributes:
+            self.mentions.attributes.update(new)
             for table in [*self._tables]:
                 self._enter(table, new)
 
     def mention_global(self, scope: dict[str, Any], name: str) -> None:
-        if (id(scope), name) not in self._mentions.globals:
-            self._mentions.globals[id(scope), name] = scope
+        if (id(scope), name) not in self.mentions.globals:
+            self.mentions.globals[id(scope), name] = scope
             self._visit_entry(scope, name)
 
     def mention_root(self, value: Any) -> None:
-        self._mentions.roots[id(value)] = value
+        self.mentions.roots[id(value)] = value
         self.visit(value)
 
     def mention_code(self, code: CodeType) -> None:
         """Before it runs. A special method is called without being named."""
-        self._mentions.codes[id(code)] = code
+        self.mentions.codes[id(code)] = code
         for function in [*self._functions[id(code)]]:
             self._open(function)
         self.mention([code.co_name])
@@ -109,7 +117,10 @@ class Survey:
 
     def mention_description(self, kind: type, describe: Callable) -> None:
         """Only a later survey follows it. Our code changes nothing that it finds there."""
-        self._mentions.described[kind, describe] = None
+        self.mentions.described[kind, describe] = None
+
+    def check_function(self, function: Callable) -> None:
+        check_function(function)
 
     def visit(self, value: Any) -> None:
         kind, facts = type(value), self.facts
@@ -130,7 +141,7 @@ class Survey:
             self._numbers.setdefault(id(value), (len(facts), value))
             facts += id(value), value
         elif kind is BuiltinFunctionType:
-            check_function(value)
+            self.check_function(value)
             facts.append(value.__qualname__)
             self.visit(value.__module__ or value.__self__)  # a method has no module
         elif known := self._numbers.get(id(value)):
@@ -147,10 +158,10 @@ class Survey:
             self.facts += value.__code__, id(value.__globals__)
             self._add_table(value, vars(value))
             self._functions[id(value.__code__)].append(value)
-            if id(value.__code__) in self._mentions.codes:
+            if id(value.__code__) in self.mentions.codes:
                 self._open(value)
         elif kind is ContextVar:
-            self.visit(self._guard.attribute(Variable(value), "value"))
+            self.visit(self.guard.attribute(_Variable(value), "value"))
         elif kind in _PARTS:
             self.facts.append(kind)
             for name in _PARTS[kind]:
@@ -164,11 +175,11 @@ class Survey:
             check_class(kind)
             return
         self._add_table(kind, vars(kind))
-        for other in (type(kind), *self._guard.attribute(kind, "__bases__")):
+        for other in (type(kind), *self.guard.attribute(kind, "__bases__")):
             self.visit(other)
 
     def _visit_instance(self, value: Any) -> None:
-        kind, guard = type(value), self._guard
+        kind, guard = type(value), self.guard
         if issubclass(kind, Enum):
             self.facts.append(value)
         elif any(is_native(base) and base not in _BASES for base in kind.__mro__):
@@ -193,7 +204,7 @@ class Survey:
             self._visit_module(value)
 
     def _visit_dict(self, entries: dict) -> None:
-        self._dicts.append((entries, {**entries}))
+        self._dicts.append((entries, dict(dict.items(entries))))  # a subclass may compute its items
         self.facts.append(len(entries))
         self.visit(getattr(entries, "default_factory", None))
         for key in entries:
@@ -202,25 +213,25 @@ class Survey:
 
     def _visit_module(self, module: nn.Module) -> None:
         for name in (CHILDREN, *TENSOR_TABLES):
-            self._add_table(module, self._guard.entry(vars(module), name))
+            self._add_table(module, self.guard.entry(vars(module), name))
         for table, key in hook_tables(module) if module is not self._module else ():
             if table.get(key):
                 raise Unsuitable("a part of it has hooks")
-            self._guard.blanks[id(table), key] = table, key
-        for kind, describe in self._mentions.described:
+            self.guard.blanks[id(table), key] = table, key
+        for kind, describe in self.mentions.described:
             if type(module) is kind:
-                self.visit(description_of(module, describe, self._guard))
+                self.visit(description_of(module, describe, self.guard))
 
     def _open(self, function: FunctionType) -> None:
-        self._guard.attribute(function, "__code__")
+        self.guard.attribute(function, "__code__")
         for name in ("__defaults__", "__kwdefaults__"):
-            self.visit(self._guard.attribute(function, name))
+            self.visit(self.guard.attribute(function, name))
         for cell in function.__closure__ or ():
-            self.visit(self._guard.attribute(cell, "cell_contents"))
+            self.visit(self.guard.attribute(cell, "cell_contents"))
 
     def _add_table(self, owner: Any, entries: Any) -> None:
         self._tables.append(table := _Table(owner, entries, {**entries}))
-        self._enter(table, self._mentions.attributes)
+        self._enter(table, self.mentions.attributes)
 
     def _enter(self, table: _Table, names: set[str]) -> None:
         owner, entries, _ = table
@@ -229,11 +240,12 @@ class Survey:
         for name in sorted(entries.keys() & names | fields):
             self.facts.append(name)
             if name in fields:
-                self.visit(self._guard.attribute(owner, name))
+                self.visit(self.guard.attribute(owner, name))
             elif issubclass(kind, type):
-                self._guard.attribute(owner, name)
+                self.guard.attribute(owner, name)
                 self.visit(entries[name])
             else:
+                self.guard.places.add((id(owner), name))
                 self._visit_entry(entries, name)
         self.facts.append(MISSING)
 
@@ -241,7 +253,7 @@ class Survey:
         if issubclass(type(dict.get(table, key)), Tensor):
             self._place(table, key)
         else:
-            self.visit(self._guard.entry(table, key))
+            self.visit(self.guard.entry(table, key))
 
     def _place(self, table: dict, key: Any) -> None:
         self.facts.append(Tensor)
@@ -249,38 +261,46 @@ class Survey:
 
     def check_unchanged(self) -> None:
         """Since each part was found. An attribute may have come, or a tensor been exchanged."""
-        names = self._mentions.attributes
+        names = self.mentions.attributes
         for _, entries, before in self._tables:
             mentioned = (entries.keys() | before.keys()) & names
             if any(entries.get(x, MISSING) is not before.get(x, MISSING) for x in mentioned):
                 raise Unsuitable("it sets an attribute")
-        containers = *self._dicts, *self._guard.contents.values()
+        containers = *self._dicts, *self.guard.contents.values()
         has_other_keys = any([*now] != [*before] for now, before in self._dicts)
         has_other_tensor = any(dict.get(table, key) is not x for table, key, x in self._places)
         if has_other_keys or has_other_tensor or any(has_changed(*pair) for pair in containers):
             raise Unsuitable("it writes to a container")
-        if not Check(self._guard).holds():
+        if not Check(self.guard).holds():
             raise Unsuitable("it sets a variable")
 
     def check_covers(self, other: "Survey") -> None:
         missed = (x for key, (_, x) in other._numbers.items() if key not in self._numbers)
         if any(issubclass(type(x), nn.Module) for x in missed):
             raise Unsuitable("it calls a module of unknown origin")
-        codes = self._mentions.codes
+        codes = self.mentions.codes
         nested = {id(constant) for code in codes.values() for constant in code.co_consts}
         for key in codes.keys() - nested:  # its variables, and where it lies, would have no guard
             if not self._functions[key]:
                 raise Unsuitable(f"it calls {codes[key].co_name}, of unknown origin")
 
-    def conditions(self) -> Conditions:
-        asks_for_id = any(name == "id" for _, name in self._mentions.globals)
-        if asks_for_id and self._has_address:
+    def guard_keys(self) -> None:
+        """As they are now. A new attribute may hide another, or be one that the code asked for."""
+        for owner, entries, _ in self._tables:
+            if issubclass(type(owner), type | ModuleType | FunctionType):
+                self.guard.sizes[id(owner)] = entries, len(entries)
+            else:
+                self.guard.keys[id(entries)] = entries, [*entries]
+        self.guard.keys |= {id(entries): (entries, [*entries]) for entries, _ in self._dicts}
+
+    def check_addresses(self) -> None:
+        if self._has_address and any(name == "id" for _, name in self.mentions.globals):
             raise Unsuitable("it may know an object by its address")
-        large = type, ModuleType, FunctionType
-        namespaces = [x.entries for x in self._tables if issubclass(type(x.owner), large)]
-        tables = [x.entries for x in self._tables if not issubclass(type(x.owner), large)]
-        tables += [entries for entries, _ in self._dicts]
+
+    def conditions(self) -> Conditions:
+        self.check_addresses()
+        self.guard_keys()
         places = [place[:2] for place in self._places]
         objects = [pair for pair in self._numbers.values() if pair[1] is not self._module]
-        found = Findings(self._guard, places, tables, namespaces, objects)
-        return Conditions(self._module, self._mentions, (*self.facts,), found)
+        found = Findings(self.guard, places, objects)
+        return Conditions(self._module, self.mentions, (*self.facts,), found)

@@ -4,15 +4,13 @@ It is told of each line before that runs, and so finds the state as it was. It c
 interrupts nothing: a call that it objects to goes on as it would have.
 """
 
-import builtins
 import contextlib
 import gc
 import inspect
 import sys
 from collections.abc import Callable, Iterable
-from importlib.util import resolve_name
 from operator import is_
-from types import BuiltinFunctionType, FrameType
+from types import FrameType
 from typing import Any
 
 from torch import nn
@@ -21,10 +19,9 @@ from torch.overrides import handle_torch_function
 
 from .._torch_internals import DISPATCHING_MODULES, MODULE_CALL
 from .binding import binding_of
-from .code import first_argument
 from .conditions import Conditions, Mentions
-from .lines import BY_NAME, Line, lines_of
-from .natives import check_function
+from .frames import computed_names, first_argument, is_ours, mention_line
+from .lines import Line, lines_of
 from .survey import Survey
 from .verdicts import Unsuitable
 
@@ -35,14 +32,6 @@ _UNFOLLOWED = {
         *(inspect.signature, inspect.Signature.parameters.fget),  # type: ignore[attr-defined]
     )
 }
-_LOOKUPS = "__getattr__", "__getattribute__"
-"""These may compute a name. All strings in their variables count as mentioned."""
-_UNNAMED = {
-    *("__dict__", "__getattribute__", "__getattr__", "__setattr__", "__delattr__", "__globals__"),
-    *("__subclasses__", "__closure__", "__reduce_ex__", "__getstate__", "__traceback__"),
-    *("format", "format_map"),
-}
-"""They lead to attributes that no line names."""
 
 
 class Witness:
@@ -128,7 +117,7 @@ class Witness:
         if package == "torch_hopper":
             return code.co_name != "__torch_function__"
         is_tool = package in sys.stdlib_module_names or package == "torch"
-        is_ours_too = is_tool and _is_ours(frame.f_back)
+        is_ours_too = is_tool and is_ours(frame.f_back)
         if is_ours_too and not issubclass(type(first_argument(frame)), nn.Module):
             return False
         if id(code) not in self._mentions.codes:
@@ -148,41 +137,11 @@ class Witness:
 
     def _before_line(self, frame: FrameType) -> None:
         line = self._frames[frame][frame.f_lineno]
-        if (id(line), id(frame.f_globals)) not in self._mentions.lines:
-            self._read(frame, line)
-        if frame.f_code.co_name in _LOOKUPS:
-            names = {x for x in frame.f_locals.values() if type(x) is str}
-            if not names <= self._mentions.attributes:
-                self._survey().mention(names)
-
-    def _read(self, frame: FrameType, line: Line) -> None:
-        survey = self._survey()
-        self._mentions.lines[id(line), id(frame.f_globals)] = line
-        # A tensor's attributes are looked at only afterwards. contextlib deletes its own.
-        if line.deleted and frame.f_globals is not vars(contextlib):
-            raise Unsuitable("it deletes an attribute")
-        if frame.f_code.co_name in _LOOKUPS or _is_ours(frame):
-            survey.mention(line.strings)
-        elif line.computed or not _UNNAMED.isdisjoint(line.attributes):
-            raise Unsuitable("it reads attributes without naming them")
-        survey.mention(line.attributes - _UNNAMED)
-        if not _is_ours(frame):
-            _mention_globals(frame, line, survey)
-
-
-def _is_ours(frame: Any) -> bool:
-    """Our code is trusted to depend only on the attributes that it names."""
-    return frame.f_globals.get("__name__", "").partition(".")[0] == "torch_hopper"
-
-
-def _mention_globals(frame: FrameType, line: Line, survey: Survey) -> None:
-    scope = frame.f_globals
-    for name in line.globals:
-        survey.mention_global(scope, name)
-        builtin = None if name in scope or name in BY_NAME else getattr(builtins, name, None)
-        if type(builtin) is BuiltinFunctionType:
-            check_function(builtin)
-    for name in line.imports:
-        whole = resolve_name(name, scope.get("__package__"))
-        for imported in (whole.partition(".")[0], whole):
-            survey.mention_root(sys.modules[imported])
+        if (key := (id(line), id(frame.f_globals))) not in self._mentions.lines:
+            # A tensor's attributes are looked at only afterwards. contextlib deletes its own.
+            if line.deleted and frame.f_globals is not vars(contextlib):
+                raise Unsuitable("it deletes an attribute")
+            mention_line(frame, line, self._survey())
+            self._mentions.lines[key] = line
+        if not (names := computed_names(frame)) <= self._mentions.attributes:
+            self._survey().mention(names)
