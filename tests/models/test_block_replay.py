@@ -3,17 +3,15 @@
 import copy
 import gc
 import itertools
-import os
+import math
 import pickle
 import random
 import sys
 import time
 import types
 import weakref
-from collections import deque, namedtuple
+from collections import namedtuple
 from contextlib import contextmanager
-from contextvars import ContextVar
-from enum import Enum
 from functools import cache, partial
 from unittest import mock
 
@@ -29,6 +27,7 @@ from tests.graphs.test_rules import BLOCKS
 from tests.models.test_any_block import encoder
 from tests.support.blocks import WIDTH, Own, assert_alike, pair, results, sample
 from tests.support.optimized_models import calls
+from tests.support.surroundings import FACTORS, READINGS, VARIABLE, Mode, Prefixed, Renamed
 from torch_hopper import optimize
 from torch_hopper.graphs.tapes import Tape
 from torch_hopper.models import any_block, block_replay
@@ -92,83 +91,8 @@ def test_helpers_that_no_line_names_leave_a_tape(tapes):
     assert tapes.call_count == 1
 
 
-class Settings:
-    factor = 2.0
-    __slots__ = "__dict__", "slot"
-
-    @property
-    def derived(self):
-        return self.factor * FACTOR
-
-
-class Renamed:
-    first, second, names = 2.0, 3.0, {"factor": "first"}
-
-    def __getattribute__(self, name):
-        name = Renamed.names.get(name, name)
-        return super().__getattribute__(name)
-
-
-class Prefixed:
-    _factor = 2.0
-
-    def __getattr__(self, name):
-        return getattr(Prefixed, f"_{name}")
-
-
-class Mode(Enum):
-    FAST, EXACT = [2.0], [3.0]
-
-
-FACTOR, FACTORS, TABLE, SETTINGS = 2.0, [2.0], {"factor": 2.0}, Settings()
-SETTINGS.slot = 2.0
-VARIABLE, LIBRARY = ContextVar("factor", default=2.0), types.ModuleType("library")
-LIBRARY.factor = 2.0
-NAMESPACE, QUEUE, SPAN = types.SimpleNamespace(factor=2.0), deque(maxlen=2), range(2, 2)
-
-
-def helper(factor=2.0):
-    return factor
-
-
-def enclosing(factor=2.0):
-    return lambda m: factor
-
-
-def importing(m):
-    from tests.models.test_block_replay import FACTOR
-
-    return FACTOR
-
-
-enclosed, here = enclosing(), sys.modules[__name__]
 MARK = object()
-SURROUNDINGS = {
-    "global": (lambda m: FACTOR, lambda p: p.setattr(here, "FACTOR", 3.0)),
-    "import": (importing, lambda p: p.setattr(here, "FACTOR", 3.0)),
-    "list": (lambda m: sum(FACTORS), lambda p: p.setattr(here, "FACTORS", [3.0])),
-    "dict": (lambda m: TABLE["factor"], lambda p: p.setitem(TABLE, "factor", 3.0)),
-    "new_key": (lambda m: TABLE.get("other", 2.0), lambda p: p.setitem(TABLE, "other", 3.0)),
-    "class": (lambda m: SETTINGS.factor, lambda p: p.setattr(Settings, "factor", 3.0)),
-    "instance": (lambda m: SETTINGS.factor, lambda p: p.setitem(vars(SETTINGS), "factor", 3.0)),
-    "slot": (lambda m: SETTINGS.slot, lambda p: p.setattr(SETTINGS, "slot", 3.0)),
-    "property": (lambda m: SETTINGS.derived, lambda p: p.setattr(here, "FACTOR", 3.0)),
-    "renamed": (lambda m: Renamed().factor, lambda p: p.setattr(Renamed, "first", 3.0)),
-    "library": (lambda m: LIBRARY.factor, lambda p: p.setattr(LIBRARY, "factor", 3.0)),
-    "default": (lambda m: helper(), lambda p: p.setattr(helper, "__defaults__", (3.0,))),
-    "code": (lambda m: helper(), lambda p: p.setattr(helper, "__code__", (lambda _: 3).__code__)),
-    "cell": (enclosed, lambda p: p.setattr(enclosed.__closure__[0], "cell_contents", 3.0)),
-    "builtin": (lambda m: abs(2), lambda p: p.setattr(here, "abs", lambda _: 3, raising=False)),
-    "enum": (lambda m: Mode.FAST.value[0], lambda p: p.setattr(Mode.FAST, "_value_", [3.0])),
-    "name": (lambda m: len(helper.__name__), lambda p: p.setattr(helper, "__name__", "f")),
-    "field": (lambda m: QUEUE.maxlen, lambda p: p.setattr(here, "QUEUE", deque(maxlen=3))),
-    "equal": (lambda m: SPAN.stop, lambda p: p.setattr(here, "SPAN", range(3, 3))),
-    "repr": (lambda m: len(repr(NAMESPACE)), lambda p: p.setattr(NAMESPACE, "factor", 3.25)),
-    "new_special_method": (
-        lambda m: 2.0 if SETTINGS else 3.0,
-        lambda p: p.setattr(Settings, "__len__", lambda _: 0, raising=False),
-    ),
-    "environment": (lambda m: len(os.environ.get("A_B", "xx")), lambda p: p.setenv("A_B", "xxx")),
+SURROUNDINGS = READINGS | {
     "own_class": (
         lambda m: getattr(m, "factor", 2.0),
         lambda p: p.setattr(Own, "factor", 3.0, raising=False),
@@ -426,6 +350,7 @@ IDENTITIES = {
     "list": (lambda x: x is FACTORS, [FACTORS], [[2.0]]),
     "twice": (lambda x, y: x == y, [ONE, ONE], [ONE, ANOTHER]),
     "enum": (lambda x: x.value[0], [Mode.FAST], [Mode.EXACT]),
+    "zero": (lambda x: math.copysign(1, x), [0.0], [-0.0]),
 }
 
 

@@ -3,13 +3,17 @@
 import copy
 import math
 import random
+from collections import namedtuple
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from tests.support.optimized_models import assert_steps_alike, build, tokens
+from tests.support.surroundings import LIBRARY, READINGS, Mode, Prefixed, Settings
 from torch_hopper import optimize
 from torch_hopper.recognition import recognise
 
@@ -18,6 +22,8 @@ SEEN, SETTINGS = [], {"gain": 1.0}
 
 
 class Mlp(nn.Module):
+    SENTINEL = object()
+
     def __init__(self, twist):
         super().__init__()
         self.gate, self.up, self.down = nn.Linear(8, 16), nn.Linear(8, 16), nn.Linear(16, 8)
@@ -104,6 +110,101 @@ def test_globals_and_closures_are_guarded(monkeypatch):
     ours(x)
     factor = 3.0
     torch.testing.assert_close(ours(x), plain(x))
+
+
+def branching(question):
+    """An optimised MLP and a plain one. Both are SwiGLU while the answer is false."""
+    plain = Mlp(lambda self, h: 3 * h if question(self) else h)
+    return copy.deepcopy(plain), plain
+
+
+@pytest.mark.parametrize("name", sorted(READINGS.keys() - {"name"}))
+def test_a_change_in_its_surroundings_is_noticed(name, monkeypatch):
+    read, change = READINGS[name]
+    first, x = read(None), torch.randn(3, 8)
+    ours, plain = branching(lambda self: read(self) != first)
+    assert ("" in optimize(ours).fused) == (name != "environment")
+    torch.testing.assert_close(before := ours(x), plain(x))
+    change(monkeypatch)
+    assert not torch.allclose(before, plain(x))
+    torch.testing.assert_close(ours(x), plain(x))
+
+
+ARRAY, REGISTRY, ADDRESSES = np.zeros(1), set(), set()
+HOLDINGS = {
+    "class": (lambda m: m.held.factor > 2, Settings, lambda p: p.setattr(Settings, "factor", 3)),
+    "library": (lambda m: m.held.factor > 2, LIBRARY, lambda p: p.setattr(LIBRARY, "factor", 3)),
+    "enum": (
+        lambda m: m.held.value[0] > 2,
+        Mode.FAST,
+        lambda p: p.setattr(Mode.FAST, "_value_", [3]),
+    ),
+    "array": (lambda m: ARRAY[0] > 0, None, lambda p: p.setitem(globals(), "ARRAY", ARRAY + 1)),
+    "own_class": (
+        lambda m: hasattr(m.__class__, "flag"),
+        None,
+        lambda p: p.setattr(Mlp, "flag", True, raising=False),
+    ),
+    "computed_name": (
+        lambda m: m.held[0]().factor > 2,
+        [Prefixed],
+        lambda p: p.setattr(Prefixed, "_factor", 3),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HOLDINGS)
+def test_a_change_in_what_it_holds_is_noticed(name, monkeypatch):
+    question, held, change = HOLDINGS[name]
+    (ours, plain), x = branching(question), torch.randn(3, 8)
+    ours.held = plain.held = held
+    optimize(ours)
+    before = ours(x)
+    change(monkeypatch)
+    assert not torch.allclose(before, plain(x))
+    torch.testing.assert_close(ours(x), plain(x))
+
+
+class Options(dict):
+    flag = True
+
+
+@pytest.mark.parametrize(
+    "question, held",
+    [
+        (lambda m: type(m.held) is nn.Tanh, nn.Tanh()),
+        (lambda m: any(type(x).__name__ == "Tanh" for x in [m.held]), nn.Tanh()),
+        (lambda m: m.held is Mlp.SENTINEL, Mlp.SENTINEL),
+        (lambda m: m.held == 2, np.int64(2)),
+        (lambda m: "Tanh" in str(m.held), nn.Tanh()),
+        (lambda m: not callable(m.held), object()),
+        (lambda m: m in REGISTRY, None),
+        (lambda m: id(m) in ADDRESSES, None),
+        (lambda m: getattr(m.held, "flag", False), Options()),
+        (lambda m: getattr(m.held, "flag", False), namedtuple("Options", "flag")(True)),
+    ],
+)
+def test_a_proxy_never_answers_for_itself(question, held, monkeypatch):
+    (ours, plain), x = branching(question), torch.randn(3, 8)
+    ours.held = plain.held = held
+    monkeypatch.setitem(globals(), "REGISTRY", {ours, plain})
+    monkeypatch.setitem(globals(), "ADDRESSES", {id(ours), id(plain)})
+    optimize(ours)
+    assert question(plain)
+    torch.testing.assert_close(ours(x), plain(x))
+
+
+def test_a_setting_that_the_forward_sets_back_is_no_side_effect():
+    state = Settings()
+    state.depth = 0
+
+    def nested(self, h, last=0):
+        state.depth = 1
+        state.depth = last
+        return h
+
+    assert "" in optimize(Mlp(nested)).fused
+    assert "a global" in optimize(Mlp(partial(nested, last=2))).skipped[""] and not state.depth
 
 
 @pytest.mark.parametrize("reason", ["a container", "of the module", "writes to a global"])

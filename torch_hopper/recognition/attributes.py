@@ -211,7 +211,7 @@ def _special(name: str) -> Callable:
     return lambda proxy, *args: enter(Proxy.__getattribute__(proxy, name), *args)
 
 
-def _refuse_value(proxy: Any, *_: Any) -> NoReturn:
+def _refuse_value(proxy: Any, *_: Any) -> Any:
     proxies, path = object.__getattribute__(proxy, "_place")
     proxies.code.refuse(f"it compares, hashes or prints {path[-1] if path else 'its module'}")
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from .._torch_internals import DISPATCHING_MODULES, MODULE_CALL, TENSOR_FUNCTION_MODULES
 from .conditions import Mentions
-from .frames import computed_names, first_argument, is_ours, mention_line
+from .frames import computed_names, first_argument, is_ours, mention_line, tracing
 from .guards import has_changed
 from .lines import Line, lines_of
 from .survey import Survey
@@ -51,7 +51,7 @@ class _Surroundings(Survey):
 
     def undo_writes(self) -> bool:
         """Whether there were any."""
-        pairs = *self._dicts, *self.guard.contents.values()
+        pairs: tuple[tuple[Any, Any], ...] = *self._dicts, *self.guard.contents.values()
         changed = [pair for pair in pairs if has_changed(*pair)]
         for container, known in changed:
             container.clear()
@@ -101,13 +101,11 @@ class CodeWatcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """For a thread of its own, in which no debugger is at work."""
         self._objection = None
-        sys.settrace(self._on_call)
         try:
-            yield
+            with tracing(self._on_call):
+                yield
         finally:
-            sys.settrace(None)
             self._frames.clear()
             if self._survey.undo_writes():
                 self._objection = Unsuitable("it has a side effect: it writes to a global")
@@ -125,9 +123,9 @@ class CodeWatcher:
                 return None
             self._frames.add(frame)
             code = frame.f_code
-            if frame.f_globals is nn.Module.__call__.__globals__ and "call_impl" in code.co_name:
-                if code is MODULE_CALL:  # its lines only look for hooks, as a survey does
-                    self._survey.visit(first_argument(frame))
+            if code is MODULE_CALL:  # its lines only look for hooks, as a survey does
+                self._survey.visit(first_argument(frame))
+            if code is MODULE_CALL or code is nn.Module.__call__.__code__:
                 return None
             self._survey.mention_code(code)
         if code.co_flags & CO_VARKEYWORDS:
@@ -158,19 +156,18 @@ class CodeWatcher:
         if {"device", "type"} <= line.attributes:
             raise Unsuitable("it depends on the kind of device")  # and trials run on the CPU
         variables = frame.f_locals if line.identified or line.searched or line.stored else {}
-        proxies = {name for name, x in variables.items() if type(x) is not x.__class__}
+        real = {name: x for name, x in variables.items() if type(x) is x.__class__}
         for operand, name in line.stored:
-            state = (
-                None if operand in proxies else getattr(variables.get(operand), "__dict__", None)
-            )
+            state = getattr(real.get(operand), "__dict__", None)
             if type(state) is not dict or name not in state:
                 raise Unsuitable(f"it has a side effect: {frame.f_code.co_name} sets {name}")
             self._survey.visit(state)  # the code may set it back, and otherwise we do
         # A proxy has its own identity and class. `Proxy.forward` answers the one exception.
-        if not line.identified <= variables.keys() - proxies and line.attributes != {"forward"}:
+        if not line.identified <= real.keys() and line.attributes != {"forward"}:
             raise Unsuitable("it asks for an object's identity, or for its exact class")
         # Wrappers prepare messages with names, and a guard on every name would be a third longer.
         self.attributes = line.attributes - {"__name__"}
+        proxies = variables.keys() - real.keys()
         mention_line(frame, line._replace(attributes=self.attributes), self._survey, proxies)
         self._survey.mention(computed_names(frame))
         if "super" in line.globals:

@@ -1,8 +1,10 @@
-"""Tells a survey what a running frame is about to read."""
+"""Follows running frames, and tells a survey what each is about to read."""
 
 import builtins
+import gc
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from importlib.util import resolve_name
 from types import BuiltinFunctionType, FrameType
 from typing import Any
@@ -20,6 +22,21 @@ _UNNAMED = {
     *("format", "format_map"),
 }
 """They lead to attributes that no line names."""
+
+
+@contextmanager
+def tracing(on_call: Callable) -> Iterator[None]:
+    """In this thread. A debugger that takes over meanwhile keeps its place."""
+    before, collects = sys.gettrace(), gc.isenabled()
+    try:
+        gc.disable()  # the finalisers that it runs would pass for a part of the call
+        sys.settrace(on_call)
+        yield
+    finally:
+        if sys.gettrace() in (on_call, None):
+            sys.settrace(before)
+        if collects:
+            gc.enable()
 
 
 def first_argument(frame: FrameType) -> Any:

@@ -73,7 +73,7 @@ def lines_of(code: CodeType) -> dict[int, Line]:
     for at, (line, step) in enumerate(steps):
         kind, value = step.opname, step.argval
         if kind in _STORES or (kind in _STORES_OF_CELLS and value in code.co_freevars):
-            is_on_local = kind == "STORE_ATTR" and "LOAD_FAST" in steps[at - 1][1].opname
+            is_on_local = kind == "STORE_ATTR" and _IS_SIMPLE.match(steps[at - 1][1].opname)
             line.stored.add((steps[at - 1][1].argval if is_on_local else "", value))
         if kind in _OF_SCOPE:
             line.globals.add(value)

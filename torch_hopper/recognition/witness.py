@@ -5,7 +5,6 @@ interrupts nothing: a call that it objects to goes on as it would have.
 """
 
 import contextlib
-import gc
 import inspect
 import sys
 from collections.abc import Callable, Iterable
@@ -20,7 +19,7 @@ from torch.overrides import handle_torch_function
 from .._torch_internals import DISPATCHING_MODULES, MODULE_CALL
 from .binding import binding_of
 from .conditions import Conditions, Mentions
-from .frames import computed_names, first_argument, is_ours, mention_line
+from .frames import computed_names, first_argument, is_ours, mention_line, tracing
 from .lines import Line, lines_of
 from .survey import Survey
 from .verdicts import Unsuitable
@@ -52,19 +51,14 @@ class Witness:
         self._made: Survey | None = None if known else self._attempt(Survey, module, self._mentions)
 
     def call(self, function: Any, /, *args: Any, **keywords: Any) -> Any:
-        self._frames[sys._getframe()], collects = {}, gc.isenabled()
-        try:
-            gc.disable()  # the finalisers that it runs would pass for a part of the call
-            sys.settrace(self._on_call)
-            return function(*args, **keywords)
-        finally:
-            if sys.gettrace() == self._on_call:
-                sys.settrace(None)
-            else:
-                self.refuse("a debugger has taken over")
-            self._frames.clear()
-            if collects:
-                gc.enable()
+        with tracing(self._on_call):
+            self._frames[sys._getframe()] = {}
+            try:
+                return function(*args, **keywords)
+            finally:
+                self._frames.clear()
+                if sys.gettrace() != self._on_call:
+                    self.refuse("a debugger has taken over")
 
     def refuse(self, reason: str) -> None:
         self.objection = self.objection or reason
