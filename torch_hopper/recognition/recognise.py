@@ -1,6 +1,7 @@
 """A trial's verdict serves every module from which the trial would have read the same."""
 
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +31,7 @@ class _Verdict(NamedTuple):
     check: Check
     plan: Any
     objection: str | None
-    module_id: int
+    module: weakref.ref
 
 
 @lru_cache(maxsize=256)
@@ -47,7 +48,7 @@ def _try(recogniser: Callable, module: nn.Module, assumed: dict[str, Any]) -> _V
     except Exception as error:  # whatever another library's code raises
         objection = f"it fails on sample inputs, with {error!r}"
     guard = trial.code.guard
-    return _Verdict(trial.reader.facts, guard, Check(guard), plan, objection, id(module))
+    return _Verdict(trial.reader.facts, guard, Check(guard), plan, objection, weakref.ref(module))
 
 
 def _widened(verdict: _Verdict, earlier: _Verdict) -> _Verdict:
@@ -80,7 +81,7 @@ def recognise(
             break
     else:
         verdict = isolated(_try, recogniser, module, assumed)
-        alike = [x for x in verdicts if (x.objection, x.module_id) == verdict[-2:]]
+        alike = [x for x in verdicts if x.objection == verdict.objection and x.module() is module]
         if verdict.objection is not None and len(alike) >= _PATIENCE:
             verdict = _widened(verdict, alike[0])
         verdicts.appendleft(verdict)
