@@ -234,6 +234,19 @@ def test_a_compiled_model_is_one_graph_and_keeps_documents_apart(family, use_cac
     assert SCANS[family] in graph.code and "causal_conv1d" in graph.code
 
 
+def test_a_graph_outlives_a_new_trial_of_the_same_code(monkeypatch):
+    (ours, plain, _), x, graphs = hybrid_pair("qwen3_5_text"), torch.randn(2, 12, 64), []
+
+    def importing(graph, _):
+        monkeypatch.setattr(torch, f"submodule{len(graphs)}", torch, raising=False)
+        return graphs.append(graph) or graph
+
+    compiled = torch.compile(mixer_of(ours), fullgraph=True, backend=importing)
+    for _ in range(2):
+        assert_close(compiled(x), mixer_of(plain)(x))
+    assert len(graphs) == 1
+
+
 def losses(model, batches, dtype=None):
     optimizer, found = torch.optim.AdamW(model.parameters(), lr=1e-3), []
     for ids in batches:

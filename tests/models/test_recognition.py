@@ -55,6 +55,13 @@ def without_gradient(self, h):
     return h + small
 
 
+def tagged(self, h):
+    try:
+        return h * h.tag
+    except AttributeError:
+        return h
+
+
 def late_tokens(self, h):
     h[:, 4096:] = 0
     return h
@@ -72,6 +79,12 @@ TWISTS = {
     "size of the batch": lambda self, h: h * len(range(0, h.shape[0], 64)),
     "some tokens": late_tokens,
     "on the dtype": lambda self, h: h * 2 if h.dtype == torch.float16 else h,
+    "the dtype, or": lambda self, h: h * 2 if h.dtype == torch.float32 else h,
+    "how many dimensions": lambda self, h: h * 2 if h.dim() == 4 else h,
+    "many dimensions": lambda self, h: -h if len(h.shape) == 2 else h,
+    "length or the size": lambda self, h: h * 2 if h.shape[0] == h.shape[-2] else h,
+    "its tag": lambda self, h: h * getattr(h, "tag", 1.0),
+    "for its tag": tagged,
     "rounds to": lambda self, h: h.to(torch.bfloat16).to(h.dtype),
     "kind of device": lambda self, h: h if h.device.type == "cpu" else 2 * h,
     "with is_cuda": lambda self, h: 2 * h if h.is_cuda else h,
@@ -218,6 +231,25 @@ def test_a_side_effect_that_comes_later_happens_and_soon_needs_no_trials(reason,
         mlp(x)
     seen, SEEN[:] = len(SEEN), []
     assert seen + len(mlp.log) + mlp.counts["calls"] == 10
+
+
+class NormOfAnAxis(llama.LlamaRMSNorm):
+    def forward(self, x):
+        return self.weight * x * torch.rsqrt(x.square().mean(2, keepdim=True) + 1e-6)
+
+
+class TaggedNorm(llama.LlamaRMSNorm):
+    def forward(self, x):
+        return super().forward(x) * getattr(self.weight, "gain", 1.0)
+
+
+@pytest.mark.parametrize("kind", [NormOfAnAxis, TaggedNorm])
+def test_a_norm_that_is_usual_only_on_samples_keeps_its_forward(kind, monkeypatch):
+    monkeypatch.setattr(kind, "__module__", llama.__name__)
+    ours, plain, x = nn.Sequential(kind(8)), kind(8), torch.randn(2, 3, 4, 8)
+    ours[0].weight.gain = plain.weight.gain = 3.0
+    optimize(ours)
+    torch.testing.assert_close(ours(x), plain(x))
 
 
 class WithDropPath(llama.LlamaDecoderLayer):

@@ -42,7 +42,7 @@ def _recognise(trial: Trial) -> Plan:
     weight = trial.sample(trial.randn(width))
     trial.replace_tensor(trial.module, "weight", by=weight)
     x, gate = trial.rows(width, sizes=ROW_SIZES), trial.rows(width, sizes=(1.0, 8.0, 0.05))
-    actual = trial.run(trial.call_forward, x, gate, functions=(*ROOTS, *ACTIVATIONS))
+    actual = trial.run_on_rows(x, gate, functions=(*ROOTS, *ACTIVATIONS))
     names = [operation.name for operation in trial.functions()]
     activations = [name for name in names if name in ACTIVATIONS]
     counts = [n for n in range(1, 65) if width % n == 0 and width <= n * MAX_GROUP_WIDTH]

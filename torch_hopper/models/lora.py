@@ -76,7 +76,7 @@ def _adapter_of(trial: Trial) -> Adapter | None:
             scales[name] = trial.sample(trial.randn())
             trial.replace_tensor(layer, "scaling", (name,), by=scales[name])
     x = trial.rows(_WIDTH)
-    actual = trial.run(trial.call_forward, x, functions=["dropout"])
+    actual = trial.run_on_rows(x, functions=["dropout"])
     rates = [operation.numbers[0] for operation in trial.functions()]
     if len(trial.calls) == 1 and not rates and trial.agree(actual, base(x)):
         return None

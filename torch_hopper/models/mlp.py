@@ -60,7 +60,7 @@ def _recognise(trial: Trial) -> Plan:
         if len(widths) > 1 or halves != {2 * shapes[outer][0]}:
             continue
         x = trial.rows(*widths)
-        actual = trial.run(trial.call_forward, x, functions=ACTIVATION_FUNCTIONS)
+        actual = trial.run_on_rows(x, functions=ACTIVATION_FUNCTIONS)
         preact = torch.cat([maps[name](x) for name in inner], -1)
         for activation in GATED if len(trial.functions()) == 1 else ():
             if trial.agree(actual, maps[outer](activate(activation, preact))):

@@ -34,7 +34,7 @@ def _recognise(trial: Trial) -> bool:
     bias, x = trial.sample(trial.randn(shape[1])), trial.rows(shape[0])
     trial.replace_tensor(trial.module, "weight", by=weight)
     trial.replace_tensor(trial.module, "bias", by=bias)
-    actual = trial.run(trial.call_forward, x, functions=("addmm", "matmul"))
+    actual = trial.run_on_rows(x, functions=("addmm", "matmul"))
     if len(trial.functions()) != 1 or not trial.agree(actual, x @ weight + bias):
         raise Unsuitable("it computes something other than `x @ weight + bias`")
     return True

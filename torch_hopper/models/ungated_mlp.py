@@ -63,7 +63,7 @@ def _recognise(trial: Trial) -> Plan:
             continue
         x = trial.rows(shapes[inner][0])
         try:
-            actual = trial.run(trial.call_forward, x, functions=(*ACTIVATION_FUNCTIONS, "dropout"))
+            actual = trial.run_on_rows(x, functions=(*ACTIVATION_FUNCTIONS, "dropout"))
         except RuntimeError:  # the other layer comes first, and takes another width
             continue
         rates = [step.numbers[0] for step in trial.functions() if step.name == "dropout"]

@@ -48,7 +48,7 @@ def _recognise(trial: Trial) -> NormSettings:
     trial.replace_tensor(module, "weight", by=weight)
     trial.replace_tensor(module, "bias", by=bias)
     x = trial.rows(width, sizes=ROW_SIZES)
-    actual = trial.run(trial.call_forward, x, functions=(*ROOTS, "div", "rdiv"))
+    actual = trial.run_on_rows(x, functions=(*ROOTS, "div", "rdiv"))
     names = [operation.name for operation in trial.functions()]
     if sum(name in ROOTS for name in names) == 1 and len(names) <= 2:
         for eps in (*trial.numbers("add", "rms_norm", "layer_norm"), 0.0):

@@ -140,6 +140,7 @@ class Proxies:
         if isinstance(value, Tensor):
             if path not in self.tensors:
                 raise Unsuitable(f"it reads the tensor {path[-1]}")
+            self.code.check_probes(path[-1])
             return self.tensors[path]()
         if isinstance(value, property) or self._is_method(path, value):
             function = self.code.meet(value.fget if isinstance(value, property) else value)
@@ -226,7 +227,7 @@ class Proxy:
         proxies, path = object.__getattribute__(self, "_place")
         if name == "__class__":
             kind = type(proxies.reader.values[path])
-            return proxies.code.meet(kind) if name in proxies.code.attributes else kind
+            return proxies.code.meet(kind) if name in proxies.code.line.attributes else kind
         if name == "__dict__":
             raise Unsuitable("it reads its own __dict__")
         return proxies.at((*path, name))

@@ -9,7 +9,7 @@ from inspect import CO_VARKEYWORDS
 from types import FrameType
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._torch_internals import DISPATCHING_MODULES, MODULE_CALL, TENSOR_FUNCTION_MODULES
 from .conditions import Mentions
@@ -69,8 +69,8 @@ class CodeWatcher:
         """They ask about the world, and the recogniser tries each of their answers."""
         self._survey = _Surroundings(self.allowed_builtins)
         self.guard = self._survey.guard
-        self.attributes: set[str] = set()
-        """Those that the running line names."""
+        self.line = Line.blank()
+        """The one that is running."""
         self._trusted: set[int] = set()
         self._frames: set[FrameType] = set()
         self._objection: Unsuitable | None = None
@@ -85,6 +85,12 @@ class CodeWatcher:
         with self._insisting():
             self._survey.visit(value)
         return value
+
+    def check_probes(self, name: str) -> None:
+        """Of a sample. The real tensor may have attributes that it lacks."""
+        for owner, attribute in self.line.probed:
+            if owner == name and not hasattr(Tensor, attribute):
+                self.refuse(f"it asks a tensor for its {attribute}")
 
     def refuse(self, reason: str) -> NoReturn:
         with self._insisting():
@@ -146,7 +152,9 @@ class CodeWatcher:
             raise Unsuitable(f"it calls {source}.{frame.f_code.co_name}")
         return True
 
-    def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if event == "exception" and issubclass(type(getattr(argument[1], "obj", None)), Tensor):
+            self.refuse(f"it asks a tensor for its {argument[1].name}")
         if event == "line":
             with self._insisting():
                 self._before_line(frame, lines_of(frame.f_code)[frame.f_lineno])
@@ -155,7 +163,7 @@ class CodeWatcher:
     def _before_line(self, frame: FrameType, line: Line) -> None:
         if {"device", "type"} <= line.attributes:
             raise Unsuitable("it depends on the kind of device")  # and trials run on the CPU
-        variables = frame.f_locals if line.identified or line.searched or line.stored else {}
+        variables = frame.f_locals
         real = {name: x for name, x in variables.items() if type(x) is x.__class__}
         for operand, name in line.stored:
             state = getattr(real.get(operand), "__dict__", None)
@@ -166,9 +174,12 @@ class CodeWatcher:
         if not line.identified <= real.keys() and line.attributes != {"forward"}:
             raise Unsuitable("it asks for an object's identity, or for its exact class")
         # Wrappers prepare messages with names, and a guard on every name would be a third longer.
-        self.attributes = line.attributes - {"__name__"}
+        self.line = line._replace(attributes=line.attributes - {"__name__"})
         proxies = variables.keys() - real.keys()
-        mention_line(frame, line._replace(attributes=self.attributes), self._survey, proxies)
+        mention_line(frame, self.line, self._survey, proxies)
         self._survey.mention(computed_names(frame))
+        for name, _ in line.probed:
+            if issubclass(type(variables.get(name)), Tensor):
+                self.check_probes(name)
         if "super" in line.globals:
             self._survey.visit(first_argument(frame).__class__)

@@ -34,10 +34,16 @@ class Line(NamedTuple):
     """The attributes that it sets or deletes, after their operands. Outer variables have ""."""
     searched: set[str]
     """The operands from which it reads attributes whose names are no constants."""
+    probed: set[tuple[str, str]]
+    """The attributes that it tests for, each after the variable or attribute that may have it."""
     identified: set[str]
     """The operands whose identity or exact class it asks for."""
     nested: set[str]
     """Its calls and subscripts that take, where a name would stand, no variable or constant."""
+
+    @staticmethod
+    def blank() -> "Line":
+        return Line(*(set() for _ in Line._fields))
 
 
 def _spelling(step: dis.Instruction) -> str:
@@ -55,7 +61,9 @@ def _note_builtin(line: Line, name: str, following: list[dis.Instruction]) -> No
     spelling = "".join(map(_spelling, following))
     operand = following[0].argval if _ON_A_LOCAL.match(spelling) else ""
     if name in BY_NAME and _WITH_CONSTANT_NAME.match(spelling):
-        line.attributes.add(next(x.argval for x in following if x.opname == "LOAD_CONST"))
+        at = [step.opname for step in following].index("LOAD_CONST")
+        line.attributes.add(following[at].argval)
+        line.probed.add((following[at - 1].argval, following[at].argval))
     elif name in BY_NAME:
         line.searched.add(operand)
     elif name != "id" or not operand:  # a survey tells whether one address can mean anything
@@ -64,7 +72,7 @@ def _note_builtin(line: Line, name: str, following: list[dis.Instruction]) -> No
 
 @lru_cache(maxsize=4096)
 def lines_of(code: CodeType) -> dict[int, Line]:
-    lines: dict[int, Line] = defaultdict(lambda: Line(*(set() for _ in Line._fields)))
+    lines: dict[int, Line] = defaultdict(Line.blank)
     starts, number = dict(dis.findlinestarts(code)), code.co_firstlineno
     steps = []
     for step in dis.get_instructions(code):

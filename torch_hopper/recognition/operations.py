@@ -69,7 +69,8 @@ class Extent:
         return Extent(self.value * _plain(other), self.leaks)
 
     def __eq__(self, other: Any) -> bool:
-        return self.value == other.value if isinstance(other, Extent) else _refuse_extent()
+        """Sizes that differ in the samples may be equal in a real call."""
+        return (isinstance(other, Extent) and self.value == other.value) or _refuse_extent()
 
     def __gt__(self, other: Any) -> bool:
         return (type(other) is int and other == 0 and self.value > 0) or _refuse_extent()

@@ -23,6 +23,12 @@ Map = Callable[[Tensor], Tensor]
 _RANK = 4
 ROW_SIZES = 1.0, 30.0, 0.05, 3e3, 2.0
 """A term of a high degree shows only in large values, and an activation's shape in small ones."""
+_OTHER_RANKS: tuple[Map, ...] = (
+    lambda x: x[0, 0],
+    lambda x: x.flatten(0, 1),
+    lambda x: x[:, :, None],
+    lambda x: x[:, :, None, None],
+)
 
 
 class Trial:
@@ -131,17 +137,39 @@ class Trial:
             functions: the names of those that it may use, although they are no polynomials.
         """
         lists = []
-        for dtype in (torch.float16, torch.bfloat16, torch.float64):
-            with torch.set_grad_enabled(dtype != torch.float16):
-                self._mode, self.calls = Operations(self.length, dtype, functions), []
-                given, self._proxies.unwatched = self._given(args), self._mode.paused
-                with self.code.watching(), self._mode:
-                    result = enter(call, *given)
-            self._check_run(result, args, given)
+        for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64):
+            result = self._run_in(dtype, call, args, functions)
             lists.append((self._mode.listed, self.calls))
         if lists.count(lists[0]) != len(lists):
             raise Unsuitable("it depends on the dtype, or on whether gradients are wanted")
         self.operations = self._mode.listed
+        return result
+
+    def run_on_rows(self, *rows: Tensor, functions: Collection[str]) -> Any:
+        """`run` of a forward that may get its rows under any number of dimensions."""
+        result, calls = self.run(self.call_forward, *rows, functions=functions), self.calls
+        for view in _OTHER_RANKS if isinstance(result, Tensor) else ():
+            try:
+                other = self._run_in(
+                    result.dtype, self.call_forward, (*map(view, rows),), functions
+                )
+            except (RuntimeError, IndexError, ValueError, AssertionError):
+                continue  # the plain model has no result from which ours could differ
+            is_alike = self._mode.listed == self.operations and other.shape == view(result).shape
+            if not (is_alike and _are_close(other, view(result), 3e-6)):
+                raise Unsuitable("it depends on how many dimensions its input has")
+        self.calls = calls
+        return result
+
+    def _run_in(
+        self, dtype: torch.dtype, call: Callable, args: tuple, functions: Collection[str]
+    ) -> Any:
+        with torch.set_grad_enabled(dtype != torch.float16):
+            self._mode, self.calls = Operations(self.length, dtype, functions), []
+            given, self._proxies.unwatched = self._given(args), self._mode.paused
+            with self.code.watching(), self._mode:
+                result = enter(call, *given)
+        self._check_run(result, args, given)
         return result
 
     def call_forward(self, *args: Any, **keywords: Any) -> Any:

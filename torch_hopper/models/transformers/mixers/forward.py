@@ -29,6 +29,8 @@ Named = Callable[..., Any]
 """Takes all its arguments by name."""
 COPIES = SimpleNamespace()
 """Dynamo can trace a function's closure only if it finds the function from a global."""
+_NAMES: dict[frozenset, tuple[str, Guard]] = {}
+"""By what a copy was made of, which the guard keeps alive. A new name would recompile a graph."""
 _BATCH, _LENGTH, _HEADS, _WIDTH, _TAPS = 2, 7, 2, 4, 3
 
 
@@ -140,8 +142,11 @@ def _by_name(named: Named, theirs: Callable, arguments: dict[str, Any]) -> Calla
     return call
 
 
-def substituted(trial: Trial, choose: Callable[[Named], Named]) -> Callable | None:
-    """The forward with `choose(ours)` for each function of theirs. None if it calls none."""
+def substituted(trial: Trial, choose: Callable[[Named], Named], guard: Guard) -> Callable | None:
+    """The forward with `choose(ours)` for each function of theirs. None if it calls none.
+
+    `guard` gets all that the copy has taken from the original.
+    """
 
     def replace(theirs: FunctionType) -> Callable | None:
         is_replaceable = home_of(theirs) == "transformers.integrations.hub_kernels"
@@ -153,15 +158,22 @@ def substituted(trial: Trial, choose: Callable[[Named], Named]) -> Callable | No
             ours if ours is _declines else _by_name(choose(ours), theirs, _named_arguments(plain))
         )
 
-    guard = trial.code.guard
     forward = Substitution(guard, partial(_unwrap, guard), replace).of(trial.forward)
     return None if forward is trial.forward else forward
 
 
 def _recognise(trial: Trial) -> str | None:
-    if (forward := substituted(trial, lambda ours: ours)) is None:
+    taken = Guard()
+    try:
+        forward = substituted(trial, lambda ours: ours, taken)
+    finally:
+        trial.code.guard.include(taken)
+    if forward is None:
         return None
-    setattr(COPIES, name := f"forward{len(vars(COPIES))}", forward)
+    rows = *taken.entries.items(), *taken.attributes.items()
+    key = frozenset((place, id(row[-1])) for place, row in rows)
+    name, _ = _NAMES.setdefault(key, (f"forward{len(_NAMES)}", taken))
+    vars(COPIES).setdefault(name, forward)
     return name
 
 

@@ -54,7 +54,7 @@ class Samples:
         named = inspect.signature(trial.forward).parameters
         takes_any = any(x.kind is x.VAR_KEYWORD for x in named.values())
         self._packing = {x: Opaque(x) for x in PACKING_NAMES if takes_any or x in named}
-        trial.forward = trial.code.meet(substituted(trial, self._stand_in))
+        trial.forward = trial.code.meet(substituted(trial, self._stand_in, trial.code.guard))
 
     def run(self, mask: Tensor | None) -> None:
         def call(x: Tensor, mask: Tensor | None) -> Any:
