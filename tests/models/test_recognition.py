@@ -3,7 +3,7 @@
 import copy
 import math
 import random
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from functools import partial
 
 import numpy as np
@@ -218,6 +218,14 @@ def test_a_setting_that_the_forward_sets_back_is_no_side_effect():
 
     assert "" in optimize(Mlp(nested)).fused
     assert "a global" in optimize(Mlp(partial(nested, last=2))).skipped[""] and not state.depth
+
+
+@pytest.mark.parametrize("write", [lambda x: x.move_to_end("b"), lambda x: x.update(c=3)])
+def test_a_trial_leaves_an_ordered_dict_in_its_order(write):
+    recent = OrderedDict(a=1, b=2)
+    recent.move_to_end("a")
+    assert "a global" in optimize(Mlp(lambda self, h: (write(recent), h)[1])).skipped[""]
+    assert list(recent.items()) == [("b", 2), ("a", 1)]
 
 
 @pytest.mark.parametrize("reason", ["a container", "of the module", "writes to a global"])

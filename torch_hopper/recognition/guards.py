@@ -1,6 +1,6 @@
 """Records what a decision relied on, so that one comparison tells whether it still stands."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sized
 from copy import copy
 from itertools import repeat
@@ -18,9 +18,15 @@ CONTAINERS = dict, list, set, deque
 _get, _ABSENT = dict.get, repeat(MISSING)
 
 
+def stored_items(table: dict) -> dict:
+    """A plain copy, in its order. A subclass's own methods may compute other items."""
+    keys = OrderedDict.__iter__(table) if isinstance(table, OrderedDict) else dict.keys(table)
+    return {key: _get(table, key) for key in keys}
+
+
 def has_changed(container: Any, known: Any) -> bool:
     def identities(values: Any) -> list[int]:
-        return list(map(id, dict.values(values) if isinstance(values, dict) else values))
+        return list(map(id, stored_items(values).values() if isinstance(values, dict) else values))
 
     return (
         container != known if isinstance(known, set) else identities(container) != identities(known)

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 
 from .._torch_internals import CHILDREN, TENSOR_TABLES, hook_tables
 from .conditions import Conditions, Findings, Mentions
-from .guards import MISSING, Check, Guard, description_of, has_changed
+from .guards import MISSING, Check, Guard, description_of, has_changed, stored_items
 from .natives import CONSTANTS, check_class, check_function, is_native, is_stateless
 from .verdicts import Unsuitable
 
@@ -204,7 +204,7 @@ class Survey:
             self._visit_module(value)
 
     def _visit_dict(self, entries: dict) -> None:
-        self._dicts.append((entries, dict(dict.items(entries))))  # a subclass may compute its items
+        self._dicts.append((entries, stored_items(entries)))
         self.facts.append(len(entries))
         self.visit(getattr(entries, "default_factory", None))
         for key in entries:
