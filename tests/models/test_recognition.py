@@ -126,7 +126,7 @@ def test_globals_and_closures_are_guarded(monkeypatch):
 
 
 def branching(question):
-    """An optimised MLP and a plain one. Both are SwiGLU while the answer is false."""
+    """Two equal MLPs, which are SwiGLU while the answer is false."""
     plain = Mlp(lambda self, h: 3 * h if question(self) else h)
     return copy.deepcopy(plain), plain
 

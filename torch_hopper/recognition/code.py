@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from .._torch_internals import DISPATCHING_MODULES, MODULE_CALL, TENSOR_FUNCTION_MODULES
 from .conditions import Mentions
 from .frames import computed_names, first_argument, is_ours, mention_line, tracing
-from .guards import has_changed
 from .lines import Line, lines_of
 from .survey import Survey
 from .verdicts import Unsuitable
@@ -51,8 +50,7 @@ class _Surroundings(Survey):
 
     def undo_writes(self) -> bool:
         """Whether there were any."""
-        pairs: tuple[tuple[Any, Any], ...] = *self._dicts, *self.guard.contents.values()
-        changed = [pair for pair in pairs if has_changed(*pair)]
+        changed = self._changed_containers()
         for container, known in changed:
             container.clear()
             (container.extend if isinstance(known, list | deque) else container.update)(known)
@@ -163,23 +161,31 @@ class CodeWatcher:
     def _before_line(self, frame: FrameType, line: Line) -> None:
         if {"device", "type"} <= line.attributes:
             raise Unsuitable("it depends on the kind of device")  # and trials run on the CPU
-        variables = frame.f_locals
-        real = {name: x for name, x in variables.items() if type(x) is x.__class__}
         for operand, name in line.stored:
-            state = getattr(real.get(operand), "__dict__", None)
-            if type(state) is not dict or name not in state:
-                raise Unsuitable(f"it has a side effect: {frame.f_code.co_name} sets {name}")
-            self._survey.visit(state)  # the code may set it back, and otherwise we do
+            self._before_store(frame, operand, name)
         # A proxy has its own identity and class. `Proxy.forward` answers the one exception.
-        if not line.identified <= real.keys() and line.attributes != {"forward"}:
+        if line.attributes != {"forward"} and not all(_is_real(frame, x) for x in line.identified):
             raise Unsuitable("it asks for an object's identity, or for its exact class")
         # Wrappers prepare messages with names, and a guard on every name would be a third longer.
         self.line = line._replace(attributes=line.attributes - {"__name__"})
-        proxies = variables.keys() - real.keys()
+        proxies = [x for x in line.searched if x in frame.f_locals and not _is_real(frame, x)]
         mention_line(frame, self.line, self._survey, proxies)
         self._survey.mention(computed_names(frame))
         for name, _ in line.probed:
-            if issubclass(type(variables.get(name)), Tensor):
+            if issubclass(type(frame.f_locals.get(name)), Tensor):
                 self.check_probes(name)
         if "super" in line.globals:
             self._survey.visit(first_argument(frame).__class__)
+
+    def _before_store(self, frame: FrameType, operand: str, name: str) -> None:
+        owner = frame.f_locals[operand] if _is_real(frame, operand) else None
+        state = getattr(owner, "__dict__", None)
+        if type(state) is not dict or name not in state:
+            raise Unsuitable(f"it has a side effect: {frame.f_code.co_name} sets {name}")
+        self._survey.visit(state)  # the code may set it back, and otherwise we do
+
+
+def _is_real(frame: FrameType, operand: str) -> bool:
+    """Whether it is a variable that is set, and holds no proxy."""
+    variables = frame.f_locals
+    return operand in variables and type(variables[operand]) is variables[operand].__class__

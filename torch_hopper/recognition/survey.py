@@ -77,7 +77,7 @@ class Survey:
     def __init__(self, module: Any, mentions: Mentions) -> None:
         self.facts: list[Any] = []
         """Two modules that give equal ones look the same to the code, but for their tensors."""
-        self._module, self.mentions, self.guard = module, mentions, Guard()
+        self._module, self._mentions, self.guard = module, mentions, Guard()
         self._places: list[tuple[dict, Any, Any]] = []
         self._numbers: dict[int, tuple[int, Any]] = {}
         self._tables: list[_Table] = []
@@ -90,23 +90,23 @@ class Survey:
             self._visit_entry(scope, name)
 
     def mention(self, names: Iterable[str]) -> None:
-        if new := {*names} - self.mentions.attributes:
-            self.mentions.attributes.update(new)
+        if new := {*names} - self._mentions.attributes:
+            self._mentions.attributes.update(new)
             for table in [*self._tables]:
                 self._enter(table, new)
 
     def mention_global(self, scope: dict[str, Any], name: str) -> None:
-        if (id(scope), name) not in self.mentions.globals:
-            self.mentions.globals[id(scope), name] = scope
+        if (id(scope), name) not in self._mentions.globals:
+            self._mentions.globals[id(scope), name] = scope
             self._visit_entry(scope, name)
 
     def mention_root(self, value: Any) -> None:
-        self.mentions.roots[id(value)] = value
+        self._mentions.roots[id(value)] = value
         self.visit(value)
 
     def mention_code(self, code: CodeType) -> None:
         """Before it runs. A special method is called without being named."""
-        self.mentions.codes[id(code)] = code
+        self._mentions.codes[id(code)] = code
         for function in [*self._functions[id(code)]]:
             self._open(function)
         self.mention([code.co_name])
@@ -117,7 +117,7 @@ class Survey:
 
     def mention_description(self, kind: type, describe: Callable) -> None:
         """Only a later survey follows it. Our code changes nothing that it finds there."""
-        self.mentions.described[kind, describe] = None
+        self._mentions.described[kind, describe] = None
 
     def check_function(self, function: Callable) -> None:
         check_function(function)
@@ -158,7 +158,7 @@ class Survey:
             self.facts += value.__code__, id(value.__globals__)
             self._add_table(value, vars(value))
             self._functions[id(value.__code__)].append(value)
-            if id(value.__code__) in self.mentions.codes:
+            if id(value.__code__) in self._mentions.codes:
                 self._open(value)
         elif kind is ContextVar:
             self.visit(self.guard.attribute(_Variable(value), "value"))
@@ -218,7 +218,7 @@ class Survey:
             if table.get(key):
                 raise Unsuitable("a part of it has hooks")
             self.guard.blanks[id(table), key] = table, key
-        for kind, describe in self.mentions.described:
+        for kind, describe in self._mentions.described:
             if type(module) is kind:
                 self.visit(description_of(module, describe, self.guard))
 
@@ -231,7 +231,7 @@ class Survey:
 
     def _add_table(self, owner: Any, entries: Any) -> None:
         self._tables.append(table := _Table(owner, entries, {**entries}))
-        self._enter(table, self.mentions.attributes)
+        self._enter(table, self._mentions.attributes)
 
     def _enter(self, table: _Table, names: set[str]) -> None:
         owner, entries, _ = table
@@ -259,17 +259,20 @@ class Survey:
         self.facts.append(Tensor)
         self._places.append((table, key, dict.get(table, key)))
 
+    def _changed_containers(self) -> list[tuple[Any, Any]]:
+        """Each with its copy from when it was found."""
+        return [x for x in (*self._dicts, *self.guard.contents.values()) if has_changed(*x)]
+
     def check_unchanged(self) -> None:
         """Since each part was found. An attribute may have come, or a tensor been exchanged."""
-        names = self.mentions.attributes
+        names = self._mentions.attributes
         for _, entries, before in self._tables:
             mentioned = (entries.keys() | before.keys()) & names
             if any(entries.get(x, MISSING) is not before.get(x, MISSING) for x in mentioned):
                 raise Unsuitable("it sets an attribute")
-        containers = *self._dicts, *self.guard.contents.values()
         has_other_keys = any([*now] != [*before] for now, before in self._dicts)
         has_other_tensor = any(dict.get(table, key) is not x for table, key, x in self._places)
-        if has_other_keys or has_other_tensor or any(has_changed(*pair) for pair in containers):
+        if has_other_keys or has_other_tensor or self._changed_containers():
             raise Unsuitable("it writes to a container")
         if not Check(self.guard).holds():
             raise Unsuitable("it sets a variable")
@@ -278,7 +281,7 @@ class Survey:
         missed = (x for key, (_, x) in other._numbers.items() if key not in self._numbers)
         if any(issubclass(type(x), nn.Module) for x in missed):
             raise Unsuitable("it calls a module of unknown origin")
-        codes = self.mentions.codes
+        codes = self._mentions.codes
         nested = {id(constant) for code in codes.values() for constant in code.co_consts}
         for key in codes.keys() - nested:  # its variables, and where it lies, would have no guard
             if not self._functions[key]:
@@ -294,7 +297,7 @@ class Survey:
         self.guard.keys |= {id(entries): (entries, [*entries]) for entries, _ in self._dicts}
 
     def check_addresses(self) -> None:
-        if self._has_address and any(name == "id" for _, name in self.mentions.globals):
+        if self._has_address and any(name == "id" for _, name in self._mentions.globals):
             raise Unsuitable("it may know an object by its address")
 
     def conditions(self) -> Conditions:
@@ -303,4 +306,4 @@ class Survey:
         places = [place[:2] for place in self._places]
         objects = [pair for pair in self._numbers.values() if pair[1] is not self._module]
         found = Findings(self.guard, places, objects)
-        return Conditions(self._module, self.mentions, (*self.facts,), found)
+        return Conditions(self._module, self._mentions, (*self.facts,), found)
